@@ -1,0 +1,233 @@
+"""Arrays: the public base class, and the concrete kind that holds data."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from murni.core import dtypes
+from murni.core.dtypes import DType
+from murni.core.errors import DonatedArrayError
+from murni.core.types import ArrayType, Shape
+
+NumpyArray = np.ndarray[Any, Any]
+
+
+class Array:
+    """An immutable n-dimensional array, concrete or traced."""
+
+    __slots__ = ("__weakref__", "type")
+    __array_priority__ = 100  # Makes `ndarray + Array` call our reflected operator.
+    __hash__ = None  # type: ignore[assignment]
+    type: ArrayType
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.type.ndim
+
+    @property
+    def size(self) -> int:
+        return self.type.size
+
+    @property
+    def itemsize(self) -> int:
+        return self.type.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.type.nbytes
+
+    @property
+    def weak_type(self) -> bool:
+        return self.type.weak
+
+    def __len__(self) -> int:
+        if not self.type.ndim:
+            raise TypeError("len() of an array without axes. Use .size, or reshape it first.")
+        return self.type.shape[0]
+
+    def block_until_ready(self) -> "Array":
+        return self
+
+    if TYPE_CHECKING:  # The array language supplies these through `define_methods`.
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __getitem__(self, index: Any) -> "Array": ...
+        def __iter__(self) -> Iterator["Array"]: ...
+        def __neg__(self) -> "Array": ...
+        def __add__(self, other: Any) -> "Array": ...
+        def __eq__(self, other: Any) -> "Array": ...  # type: ignore[override]
+        def __ne__(self, other: Any) -> "Array": ...  # type: ignore[override]
+
+        __pos__ = __abs__ = __invert__ = __neg__
+        __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __add__
+        __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __pow__ = __rpow__ = __matmul__ = __rmatmul__ = __add__
+        __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __add__
+        __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = __lt__ = __le__ = __gt__ = __ge__ = __add__
+
+
+def define_methods(methods: Mapping[str, Callable[..., Any] | property]) -> None:
+    """The hook through which the array language gives every Array its operators and methods."""
+    for name, method in methods.items():
+        setattr(Array, name, method)
+
+
+class Concrete(Array):
+    """An array with data. Nothing writes to its buffer, so buffers may be views of one another."""
+
+    __slots__ = ("_buffer",)
+
+    def __init__(self, buffer: NumpyArray, type: ArrayType) -> None:
+        self._buffer: NumpyArray | None = buffer
+        self.type = type
+
+    @property
+    def buffer(self) -> NumpyArray:
+        if self._buffer is None:
+            raise DonatedArrayError(
+                f"This {self.type} array has been deleted or donated to a jitted function. "
+                "Use the function's result instead, or do not donate this argument."
+            )
+        return self._buffer
+
+    def delete(self) -> None:
+        self._buffer = None
+
+    def is_deleted(self) -> bool:
+        return self._buffer is None
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NumpyArray:
+        if self.dtype == dtypes.key:
+            raise TypeError("A random key is not a NumPy array. Get its bits with murni.random.key_data(key).")
+        if copy or (dtype is not None and dtype != self.dtype):
+            return np.array(self.buffer, dtype, copy=copy)
+        view = self.buffer.view()
+        view.flags.writeable = False
+        return view
+
+    def __dlpack__(self, **options: Any) -> Any:
+        # Only DLPack 1.0 can mark memory as read-only; an older consumer gets a copy.
+        can_protect = (options.get("max_version") or (0,))[0] >= 1
+        exported = self.__array__(copy=not can_protect or min(self.buffer.strides, default=0) < 0)
+        return exported.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.buffer.__dlpack_device__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self.buffer, self.type)
+
+    def item(self, *index: int) -> Any:
+        return self.__array__().item(*index)
+
+    def tolist(self) -> Any:
+        return self.__array__().tolist()
+
+    def tobytes(self, order: Any = "C") -> bytes:
+        return self.buffer.tobytes(order)
+
+    def _scalar(self) -> Any:
+        if self.ndim:
+            raise TypeError(f"Only an array without axes converts to a Python number, not {self.type}. Use .item().")
+        return self.item()
+
+    def __bool__(self) -> bool:
+        return bool(self.__array__())
+
+    def __int__(self) -> int:
+        return int(self._scalar())
+
+    def __float__(self) -> float:
+        return float(self._scalar())
+
+    def __complex__(self) -> complex:
+        return complex(self._scalar())
+
+    def __index__(self) -> int:
+        if not dtypes.is_integer(self.dtype):
+            raise TypeError(f"Only an integer array can be used as a Python index, not {self.type}.")
+        return int(self._scalar())
+
+    def __format__(self, spec: str) -> str:
+        if not spec:
+            return str(self)
+        return format(self.buffer if self.ndim else self.item(), spec)
+
+    def __str__(self) -> str:
+        return repr(self) if self._buffer is None or self.dtype == dtypes.key else str(self.buffer)
+
+    def __repr__(self) -> str:
+        if self._buffer is None:
+            return f"Array(deleted {self.type})"
+        data = self._buffer.view(np.uint64) if self.dtype == dtypes.key else self._buffer
+        text = np.array2string(data, prefix="Array(", separator=", ")
+        shape = f", shape={self.shape}" if self.size == 0 else ""
+        return f"Array({text}{shape}, dtype={dtypes.name(self.dtype)}{', weak_type=True' * self.type.weak})"
+
+
+def _restore(buffer: NumpyArray, type: ArrayType) -> Concrete:
+    return Concrete(np.array(buffer, order="C"), type)
+
+
+def adopt(buffer: NumpyArray, weak: bool = False) -> Concrete:
+    """Wrap a NumPy array that nobody will change, without copying it."""
+    return Concrete(buffer, ArrayType(buffer.shape, buffer.dtype, weak))
+
+
+def from_numpy(data: Any, dtype: DType | None = None) -> Concrete:
+    """A copy of NumPy data, in `dtype` or else the inferred type."""
+    data = np.asarray(data)
+    with np.errstate(all="ignore"):
+        return adopt(np.array(data, dtypes.inferred(data.dtype) if dtype is None else dtype, order="C"))
+
+
+def scalar(value: Any, dtype: DType, weak: bool = False) -> Concrete:
+    """A Python number as an array of `dtype`. An integer that does not fit raises OverflowError."""
+    if dtype.itemsize < 16 and isinstance(value, float | complex) and not abs(value) <= 65504:
+        with np.errstate(all="ignore"):
+            return Concrete(np.array(value, dtype), ArrayType((), dtype, weak))
+    return Concrete(np.array(value, dtype), ArrayType((), dtype, weak))
+
+
+def is_python_scalar(value: Any) -> bool:
+    return isinstance(value, int | float | complex) and not isinstance(value, np.generic)
+
+
+def is_array_like(value: Any) -> bool:
+    """Whether `value` is an array or a number. Every other leaf of a tree is static."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype in dtypes.KINDS or value.dtype.newbyteorder() in dtypes.KINDS
+    return isinstance(value, Array | int | float | complex)
+
+
+def as_array(value: Any) -> Array:
+    """An array or a number as an Array. Python numbers get weak types."""
+    if isinstance(value, Array):
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        return from_numpy(value)
+    if isinstance(value, int | float | complex):
+        return scalar(value, dtypes.of_python_scalar(value), type(value) in (int, float, complex))
+    if hasattr(value, "__jax_array__"):
+        return as_array(value.__jax_array__())
+    remedy = " Convert it with murni.numpy.array first." if isinstance(value, list | tuple) else ""
+    raise TypeError(f"Expected an array or a number, but got {type(value).__name__}: {value!r:.80}.{remedy}")
+
+
+def type_of(value: Any) -> ArrayType:
+    """The type that `as_array(value)` would have."""
+    if isinstance(value, Array):
+        return value.type
+    if isinstance(value, np.ndarray | np.generic):
+        return ArrayType(value.shape, dtypes.inferred(value.dtype))
+    if isinstance(value, int | float | complex):
+        return ArrayType((), dtypes.of_python_scalar(value), type(value) in (int, float, complex))
+    return as_array(value).type

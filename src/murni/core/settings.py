@@ -1,0 +1,44 @@
+"""Settings that change what a traced function means, and so belong to every trace's key."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+
+
+class Settings(NamedTuple):
+    x64: bool = False  # Python numbers and NumPy arrays default to 64 bits.
+    explicit_64: bool = True  # A 64-bit dtype that is asked for by name is honoured even without `x64`.
+    strict: bool = True  # An index out of range raises, where JAX would clamp, drop or fill.
+    disable_jit: bool = False
+
+
+class _Local(threading.local):
+    override: Settings | None = None
+
+
+_local = _Local()
+_defaults = Settings()
+
+
+def current() -> Settings:
+    """The settings in force on this thread."""
+    return _local.override or _defaults
+
+
+def update(**changes: bool) -> None:
+    """Change the settings of the whole process."""
+    global _defaults
+    _defaults = _defaults._replace(**changes)
+    if _local.override:
+        _local.override = _local.override._replace(**changes)
+
+
+@contextlib.contextmanager
+def using(**changes: bool) -> Iterator[None]:
+    """Change this thread's settings for the length of a block."""
+    before, _local.override = _local.override, current()._replace(**changes)
+    try:
+        yield
+    finally:
+        _local.override = before

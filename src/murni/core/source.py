@@ -1,0 +1,53 @@
+"""Where in the user's program an operation came from."""
+
+import linecache
+import os
+import sys
+import threading
+from types import FrameType
+from typing import NamedTuple
+
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_WRAPPERS = tuple(os.path.join(os.path.dirname(os.__file__), name) for name in ("contextlib", "functools"))
+_HIDDEN = (PACKAGE, "<murni", *_STANDARD_WRAPPERS)
+
+
+class Source(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    def quoted(self) -> str:
+        """The place, and its text where the file can be read."""
+        text = linecache.getline(self.file, self.line).strip()
+        return f"{self}: {text}" if text else str(self)
+
+
+class _Replay(threading.local):
+    source: Source | None = None
+
+
+replay = _Replay()  # While a graph is replayed, new operations inherit the line of the one they replace.
+
+
+def is_internal(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_HIDDEN)
+
+
+def user_source() -> Source | None:
+    """The innermost line on the stack that is not Murni's own."""
+    if replay.source is not None:
+        return replay.source
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not frame.f_code.co_filename.startswith(_HIDDEN):
+            return Source(frame.f_code.co_filename, frame.f_lineno)
+        frame = frame.f_back
+    return None
+
+
+def at(source: Source | None) -> str:
+    """A last line for a message that points at `source`."""
+    return f"\n  at {source.quoted()}" if source else ""

@@ -1,0 +1,107 @@
+"""Recording a Python function as a graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from murni.core.array import Array, Concrete
+from murni.core.graph import Atom, Graph, Op, Var, effects_of
+from murni.core.primitive import Effect, Primitive
+from murni.core.source import Source, user_source
+from murni.core.tracing import EAGER, Params, Trace, Tracer, infer, leaked, under
+from murni.core.types import ArrayType
+
+# Arithmetic on constants this small is done while tracing, so it can serve as a shape or a Python condition.
+_FOLDED_SIZE = 16
+
+
+class Staged(Tracer):
+    """A variable of the graph that is being recorded."""
+
+    __slots__ = ("source", "var")
+
+    def __init__(self, trace: Trace, var: Var, source: Source | None = None) -> None:
+        self.trace, self.var, self.type, self.source = trace, var, var.type, source
+
+    def origin(self) -> str:
+        trace = self.trace
+        assert isinstance(trace, StagingTrace)
+        needed = {self.var}
+        for op in reversed(trace.ops):
+            if not needed.isdisjoint(op.outputs):
+                needed.update(atom for atom in op.inputs if isinstance(atom, Var))
+        names = [name for var, name in zip(trace.inputs, trace.describe_inputs()) if var in needed]
+        made = f"\n  It was made at {self.source.quoted()}" if self.source else ""
+        return made + (f"\n  It depends on {', '.join(names[:5])}" if names else "")
+
+
+class StagingTrace(Trace):
+    """Records every operation. Tracers of enclosing transformations become extra inputs, called captures."""
+
+    def __init__(self, name: str = "jit", describe_inputs: Callable[[], Sequence[str]] = tuple) -> None:
+        super().__init__()
+        self.name, self.describe_inputs = name, describe_inputs
+        self.inputs: list[Var] = []
+        self.ops: list[Op] = []
+        self.captures: dict[int, tuple[Array, Var]] = {}
+
+    def new_input(self, type: ArrayType) -> Staged:
+        self.inputs.append(Var(type))
+        return Staged(self, self.inputs[-1])
+
+    def atom(self, value: Any) -> Atom:
+        if type(value) is Staged and value.trace is self:
+            return value.var
+        if isinstance(value, Concrete):
+            # A wrapper of its own, so that deleting or donating the user's array leaves the graph whole.
+            return Concrete(value.buffer, value.type)
+        if not isinstance(value, Tracer):
+            raise TypeError(f"Expected an Array, but got {type(value).__name__}.")
+        return self.capture(value)
+
+    def capture(self, value: Array) -> Var:
+        if id(value) not in self.captures:
+            self.captures[id(value)] = value, Var(value.type)
+        return self.captures[id(value)][1]
+
+    def process(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
+        if operands and all(type(operand) is Concrete and operand.type.size <= _FOLDED_SIZE for operand in operands):
+            result_type = infer(primitive, [operand.type for operand in operands], params)
+            if not primitive.multiple and result_type.size <= _FOLDED_SIZE and primitive.effects is Effect.NONE:
+                with under(EAGER):
+                    return EAGER.process(primitive, operands, params)
+        return self.record(primitive, operands, params)
+
+    def record(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
+        source = user_source()
+        inputs = [self.atom(operand) for operand in operands]
+        result_type = infer(primitive, [atom.type for atom in inputs], params, source)
+        outputs = [Var(type) for type in result_type] if primitive.multiple else [Var(result_type)]
+        if outputs or effects_of(primitive, params):
+            self.ops.append(Op(primitive, inputs, params, outputs, source))
+        results = [Staged(self, var, source) for var in outputs]
+        return results if primitive.multiple else results[0]
+
+    def finish(self, results: Sequence[Array]) -> tuple[Graph, list[Array]]:
+        """The graph, whose first inputs are the captures, and the captured values."""
+        outputs = [self.atom(result) for result in results]
+        captured = self.captures.values()
+        return Graph([var for _, var in captured] + self.inputs, self.ops, outputs), [value for value, _ in captured]
+
+
+def stage(
+    function: Callable[..., Sequence[Array]],
+    types: Sequence[ArrayType],
+    name: str = "jit",
+    describe_inputs: Callable[[], Sequence[str]] = tuple,
+) -> tuple[Graph, list[Array]]:
+    """Record `function`, from Arrays to a list of Arrays. Gives the graph and the values it captured."""
+    with StagingTrace(name, describe_inputs) as trace:
+        return trace.finish(function(*map(trace.new_input, types)))
+
+
+def graph_of(function: Callable[..., Sequence[Array]], types: Sequence[ArrayType]) -> Graph:
+    """Record a function that captures nothing."""
+    graph, captured = stage(function, types)
+    if captured:
+        raise leaked(captured[0])  # type: ignore[arg-type]
+    return graph

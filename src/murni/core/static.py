@@ -1,0 +1,59 @@
+"""Static values as parts of a cache key."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+
+def static_key(value: Any) -> Hashable:
+    """A key under which values are equal only if their types are too: 0, 0.0, -0.0 and False all differ."""
+    cls = type(value)
+    if cls is float or cls is complex:
+        return cls, repr(value)
+    if isinstance(value, tuple | list):
+        return cls, tuple(map(static_key, value))
+    if isinstance(value, dict):
+        return cls, tuple((static_key(key), static_key(item)) for key, item in value.items())
+    if isinstance(value, set | frozenset):
+        return cls, frozenset(map(static_key, value))
+    if isinstance(value, np.ndarray | np.generic):
+        return cls, value.dtype, value.shape, value.tobytes()
+    if cls is slice:
+        return cls, static_key((value.start, value.stop, value.step))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type) and cls.__eq__ is not object.__eq__:
+        return cls, tuple(static_key(getattr(value, f.name)) for f in dataclasses.fields(value) if f.compare)
+    try:
+        hash(value)
+    except TypeError:
+        raise TypeError(
+            f"A {cls.__name__} is neither an array nor hashable, so it cannot be a static value: {value!r:.80}. "
+            "Give its class __hash__ and __eq__, or register it as a pytree."
+        ) from None
+    return cls, value
+
+
+class Static:
+    """Holds any value so that it compares and hashes by `static_key`."""
+
+    __slots__ = ("_key", "value")
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self._key: Hashable = None
+
+    @property
+    def key(self) -> Hashable:
+        if self._key is None:
+            self._key = static_key(self.value)
+        return self._key
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Static) and (self.value is other.value or self.key == other.key)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __repr__(self) -> str:
+        return repr(self.value)

@@ -1,0 +1,226 @@
+"""Contractions: the general product of two arrays, and convolution."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from murni.core.array import Array, NumpyArray
+from murni.core.primitive import Factors, Linear, Primitive, Rule
+from murni.core.types import ArrayType
+from murni.primitives.arithmetic import add
+from murni.primitives.base import Batched, common_dtype
+from murni.primitives.cotangents import Cotangent, Mask
+from murni.primitives.elementwise import in_float32_if_half, where
+from murni.primitives.shapes import broadcast, move_axis, reshape, reverse, total, transpose, zeros
+from murni.primitives.slicing import evaluate_pad, evaluate_window, pad, window
+
+Ints = tuple[int, ...]
+Labels = tuple[Ints, Ints, Ints]  # Of the left operand, the right operand and the result.
+
+
+def dot(x: Array, y: Array, left: Sequence[Hashable], right: Sequence[Hashable], result: Sequence[Hashable]) -> Array:
+    """A two-operand einsum: `dot(x, y, "ik", "kj", "ij")`. Each label is in two or three places, once in each."""
+    numbers = {label: number for number, label in enumerate(dict.fromkeys([*result, *left, *right]))}
+    return dot_p.bind(x, y, labels=tuple(tuple(numbers[label] for label in part) for part in (left, right, result)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _infer_dot(x: ArrayType, y: ArrayType, labels: Labels) -> ArrayType:
+    left, right, result = labels
+    lonely = any(sum(label in part for part in labels) < 2 for part in labels for label in part)
+    if (len(left), len(right)) != (x.ndim, y.ndim) or lonely or any(len(set(part)) != len(part) for part in labels):
+        raise TypeError(f"the labels {labels} do not describe a product of {x} and {y}.")
+    sizes = dict(zip(left, x.shape))
+    for axis, (label, size) in enumerate(zip(right, y.shape)):
+        if sizes.setdefault(label, size) != size:
+            raise TypeError(
+                f"axis {left.index(label)} of {x} is paired with axis {axis} of {y}, but their sizes differ "
+                f"({sizes[label]} and {size}). Transpose or reshape one operand."
+            )
+    return ArrayType([sizes[label] for label in result], common_dtype([x, y], "iufc"), x.weak and y.weak)
+
+
+@in_float32_if_half
+def _evaluate_dot(x: NumpyArray, y: NumpyArray, labels: Labels) -> NumpyArray:
+    if labels == ((0, 2), (2, 1), (0, 1)):
+        return x @ y
+    left, right, result = labels
+    sizes = dict(zip(left + right, x.shape + y.shape))
+    batch, summed = [a for a in result if a in left and a in right], [a for a in left if a not in result]
+    rows, columns = [a for a in result if a not in right], [a for a in result if a not in left]
+
+    def matrices(operand: NumpyArray, own: Ints, *groups: list[int]) -> NumpyArray:
+        ordered = operand.transpose([own.index(label) for group in groups for label in group])
+        return ordered.reshape([math.prod(sizes[label] for label in group) for group in groups])
+
+    order = batch + rows + columns
+    product = matrices(x, left, batch, rows, summed) @ matrices(y, right, batch, summed, columns)
+    return product.reshape([sizes[label] for label in order]).transpose([order.index(label) for label in result])
+
+
+def _bilinear_jvp(primitive: Callable[[], Primitive]) -> Rule:
+    def jvp(primals: Sequence[Array], tangents: Sequence[Array | None], **params: Any) -> tuple[Array, Array]:
+        product = functools.partial(primitive().bind, **params)
+        (x, y), (dx, dy) = primals, tangents
+        result = product(x, y)
+        terms = [product(*pair) for pair in ((dx, y), (x, dy)) if pair[0] is not None and pair[1] is not None]
+        return result, functools.reduce(add, terms)
+
+    return jvp
+
+
+def _linear_side(x: Any, y: Any) -> int:
+    if isinstance(x, Linear) and isinstance(y, Linear):
+        raise TypeError("A product of two linear values is not linear, so it has no transpose. Use vjp instead.")
+    return int(isinstance(y, Linear))
+
+
+def _transpose_dot(cotangent: Array, x: Any, y: Any, labels: Labels) -> list[Array | None]:
+    left, right, result = labels
+    if _linear_side(x, y):
+        return [None, dot(x, cotangent, left, result, right)]
+    return [dot(cotangent, y, result, right, left), None]
+
+
+def _rows_in_use(mask: Array, mask_labels: Ints, labels: Ints, shape: Ints) -> Array:
+    """Over an operand with these labels and shape: whether any element that it contributes to is set in `mask`."""
+    shared = [label for label in mask_labels if label in labels]
+    rows = total(mask, [axis for axis, label in enumerate(mask_labels) if label not in labels])
+    rows = transpose(rows, [shared.index(label) for label in labels if label in shared])
+    return broadcast(rows, shape, [axis for axis, label in enumerate(labels) if label in shared])
+
+
+def _masked_transpose_dot(cotangent: Cotangent, x: Any, y: Any, labels: Labels) -> list[Cotangent | None]:
+    """A row of either operand that only reaches masked results is left out, whatever it holds."""
+    assert cotangent.mask is not None
+    side, operands, mask = _linear_side(x, y), [x, y], cotangent.mask.force()
+    in_use = [_rows_in_use(mask, labels[2], own, operand.type.shape) for own, operand in zip(labels, operands)]
+    operands[1 - side] = where(in_use[1 - side], operands[1 - side], 0)
+    value = _transpose_dot(cotangent.value, operands[0], operands[1], labels)[side]
+    result = Cotangent(where(in_use[side], value, 0), Mask.of(in_use[side]))
+    return [None, result] if side else [result, None]
+
+
+def _batch_dot(operands: Sequence[Array], batched: Batched, labels: Labels) -> Array:
+    left, right = (("batch", *own) if flag else own for own, flag in zip(labels, batched))
+    return dot(operands[0], operands[1], left, right, ("batch", *labels[2]))
+
+
+dot_p: Primitive = Primitive(
+    "dot",
+    infer=_infer_dot,
+    evaluate=_evaluate_dot,
+    jvp=_bilinear_jvp(lambda: dot_p),
+    transpose=_transpose_dot,
+    masked_transpose=_masked_transpose_dot,
+    batch=_batch_dot,
+    factors=lambda x, y, labels: Factors(labels[:2], labels[2:], [a for a in labels[0] if a not in labels[2]]),
+)
+
+# For each spatial axis: stride, padding before, padding after, spacing of the input, spacing of the kernel.
+Geometry = tuple[tuple[int, int, int, int, int], ...]
+
+
+def conv(x: Array, kernel: Array, geometry: Sequence[Sequence[int]]) -> Array:
+    """Correlate x[group, example, *space, in] with kernel[group, *space, in, out], for [group, example, *space, out].
+
+    `geometry` gives each spatial axis (stride, padding before, padding after, input dilation, kernel dilation).
+    """
+    return conv_p.bind(x, kernel, geometry=tuple(map(tuple, geometry)))
+
+
+def _span(size: int, dilation: int) -> int:
+    return (size - 1) * dilation + 1 if size else 0
+
+
+def _infer_conv(x: ArrayType, kernel: ArrayType, geometry: Geometry) -> ArrayType:
+    ranks_fit = x.ndim == kernel.ndim == len(geometry) + 3
+    if not ranks_fit or x.shape[0] != kernel.shape[0] or x.shape[-1] != kernel.shape[-2]:
+        raise ValueError(f"the input {x} and the kernel {kernel} differ in rank, groups or input channels.")
+    if any(min(stride, *dilations) < 1 for stride, _, _, *dilations in geometry) or 0 in kernel.shape[1:-2]:
+        raise ValueError(f"strides, dilations and the kernel's sizes must be positive: {geometry}, {kernel}.")
+    space = [
+        len(range(0, _span(size, spacing) + before + after - _span(taps, dilation) + 1, stride))
+        for size, taps, (stride, before, after, spacing, dilation) in zip(x.shape[2:], kernel.shape[1:], geometry)
+    ]
+    return ArrayType((*x.shape[:2], *space, kernel.shape[-1]), common_dtype([x, kernel], "iufc"))
+
+
+def _as_product(x: Any, kernel: Any, geometry: Geometry, pad: Rule, window: Rule, dot: Rule) -> Any:
+    """A convolution as the product of sliding windows with the kernel."""
+    rank = len(geometry)
+    x = pad(x, ((0, 0, 0), (0, 0, 0), *((b, a, spacing - 1) for _, b, a, spacing, _ in geometry), (0, 0, 0)))
+    for axis, (stride, _, _, _, dilation) in enumerate(geometry):
+        x = window(x, axis + 2, kernel.shape[axis + 1], stride, dilation)
+    places, (out, channel, *taps) = tuple(range(rank + 2)), range(rank + 2, 2 * rank + 4)
+    return dot(x, kernel, ((*places, channel, *taps), (0, *taps, channel, out), (*places, out)))
+
+
+def _evaluate_conv(x: NumpyArray, kernel: NumpyArray, geometry: Geometry) -> NumpyArray:
+    result = _infer_conv(ArrayType(x.shape, x.dtype), ArrayType(kernel.shape, x.dtype), geometry)
+    if not result.size:
+        return np.zeros(result.shape, x.dtype)
+    nothing = np.zeros((), x.dtype)
+    return _as_product(x, kernel, geometry, lambda x, p: evaluate_pad(x, nothing, p), evaluate_window, _evaluate_dot)
+
+
+def _expand_conv(x: Array, kernel: Array, geometry: Geometry) -> Array:
+    result = _infer_conv(x.type, kernel.type, geometry)
+    if not result.size:
+        return zeros(result)
+    return _as_product(x, kernel, geometry, lambda x, p: pad(x, 0, p), window, lambda x, y, labels: dot(x, y, *labels))
+
+
+def _transpose_conv(cotangent: Array, x: Any, kernel: Any, geometry: Geometry) -> list[Array | None]:
+    side, last = _linear_side(x, kernel), cotangent.ndim - 1
+    space, flipped = range(2, last), []
+    if not cotangent.size or not x.type.size:
+        return [None, None]
+    for size, taps, count, (stride, before, _, spacing, dilation) in zip(
+        x.type.shape[2:], kernel.type.shape[1:], cotangent.shape[2:], geometry
+    ):
+        size, taps, count = _span(size, spacing), _span(taps, dilation), _span(count, stride)
+        if side:
+            flipped.append((dilation, before, count + taps - 1 - size - before, spacing, stride))
+        else:
+            flipped.append((spacing, taps - 1 - before, size + before - count, stride, dilation))
+    if side:  # Examples take the place of channels, and the cotangent that of the kernel.
+        result = conv(transpose(x, (0, last, *space, 1)), move_axis(cotangent, 1, last - 1), flipped)
+        return [None, move_axis(result, 1, last - 1)]
+    return [conv(cotangent, move_axis(reverse(kernel, range(1, last - 1)), last, last - 1), flipped), None]
+
+
+def _batch_conv(operands: Sequence[Array], batched: Batched, geometry: Geometry) -> Array:
+    """The batch joins the groups, the examples or the output channels."""
+    x, kernel = operands
+    last = len(geometry) + 2
+    axis = 0 if all(batched) else 1 if batched[0] else last
+    inner = (kernel if batched[1] else x).shape[axis + 1]
+
+    def folded(operand: Array) -> Array:
+        shape = list(operand.shape[1:])
+        shape[axis] *= batched.size
+        return reshape(move_axis(operand, 0, axis), shape)
+
+    result = conv(folded(x) if batched[0] else x, folded(kernel) if batched[1] else kernel, geometry)
+    return move_axis(reshape(result, (*result.shape[:axis], batched.size, inner, *result.shape[axis + 1 :])), axis, 0)
+
+
+def _conv_factors(x: ArrayType, kernel: ArrayType, geometry: Geometry) -> Factors:
+    space = [None] * len(geometry)
+    return Factors([["g", "n", *space, "i"], ["g", *space, "i", "o"]], [["g", "n", *space, "o"]], "i")
+
+
+conv_p: Primitive = Primitive(
+    "conv",
+    infer=_infer_conv,
+    evaluate=_evaluate_conv,
+    jvp=_bilinear_jvp(lambda: conv_p),
+    transpose=_transpose_conv,
+    batch=_batch_conv,
+    factors=_conv_factors,
+    expand=_expand_conv,
+)

@@ -1,0 +1,190 @@
+"""Reductions, running reductions and sorting."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from murni.core import dtypes
+from murni.core.array import Array, NumpyArray
+from murni.core.dtypes import DType
+from murni.core.primitive import Factors, Linear, Primitive
+from murni.core.types import ArrayType
+from murni.primitives.arithmetic import add, div, mul
+from murni.primitives.base import check_axes, common_dtype, constant_jvp, shifted, untouched_axes
+from murni.primitives.elementwise import convert, eq, ne, or_, select, stop_gradient
+from murni.primitives.indexing import take_along
+from murni.primitives.shapes import broadcast, iota, rearrangement, reshape, transpose
+from murni.primitives.slicing import pad_axis
+
+Axes = tuple[int, ...]
+
+# For each kind of reduction: NumPy's function, and the kinds of dtype that it takes.
+_KINDS: dict[str, tuple[np.ufunc, str]] = {
+    "sum": (np.add, "iufc"),
+    "prod": (np.multiply, "iufc"),
+    "max": (np.maximum, "biuf"),
+    "min": (np.minimum, "biuf"),
+    "and": (np.bitwise_and, "biu"),
+    "or": (np.bitwise_or, "biu"),
+    "xor": (np.bitwise_xor, "biu"),
+}
+
+
+def identity(kind: str, dtype: DType) -> Any:
+    """The result of a reduction of nothing."""
+    if kind in ("max", "min"):
+        return dtypes.lowest(dtype) if kind == "max" else dtypes.highest(dtype)
+    return (~np.zeros((), dtype)).item() if kind == "and" else int(kind == "prod")
+
+
+def _accumulator(kind: str, dtype: DType) -> DType:
+    if kind == "sum" and dtypes.is_inexact(dtype):
+        return dtypes.complex128 if dtypes.kind(dtype) == "c" else dtypes.float64
+    return dtypes.computed_in(dtype)
+
+
+def reduce(x: Array, kind: str, axes: Sequence[int]) -> Array:
+    """The sum, prod, max, min, and, or or xor over `axes`."""
+    return reduce_p.bind(x, kind=kind, axes=tuple(sorted(axes))) if axes else x
+
+
+def restore_axes(reduced: Array, shape: Sequence[int], axes: Sequence[int]) -> Array:
+    """The result of a reduction over `axes`, repeated to the operand's `shape`."""
+    return broadcast(reduced, shape, [axis for axis in range(len(shape)) if axis not in axes])
+
+
+def _infer_reduce(x: ArrayType, kind: str, axes: Axes) -> ArrayType:
+    check_axes(axes, x.ndim)
+    common_dtype([x], _KINDS[kind][1])
+    return x.with_shape(size for axis, size in enumerate(x.shape) if axis not in axes)
+
+
+def _evaluate_reduce(x: NumpyArray, kind: str, axes: Axes) -> NumpyArray:
+    x = x.astype(dtypes.computed_in(x.dtype), copy=False)
+    return _KINDS[kind][0].reduce(x, axes, _accumulator(kind, x.dtype), initial=identity(kind, x.dtype))
+
+
+def _jvp_reduce(primals: Sequence[Array], tangents: Sequence[Array], kind: str, axes: Axes) -> tuple[Array, Array]:
+    (x,), (tangent,) = primals, tangents
+    result = reduce(x, kind, axes)
+    if kind == "sum" or not x.size:
+        return result, reduce(tangent, "sum", axes)
+    if kind == "prod":
+        return result, _product_tangent(x, tangent, axes, result)
+    ties = convert(eq(x, restore_axes(result, x.shape, axes)), x.dtype, x.type.weak)
+    return result, div(reduce(mul(tangent, ties), "sum", axes), reduce(ties, "sum", axes))
+
+
+def _product_tangent(x: Array, tangent: Array, axes: Axes, result: Array) -> Array:
+    """Each tangent times the product of all other elements, found without dividing, so that zeros are harmless."""
+    order, last = [axis for axis in range(x.ndim) if axis not in axes] + list(axes), result.ndim
+    x, tangent = (reshape(transpose(v, order), (*result.shape, x.size // result.size)) for v in (x, tangent))
+    before = cumulative(pad_axis(x, 1, last, 1, -1), "prod", last)
+    after = cumulative(pad_axis(x, 1, last, -1, 1), "prod", last, reverse=True)
+    return reduce(mul(tangent, mul(before, after)), "sum", [last])
+
+
+def _require_sum(kind: str) -> None:
+    if kind != "sum":
+        raise TypeError(f"A reduction by {kind} is not linear, so it has no transpose. Use vjp instead.")
+
+
+def _transpose_reduce(cotangent: Array, x: Linear, kind: str, axes: Axes) -> list[Array]:
+    _require_sum(kind)
+    return [restore_axes(cotangent, x.type.shape, axes)]
+
+
+def _reduce_factors(x: ArrayType, kind: str, axes: Axes) -> Factors:
+    labels = [None if axis in axes and kind != "sum" else axis for axis in range(x.ndim)]
+    return Factors([labels], [[axis for axis in range(x.ndim) if axis not in axes]], axes if kind == "sum" else ())
+
+
+reduce_p = rearrangement(
+    "reduce",
+    infer=_infer_reduce,
+    evaluate=_evaluate_reduce,
+    jvp=_jvp_reduce,
+    transpose=_transpose_reduce,
+    batch=lambda xs, batched, kind, axes: reduce(xs[0], kind, shifted(axes)),
+    factors=_reduce_factors,
+)
+
+
+def arg_extreme(x: Array, kind: str, axis: int, dtype: DType) -> Array:
+    """The position of the first max or min along `axis`. NaN counts as both."""
+    if not x.shape[axis]:
+        raise ValueError(f"arg{kind} of {x.type} along its empty axis {axis} has no answer. Check the size first.")
+    x = stop_gradient(x)
+    found = eq(x, restore_axes(reduce(x, kind, [axis]), x.shape, [axis]))
+    found = or_(found, ne(x, x)) if dtypes.is_inexact(x.dtype) else found
+    counter = dtypes.int32 if x.shape[axis] < 2**31 else dtypes.int64
+    return convert(reduce(select(found, iota(counter, x.shape, axis), x.shape[axis]), "min", [axis]), dtype)
+
+
+def cumulative(x: Array, kind: str, axis: int, reverse: bool = False) -> Array:
+    """The running sum, prod, max or min along `axis`."""
+    return cumulative_p.bind(x, kind=kind, axis=axis, reverse=reverse)
+
+
+def _infer_cumulative(x: ArrayType, kind: str, axis: int, reverse: bool) -> ArrayType:
+    _infer_reduce(x, kind, (axis,))
+    return x
+
+
+def _evaluate_cumulative(x: NumpyArray, kind: str, axis: int, reverse: bool) -> NumpyArray:
+    flipped = (axis,) if reverse else ()
+    wide = np.flip(x, flipped).astype(_accumulator(kind, x.dtype))
+    return np.flip(_KINDS[kind][0].accumulate(wide, axis, wide.dtype), flipped)
+
+
+def _jvp_cumulative(primals: Sequence[Array], tangents: Sequence[Array], kind: str, axis: int, reverse: bool) -> Any:
+    (x,), (tangent,) = primals, tangents
+    result, size = cumulative(x, kind, axis, reverse), x.shape[axis]
+    if kind == "sum" or not x.size:
+        return result, cumulative(tangent, "sum", axis, reverse)
+    if kind != "prod":
+        positions = select(eq(x, result), iota(dtypes.int32, x.shape, axis), size if reverse else 0)
+        return result, take_along(tangent, cumulative(positions, "min" if reverse else "max", axis, reverse), axis)
+    for step in range((size - 1).bit_length()):  # The product rule over spans that double.
+        shift = (-1 if reverse else 1) << step
+        earlier, earlier_tangent = pad_axis(x, 1, axis, shift, -shift), pad_axis(tangent, 0, axis, shift, -shift)
+        x, tangent = mul(x, earlier), add(mul(tangent, earlier), mul(earlier_tangent, x))
+    return result, tangent
+
+
+def _transpose_cumulative(cotangent: Array, x: Linear, kind: str, axis: int, reverse: bool) -> list[Array]:
+    _require_sum(kind)
+    return [cumulative(cotangent, "max" if cotangent.dtype == dtypes.bool_ else "sum", axis, not reverse)]
+
+
+cumulative_p = rearrangement(
+    "cumulative",
+    infer=_infer_cumulative,
+    evaluate=_evaluate_cumulative,
+    jvp=_jvp_cumulative,
+    transpose=_transpose_cumulative,
+    batch=lambda xs, batched, kind, axis, reverse: cumulative(xs[0], kind, axis + 1, reverse),
+    factors=lambda x, kind, axis, reverse: untouched_axes(x, x, [axis]),
+)
+
+
+def argsort(keys: Array, count: int | None = None) -> Array:
+    """The positions of the `count` smallest uint32 or uint64 keys along the last axis; ties keep their order."""
+    return argsort_p.bind(keys, count=keys.shape[-1] if count is None else count)
+
+
+def _infer_argsort(keys: ArrayType, count: int) -> ArrayType:
+    if keys.dtype not in (dtypes.uint32, dtypes.uint64) or not keys.ndim or not 0 <= count <= keys.shape[-1] < 2**31:
+        raise TypeError(f"it needs uint32 or uint64 keys with at least {count} along their last axis, not {keys}.")
+    return ArrayType((*keys.shape[:-1], count), dtypes.int32)
+
+
+argsort_p: Primitive = Primitive(
+    "argsort",
+    infer=_infer_argsort,
+    evaluate=lambda keys, count: np.argsort(keys, kind="stable")[..., :count],
+    jvp=constant_jvp(lambda: argsort_p),
+    batch=lambda xs, batched, count: argsort(xs[0], count),
+    factors=lambda keys, count: untouched_axes(keys, keys, [keys.ndim - 1]),
+)

@@ -1,0 +1,110 @@
+"""What the public transformations share: naming arguments, marking them static, and tidy tracebacks."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from murni.core.errors import without_internal_frames
+from murni.core.skeleton import Skeleton
+from murni.core.static import Static
+from murni.core.tree import keystr, leaves_with_paths
+
+Function = Callable[..., Any]
+F = TypeVar("F", bound=Function)
+
+
+def user_facing(function: F) -> F:
+    """Makes errors that pass through `function` show the user's frames, not Murni's."""
+
+    @functools.wraps(function)
+    def boundary(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            without_internal_frames(error)
+            raise
+
+    return boundary  # type: ignore[return-value]
+
+
+def like(original: Function) -> Callable[[F], F]:
+    """Gives a transformed function the name, docstring and signature of `original`."""
+    if not callable(original):
+        raise TypeError(f"Expected a function to transform, but got {original!r:.80}. Pass it without calling it.")
+    return lambda wrapper: functools.update_wrapper(user_facing(wrapper), original, updated=())  # type: ignore[return-value]
+
+
+def name_of(function: Function) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    return (
+        ()
+        if value is None
+        else tuple(value)
+        if isinstance(value, Iterable) and not isinstance(value, str)
+        else (value,)
+    )
+
+
+def positional_names(function: Function) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def argument_paths(function: Function, arguments: Skeleton) -> list[str]:
+    """For the skeleton of an (args, kwargs) pair, the path of each array, such as `params['w']`."""
+    names = dict(enumerate(positional_names(function)))
+    paths = []
+    for (_, key, *path), _ in leaves_with_paths(arguments.structure.unflatten([0] * arguments.structure.num_leaves)):
+        paths.append((names.get(key.idx, f"args{key}") if hasattr(key, "idx") else key.key) + keystr(path))
+    return arguments.at_arrays(paths)
+
+
+class Selection:
+    """Some of a function's arguments, chosen by position or by name, whichever way they are then passed."""
+
+    def __init__(self, function: Function, positions: Any, names: Any = None) -> None:
+        self.positions, self.names = set(as_tuple(positions)), set(as_tuple(names))
+        if not all(isinstance(p, int) for p in self.positions) or not all(isinstance(n, str) for n in self.names):
+            raise TypeError(f"Arguments are chosen by integers or names, not by {positions!r} and {names!r}.")
+        self.any = bool(self.positions or self.names)
+        for position, name in enumerate(positional_names(function) if self else ()):
+            if position in self.positions or name in self.names:
+                self.positions.add(position)
+                self.names.add(name)
+
+    def __bool__(self) -> bool:
+        return self.any
+
+    def map(self, chosen: Function, other: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """The arguments, with `chosen` applied to the selected ones and `other` to the rest."""
+        picked = {position % len(args) for position in self.positions if -len(args) <= position < len(args)}
+        return (
+            tuple([chosen(x) if position in picked else other(x) for position, x in enumerate(args)]),
+            {name: chosen(x) if name in self.names else other(x) for name, x in kwargs.items()},
+        )
+
+    def hide(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """The arguments, with each selected one turned into a single static leaf."""
+        return self.map(Static, _itself, args, kwargs) if self else (args, kwargs)
+
+    def call(self, function: Function) -> Function:
+        """`function`, to be called on an (args, kwargs) pair from `hide`."""
+
+        def revealed(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+            args, kwargs = self.map(lambda static: static.value, _itself, args, kwargs)
+            return function(*args, **kwargs)
+
+        return revealed
+
+
+def _itself(value: Any) -> Any:
+    return value

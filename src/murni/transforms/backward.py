@@ -1,0 +1,142 @@
+"""Transposition: running a linear graph backward, from its outputs' cotangents to its inputs'."""
+
+import enum
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from murni.core import dtypes
+from murni.core.array import Array
+from murni.core.graph import Atom, Graph, Op, Var
+from murni.core.lists import Flags, cut, drop, keep, merge
+from murni.core.primitive import Linear
+from murni.core.source import at, replay
+from murni.core.staging import graph_of
+from murni.core.types import ArrayType
+from murni.primitives.arithmetic import add
+from murni.primitives.cotangents import Cotangent, Mask
+from murni.primitives.elementwise import or_
+from murni.primitives.shapes import zeros
+
+Cotangents = Sequence[Cotangent | None]
+
+
+def plain(values: Iterable[Array | None]) -> list[Cotangent | None]:
+    return [None if value is None else Cotangent(value) for value in values]
+
+
+def values_of(cotangents: Cotangents) -> list[Array | None]:
+    return [None if cotangent is None else cotangent.value for cotangent in cotangents]
+
+
+def pull_back(graph: Graph, arguments: Sequence[Array | Linear], cotangents: Cotangents) -> list[Cotangent | None]:
+    """The cotangent of each argument that is `Linear`. Operations that need no such argument run forward first."""
+    known: dict[Var, Array] = {var: x for var, x in zip(graph.inputs, arguments) if not isinstance(x, Linear)}
+    sums: dict[Var, Cotangent] = {}
+
+    def read(atom: Atom) -> Any:
+        return atom if not isinstance(atom, Var) else known[atom] if atom in known else Linear(atom.type)
+
+    def accumulate(atom: Atom, cotangent: Cotangent | None) -> None:
+        if cotangent is not None and isinstance(atom, Var) and atom not in known:
+            sums[atom] = _sum(sums[atom], cotangent) if atom in sums else cotangent
+
+    outer, linear_ops = replay.source, []
+    try:
+        for op in graph.ops:
+            if any(isinstance(atom, Var) and atom not in known for atom in op.inputs):
+                linear_ops.append(op)
+            else:
+                replay.source = op.source
+                known.update(zip(op.outputs, op.apply([read(atom) for atom in op.inputs])))
+        for atom, cotangent in zip(graph.outputs, cotangents, strict=True):
+            accumulate(atom, cotangent)
+        for op in reversed(linear_ops):
+            incoming = [sums.pop(var, None) for var in op.outputs]
+            if any(incoming):
+                replay.source = op.source
+                for atom, cotangent in zip(op.inputs, _transpose(op, incoming, [read(atom) for atom in op.inputs])):
+                    accumulate(atom, cotangent)
+    finally:
+        replay.source = outer
+    return [sums.get(var) for var in graph.inputs]
+
+
+def _sum(first: Cotangent, second: Cotangent) -> Cotangent:
+    mask = (
+        first.mask and second.mask and (first.mask if first.mask is second.mask else Mask(or_, first.mask, second.mask))
+    )
+    return Cotangent(add(first.value, second.value), mask)
+
+
+def _transpose(op: Op, incoming: list[Any], operands: list[Any]) -> Cotangents:
+    primitive = op.primitive
+    if primitive.multiple and primitive.masked_transpose:
+        return primitive.masked_transpose(incoming, *operands, **op.params)
+    # An elementwise rule also runs on a plain cotangent, as `where` is where masks begin.
+    if primitive.masked_transpose and (incoming[0].mask or op.params.get("masks")):
+        return primitive.masked_transpose(incoming[0], *operands, **op.params)
+    if primitive.transpose is None:
+        raise TypeError(f"{primitive.name} is not linear, so it has no transpose. Use vjp instead.{at(op.source)}")
+    values = values_of(incoming)
+    return plain(primitive.transpose(values if primitive.multiple else values[0], *operands, **op.params))
+
+
+class Form(enum.IntEnum):
+    """How a cotangent crosses the boundary of a graph. The number counts its arrays."""
+
+    ZERO = 0
+    PLAIN = 1
+    MASKED = 2
+
+
+def forms_of(cotangents: Cotangents) -> tuple[Form, ...]:
+    return tuple(Form.ZERO if c is None else Form.MASKED if c.mask else Form.PLAIN for c in cotangents)
+
+
+def packed_types(types: Sequence[ArrayType], forms: Sequence[Form]) -> list[ArrayType]:
+    return [part for type, form in zip(types, forms) for part in (type, type.with_dtype(dtypes.bool_))[:form]]
+
+
+def pack(cotangents: Cotangents, types: Sequence[ArrayType], forms: Sequence[Form]) -> list[Array]:
+    """Cotangents as a flat list of arrays, in `forms`."""
+    arrays = []
+    for cotangent, type, form in zip(cotangents, types, forms, strict=True):
+        if cotangent is None:
+            arrays += map(zeros, packed_types([type], [form]))
+        else:
+            arrays += [cotangent.value] + ([cotangent.mask.force()] if cotangent.mask and form is Form.MASKED else [])
+    return arrays
+
+
+def unpack(arrays: Sequence[Array], forms: Sequence[Form]) -> list[Cotangent | None]:
+    parts = cut(arrays, *forms)[:-1]
+    return [Cotangent(part[0], *map(Mask.of, part[1:])) if part else None for part in parts]
+
+
+def transposed_graph(
+    graph: Graph, linear: Flags, forms: tuple[Form, ...], forced: tuple[Form, ...] | None = None
+) -> tuple[Graph, tuple[Form, ...]]:
+    """A graph from the other inputs and the packed cotangents to the packed cotangents of the `linear` inputs.
+
+    Also gives the forms of those, which are `forced` if that is given.
+    """
+
+    def make() -> tuple[Graph, tuple[Form, ...]]:
+        result_forms: list[Form] = []
+        linear_types = keep(graph.input_types, linear)
+
+        def function(*arguments: Array) -> list[Array]:
+            known, packed = cut(arguments, list(linear).count(False))
+            operands = merge(linear, map(Linear, linear_types), known)  # type: ignore[misc]
+            results = keep(pull_back(graph, operands, unpack(packed, forms)), linear)  # type: ignore[arg-type]
+            result_forms.extend(forced or forms_of(results))
+            return pack(results, linear_types, result_forms)
+
+        result = graph_of(function, drop(graph.input_types, linear) + packed_types(graph.output_types, forms))
+        return result, tuple(result_forms)
+
+    return graph.derived(("transpose", tuple(linear), forms, forced), make)
+
+
+def linear_flags(operands: Sequence[Any]) -> list[bool]:
+    return [isinstance(operand, Linear) for operand in operands]

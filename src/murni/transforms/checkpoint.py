@@ -1,0 +1,36 @@
+"""`checkpoint`: trading memory for computation in reverse mode."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from murni.core.skeleton import FlatFunction, split
+from murni.core.staging import stage
+from murni.primitives.control import checkpoint_p
+from murni.transforms.arguments import Function, Selection, argument_paths, like
+
+
+def checkpoint(
+    fun: Function | None = None,
+    *,
+    prevent_cse: bool = True,
+    policy: Callable[..., bool] | None = None,
+    static_argnums: int | Sequence[int] = (),
+) -> Function:
+    """`fun`, but reverse mode keeps only its arguments, and computes everything inside it again.
+
+    `policy(primitive, *operand_types, **params)` may return True for operations whose results are to be kept.
+    `prevent_cse=False` only permits sharing with the first computation, and Murni never takes that liberty.
+    """
+    if fun is None:
+        return functools.partial(checkpoint, prevent_cse=prevent_cse, policy=policy, static_argnums=static_argnums)
+    static = Selection(fun, static_argnums)
+
+    @like(fun)
+    def recomputed(*args: Any, **kwargs: Any) -> Any:
+        arrays, arguments = split(static.hide(args, kwargs))
+        flat = FlatFunction(static.call(fun), arguments)
+        body, captured = stage(flat, [x.type for x in arrays], "checkpoint", lambda: argument_paths(fun, arguments))
+        return flat.out.fill(checkpoint_p.bind(*captured, *arrays, body=body, policy=policy, recomputing=False))
+
+    return recomputed

@@ -1,0 +1,1 @@
+"""Structured control flow: the public functions, and the rules of their primitives."""

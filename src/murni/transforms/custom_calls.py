@@ -1,0 +1,157 @@
+"""Calls of functions that bring their own derivative, on flat lists of arrays."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from murni.core.array import Array
+from murni.core.graph import Graph
+from murni.core.lists import Flags, cut, keep, present, spread
+from murni.core.primitive import Linear, Primitive
+from murni.core.source import at, user_source
+from murni.core.staging import stage
+from murni.core.tracing import Params, Trace, under
+from murni.core.types import ArrayType
+from murni.primitives.base import Batched
+from murni.primitives.control import custom_p, stacked
+from murni.primitives.effects import whole_factors
+from murni.primitives.shapes import all_batched
+from murni.transforms.batching import batched_graph, raised, run_batched, with_flags
+from murni.transforms.forward import Tangents
+from murni.transforms.narrowing import narrowed
+from murni.transforms.partial import PartialTrace
+
+# A rule runs after the trace that its closure saw has ended. These pairs say what each of those tracers is now.
+Renaming = Sequence[tuple[Array, Array]]
+JvpRule = Callable[[Sequence[Array], Tangents], tuple[list[Array], Tangents]]
+
+
+class RenamingTrace(Trace):
+    """Replaces stale tracers by their present values wherever they are used."""
+
+    def __init__(self, renaming: Renaming) -> None:
+        super().__init__()
+        self.current = {id(old): new for old, new in renaming}
+
+    def renamed(self, values: Sequence[Any]) -> list[Any]:
+        return [self.current.get(id(value), value) for value in values]
+
+    def process(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
+        with under(self.parent):
+            return self.parent.process(primitive, self.renamed(operands), params)
+
+
+class CustomCall(NamedTuple):
+    function: Callable[..., list[Array]]
+    jvp: Callable[[Sequence[Array], Tangents, Renaming], tuple[list[Array], Tangents]]
+
+    def stage(self, operands: Sequence[Array]) -> list[Array]:
+        """Bind the call as one operation, which keeps the rule for a later differentiation."""
+        body, captured = stage(self.function, [operand.type for operand in operands], "a custom derivative")
+
+        def rule(primals: Sequence[Array], tangents: Tangents) -> tuple[list[Array], Tangents]:
+            count = len(captured)
+            if not captured:
+                return self.jvp(primals, tangents, ())
+            if any(present(tangents[:count])):
+                raise TypeError(
+                    "A function with a custom derivative is being differentiated by a value that it closes over, "
+                    f"which its rule cannot see. Pass that value as an argument.{at(user_source())}"
+                )
+            renaming = list(zip(captured, primals))
+            with RenamingTrace(renaming) as trace:
+                results, moved = self.jvp(primals[count:], tangents[count:], renaming)
+                return trace.renamed(results), trace.renamed(moved)
+
+        return custom_p.bind(*captured, *operands, body=body, rule=rule)
+
+
+def _batch_custom(operands: Sequence[Array], batched: Batched, body: Graph, rule: JvpRule) -> tuple[Any, Flags]:
+    count = len(body.outputs)
+
+    def joined(*values: Any) -> list[Any]:
+        results, tangents = rule(*cut(values, len(batched)))
+        return [*results, *tangents]
+
+    def batched_rule(primals: Sequence[Array], tangents: Tangents) -> Any:
+        results, flags = run_batched(joined, [*primals, *tangents], with_flags(batched, batched * 2))
+        return cut(raised(results, flags, [True] * len(flags)), count)
+
+    graph, flags = batched_graph(body, batched, [True] * count)
+    return custom_p.bind(*operands, body=graph, rule=batched_rule), flags
+
+
+def _partial_custom(trace: PartialTrace, operands: Sequence[Array], unknown: Flags, body: Graph, rule: JvpRule) -> Any:
+    with under(trace):
+        return body(*operands)
+
+
+def _narrow_custom(*operands: Array, body: Graph, rule: JvpRule) -> list[Array]:
+    def narrowed_rule(primals: Sequence[Array], tangents: Tangents) -> Any:
+        moving, flags = present(tangents[1:]), []
+
+        def joined(*values: Array) -> list[Array]:
+            own, given = cut(values, len(moving))
+            results, moved = rule(own, spread(moving, given))
+            flags.extend(present(moved))
+            return results + keep(moved, flags)  # type: ignore[arg-type]
+
+        values: list[Any] = [*primals[1:], *keep(tangents[1:], moving)]
+        graph, captured = stage(joined, [value.type for value in values])
+        results, moved = cut(narrowed(graph)(primals[0], *captured, *values), len(body.outputs))
+        return results, spread(flags, moved)
+
+    return custom_p.bind(*operands, body=narrowed(body), rule=narrowed_rule)
+
+
+custom_p.define(
+    jvp=lambda primals, tangents, body, rule: rule(primals, tangents),
+    batch=_batch_custom,
+    partial=_partial_custom,
+    narrow=_narrow_custom,
+)
+
+Backward = Callable[[Sequence[Array], Tangents], Tangents]
+
+
+def _forward_mode(*_: Any, **__: Any) -> NoReturn:
+    raise TypeError(
+        "can't apply forward-mode autodiff (jvp) to a custom_vjp function. "
+        f"Use reverse mode, or define the derivative with custom_jvp.{at(user_source())}"
+    )
+
+
+def _infer_pullback(*operands: ArrayType, backward: Backward, residuals: int, types: Any) -> list[ArrayType]:
+    return list(types)
+
+
+def _transpose_pullback(cotangents: Tangents, *operands: Any, backward: Backward, residuals: int, types: Any) -> Any:
+    results = [*[None] * residuals, *backward(operands[:residuals], cotangents)]
+    return [result if isinstance(operand, Linear) else None for result, operand in zip(results, operands)]
+
+
+def _batch_pullback(operands: Sequence[Array], batched: Batched, backward: Backward, residuals: int, types: Any) -> Any:
+    def batched_backward(saved: Sequence[Array], cotangents: Tangents) -> Tangents:
+        flags = with_flags(batched, [*batched[:residuals], *[True] * len(types)])
+        results, flags = run_batched(lambda *values: backward(*cut(values, residuals)), [*saved, *cotangents], flags)
+        return raised(results, flags, [True] * len(flags))
+
+    tangents = all_batched(operands[residuals:], with_flags(batched, batched[residuals:]))
+    types = tuple(stacked(type, batched.size) for type in types)
+    results = pullback_p.bind(
+        *operands[:residuals], *tangents, backward=batched_backward, residuals=residuals, types=types
+    )
+    return results, [True] * len(types)
+
+
+# The linear map of a `custom_vjp`, from its residuals and tangents. Only its transpose, `backward`, is known.
+pullback_p = Primitive(
+    "pullback",
+    infer=_infer_pullback,
+    evaluate=_forward_mode,
+    jvp=_forward_mode,
+    transpose=_transpose_pullback,
+    batch=_batch_pullback,
+    factors=whole_factors(_infer_pullback),
+    expand=_forward_mode,
+    multiple=True,
+)

@@ -1,0 +1,151 @@
+"""The fast path of a jitted call: Python code generated for one structure of arguments and results.
+
+It checks the arguments, runs the compiled function and builds the result, with no walk over a tree. Keys, classes
+and static values reach the code as named objects, never as text.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from murni.core import tree
+from murni.core.array import Concrete, as_array, is_array_like
+from murni.core.skeleton import Skeleton
+from murni.core.static import Static, static_key
+from murni.core.types import ArrayType
+from murni.transforms.closures import Binding
+
+MISS = object()
+FastCall = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.names: dict[str, Any] = {"MISS": MISS, "Concrete": Concrete, "new": object.__new__}
+        self.count = 0
+
+    def name(self, value: Any) -> str:
+        self.names[name := f"k{len(self.names)}"] = value
+        return name
+
+    def variable(self, expression: str | None = None) -> str:
+        self.count += 1
+        if expression:
+            self.lines.append(f"v{self.count} = {expression}")
+        return f"v{self.count}"
+
+    def require(self, condition: str) -> None:
+        self.lines.append(f"if not ({condition}): return MISS")
+
+    def unpack(self, expression: str, count: int) -> list[str]:
+        names = [self.variable() for _ in range(count)]
+        self.lines.append(f"[{', '.join(names)}] = {expression}")
+        return names
+
+    def take_apart(self, node: str, structure: tree.TreeDef) -> Iterator[str]:
+        """Check that `node` has this structure, and name its leaves."""
+        cls, data, count = structure.cls, structure.data, len(structure.subtrees)
+        if cls is None:
+            yield node
+            return
+        kind = tree.kind_of(cls)
+        assert kind is not None
+        self.require(f"type({node}) is {self.name(cls)}" + (f" and len({node}) == {count}" if cls is dict else ""))
+        if cls is dict:
+            children = [self.variable(f"{node}[{self.name(key)}]") for key in data]
+        elif cls in (tuple, list) or kind is tree.NAMEDTUPLE:
+            children = self.unpack(node, count)
+        elif cls is type(None):
+            children = []
+        elif kind.attributes:
+            attributes, known = self.variable(f"{node}.__dict__"), self.name(data)
+            slow = f"{self.name(kind.flatten)}({node})[1] == {known}"
+            self.require(f"{attributes}.get({self.name(tree.STATIC_DATA)}) is {known} or {slow}")
+            children = [self.variable(f"{attributes}[{self.name(name)}]") for name in kind.attributes(data)[0]]
+        else:
+            found, found_data = self.unpack(f"{self.name(kind.flatten)}({node})", 2)
+            self.require(f"{found_data} is {self.name(data)} or {found_data} == {self.name(data)}")
+            children = self.unpack(found, count)
+        for child, subtree in zip(children, structure.subtrees):
+            yield from self.take_apart(child, subtree)
+
+    def put_together(self, structure: tree.TreeDef, leaves: Iterator[str]) -> str:
+        cls, data = structure.cls, structure.data
+        if cls is None:
+            return next(leaves)
+        children = [self.put_together(subtree, leaves) for subtree in structure.subtrees]
+        items, kind = "".join(f"{child}, " for child in children), tree.kind_of(cls)
+        assert kind is not None
+        if cls in (tuple, list, type(None)):
+            return self.variable({tuple: f"({items})", list: f"[{items}]"}.get(cls, "None"))
+        if cls is dict:
+            return self.variable(f"{{{self._entries(data, children)}}}")
+        if not kind.attributes:
+            return self.variable(f"{self.name(kind.unflatten)}({self.name(data)}, ({items}))")
+        (names, fixed), node = kind.attributes(data), self.variable(f"new({self.name(cls)})")
+        attributes = self.variable(f"{node}.__dict__")
+        self.lines.append(f"{attributes} |= {self.name({**fixed, tree.STATIC_DATA: data})}")
+        self.lines += [f"{attributes}[{self.name(name)}] = {child}" for name, child in zip(names, children)]
+        return node
+
+    def _entries(self, keys: Sequence[Any], values: Sequence[str]) -> str:
+        return ", ".join(f"{self.name(key)}: {value}" for key, value in zip(keys, values))
+
+
+def _imported(value: Any) -> Any:
+    return as_array(value) if is_array_like(value) else None
+
+
+def _is_static(value: Any, static: Static) -> bool:
+    return not is_array_like(value) and static_key(value) == static.key
+
+
+def fast_call(
+    arguments: Skeleton,
+    leaves: Sequence[Any],
+    types: Sequence[ArrayType],
+    bindings: Sequence[Binding],
+    run: Callable[[tuple[Any, ...]], Sequence[Any]],
+    results: Skeleton,
+    result_types: Sequence[ArrayType],
+) -> FastCall:
+    """A function of (args, kwargs) that gives MISS unless they are like `arguments`, whose arrays were `leaves`."""
+    writer = _Writer()
+    for binding in bindings:
+        holder = writer.name(binding.holder)
+        held = (
+            f"{holder}[{writer.name(binding.name)}]" if isinstance(binding.holder, dict) else f"{holder}.cell_contents"
+        )
+        writer.require(f"{held} is {writer.name(binding.value)}")
+    names = [
+        name for pair in zip(("args", "kwargs"), arguments.structure.subtrees) for name in writer.take_apart(*pair)
+    ]
+    for position, static in arguments.statics:
+        same = f"{writer.name(_is_static)}({names[position]}, {writer.name(static)})"
+        unchanging = type(static.value).__hash__ is object.__hash__ or isinstance(static.value, str)
+        writer.require(f"{names[position]} is {writer.name(static.value)} or {same}" if unchanging else same)
+    arrays = arguments.at_arrays(names)
+    for name, leaf, array_type in zip(arrays, leaves, types):
+        if not isinstance(leaf, Concrete):
+            writer.lines.append(f"{name} = {writer.name(_imported)}({name})")
+        writer.require(f"{name}.type is {writer.name(array_type)}")
+    writer.lines.append(f"buffers = ({''.join(f'{name}._buffer, ' for name in arrays)})")
+    checks, writer.lines = writer.lines, []
+
+    outputs = []
+    for buffer, array_type in zip(writer.unpack(f"{writer.name(run)}(buffers)", len(result_types)), result_types):
+        outputs.append(array := writer.variable("new(Concrete)"))
+        writer.lines.append(f"{array}._buffer = {buffer}; {array}.type = {writer.name(array_type)}")
+    for position, static in results.statics:
+        outputs.insert(position, writer.name(static.value))
+    result = writer.put_together(results.structure, iter(outputs))
+    code = [
+        "def call(args, kwargs):",
+        " try:",
+        *(f"  {line}" for line in checks),
+        " except (AttributeError, KeyError, ValueError): return MISS",
+        *(f" {line}" for line in writer.lines),
+        f" return {result}",
+    ]
+    exec(compile("\n".join(code), "<murni dispatch>", "exec"), writer.names)
+    return writer.names.pop("call")

@@ -1,0 +1,159 @@
+"""`jit`: tracing a function once for each signature, and running it as native code."""
+
+import contextlib
+import functools
+import sys
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from murni import compiler
+from murni.core import dtypes, settings, tree
+from murni.core.array import Array, Concrete, as_array, scalar
+from murni.core.errors import without_internal_frames
+from murni.core.graph import Graph
+from murni.core.primitive import context
+from murni.core.skeleton import FlatFunction, Skeleton, split_leaves
+from murni.core.staging import stage
+from murni.core.tracing import EAGER
+from murni.primitives.axes import named_axes
+from murni.primitives.control import call_p
+from murni.transforms import closures
+from murni.transforms.arguments import Function, Selection, argument_paths, name_of
+from murni.transforms.dispatch import MISS, FastCall, fast_call
+
+_FAST_PATHS = 4  # How many recent signatures are tried before the arguments are flattened.
+_TRACES = 2048  # How many signatures one function remembers.
+
+
+class _Trace:
+    """What one signature traced to."""
+
+    def __init__(self, graph: Graph, results: Skeleton, bindings: list[closures.Binding]) -> None:
+        self.graph, self.results, self.bindings = graph, results, bindings
+        self.calls = 0
+        self.fast: FastCall | None = None
+
+
+class Jitted:
+    """A function that is compiled for the shapes, dtypes and static values of its arguments."""
+
+    __wrapped__: Function
+
+    def __init__(self, function: Function, static: Selection, donated: Selection) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._static, self._donated = static, donated
+        self._traces: dict[Any, _Trace] = {}
+        self._recent: tuple[tuple[settings.Settings, FastCall], ...] = ()
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<jitted {name_of(self.__wrapped__)}>"
+
+    def __reduce__(self) -> tuple[Any, ...] | str:
+        named = getattr(self, "__qualname__", "<")
+        module = vars(sys.modules.get(self.__module__, sys))
+        return named if module.get(named) is self else (Jitted, (self.__wrapped__, self._static, self._donated))
+
+    def clear_cache(self) -> None:
+        self._traces, self._recent = {}, ()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            current = settings.current()
+            if current.disable_jit:
+                return self.__wrapped__(*args, **kwargs)
+            if self._static.any:
+                args, kwargs = self._static.hide(args, kwargs)
+            if context.trace is EAGER:
+                for traced_with, fast in self._recent:
+                    if traced_with == current and (result := fast(args, kwargs)) is not MISS:
+                        return result
+            return self._call(args, kwargs, current)
+        except Exception as error:
+            without_internal_frames(error)
+            raise
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], current: settings.Settings) -> Any:
+        leaves, arguments = split_leaves((args, kwargs))
+        arrays = _as_arrays(leaves)
+        signature = (arguments, tuple([array.type for array in arrays]), current, named_axes())
+        trace, captured = self._traces.get(signature), []
+        if trace is None or not all(binding.holds() for binding in trace.bindings):
+            trace, captured = self._trace(arguments, signature[1])
+            if not captured:  # A trace that holds another transformation's values is good for one call only.
+                self._recent = ()
+                self._traces[signature] = trace
+                if len(self._traces) > _TRACES:
+                    self._traces.pop(next(iter(self._traces)), None)
+        graph = trace.graph
+        if context.trace is not EAGER or captured or not all(type(array) is Concrete for array in arrays):
+            return trace.results.fill(call_p.bind(*captured, *arrays, body=graph, name=name_of(self.__wrapped__)))
+        if self._donated:
+            flags = tree.broadcast_prefix(
+                self._donated.map(lambda _: True, lambda _: False, args, kwargs), (args, kwargs)
+            )
+            donated = tuple(arguments.at_arrays(flags))
+            buffers = compiler.executable(graph, donated).run_donating(arrays)
+        else:
+            buffers = compiler.executable(graph).run(tuple([array.buffer for array in arrays]))
+            self._remember(trace, arguments, leaves, current)
+        return trace.results.fill(map(Concrete, buffers, graph.output_types))
+
+    def _trace(self, arguments: Skeleton, types: Sequence[Any]) -> tuple[_Trace, list[Array]]:
+        function = self.__wrapped__
+        flat = FlatFunction(self._static.call(function), arguments)
+        graph, captured = stage(flat, types, f"jit({name_of(function)})", lambda: argument_paths(function, arguments))
+        return _Trace(graph, flat.out, closures.bindings(function)), captured
+
+    def _remember(self, trace: _Trace, arguments: Skeleton, leaves: Sequence[Any], current: settings.Settings) -> None:
+        trace.calls += 1
+        if trace.calls == 2:  # A function that is called once does not repay generating code.
+            graph, run = trace.graph, compiler.executable(trace.graph).run
+            trace.fast = fast_call(
+                arguments, leaves, graph.input_types, trace.bindings, run, trace.results, graph.output_types
+            )
+        if trace.fast and (current, trace.fast) not in self._recent:
+            self._recent = ((current, trace.fast), *self._recent[: _FAST_PATHS - 1])
+
+
+def _as_arrays(leaves: Sequence[Any]) -> list[Array]:
+    """Beside a 64-bit array, a Python float keeps all its digits; it is still weak, so it widens nothing."""
+    arrays = [as_array(leaf) for leaf in leaves]
+    if any(type(leaf) is float for leaf in leaves) and any(dtypes.real_part(x.dtype) == dtypes.float64 for x in arrays):
+        return [scalar(leaf, dtypes.float64, True) if type(leaf) is float else x for leaf, x in zip(leaves, arrays)]
+    return arrays
+
+
+def jit(
+    fun: Function | None = None,
+    /,
+    *,
+    static_argnums: int | Sequence[int] | None = None,
+    static_argnames: str | Sequence[str] | None = None,
+    donate_argnums: int | Sequence[int] | None = None,
+    donate_argnames: str | Sequence[str] | None = None,
+    inline: bool = False,
+    keep_unused: bool = False,
+) -> Any:
+    """Compile `fun`. Without `fun`, a decorator with these options.
+
+    Static arguments, and all leaves that are no arrays or numbers, stay Python values: each new one compiles again.
+    The memory of donated arguments may be reused for results, and they cannot be used afterwards.
+    `inline` and `keep_unused` need no action: inner calls are always inlined, and every argument is passed.
+    """
+    if fun is None:
+        options = {"static_argnums": static_argnums, "static_argnames": static_argnames}
+        return functools.partial(jit, **options, donate_argnums=donate_argnums, donate_argnames=donate_argnames)
+    if not callable(fun):
+        raise TypeError(f"jit needs a function, but got {fun!r:.80}. Pass it without calling it.")
+    return Jitted(fun, Selection(fun, static_argnums, static_argnames), Selection(fun, donate_argnums, donate_argnames))
+
+
+@contextlib.contextmanager
+def disable_jit(disable: bool = True) -> Iterator[None]:
+    """Within this block `jit` does nothing and control flow runs as Python, so that a debugger sees real values."""
+    with settings.using(disable_jit=disable):
+        yield

@@ -1,0 +1,108 @@
+"""Tracing a function without running it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from murni.core import dtypes, tree
+from murni.core.array import is_array_like, type_of
+from murni.core.graph import Graph
+from murni.core.printing import format_graph
+from murni.core.skeleton import FlatFunction, Skeleton, split_leaves
+from murni.core.staging import stage
+from murni.core.types import ArrayType
+from murni.transforms.arguments import Function, Selection, argument_paths, like, user_facing
+
+
+class ShapeDtypeStruct:
+    """A shape and a dtype, standing in for an array."""
+
+    __slots__ = ("dtype", "shape", "sharding", "weak_type")
+
+    def __init__(self, shape: Sequence[int], dtype: Any, *, sharding: Any = None, weak_type: bool = False) -> None:
+        if dtype is None:
+            raise ValueError("ShapeDtypeStruct needs a dtype, not None.")
+        self.shape, self.dtype, self.sharding, self.weak_type = tuple(shape), np.dtype(dtype), sharding, weak_type
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return int(np.prod(self.shape, dtype=np.int64))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of a shape without axes.")
+        return self.shape[0]
+
+    def _key(self) -> tuple[Any, ...]:
+        return self.shape, self.dtype, self.weak_type
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ShapeDtypeStruct) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __repr__(self) -> str:
+        weak = ", weak_type=True" * self.weak_type
+        return f"ShapeDtypeStruct(shape={self.shape}, dtype={dtypes.name(self.dtype)}{weak})"
+
+
+def describe(type: ArrayType) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct(type.shape, type.dtype, weak_type=type.weak)
+
+
+def _is_description(leaf: Any) -> bool:
+    return isinstance(leaf, ShapeDtypeStruct | ArrayType) and leaf.dtype != dtypes.float0
+
+
+def abstract_split(values: Any) -> tuple[list[ArrayType], Skeleton]:
+    """Like `split`, but gives types, and accepts a ShapeDtypeStruct in place of an array."""
+    leaves, structure = tree.flatten(values)
+    _, skeleton = split_leaves(structure.unflatten([0 if _is_description(leaf) else leaf for leaf in leaves]))
+    types = [
+        type_of(leaf) if is_array_like(leaf) else ArrayType(leaf.shape, dtypes.explicit(leaf.dtype), leaf.weak_type)
+        for leaf in skeleton.at_arrays(leaves)
+    ]
+    return types, skeleton
+
+
+def trace_abstractly(
+    function: Function, static: Selection, args: Any, kwargs: Any, name: str
+) -> tuple[Graph, Skeleton]:
+    types, arguments = abstract_split(static.hide(args, kwargs))
+    flat = FlatFunction(static.call(function), arguments)
+    return stage(flat, types, name, lambda: argument_paths(function, arguments))[0], flat.out
+
+
+@user_facing
+def eval_shape(fun: Function, *args: Any, **kwargs: Any) -> Any:
+    """The result of `fun`, with a ShapeDtypeStruct for each array. Nothing is computed."""
+    graph, results = trace_abstractly(fun, Selection(fun, ()), args, kwargs, "eval_shape")
+    return results.fill(map(describe, graph.output_types))
+
+
+class Traced:
+    """A traced function. It prints as its graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    def __repr__(self) -> str:
+        return format_graph(self.graph)
+
+
+def make_jaxpr(fun: Function, static_argnums: int | Sequence[int] = (), return_shape: bool = False) -> Function:
+    """A function that gives the graph of `fun` for its arguments, and with `return_shape` its result's shapes too."""
+    static = Selection(fun, static_argnums)
+
+    @like(fun)
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        graph, results = trace_abstractly(fun, static, args, kwargs, "make_jaxpr")
+        return (Traced(graph), results.fill(map(describe, graph.output_types))) if return_shape else Traced(graph)
+
+    return traced
