@@ -1,0 +1,90 @@
+"""The import hook behind `import jax`."""
+
+import functools
+import importlib
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import sys
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from murni.compat._modules import MIRRORED, MODULES, Source
+from murni.core import settings
+
+
+def _mirror_of(name: str) -> str | None:
+    """The public Murni module that stands where the JAX module `name` does, if there is one."""
+    _, *path = name.split(".")
+    if not path or path[0] not in MIRRORED or any(part.startswith("_") for part in path):
+        return None
+    ours = ".".join(["murni", *path])
+    try:
+        return ours if ours in sys.modules or importlib.util.find_spec(ours) else None
+    except ModuleNotFoundError:
+        return None
+
+
+def _sources(name: str) -> list[Source] | None:
+    """Where the names of the JAX module `name` come from; later sources win. None if there is no such module."""
+    mirror = _mirror_of(name)
+    if name not in MODULES:
+        return [mirror] if mirror else None
+    return [mirror, *MODULES[name]] if mirror else list(MODULES[name])
+
+
+def _names(source: Source) -> Mapping[str, Any]:
+    if isinstance(source, Mapping):
+        return source
+    module = importlib.import_module(source) if isinstance(source, str) else source
+    public = getattr(module, "__all__", None) or [name for name in vars(module) if not name.startswith("_")]
+    return {name: getattr(module, name) for name in public}
+
+
+def _submodule_or_error(module: str, name: str) -> types.ModuleType:
+    if _sources(f"{module}.{name}") is None:
+        raise AttributeError(
+            f"{module}.{name} is missing: `jax` is an alias for Murni in this process, and Murni has no such name. "
+            "The page docs/jax-programs.md lists what is left out."
+        )
+    return importlib.import_module(f"{module}.{name}")
+
+
+class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        if name.partition(".")[0] != "jax":
+            return None
+        # With an empty search path, a submodule that is missing here is never taken from the real JAX.
+        return None if _sources(name) is None else importlib.machinery.ModuleSpec(name, self, is_package=True)
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        name, names = module.__name__, dict[str, Any]()
+        for source in _sources(name) or ():
+            names |= _names(source)
+        # A submodule is left to `__getattr__`, so that it too is an alias. Murni's other packages are not JAX's.
+        names = {key: value for key, value in names.items() if not isinstance(value, types.ModuleType)} | {
+            key: value
+            for key, value in names.items()
+            if isinstance(value, types.ModuleType) and name != "jax" and _sources(f"{name}.{key}") is None
+        }
+        public = [key for key in names if not key.startswith("_")]
+        vars(module).update(names, __all__=public, __getattr__=functools.partial(_submodule_or_error, name))
+
+
+_FINDER = _Finder()
+
+
+def install(strict: bool = False) -> None:
+    """Make `import jax` give Murni for the rest of this process, whether or not JAX is installed.
+
+    Indices out of range then follow JAX's rules, unless `strict` makes them raise. 64-bit types need `jax_enable_x64`.
+    """
+    if _FINDER not in sys.meta_path:
+        if "jax" in sys.modules:
+            raise RuntimeError(
+                "The real JAX has been imported already, so `jax` cannot become an alias for Murni. Call "
+                "murni.compat.install() before anything imports jax, or start the program with `murni run --jax`."
+            )
+        sys.meta_path.insert(0, _FINDER)
+    settings.update(strict=strict, explicit_64=False)
