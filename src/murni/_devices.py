@@ -33,7 +33,7 @@ def devices(backend: str | None = None) -> list[Device]:
 
 
 def device_put(x: Any, device: Any = None, *, src: Any = None, donate: Any = False, may_alias: Any = None) -> Any:
-    """The tree `x` with its NumPy arrays and numbers as Arrays. The keywords only permit savings, and change nothing."""
+    """The tree `x` with its NumPy arrays and numbers as Arrays. The keywords only permit savings."""
     if any(leaf != _CPU for leaf in tree.leaves(device)):
         raise TypeError(f"device_put needs one of murni.devices() or None, not {device!r:.80}.")
     return tree.tree_map(lambda leaf: as_array(leaf) if is_array_like(leaf) else leaf, x)

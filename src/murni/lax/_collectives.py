@@ -1,0 +1,181 @@
+"""Communication between the examples of a `vmap` with an `axis_name`. A tuple of names acts as one axis."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from murni.core import dtypes, tree
+from murni.core.array import Array, as_array, from_numpy, is_python_scalar
+from murni.core.skeleton import split
+from murni.core.types import canonical_axis
+from murni.lax._common import Ints, require, sizes_of
+from murni.primitives import axes
+from murni.primitives.arithmetic import add, div, mul
+from murni.primitives.elementwise import convert, ge, select
+from murni.primitives.indexing import gather
+from murni.primitives.reductions import reduce
+from murni.primitives.shapes import move_axis, reshape, zeros
+
+Groups = Sequence[Ints] | None
+
+
+def _names(axis_name: Any) -> Sequence[Hashable]:
+    return axis_name if isinstance(axis_name, tuple | list) else (axis_name,)
+
+
+def axis_size(axis_name: Any) -> int:
+    """How many examples there are."""
+    return math.prod(map(axes.axis_size, _names(axis_name)))
+
+
+def axis_index(axis_name: Any) -> Array:
+    """This example's position among them."""
+    first, *rest = _names(axis_name)
+    index = axes.axis_index(first)
+    for name in rest:
+        index = add(mul(index, axes.axis_size(name)), axes.axis_index(name))
+    return index
+
+
+class _Peers:
+    """The examples that this one communicates with: all of them, or those of its own group."""
+
+    def __init__(self, axis_name: Any, groups: Groups = None) -> None:
+        self.name, self.groups, total = axis_name, groups, axis_size(axis_name)
+        self.size = total if groups is None else len(groups[0])
+        if groups is not None:
+            require(
+                {len(group) for group in groups} == {self.size} and sorted(np.ravel(groups)) == list(range(total)),
+                f"axis_index_groups must cut the {total} examples into groups of one size, unlike {groups}.",
+                ValueError,
+            )
+
+    def _own(self, table: Any) -> Array:
+        return gather(from_numpy(table, dtypes.int32), [axis_index(self.name)], [0])
+
+    def position(self) -> Array:
+        return (
+            axis_index(self.name) if self.groups is None else self._own(np.argsort(np.ravel(self.groups)) % self.size)
+        )
+
+    def stacked(self, x: Array) -> Array:
+        """The `x` of each peer, along a new first axis."""
+        every = x
+        for name in reversed(_names(self.name)):
+            every = axes.all_gather(every, name)
+        every = reshape(every, (axis_size(self.name), *x.shape))
+        if self.groups is None:
+            return every
+        return gather(every, [self._own(np.array(self.groups)[np.argsort(np.ravel(self.groups)) // self.size])], [0])
+
+    def total(self, x: Array) -> Array:
+        return reduce(self.stacked(convert(x, dtypes.int32) if x.dtype == dtypes.bool_ else x), "sum", [0])
+
+    def share(self, x: Array, axis: int, tiled: bool) -> Array:
+        """This example's own part of `x` along `axis`. Only a `tiled` part keeps that axis."""
+        part, left = divmod(x.shape[axis], self.size)
+        message = f"An axis of size {x.shape[axis]} must be {'a multiple of' if tiled else 'equal to'} {self.size}"
+        require(not left and (tiled or part == 1), f"{message}, the number of examples that share it.", ValueError)
+        x = reshape(x, (*x.shape[:axis], self.size, *[part] * tiled, *x.shape[axis + 1 :]))
+        return gather(x, [self.position()], [axis])
+
+
+def _placed(stack: Array, axis: int, tiled: bool) -> Array:
+    """The first axis of `stack` moved to `axis`, or if `tiled` merged into that axis of its slices."""
+    axis = canonical_axis(axis, stack.ndim - tiled)
+    x = move_axis(stack, 0, axis)
+    return reshape(x, (*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :])) if tiled else x
+
+
+def _each(function: Callable[[Array], Array], x: Any) -> Any:
+    arrays, skeleton = split(x)
+    return skeleton.fill(map(function, arrays))
+
+
+def psum(x: Any, axis_name: Any, *, axis_index_groups: Groups = None) -> Any:
+    """The sum of the tree `x` over the examples. That of a Python number is one too."""
+    peers = _Peers(axis_name, axis_index_groups)
+    return tree.tree_map(lambda leaf: leaf * peers.size if is_python_scalar(leaf) else _each(peers.total, leaf), x)
+
+
+def pmean(x: Any, axis_name: Any, *, axis_index_groups: Groups = None) -> Any:
+    """The mean of the tree `x` over the examples."""
+    peers = _Peers(axis_name, axis_index_groups)
+    return _each(lambda x: div(peers.total(convert(x, dtypes.to_inexact(x.dtype), x.type.weak)), peers.size), x)
+
+
+def pmax(x: Any, axis_name: Any, *, axis_index_groups: Groups = None) -> Any:
+    """The maximum of the tree `x` over the examples."""
+    return _each(lambda x: reduce(_Peers(axis_name, axis_index_groups).stacked(x), "max", [0]), x)
+
+
+def pmin(x: Any, axis_name: Any, *, axis_index_groups: Groups = None) -> Any:
+    """The minimum of the tree `x` over the examples."""
+    return _each(lambda x: reduce(_Peers(axis_name, axis_index_groups).stacked(x), "min", [0]), x)
+
+
+def all_gather(
+    x: Any, axis_name: Any, *, axis_index_groups: Groups = None, axis: int = 0, tiled: bool = False, to: str = "varying"
+) -> Any:
+    """Every example's `x`, stacked along a new `axis`, or if `tiled` joined along an existing one."""
+    return _each(lambda x: _placed(_Peers(axis_name, axis_index_groups).stacked(x), axis, tiled), x)
+
+
+def psum_scatter(
+    x: Any, axis_name: Any, *, scatter_dimension: int = 0, axis_index_groups: Groups = None, tiled: bool = False
+) -> Any:
+    """This example's slice of `psum(x)` along `scatter_dimension`, or if `tiled` its run of slices."""
+    peers = _Peers(axis_name, axis_index_groups)
+    return _each(lambda x: peers.share(peers.total(x), canonical_axis(scatter_dimension, x.ndim), tiled), x)
+
+
+def all_to_all(
+    x: Any, axis_name: Any, split_axis: int, concat_axis: int, *, axis_index_groups: Groups = None, tiled: bool = False
+) -> Any:
+    """Each example deals out `x` along `split_axis`, and stacks (or if `tiled` joins) what it gets at `concat_axis`."""
+    peers = _Peers(axis_name, axis_index_groups)
+
+    def exchanged(x: Array) -> Array:
+        return _placed(peers.share(peers.stacked(x), canonical_axis(split_axis, x.ndim) + 1, tiled), concat_axis, tiled)
+
+    return _each(exchanged, x)
+
+
+def pswapaxes(x: Any, axis_name: Any, axis: int, *, axis_index_groups: Groups = None) -> Any:
+    """`x` with `axis` and the named axis exchanged."""
+    return all_to_all(x, axis_name, axis, axis, axis_index_groups=axis_index_groups)
+
+
+def ppermute(x: Any, axis_name: Any, perm: Sequence[Ints]) -> Any:
+    """Send `x` along each (source, destination) pair. An example that gets nothing gets zeros."""
+    peers, pairs = _Peers(axis_name), [sizes_of(pair) for pair in perm]
+    require(
+        all(len(set(ends)) == len(ends) and set(ends) <= set(range(peers.size)) for ends in zip(*pairs)),
+        f"No source or destination may repeat in {pairs}, and all must be below {peers.size}.",
+        ValueError,
+    )
+    sources = {destination: source for source, destination in pairs}
+    table = as_array(np.array([sources.get(position, -1) for position in range(peers.size)], np.int32))
+    source = gather(table, [peers.position()], [0])
+    return _each(lambda x: select(ge(source, 0), gather(peers.stacked(x), [source], [0]), zeros(x.type)), x)
+
+
+def pshuffle(x: Any, axis_name: Any, perm: Ints) -> Any:
+    """Example i gets the `x` of example `perm[i]`."""
+    require(len(perm) == axis_size(axis_name), f"{perm} needs one source for each example.", ValueError)
+    return ppermute(x, axis_name, [(source, destination) for destination, source in enumerate(perm)])
+
+
+def pbroadcast(x: Any, axis_name: Any, source: int) -> Any:
+    """The `x` of example `source`."""
+    peers = _Peers(axis_name)
+    require(0 <= source < peers.size, f"The source must be below {peers.size}, not {source}.", ValueError)
+    return _each(lambda x: gather(peers.stacked(x), [source], [0]), x)
+
+
+def pcast(x: Any, axis_name: Any, *, to: str) -> Any:
+    """`x`. Murni infers which values vary along a named axis, so there is nothing to declare."""
+    require(to == "varying", f'Values can only be cast to "varying", not {to!r}.', NotImplementedError)
+    return x

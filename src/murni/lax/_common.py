@@ -1,0 +1,71 @@
+"""How the functions of `lax` take their arguments."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from murni.core import dtypes
+from murni.core.array import Array, as_array, from_numpy, is_python_scalar, scalar, type_of
+from murni.core.source import at, user_source
+from murni.core.types import canonical_axis
+from murni.primitives.elementwise import convert
+
+ArrayLike = Any
+Ints = Sequence[int]
+
+
+def matched(*operands: ArrayLike) -> Sequence[Array]:
+    """The operands as Arrays, where weak ones adopt the dtype of the rest. Other differences stay, to be refused."""
+    first = operands[0]
+    if all(isinstance(x, Array) and x.type.dtype == first.type.dtype for x in operands):
+        return operands
+    present = {x.dtype for x in operands if isinstance(x, Array)}
+    values: list[Any] = [
+        from_numpy(x, x.dtype) if isinstance(x, np.ndarray | np.generic) and x.dtype in present else x for x in operands
+    ]
+    values = [x if is_python_scalar(x) else as_array(x) for x in values]
+    dtype, _ = dtypes.promote(*((type.dtype, type.weak) for type in map(type_of, values)))
+    return [
+        scalar(x, dtype, dtype != dtypes.bool_)
+        if is_python_scalar(x)
+        else convert(x, dtype, True)
+        if x.type.weak
+        else x
+        for x in values
+    ]
+
+
+def like(value: ArrayLike, array: Array) -> Array:
+    """`value`, which is to be put into `array`. If it is weak, it adopts that dtype."""
+    return matched(array, value)[1]
+
+
+def sizes_of(values: Any) -> tuple[int, ...]:
+    """Static integers as a tuple. A single one stands for a tuple of one."""
+    single = isinstance(values, int | np.integer) or getattr(values, "ndim", None) == 0
+    return tuple(map(operator.index, (values,) if single else values))
+
+
+def axes_of(axes: Any, ndim: int) -> tuple[int, ...]:
+    """Distinct axes, counted from the front."""
+    found = tuple(canonical_axis(axis, ndim) for axis in sizes_of(axes))
+    if len(set(found)) != len(found):
+        raise ValueError(f"The axes {axes} name one axis twice. Name each once.{at(user_source())}")
+    return found
+
+
+def other_axes(ndim: int, *excluded: Ints) -> list[int]:
+    return [axis for axis in range(ndim) if not any(axis in axes for axes in excluded)]
+
+
+def require(condition: Any, message: str, error: type[Exception] = TypeError) -> None:
+    if not condition:
+        raise error(message + at(user_source()))
+
+
+def unsharded(sharding: Any) -> None:
+    require(
+        sharding is None, "A result's sharding cannot be chosen here. Leave out that argument.", NotImplementedError
+    )

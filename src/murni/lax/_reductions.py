@@ -1,0 +1,194 @@
+"""Reductions and running reductions, by a known operation or by any associative function."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from murni.core import dtypes, tree
+from murni.core.array import Array, as_array
+from murni.core.graph import pruned
+from murni.core.staging import stage
+from murni.core.tracing import concrete_value
+from murni.core.types import ArrayType, canonical_axis
+from murni.lax._common import ArrayLike, Ints, axes_of, like, other_axes, require, unsharded
+from murni.primitives import reductions, shapes
+from murni.primitives.arithmetic import add, is_finite, sub
+from murni.primitives.elementwise import and_, convert, eq, ge, not_, select, where
+from murni.primitives.shapes import broadcast_to, reshape, transpose
+from murni.primitives.slicing import concatenate, slice_axis
+from murni.primitives.transcendental import exp, log1p
+from murni.transforms.vmap import vmap
+
+_KIND_OF_PRIMITIVE = {"add": "sum", "mul": "prod", "max": "max", "min": "min", "and": "and", "or": "or", "xor": "xor"}
+
+
+class Reducer(NamedTuple):
+    """A user's reduction, on flat lists of arrays."""
+
+    operands: list[Array]
+    initial: list[Array]
+    structure: tree.TreeDef
+    combine: Callable[..., list[Array]]  # From the scalars on the left and those on the right to their combination.
+    kind: str | None  # The name of the primitive reduction that does the same, if there is one.
+
+    @staticmethod
+    def of(operands: Any, init_values: Any, computation: Callable[[Any, Any], Any]) -> "Reducer":
+        leaves, structure = tree.flatten(operands)
+        arrays = [as_array(leaf) for leaf in leaves]
+        initial = [like(value, x) for value, x in zip(structure.flatten_up_to(init_values), arrays)]
+        types = [ArrayType((), x.dtype) for x in arrays]
+        require(
+            len({x.shape for x in arrays}) == 1 and [value.type.strong for value in initial] == types,
+            f"A reduction needs operands of one shape, and for each a scalar initial value of its dtype, not "
+            f"{[x.type for x in arrays]} and {[value.type for value in initial]}.",
+        )
+
+        def combine(*values: Array) -> list[Array]:
+            result = computation(structure.unflatten(values[: len(types)]), structure.unflatten(values[len(types) :]))
+            return [as_array(value) for value in structure.flatten_up_to(result)]
+
+        graph = pruned(stage(combine, types * 2, "a reduction")[0])
+        found = [type.strong for type in graph.output_types]
+        require(found == types, f"The function of a reduction must return {types}, but it returns {found}.")
+        plain = len(types) == len(graph.ops) == 1 and sorted(map(id, graph.ops[0].inputs)) == sorted(
+            map(id, graph.inputs)
+        )
+        kind = _KIND_OF_PRIMITIVE.get(graph.ops[0].primitive.name) if plain else None
+        return Reducer(arrays, initial, structure, combine, kind)
+
+    def _elementwise(self, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+        shape = right[0].shape
+        flat = [reshape(broadcast_to(x, shape), (math.prod(shape),)) for x in (*left, *right)]
+        return [reshape(result, shape) for result in vmap(self.combine)(*flat)]
+
+    def finish(self, reduced: Sequence[Array]) -> Any:
+        """The user's result: `reduced` with the initial values combined in, unless that would change nothing."""
+        start = concrete_value(self.initial[0])
+        if not self.kind or start is None or start.item() != reductions.identity(self.kind, start.dtype):
+            reduced = self._elementwise(self.initial, reduced)
+        return self.structure.unflatten(reduced)
+
+    def over(self, arrays: Sequence[Array], axes: Ints) -> Any:
+        if self.kind:
+            return self.finish([reductions.reduce(arrays[0], self.kind, axes)])
+        kept = other_axes(arrays[0].ndim, axes)
+        shape, count = [arrays[0].shape[a] for a in kept], math.prod(arrays[0].shape[a] for a in axes)
+        if not count:
+            return self.structure.unflatten([broadcast_to(value, shape) for value in self.initial])
+        rows = [reshape(transpose(x, [*sorted(axes), *kept]), (count, *shape)) for x in arrays]
+        while count > 1:  # Only neighbours combine, so the function need not commute.
+            pairs = self._elementwise(*([slice_axis(x, 0, i, count - 1 + i, 2) for x in rows] for i in (0, 1)))
+            if count % 2:
+                pairs = [concatenate([pair, slice_axis(x, 0, count - 1, count)], 0) for pair, x in zip(pairs, rows)]
+            rows, count = pairs, (count + 1) // 2
+        return self.finish([reshape(x, shape) for x in rows])
+
+
+def reduce(
+    operands: Any, init_values: Any, computation: Callable[[Any, Any], Any], dimensions: Ints, out_sharding: Any = None
+) -> Any:
+    """A tree of arrays reduced over `dimensions` by an associative function of two trees of scalars."""
+    unsharded(out_sharding)
+    reducer = Reducer.of(operands, init_values, computation)
+    return reducer.over(reducer.operands, axes_of(dimensions, reducer.operands[0].ndim))
+
+
+def _reduction(kind: str, result: str) -> Callable[..., Array]:
+    def function(operand: ArrayLike, axes: Ints, *, out_sharding: Any = None) -> Array:
+        unsharded(out_sharding)
+        x = as_array(operand)
+        return reductions.reduce(x, kind, axes_of(axes, x.ndim))
+
+    function.__name__ = function.__qualname__ = f"reduce_{kind}"
+    function.__doc__ = f"The {result} over `axes`, in the operand's dtype."
+    return function
+
+
+reduce_sum = _reduction("sum", "sum")
+reduce_prod = _reduction("prod", "product")
+reduce_max = _reduction("max", "greatest element")
+reduce_min = _reduction("min", "least element")
+reduce_and = _reduction("and", "bitwise and")
+reduce_or = _reduction("or", "bitwise or")
+reduce_xor = _reduction("xor", "bitwise exclusive or")
+
+
+def _arg_extreme(operand: ArrayLike, kind: str, axis: int, index_dtype: Any) -> Array:
+    x, dtype = as_array(operand), dtypes.explicit(index_dtype)
+    require(dtypes.is_integer(dtype), f"arg{kind} needs an integer index_dtype, not {dtype}.")
+    return reductions.arg_extreme(x, kind, canonical_axis(axis, x.ndim), dtype)
+
+
+def argmax(operand: ArrayLike, axis: int, index_dtype: Any) -> Array:
+    """The position of the first greatest element, or first NaN, along `axis`."""
+    return _arg_extreme(operand, "max", axis, index_dtype)
+
+
+def argmin(operand: ArrayLike, axis: int, index_dtype: Any) -> Array:
+    """The position of the first least element, or first NaN, along `axis`."""
+    return _arg_extreme(operand, "min", axis, index_dtype)
+
+
+def _running(kind: str, result: str) -> Callable[..., Array]:
+    def function(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> Array:
+        x = as_array(operand)
+        return reductions.cumulative(x, kind, canonical_axis(axis, x.ndim), bool(reverse))
+
+    function.__name__ = function.__qualname__ = f"cum{kind}"
+    function.__doc__ = f"The running {result} along `axis`, from the end if `reverse`."
+    return function
+
+
+cumsum = _running("sum", "sum")
+cumprod = _running("prod", "product")
+cummax = _running("max", "maximum")
+cummin = _running("min", "minimum")
+
+
+def _logaddexp(x: Array, y: Array) -> Array:
+    first = ge(x, y)  # Selecting, unlike max, keeps derivatives of every order right at a tie.
+    high, low = select(first, x, y), select(first, y, x)
+    return add(high, log1p(exp(where(and_(eq(x, y), not_(is_finite(x))), -math.inf, sub(low, high)))))
+
+
+def cumlogsumexp(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> Array:
+    """log(cumsum(exp(operand))), without overflow."""
+    x = as_array(operand)
+    return convert(associative_scan(_logaddexp, convert(x, dtypes.computed_in(x.dtype)), reverse, axis), x.dtype)
+
+
+def associative_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = False, axis: int = 0) -> Any:
+    """The running reduction of a tree along `axis`, in logarithmic depth. `fn` combines two trees of whole slabs."""
+    leaves, structure = tree.flatten(elems)
+    arrays = [as_array(leaf) for leaf in leaves]
+    require(callable(fn) and arrays, "associative_scan takes a function, and then a tree with at least one array.")
+    axis = canonical_axis(axis, arrays[0].ndim)
+    fits = len({x.shape[axis : axis + 1] for x in arrays}) == 1
+    require(fits, f"The arrays {[x.type for x in arrays]} must agree in their size along axis {axis}.", ValueError)
+
+    def part(xs: Sequence[Array], *bounds: int) -> list[Array]:
+        return [slice_axis(x, axis, *bounds) for x in xs]
+
+    def combined(left: list[Array], right: list[Array]) -> list[Array]:
+        return list(map(as_array, structure.flatten_up_to(fn(structure.unflatten(left), structure.unflatten(right)))))
+
+    def woven(even: Array, odd: Array) -> Array:
+        half, before, after = odd.shape[axis], odd.shape[:axis], odd.shape[axis + 1 :]
+        pairs = [reshape(x, (*before, half, 1, *after)) for x in (slice_axis(even, axis, 0, half), odd)]
+        both = reshape(concatenate(pairs, axis + 1), (*before, 2 * half, *after))
+        return both if even.shape[axis] == half else concatenate([both, slice_axis(even, axis, half, half + 1)], axis)
+
+    def running(xs: list[Array]) -> list[Array]:
+        """Scanning the sums of neighbours gives the odd places, and each of those leads to the next even one."""
+        if (size := xs[0].shape[axis]) < 2:
+            return xs
+        odd, even = running(combined(part(xs, 0, size - 1, 2), part(xs, 1, size, 2))), part(xs, 0, 1)
+        if size > 2:
+            later = combined(part(odd, 0, (size - 1) // 2), part(xs, 2, size, 2))
+            even = [concatenate(pair, axis) for pair in zip(even, later)]
+        return list(map(woven, even, odd))
+
+    flipped = [axis] if reverse else []
+    return structure.unflatten(
+        shapes.reverse(x, flipped) for x in running([shapes.reverse(x, flipped) for x in arrays])
+    )

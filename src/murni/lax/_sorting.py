@@ -1,0 +1,106 @@
+"""Sorting and selection, by way of unsigned integers that are in the same order as the elements."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from murni.core import dtypes
+from murni.core.array import Array, as_array
+from murni.core.types import canonical_axis
+from murni.lax._bits import infinity_bits, sign_bit
+from murni.lax._common import ArrayLike, require
+from murni.primitives.arithmetic import add, shift_left, sub
+from murni.primitives.elementwise import and_, bitcast, convert, ge, gt, imag, not_, or_, real, select, xor
+from murni.primitives.indexing import take_along
+from murni.primitives.reductions import argsort
+from murni.primitives.shapes import move_axis
+
+
+def _order_key(x: Array, total: bool = False) -> Array:
+    """Zeros tie and every NaN comes last; or, in the `total` order of IEEE 754, signs tell both apart."""
+    kind, unsigned, sign = dtypes.kind(x.dtype), dtypes.unsigned(x.dtype), sign_bit(x.dtype)
+    bits = convert(x, unsigned) if kind == "b" else bitcast(x, unsigned)
+    if kind == "i":
+        bits = xor(bits, sign)
+    elif kind == "f" and total:
+        bits = select(ge(bits, sign), not_(bits), or_(bits, sign))
+    elif kind == "f":
+        size = and_(bits, sign - 1)
+        bits = select(ge(bits, sign), sub(sign, size), add(sign, size))
+        bits = select(gt(size, infinity_bits(x.dtype)), 2 * sign - 1, bits)
+    return convert(bits, dtypes.uint64 if x.itemsize == 8 else dtypes.uint32)
+
+
+def _sorting_order(operands: Sequence[Array]) -> Array:
+    """The stable order along the last axis, in which each operand breaks the ties of those before it."""
+    keys: list[Array] = []
+    for x in operands:
+        for key in map(_order_key, (real(x), imag(x)) if dtypes.kind(x.dtype) == "c" else (x,)):
+            if keys and keys[-1].dtype == key.dtype == dtypes.uint32:  # Two narrow keys share a pass.
+                key = or_(shift_left(convert(keys.pop(), dtypes.uint64), 32), convert(key, dtypes.uint64))
+            keys.append(key)
+    order = argsort(keys.pop())
+    for key in reversed(keys):
+        order = take_along(order, argsort(take_along(key, order, key.ndim - 1)), key.ndim - 1)
+    return order
+
+
+def sort(operand: Any, dimension: int = -1, is_stable: bool = True, num_keys: int = 1) -> Any:
+    """An array sorted along `dimension`, NaN last; or several, all in the order of the first `num_keys`.
+
+    The sort is always stable.
+    """
+    several = isinstance(operand, tuple | list)
+    arrays = [as_array(x) for x in (operand if several else [operand])]
+    require(1 <= num_keys <= len(arrays), f"num_keys must be from 1 to {len(arrays)}, not {num_keys}.", ValueError)
+    require(len({x.shape for x in arrays}) == 1, f"sort needs arrays of one shape, not {[x.type for x in arrays]}.")
+    axis, last = canonical_axis(dimension, arrays[0].ndim), arrays[0].ndim - 1
+    order = move_axis(_sorting_order([move_axis(x, axis, last) for x in arrays[:num_keys]]), last, axis)
+    results = tuple(take_along(x, order, axis) for x in arrays)
+    return results if several else results[0]
+
+
+def sort_key_val(
+    keys: ArrayLike, values: ArrayLike, dimension: int = -1, is_stable: bool = True
+) -> tuple[Array, Array]:
+    """`keys` sorted along `dimension`, and `values` in the same order."""
+    return sort((keys, values), dimension, is_stable)
+
+
+def _extremes(operand: ArrayLike, k: int, axis: int, largest: bool) -> tuple[Array, Array]:
+    x, k = as_array(operand), operator.index(k)
+    axis, last = canonical_axis(axis, x.ndim), x.ndim - 1
+    require(0 <= k <= x.shape[axis], f"Axis {axis} of {x.type} has no {k} elements to choose.", ValueError)
+    require(dtypes.kind(x.dtype) in "biuf", f"The elements of {x.type} have no order to choose by.", ValueError)
+    keys = _order_key(move_axis(x, axis, last), total=True)
+    positions = move_axis(argsort(not_(keys) if largest else keys, k), last, axis)
+    return take_along(x, positions, axis), positions
+
+
+def top_k(operand: ArrayLike, k: int, *, axis: int = -1) -> tuple[Array, Array]:
+    """The `k` greatest elements along `axis` in descending order, and their positions. Of equals, the first wins."""
+    return _extremes(operand, k, axis, largest=True)
+
+
+def approx_max_k(
+    operand: ArrayLike,
+    k: int,
+    reduction_dimension: int = -1,
+    recall_target: float = 0.95,
+    reduction_input_size_override: int = -1,
+    aggregate_to_topk: bool = True,
+) -> tuple[Array, Array]:
+    """`top_k`. The other arguments permit an approximation, but the result is exact."""
+    return _extremes(operand, k, reduction_dimension, largest=True)
+
+
+def approx_min_k(
+    operand: ArrayLike,
+    k: int,
+    reduction_dimension: int = -1,
+    recall_target: float = 0.95,
+    reduction_input_size_override: int = -1,
+    aggregate_to_topk: bool = True,
+) -> tuple[Array, Array]:
+    """The `k` least elements in ascending order, and their positions. The result is exact."""
+    return _extremes(operand, k, reduction_dimension, largest=False)
