@@ -5,11 +5,14 @@ import importlib
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import multiprocessing.spawn
 import sys
 import types
 from collections.abc import Mapping
 from typing import Any
 
+from murni.compat._attributes import add_attributes
+from murni.compat._config import read_environment
 from murni.compat._modules import MIRRORED, MODULES, Source
 from murni.core import settings
 
@@ -37,9 +40,12 @@ def _sources(name: str) -> list[Source] | None:
 def _names(source: Source) -> Mapping[str, Any]:
     if isinstance(source, Mapping):
         return source
-    module = importlib.import_module(source) if isinstance(source, str) else source
-    public = getattr(module, "__all__", None) or [name for name in vars(module) if not name.startswith("_")]
-    return {name: getattr(module, name) for name in public}
+    if isinstance(source, types.ModuleType):
+        public = getattr(source, "__all__", None) or [name for name in vars(source) if not name.startswith("_")]
+        return {name: getattr(source, name) for name in public}
+    path, _, name = source.partition(":")
+    module = importlib.import_module(path)
+    return {name: getattr(module, name)} if name else _names(module)
 
 
 def _submodule_or_error(module: str, name: str) -> types.ModuleType:
@@ -62,17 +68,25 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         name, names = module.__name__, dict[str, Any]()
         for source in _sources(name) or ():
             names |= _names(source)
-        # A submodule is left to `__getattr__`, so that it too is an alias. Murni's other packages are not JAX's.
-        names = {key: value for key, value in names.items() if not isinstance(value, types.ModuleType)} | {
-            key: value
-            for key, value in names.items()
-            if isinstance(value, types.ModuleType) and name != "jax" and _sources(f"{name}.{key}") is None
-        }
+        for key, value in list(names.items()):
+            if isinstance(value, types.ModuleType) and _sources(f"{name}.{key}") is not None:
+                del names[key]  # Left to `__getattr__`, so that it too is an alias.
         public = [key for key in names if not key.startswith("_")]
         vars(module).update(names, __all__=public, __getattr__=functools.partial(_submodule_or_error, name))
 
 
 _FINDER = _Finder()
+
+
+class _InstallsOnArrival:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return install, (settings.current().strict,)
+
+
+def _pass_to_children() -> None:
+    """A spawned process unpickles its parent's preparation data before it imports the main module."""
+    prepare = multiprocessing.spawn.get_preparation_data
+    multiprocessing.spawn.get_preparation_data = lambda name: {**prepare(name), "jax_alias": _InstallsOnArrival()}
 
 
 def install(strict: bool = False) -> None:
@@ -86,5 +100,8 @@ def install(strict: bool = False) -> None:
                 "The real JAX has been imported already, so `jax` cannot become an alias for Murni. Call "
                 "murni.compat.install() before anything imports jax, or start the program with `murni run --jax`."
             )
+        read_environment()
+        add_attributes()
+        _pass_to_children()
         sys.meta_path.insert(0, _FINDER)
     settings.update(strict=strict, explicit_64=False)

@@ -1,19 +1,126 @@
 """Which modules `jax` has under the alias, and where their names come from."""
 
+import contextlib
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-# A module, its name (so that it is loaded at first use), or the names themselves.
+import numpy as np
+
+import murni
+from murni.compat import _callbacks, _checkpointing, _core, _derivatives, _primitives, _sharding, _stages
+from murni.compat._config import SWITCHES, config
+from murni.core import dtypes
+from murni.core.source import is_internal
+from murni.primitives.elementwise import stop_gradient
+from murni.transforms.forward import Dual
+
+# A module or the names themselves. A string is loaded at first use: "module", or "module:name" for one of its names.
 Source = str | types.ModuleType | Mapping[str, Any]
 
 # These packages of Murni, with their public submodules, have JAX's layout.
 MIRRORED = frozenset(
-    ["debug", "dtypes", "errors", "flatten_util", "image", "lax", "numpy", "ops", "random", "scipy", "tree", "tree_util"]
+    [
+        "debug",
+        "dtypes",
+        "errors",
+        "flatten_util",
+        "image",
+        "lax",
+        "numpy",
+        "ops",
+        "random",
+        "scipy",
+        "tree",
+        "tree_util",
+    ]
 )
+_VERSION = {"__version__": "0.10.2", "__version_info__": (0, 10, 2)}  # The release whose interface this is.
+
+
+def _pick(module: types.ModuleType, names: str) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in names.split()}
+
+
+def _nothing_pending() -> None:
+    """Every effect has happened by the time its call returns."""
+
+
+@contextlib.contextmanager
+def _named_scope(name: str) -> Iterator[None]:
+    """Names only label XLA's profiles. Murni labels each operation with its source line."""
+    yield
+
+
+_TOP = {
+    **_pick(murni, "Array Device ShapeDtypeStruct block_until_ready device_get devices disable_jit eval_shape"),
+    **_pick(murni, "grad hessian jacfwd jacrev jvp linear_transpose linearize value_and_grad vjp vmap"),
+    **_pick(_checkpointing, "checkpoint checkpoint_policies remat"),
+    **_pick(_core, "ensure_compile_time_eval make_jaxpr"),
+    **_pick(_derivatives, "closure_convert custom_gradient custom_jvp custom_vjp"),
+    **_pick(_sharding, "NamedSharding device_count device_put local_devices make_mesh set_mesh"),
+    **_pick(_stages, "clear_caches jit pmap"),
+    "P": _sharding.PartitionSpec,
+    "checking_leaks": SWITCHES["check_tracer_leaks"],
+    "config": config,
+    "default_backend": lambda: murni.devices()[0].platform,
+    "effects_barrier": _nothing_pending,
+    "float0": dtypes.float0,
+    "jacobian": murni.jacrev,
+    "local_device_count": _sharding.device_count,
+    "named_call": lambda fun, *, name=None: fun,
+    "named_scope": _named_scope,
+    "process_count": lambda backend=None: 1,
+    "process_index": lambda backend=None: 0,
+    "pure_callback": _callbacks.pure_callback,
+    "reshard": _sharding.with_sharding_constraint,
+    "typeof": _core.get_aval,
+}
 
 MODULES: dict[str, list[Source]] = {
-    "jax": ["murni", {"block_until_ready": lambda x: x}],
+    "jax": [_TOP, SWITCHES, _VERSION],
+    "jax.ad_checkpoint": [_checkpointing],
+    "jax.core": [_core, _pick(_primitives, "Primitive")],
+    "jax.custom_derivatives": [_derivatives],
+    "jax.dlpack": ["murni.numpy:from_dlpack"],
+    "jax.errors": [_pick(_callbacks, "JaxRuntimeError")],
+    "jax.experimental": [
+        _pick(_callbacks, "io_callback"),
+        {"enable_x64": SWITCHES["enable_x64"], "disable_x64": lambda: SWITCHES["enable_x64"](False)},
+    ],
+    "jax.experimental.ode": ["murni.scipy.integrate:odeint"],
+    "jax.extend": [],
+    "jax.extend.core": [_core, _pick(_primitives, "Primitive")],
+    "jax.interpreters": [],
+    "jax.interpreters.ad": [
+        _pick(_primitives, "UndefinedPrimal Zero defjvp deflinear2 instantiate_zeros is_undefined_primal"),
+        _pick(_primitives, "primitive_jvps primitive_transposes"),
+        {"JVPTracer": Dual},
+    ],
+    "jax.interpreters.batching": [
+        _pick(_primitives, "axis_primitive_batchers defvectorized fancy_primitive_batchers primitive_batchers"),
+        {"not_mapped": None},
+    ],
+    "jax.interpreters.mlir": [_pick(_primitives, "lower_fun register_lowering")],
+    "jax.interpreters.xla": [_pick(_primitives, "apply_primitive")],
+    "jax.lax": [_pick(_sharding, "with_sharding_constraint"), {"stop_gradient_p": stop_gradient}],
     "jax.nn": ["murni.nn.functions"],
     "jax.nn.initializers": ["murni.nn.initializers"],
+    "jax.sharding": [_sharding],
+    "jax.stages": [_stages],
+    "jax.test_util": ["murni.testing"],
+    "jax.typing": [
+        {
+            "ArrayLike": murni.Array | np.ndarray | np.bool_ | np.number | bool | int | float | complex,
+            "DTypeLike": str | type | np.dtype,
+        }
+    ],
+    "jax.version": [_VERSION],
+    # The private modules that Equinox and jaxtyping import.
+    "jax._src": [],
+    "jax._src.dispatch": [_pick(_primitives, "apply_primitive")],
+    # JAX hides the frames of registered files from tracebacks. Murni hides only its own.
+    "jax._src.traceback_util": [
+        {"register_exclusion": lambda path: None, "include_frame": lambda frame: not is_internal(frame)}
+    ],
 }

@@ -1,0 +1,7 @@
+"""`python -m murni`."""
+
+import sys
+
+from murni.cli import main
+
+sys.exit(main())

@@ -1,0 +1,5 @@
+"""The `murni` command."""
+
+from murni.cli._main import main
+
+__all__ = ["main"]

@@ -1,0 +1,169 @@
+"""`jax.config`, and the context managers that set its options for a block."""
+
+import contextlib
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from murni.core import settings
+
+
+class _Option(NamedTuple):
+    default: Any
+    # Raises or warns for a value that Murni cannot honour. Without it, every value is met by doing nothing.
+    vet: Callable[[str, Any], None] | None = None
+    setting: str | None = None  # The field of `Settings` that holds it.
+
+
+def _only(*honoured: Any) -> Callable[[str, Any], None]:
+    """For an option that changes results."""
+
+    def vet(name: str, value: Any) -> None:
+        if value not in honoured:
+            raise NotImplementedError(f"Murni does not support {name}={value!r}. Leave it at {honoured[0]!r}.")
+
+    return vet
+
+
+def _diagnostic(*quiet: Any) -> _Option:
+    """An option that only adds checks, so that a correct program gives the same results without it."""
+
+    def vet(name: str, value: Any) -> None:
+        if value not in quiet:
+            warnings.warn(f"Murni does not make the checks of {name}={value!r}; it runs without them.", stacklevel=4)
+
+    return _Option(quiet[0], vet)
+
+
+def _includes_cpu(name: str, value: Any) -> None:
+    if value and "cpu" not in value.split(","):
+        raise RuntimeError(f"{name}={value!r} rules out the CPU, which is Murni's only device. Add 'cpu' or unset it.")
+
+
+_OPTIONS = {
+    "jax_enable_x64": _Option(False, _only(False, True), "x64"),
+    "jax_disable_jit": _Option(False, _only(False, True), "disable_jit"),
+    "jax_log_compiles": _Option(False),
+    "jax_platforms": _Option(None, _includes_cpu),
+    "jax_platform_name": _Option("", _includes_cpu),
+    "jax_num_cpu_devices": _Option(-1, _only(-1, 1)),
+    "jax_threefry_partitionable": _Option(True, _only(True)),
+    "jax_default_prng_impl": _Option("threefry2x32", _only("threefry2x32")),
+    "jax_debug_nans": _diagnostic(False),
+    "jax_debug_infs": _diagnostic(False),
+    "jax_debug_key_reuse": _diagnostic(False),
+    "jax_check_tracer_leaks": _diagnostic(False),
+    "jax_explain_cache_misses": _diagnostic(False),
+    "jax_numpy_rank_promotion": _diagnostic("allow"),
+    "jax_numpy_dtype_promotion": _diagnostic("standard"),
+    "jax_legacy_prng_key": _diagnostic("allow"),
+    # Products always have full precision, there is one device, and Murni keeps a cache of its own.
+    "jax_default_matmul_precision": _Option(None),
+    "jax_default_device": _Option(None),
+    "jax_transfer_guard": _Option(None),
+    "jax_cpu_enable_async_dispatch": _Option(True),
+    "jax_enable_checks": _Option(False),
+    "jax_traceback_filtering": _Option("auto"),
+    "jax_enable_compilation_cache": _Option(True),
+    "jax_compilation_cache_dir": _Option(None),
+    "jax_persistent_cache_min_compile_time_secs": _Option(1.0),
+    "jax_persistent_cache_min_entry_size_bytes": _Option(0),
+    "jax_persistent_cache_enable_xla_caches": _Option(None),
+}
+_WORDS = dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True) | dict.fromkeys(
+    ("0", "false", "f", "no", "n", "off"), False
+)
+_values: dict[str, Any] = {}
+_overrides = threading.local()
+
+
+def _option(name: str) -> _Option:
+    if name not in _OPTIONS:
+        raise AttributeError(
+            f"jax.config has no option {name!r}: `jax` is an alias for Murni in this process. "
+            "The page docs/jax-programs.md lists the options that it knows."
+        )
+    return _OPTIONS[name]
+
+
+def _vetted(name: str, value: Any) -> _Option:
+    option = _option(name)
+    if option.vet:
+        option.vet(name, value)
+    return option
+
+
+class Config:
+    """JAX's options, as attributes."""
+
+    __slots__ = ()
+
+    def read(self, name: str) -> Any:
+        option = _option(name)
+        if option.setting:
+            return getattr(settings.current(), option.setting)
+        return vars(_overrides).get(name, _values.get(name, option.default))
+
+    __getattr__ = read
+
+    def update(self, name: str, val: Any) -> None:
+        if setting := _vetted(name, val).setting:
+            settings.update(**{setting: bool(val)})
+        else:
+            _values[name] = val
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return {name: self.read(name) for name in _OPTIONS}
+
+    @property
+    def x64_enabled(self) -> bool:
+        return settings.current().x64
+
+
+config = Config()
+
+
+class Switch:
+    """Calling it gives a block in which this thread sees another value of one option."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @property
+    def value(self) -> Any:
+        return config.read(self.name)
+
+    @contextlib.contextmanager
+    def __call__(self, new_val: Any = True) -> Iterator[None]:
+        if setting := _vetted(self.name, new_val).setting:
+            with settings.using(**{setting: bool(new_val)}):
+                yield
+            return
+        before = dict(vars(_overrides))
+        vars(_overrides)[self.name] = new_val
+        try:
+            yield
+        finally:
+            vars(_overrides).clear()
+            vars(_overrides).update(before)
+
+
+_SWITCHED = (
+    "check_tracer_leaks", "debug_infs", "debug_key_reuse", "debug_nans", "default_device", "default_matmul_precision",
+    "default_prng_impl", "enable_checks", "enable_x64", "explain_cache_misses", "legacy_prng_key", "log_compiles",
+    "numpy_dtype_promotion", "numpy_rank_promotion", "threefry_partitionable", "transfer_guard",
+)  # fmt: skip
+SWITCHES = {name: Switch(f"jax_{name}") for name in _SWITCHED}
+
+
+def read_environment() -> None:
+    """Set each option whose name, in capitals, is an environment variable."""
+    for name, option in _OPTIONS.items():
+        if text := os.environ.get(name.upper()):
+            if isinstance(option.default, bool) and text.lower() not in _WORDS:
+                raise ValueError(f"{name.upper()}={text!r} is neither true nor false. Set it to 1 or 0.")
+            kind = type(option.default)
+            config.update(name, _WORDS[text.lower()] if kind is bool else kind(text) if kind in (int, float) else text)

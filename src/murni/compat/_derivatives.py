@@ -1,0 +1,72 @@
+"""`jax.custom_derivatives`."""
+
+import functools
+from typing import Any
+
+from murni.compat._core import eval_jaxpr, trace_closed
+from murni.core import dtypes, tree
+from murni.core.lists import cut, drop, keep, merge
+from murni.core.skeleton import split
+from murni.primitives.control import custom_p
+from murni.transforms.arguments import Function, Selection
+from murni.transforms.autodiff import public_tangent
+from murni.transforms.custom import CustomVJPPrimal, SymbolicZero, custom_jvp, custom_vjp
+
+__all__ = [
+    "CustomVJPPrimal", "SymbolicZero", "closure_convert", "custom_gradient", "custom_jvp", "custom_jvp_call_p",
+    "custom_vjp", "custom_vjp_primal_tree_values", "zero_from_primal",
+]  # fmt: skip
+
+custom_jvp_call_p = custom_p
+
+
+def closure_convert(fun: Function, *example_args: Any) -> tuple[Function, list[Any]]:
+    """A version of `fun` that takes the traced floating values it closes over as last arguments, and those values."""
+    closed, results = trace_closed(fun, Selection(fun, ()), example_args, {})
+    hoisted = [dtypes.is_inexact(value.dtype) for value in closed.consts]
+    others = drop(closed.consts, hoisted)
+
+    def converted(*values: Any) -> Any:
+        args, given = cut(values, len(example_args))
+        arrays = split(args)[0]
+        found = [array.type.strong for array in arrays]
+        if found != [var.type.strong for var in closed.jaxpr.invars] or len(given) != sum(hoisted):
+            raise TypeError(
+                f"This function was converted for {closed.in_avals} and {sum(hoisted)} hoisted values, "
+                f"but got {found} and {len(given)}."
+            )
+        return results.fill(eval_jaxpr(closed.jaxpr, merge(hoisted, given, others), *arrays))
+
+    return converted, keep(closed.consts, hoisted)
+
+
+def custom_gradient(fun: Function) -> custom_vjp:
+    """From a function that returns (result, function from its cotangent to the arguments'), one with that gradient."""
+
+    def forward(*args: Any) -> tuple[Any, Any]:
+        result, pull = fun(*args)
+
+        def per_argument(cotangent: Any) -> tuple[Any, ...]:
+            found = pull(cotangent)
+            is_wrapped = isinstance(found, tuple | list) and tree.flatten(tuple(found))[1] == tree.flatten(args)[1]
+            return tuple(found) if is_wrapped or len(args) > 1 else (found,)
+
+        closed, results = trace_closed(per_argument, Selection(fun, ()), (result,), {})
+        return result, (closed.consts, lambda *arrays: results.fill(closed.jaxpr.graph(*arrays)))
+
+    def backward(saved: Any, cotangent: Any) -> Any:
+        consts, pull = saved
+        return pull(*consts, *split(cotangent)[0])
+
+    wrapped = custom_vjp(functools.wraps(fun)(lambda *args: fun(*args)[0]))
+    wrapped.defvjp(forward, backward)
+    return wrapped
+
+
+def custom_vjp_primal_tree_values(values: Any) -> Any:
+    return tree.tree_map(lambda primal: primal.value, values)
+
+
+def zero_from_primal(val: Any, symbolic_zeros: bool = False) -> Any:
+    arrays, skeleton = split(val)
+    return skeleton.fill(SymbolicZero(x.type) if symbolic_zeros else public_tangent(None, x.type) for x in arrays)
