@@ -1,0 +1,40 @@
+"""The modified Bessel functions of orders 0 and 1, scaled by exp(-|x|)."""
+
+import math
+
+import numpy as np
+
+from murni.core.array import Array
+from murni.lax._special.series import Fit, polynomial, special_function
+from murni.primitives.arithmetic import abs_, sign
+from murni.primitives.elementwise import Elementwise, select, where
+from murni.primitives.transcendental import exp, rsqrt
+
+_NEAR = 8
+# The factors make each fitted function nearly constant, so that its absolute error is also its relative one.
+_i0_near = Fit(0, _NEAR, lambda special, x: special.i0e(x) * np.sqrt(1 + x))
+_i1_near = Fit(0, _NEAR, lambda special, x: special.i1e(x) / x * (1 + x) ** 1.5)
+_i0_far = Fit(0, 1 / _NEAR, lambda special, t: special.i0e(1 / t) / np.sqrt(t))
+_i1_far = Fit(0, 1 / _NEAR, lambda special, t: special.i1e(1 / t) / np.sqrt(t))
+
+
+def _i0e(x: Array) -> Array:
+    z = abs_(x)
+    return select(z < _NEAR, _i0_near(z) * rsqrt(1 + z), _i0_far(1 / z) * rsqrt(z))
+
+
+def _i1e(x: Array) -> Array:
+    z = abs_(x)
+    return select(z < _NEAR, _i1_near(z) * rsqrt(1 + z) * x / (1 + z), _i1_far(1 / z) * rsqrt(z) * sign(x))
+
+
+def _i1e_slope(y: Array, x: Array) -> Array:
+    series = polynomial(x * x, [0.5 / (4**k * math.factorial(k) * math.factorial(k + 1)) for k in range(4)])
+    over_x = where(abs_(x) < 0.01, series * exp(-sign(x) * x), y / x)
+    return bessel_i0e_p(x) - over_x - sign(x) * y
+
+
+bessel_i0e_p: Elementwise = special_function(
+    "bessel_i0e", "i0e", _i0e, [lambda y, x: bessel_i1e_p(x) - sign(x) * y], wide=False
+)
+bessel_i1e_p: Elementwise = special_function("bessel_i1e", "i1e", _i1e, [_i1e_slope], wide=False)

@@ -1,0 +1,97 @@
+"""The logarithm of the gamma function, its derivatives, and Hurwitz's zeta function."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from murni.core.array import Array, NumpyArray
+from murni.lax._special.series import INF, NAN, Fit, any_of, first_of, like, polynomial, special_function
+from murni.primitives.arithmetic import abs_, floor, rem, round_
+from murni.primitives.elementwise import Elementwise, select
+from murni.primitives.transcendental import exp, log, pow_, sin, tan
+from murni.transforms.control.while_loop import while_loop
+
+# The Bernoulli numbers B2, B4, ...
+_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
+ASYMPTOTIC = 8  # From here on, Stirling's series with those terms is exact in float64.
+
+_lgamma_without_roots = Fit(1, ASYMPTOTIC, lambda special, x: special.gammaln(x) / ((x - 1) * (x - 2)))
+
+
+def is_pole(x: Array) -> Array:
+    """Whether `x` is zero or a negative integer."""
+    return (x <= 0) & (x == floor(x))
+
+
+def stirling_remainder(x: Array) -> Array:
+    """lgamma(x) - (x - 1/2) log(x) + x - log(2 pi) / 2, for x of at least ASYMPTOTIC."""
+    inverse = 1 / x
+    return inverse * polynomial(inverse * inverse, [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)])
+
+
+def _lgamma(x: Array) -> Array:
+    z = abs_(x)
+    log_z, small = log(z), z < 1
+    fitted = (z - 1) * select(small, z, z - 2) * _lgamma_without_roots(select(small, z + 1, z))
+    stirling = (z - 0.5) * (log_z - 1) + ((math.log(2 * math.pi) - 1) / 2 + stirling_remainder(z))
+    positive = first_of((small, fitted - log_z), (z < ASYMPTOTIC, fitted), stirling)
+    reflected = math.log(math.pi) - log(abs_(sin(math.pi * (x - round_(x))))) - log_z - positive
+    return first_of((is_pole(x), INF), (x < 0, reflected), positive)
+
+
+def _digamma(x: Array) -> Array:
+    z = select(x < 0, 1 - x, x)
+    # 1/(z + k) + 1/(z + 9 - k) has the same numerator for every k.
+    pairs = [1 / ((z + k) * (z + (9 - k))) for k in range(1, 5)]
+    skipped = 1 / z + 1 / (z + 9) + select(z < 1e100, (2 * z + 9) * sum(pairs[1:], pairs[0]), 0)
+    inverse = 1 / (z + 10)
+    square = inverse * inverse
+    series = square * polynomial(square, [b / (2 * k) for k, b in enumerate(_BERNOULLI, 1)])
+    positive = log(z + 10) - 0.5 * inverse - series - skipped
+    reflected = positive - math.pi / tan(math.pi * (x - round_(x)))
+    return first_of((x < 0, select(is_pole(x), NAN, reflected)), positive)
+
+
+def euler_maclaurin_zeta(s: Array, q: Array) -> Array:
+    """The sum of (q + k) ** -s over k, continued to s below 1, by the Euler-Maclaurin formula."""
+
+    def unfinished(n: Array) -> Array:
+        return (n < 12) | ((q + n < 12) & (q > -(2**24)))
+
+    def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        n, total = state
+        going = unfinished(n)
+        return select(going, n + 1, n), select(going, total + pow_(q + n, -s), total)
+
+    count, total = while_loop(lambda state: any_of(unfinished(state[0])), step, (like(q, 0), like(q, 0)))
+    start = q + count
+    power, rising, correction = pow_(start, -s), s / start, 0.5 + start / (s - 1)
+    for k, bernoulli in enumerate(_BERNOULLI, 1):
+        correction = correction + rising * (bernoulli / math.factorial(2 * k))
+        rising = rising * ((s + (2 * k - 1)) * (s + 2 * k) / (start * start))
+    return first_of((start < 12, NAN), (power == 0, total), total + power * correction)
+
+
+def _zeta(s: Array, q: Array) -> Array:
+    return first_of((s == 1, INF), (s < 1, NAN), (is_pole(q), INF), euler_maclaurin_zeta(s, q))
+
+
+def _polygamma(m: Array, x: Array) -> Array:
+    return select(m == 0, _digamma(x), (2 * rem(m, 2) - 1) * exp(_lgamma(m + 1)) * _zeta(m + 1, x))
+
+
+def _reference_lgamma(special: Any, x: NumpyArray) -> NumpyArray:
+    return np.where(np.isinf(x), np.inf, special.gammaln(x))
+
+
+def _no_order_derivative(*_: Array) -> Array:
+    raise TypeError("polygamma has no derivative by its order, which is a whole number. Use stop_gradient on it.")
+
+
+lgamma_p = special_function("lgamma", _reference_lgamma, _lgamma, [lambda y, x: digamma_p(x)], wide=False)
+digamma_p: Elementwise = special_function("digamma", "digamma", _digamma, [lambda y, x: polygamma_p(1, x)])
+polygamma_p: Elementwise = special_function(
+    "polygamma", "polygamma", _polygamma, [_no_order_derivative, lambda y, m, x: polygamma_p(m + 1, x)]
+)
+zeta_p: Elementwise = special_function("zeta", "zeta", _zeta, [None, lambda y, s, q: -s * zeta_p(s + 1, q)])

@@ -1,0 +1,177 @@
+"""How a special function is defined: SciPy evaluates it eagerly, and the compiler gets a series in primitives."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from murni.core import dtypes
+from murni.core.array import Array, NumpyArray
+from murni.core.dtypes import DType
+from murni.core.primitive import Rule
+from murni.primitives.arithmetic import abs_, add, max_, mul
+from murni.primitives.base import broadcast_shapes, scipy_module
+from murni.primitives.elementwise import Elementwise, convert, elementwise, select, stop_gradient
+from murni.primitives.reductions import reduce
+from murni.primitives.shapes import broadcast_to, full, instantiate
+from murni.transforms.control.while_loop import while_loop
+from murni.transforms.forward import push_forward
+from murni.transforms.large import always_compiled
+
+INF, NAN = float("inf"), float("nan")
+NEGLIGIBLE = 1e-18  # A relative term that changes neither a float64 sum nor its derivative.
+_MOST_TERMS = 100_000
+_NODES = 160
+
+# A function of (scipy.special, *float64 data).
+Reference = Callable[..., NumpyArray]
+
+
+def special_function(
+    name: str, reference: str | Reference, series: Rule, slopes: Sequence[Rule | None], wide: bool = True
+) -> Elementwise:
+    """A real elementwise primitive: `reference` in scipy.special evaluates it, and `series` compiles it.
+
+    `slopes[i](result, *operands)` is the derivative by operand i; None means to differentiate the series.
+    A `wide` series always runs in float64.
+    """
+
+    def evaluate(*operands: NumpyArray) -> NumpyArray:
+        special, data = scipy_module("special"), [x.astype(np.float64) for x in operands]
+        return getattr(special, reference)(*data) if isinstance(reference, str) else reference(special, *data)
+
+    expand = in_working_precision(series, wide)
+
+    def tangent(position: int, slope: Rule | None) -> Rule:
+        if slope is not None:
+            return lambda t, result, *operands: mul(t, slope(result, *operands))
+        derived = always_compiled(in_working_precision(partial_derivative(series, position), wide))
+        return lambda t, result, *operands: mul(t, derived(*operands))
+
+    tangents = [tangent(position, slope) for position, slope in enumerate(slopes)]
+    return elementwise(name, evaluate, "f", tangents=tangents, costly=True, expand=expand)
+
+
+def in_working_precision(series: Rule, wide: bool = True) -> Rule:
+    """`series` for operands of any one floating dtype: it sees them in one shape, as float64 if `wide`."""
+
+    def run(*operands: Array) -> Array:
+        dtype, shape = operands[0].dtype, broadcast_shapes(*(x.shape for x in operands))
+        working = dtypes.float64 if wide else dtypes.computed_in(dtype)
+        result = series(*(broadcast_to(convert(x, working), shape) for x in operands))
+        return convert(result, dtype, all(x.type.weak for x in operands))
+
+    return run
+
+
+def value_and_slope(function: Rule, position: int, *operands: Array) -> tuple[Array, Array]:
+    """An elementwise function's value, and its derivative by one operand."""
+    tangents = [like(x, 1) if i == position else None for i, x in enumerate(operands)]
+    (value,), (slope,) = push_forward(lambda *xs: [function(*xs)], operands, tangents)
+    return value, instantiate(slope, value.type)
+
+
+def partial_derivative(function: Rule, position: int) -> Rule:
+    return lambda *operands: value_and_slope(function, position, *operands)[1]
+
+
+def like(x: Array, value: float) -> Array:
+    return full(x.shape, value, x.dtype)
+
+
+def any_of(flags: Array) -> Array:
+    return reduce(flags, "or", range(flags.ndim))
+
+
+def first_of(*cases: Any) -> Array:
+    """Elementwise, the value of the first (condition, value) pair that holds; the last argument is the default."""
+    *pairs, result = cases
+    for condition, value in reversed(pairs):
+        result = select(condition, value, result)
+    return result
+
+
+def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
+    """The polynomial with these coefficients, the constant first."""
+    result: Any = coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        result = add(mul(x, result), coefficient)
+    return result
+
+
+class Fit:
+    """A smooth function on an interval, as a Chebyshev series through the values of SciPy."""
+
+    def __init__(self, low: float, high: float, reference: Reference) -> None:
+        self.middle, self.radius, self.reference = (low + high) / 2, (high - low) / 2, reference
+
+    @functools.cached_property
+    def _coefficients(self) -> NumpyArray:
+        angles = (np.arange(_NODES, dtype=np.longdouble) + 0.5) * (4 * np.arctan(np.longdouble(1)) / _NODES)
+        values = self.reference(scipy_module("special"), np.float64(self.middle + self.radius * np.cos(angles)))
+        return np.cos(np.outer(np.arange(_NODES), angles)) @ values * 2 / _NODES
+
+    def _needed(self, dtype: DType) -> list[float]:
+        sizes = np.abs(self._coefficients)
+        noise = 2 * sizes[-_NODES // 2 :].max()  # These would be zero, but for the rounding of SciPy's values.
+        count = np.flatnonzero(sizes > max(noise, sizes.max() * ml_dtypes.finfo(dtype).eps / 32))[-1] + 1
+        return [float(coefficient) for coefficient in self._coefficients[:count]]
+
+    def __call__(self, x: Array) -> Array:
+        first, *middle, last = self._needed(x.dtype)
+        twice = (x - self.middle) * (2 / self.radius)
+        current: Any = last
+        previous: Any = 0.0
+        for coefficient in reversed(middle):  # Clenshaw's recurrence.
+            current, previous = twice * current + (coefficient - previous), current
+        return 0.5 * twice * current + (first / 2 - previous)
+
+
+def _accumulate(first: Array, step: Rule, *state: Array) -> Array:
+    """Add up terms until they are negligible; NaN where that does not happen.
+
+    `step(n, *state)` gives the ratio of term n to the one before, a bound on the size of that ratio, and the
+    next state. The bound decides when to stop, because a sum that ends exactly may have a derivative that does not.
+    """
+
+    def unfinished(total: Array, size: Array) -> Array:
+        return size > NEGLIGIBLE * abs_(total)
+
+    def advance(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        n, total, size, term, *rest = carry
+        ratio, bound, *rest = step(n, *rest)
+        term = term * ratio
+        return (n + 1, total + term, size * stop_gradient(bound), term, *rest)
+
+    start = (full((), 1, first.dtype), first, stop_gradient(abs_(first)), first, *state)
+    _, total, size, *_ = while_loop(lambda c: any_of(unfinished(*c[1:3])) & (c[0] < _MOST_TERMS), advance, start)
+    return select(unfinished(total, size), NAN, total)
+
+
+def hypergeometric_sum(x: Array, above: Sequence[Array], below: Sequence[Array]) -> Array:
+    """The sum over n of x**n times the rising factorials of `above`, over those of `below`."""
+
+    def step(n: Array) -> tuple[Array, Array]:
+        ratio = functools.reduce(lambda ratio, b: ratio / (b + (n - 1)), below, x)
+        factors = [a + (n - 1) for a in above]
+        bounds = [max_(abs_(factor), 1) for factor in factors]
+        return functools.reduce(mul, factors, ratio), functools.reduce(mul, bounds, abs_(ratio))
+
+    return _accumulate(like(x, 1), step)
+
+
+def continued_fraction(first: Array, terms: Rule) -> Array:
+    """1 / (first + a1 / (b1 + a2 / ...)) by Steed's method. `terms(n)` gives a_n as two factors, and b_n.
+
+    The first factor is the one that may pass through zero.
+    """
+
+    def step(n: Array, before: Array) -> tuple[Array, Array, Array]:
+        crossing, scale, denominator = terms(n)
+        after = 1 / (denominator + crossing * scale * before)
+        ratio = -scale * before * after
+        return crossing * ratio, max_(abs_(crossing), 1) * abs_(ratio), after
+
+    return _accumulate(1 / first, step, 1 / first)

@@ -1,0 +1,236 @@
+"""Continuous distributions that are a function of a fixed number of uniform or normal variates."""
+
+import functools
+import math
+from typing import Any
+
+from murni import lax
+from murni.core import dtypes
+from murni.core.array import Array, as_array
+from murni.core.dtypes import DType
+from murni.core.types import Shape
+from murni.lax._special.quantiles import erf_inv_p, ndtri_p
+from murni.primitives.arithmetic import abs_, clamp, clz, fma, max_, neg, shift_left, shift_right_logical, sign
+from murni.primitives.elementwise import convert, select, stop_gradient, where
+from murni.primitives.reductions import reduce
+from murni.primitives.transcendental import erf, erfc, exp, log, log1p, pow_, sqrt, tan
+from murni.random._draw import (
+    between,
+    draw,
+    epsilon,
+    positive_unit,
+    result_shape,
+    signed_unit,
+    standard_exponential,
+    standard_normal,
+    tiny,
+    unit,
+)
+from murni.random._keys import child, complaint, random_bits, static_shape
+from murni.transforms.large import Kernel, compiled_when_large
+
+
+def uniform(
+    key: Any, shape: Any = (), dtype: Any = None, minval: Any = 0.0, maxval: Any = 1.0, *, out_sharding: Any = None
+) -> Array:
+    """Uniform values in [minval, maxval)."""
+    if isinstance(minval, int | float) and isinstance(maxval, int | float) and (minval, maxval) == (0, 1):
+        return draw("uniform", unit, key, shape, dtype, out_sharding)
+    return draw("uniform", between, key, shape, dtype, out_sharding, minval, maxval)
+
+
+def normal(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
+    """Normal values of mean 0 and variance 1, real or complex."""
+    return draw("normal", standard_normal, key, shape, dtype, out_sharding, kinds="fc")
+
+
+def exponential(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
+    """Exponential values of rate 1."""
+    return draw("exponential", standard_exponential, key, shape, dtype, out_sharding)
+
+
+@compiled_when_large
+def _truncated_normal(key: Array, lower: Array, upper: Array, *, shape: Shape, dtype: DType) -> Array:
+    u, start, end = (convert(x, dtypes.computed_in(dtype)) for x in (unit(key, shape=shape, dtype=dtype), lower, upper))
+    # Beyond 40 the tail is empty in every dtype, and an infinite bound would spoil the derivative.
+    a, b = (clamp(bound, -40, 40) * math.sqrt(0.5) for bound in (start, end))
+    centred = fma(u, erf(b) - erf(a), erf(a))
+    # Far out, `centred` rounds to -1 or 1, so the mass beyond the value is interpolated instead.
+    right = centred > 0
+    beyond = (1 - u) * select(right, erfc(a), erfc(-a)) + u * select(right, erfc(b), erfc(-b))
+    tail = ndtri_p(max_(0.5 * beyond, tiny(u.dtype)))
+    value = where(abs_(centred) < 0.99, math.sqrt(2) * erf_inv_p(centred), select(right, neg(tail), tail))
+    inside = lax.nextafter(stop_gradient(lower), math.inf), lax.nextafter(stop_gradient(upper), -math.inf)
+    return clamp(convert(value, dtype), *inside)
+
+
+def truncated_normal(
+    key: Any, lower: Any, upper: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None
+) -> Array:
+    """Standard normal values, confined to the open interval from `lower` to `upper`."""
+    return draw("truncated_normal", _truncated_normal, key, shape, dtype, out_sharding, lower, upper)
+
+
+def _fraction_of(bits: Array) -> Array:
+    """A uint64 over 2**64, as a float32 that is rounded toward zero."""
+    kept = shift_right_logical((2**24 - 1) << 40, clz(bits))
+    return convert(bits & kept, dtypes.float32) * 2.0**-64
+
+
+@compiled_when_large
+def standard_gumbel(key: Array, *, shape: Shape, dtype: DType, mode: str) -> Array:
+    if mode == "low":
+        return neg(log(neg(log(positive_unit(key, shape, dtype)))))
+    if mode == "highest" and dtype == dtypes.float32:
+        high, low = convert(random_bits(key, shape=(2, *shape), dtype=dtypes.uint32), dtypes.uint64)
+        bits, small = shift_left(high, 32) | low, high < 2**31
+        nearer_end = max_(_fraction_of(select(small, bits, neg(bits))), 2.0**-65)
+        return -log(-select(small, log1p(-nearer_end), log(nearer_end)))
+    coarse, fine = unit(key, shape=(2, *shape), dtype=dtype)
+    return -log(-log1p(-select(coarse < 0.5, coarse + epsilon(dtype) * fine + tiny(dtype), coarse)))
+
+
+def gumbel_kernel(name: str, mode: str | None) -> Kernel:
+    if mode not in (None, "low", "high", "highest"):
+        raise complaint(ValueError, name, f"mode is 'low', 'high' or 'highest', not {mode!r}.")
+    return functools.partial(standard_gumbel, mode=mode or "low")
+
+
+def gumbel(key: Any, shape: Any = (), dtype: Any = None, mode: str | None = None, *, out_sharding: Any = None) -> Array:
+    """Gumbel values. The modes "high" and "highest" spend twice the bits to reach further into the tails."""
+    return draw("gumbel", gumbel_kernel("gumbel", mode), key, shape, dtype, out_sharding)
+
+
+@compiled_when_large
+def _cauchy(key: Array, *, shape: Shape, dtype: DType) -> Array:
+    low, high = (convert(as_array(bound), dtype) for bound in (epsilon(dtype), 1))
+    return tan(math.pi * (between(key, low, high, shape=shape, dtype=dtype) - 0.5))
+
+
+def cauchy(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
+    """Standard Cauchy values."""
+    return draw("cauchy", _cauchy, key, shape, dtype, out_sharding)
+
+
+@compiled_when_large
+def _laplace(key: Array, *, shape: Shape, dtype: DType) -> Array:
+    u = signed_unit(key, shape, dtype)
+    return sign(u) * log1p(-abs_(u))
+
+
+def laplace(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
+    """Laplace values, of density exp(-|x|) / 2."""
+    return draw("laplace", _laplace, key, shape, dtype, out_sharding)
+
+
+@compiled_when_large
+def _logistic(key: Array, *, shape: Shape, dtype: DType) -> Array:
+    u = positive_unit(key, shape, dtype)
+    return log(u) - log1p(-u)
+
+
+def logistic(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
+    """Standard logistic values."""
+    return draw("logistic", _logistic, key, shape, dtype, out_sharding)
+
+
+@compiled_when_large
+def _lognormal(key: Array, sigma: Array, *, shape: Shape, dtype: DType) -> Array:
+    return exp(sigma * standard_normal(key, shape=shape, dtype=dtype))
+
+
+def lognormal(key: Any, sigma: Any = 1.0, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
+    """Values whose logarithm is normal, with mean 0 and standard deviation `sigma`."""
+    return draw("lognormal", _lognormal, key, shape, dtype, out_sharding, sigma, kinds="fc")
+
+
+@compiled_when_large
+def _pareto(key: Array, b: Array, *, shape: Shape, dtype: DType) -> Array:
+    return exp(standard_exponential(key, shape=shape, dtype=dtype) / b)
+
+
+def pareto(key: Any, b: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
+    """Pareto values, of density b / x ** (b + 1) from 1 on."""
+    return draw("pareto", _pareto, key, shape, dtype, out_sharding, b)
+
+
+@compiled_when_large
+def _rayleigh(key: Array, scale: Array, *, shape: Shape, dtype: DType) -> Array:
+    u = max_(unit(key, shape=shape, dtype=dtype), epsilon(dtype) / 2)  # Zero would give infinity.
+    return scale * sqrt(-2 * log(u))
+
+
+def rayleigh(key: Any, scale: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
+    """Rayleigh values: the length of a normal vector in the plane."""
+    return draw("rayleigh", _rayleigh, key, shape, dtype, out_sharding, scale)
+
+
+@compiled_when_large
+def _weibull(key: Array, scale: Array, concentration: Array, *, shape: Shape, dtype: DType) -> Array:
+    return scale * pow_(standard_exponential(key, shape=shape, dtype=dtype), 1 / concentration)
+
+
+def weibull_min(key: Any, scale: Any, concentration: Any, shape: Any = (), dtype: Any = None) -> Array:
+    """Weibull values. Without a shape, they have that of the parameters."""
+    shape = static_shape("weibull_min", shape) or None
+    return draw("weibull_min", _weibull, key, shape, dtype, None, scale, concentration)
+
+
+@compiled_when_large
+def _triangular(key: Array, left: Array, mode: Array, right: Array, *, shape: Shape, dtype: DType) -> Array:
+    u, width = unit(key, shape=shape, dtype=dtype), right - left
+    rising, falling = left + sqrt(u * width * (mode - left)), right - sqrt((1 - u) * width * (right - mode))
+    return where(u * width < mode - left, rising, falling)
+
+
+def triangular(
+    key: Any, left: Any, mode: Any, right: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None
+) -> Array:
+    """Values whose density rises in a line from `left` to `mode`, and falls in one to `right`."""
+    return draw("triangular", _triangular, key, shape, dtype, out_sharding, left, mode, right)
+
+
+@compiled_when_large
+def _wald(key: Array, mean: Array, *, shape: Shape, dtype: DType) -> Array:
+    # Michael, Schucany and Haas (1976). The two roots are mean / ratio and mean * ratio: neither cancels.
+    half = 0.5 * mean * standard_normal(child(key, 0), shape=shape, dtype=dtype) ** 2
+    ratio = 1 + half + sqrt(half) * sqrt(2 + half)
+    smaller = unit(child(key, 1), shape=shape, dtype=dtype) <= ratio / (ratio + 1)
+    return mean * select(smaller, 1 / ratio, ratio)
+
+
+def wald(key: Any, mean: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
+    """Inverse Gaussian values with this mean and the shape parameter 1."""
+    return draw("wald", _wald, key, shape, dtype, out_sharding, mean)
+
+
+@compiled_when_large
+def _maxwell(key: Array, *, shape: Shape, dtype: DType) -> Array:
+    velocity = standard_normal(key, shape=(*shape, 3), dtype=dtype)
+    return sqrt(reduce(velocity * velocity, "sum", [len(shape)]))
+
+
+def maxwell(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
+    """Maxwell values: the length of a normal vector in space."""
+    return draw("maxwell", _maxwell, key, shape, dtype, out_sharding)
+
+
+@compiled_when_large
+def random_sign(key: Array, *, shape: Shape, dtype: DType) -> Array:
+    return convert(select(unit(key, shape=shape, dtype=dtypes.default_float()) < 0.5, 1, -1), dtype)
+
+
+@compiled_when_large
+def _double_sided_maxwell(key: Array, loc: Array, scale: Array, *, shape: Shape, dtype: DType) -> Array:
+    speed = _maxwell(child(key, 0), shape=shape, dtype=dtype)
+    return random_sign(child(key, 1), shape=shape, dtype=dtype) * speed * scale + loc
+
+
+def double_sided_maxwell(key: Any, loc: Any, scale: Any, shape: Any = (), dtype: Any = None) -> Array:
+    """Maxwell values with a random sign, scaled and shifted.
+
+    The parameters' shape follows `shape` in the result; as in JAX, it also stands in for an empty `shape`.
+    """
+    name = "double_sided_maxwell"
+    own = result_shape(name, None, as_array(loc).shape, as_array(scale).shape)
+    return draw(name, _double_sided_maxwell, key, (static_shape(name, shape) or own) + own, dtype, None, loc, scale)

@@ -1,0 +1,147 @@
+"""Poisson, binomial and multinomial counts: waiting times for small means, and rejection for large ones."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from murni.core import dtypes
+from murni.core.array import Array
+from murni.core.dtypes import DType
+from murni.core.types import Shape
+from murni.lax._special.gamma import lgamma_p
+from murni.lax._special.series import INF, NAN, any_of, first_of, like
+from murni.primitives.arithmetic import abs_, ceil, clamp, floor
+from murni.primitives.elementwise import convert, select
+from murni.primitives.reductions import cumulative
+from murni.primitives.shapes import broadcast_to, full, move_axis
+from murni.primitives.transcendental import log, log1p, sqrt
+from murni.random._discrete import floating
+from murni.random._draw import result_dtype, result_shape, unit, unsharded
+from murni.random._keys import child, children, complaint, single
+from murni.transforms.control.scan import scan
+from murni.transforms.control.while_loop import while_loop
+from murni.transforms.large import always_compiled
+
+
+def _arrivals(
+    key: Array, own: int, limit: Array, wait: Callable[[Array], Array], within: Callable[..., Array]
+) -> Array:
+    """How many waiting times fit `within` the limit. Each step draws from child `own`, and passes on the other."""
+
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        key, elapsed, count = state
+        u = unit(child(key, own), shape=limit.shape, dtype=limit.dtype)
+        return child(key, 1 - own), elapsed + wait(u), select(within(elapsed, limit), count + 1, count)
+
+    return while_loop(lambda state: any_of(within(state[1], limit)), step, (key, like(limit, 0), like(limit, -1)))[2]
+
+
+class _Hat(NamedTuple):
+    """The constants of Hörmann's transformed rejection with a squeeze (1993)."""
+
+    a: Array
+    b: Array
+    centre: Array
+    squeeze: Array
+    height: Array
+
+
+def _transformed_rejection(key: Array, hat: _Hat, log_mass: Callable[[Array], Array]) -> Array:
+    """`log_mass` takes and gives float64, because its terms are large and cancel."""
+    shape, dtype = hat.a.shape, hat.a.dtype
+
+    def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        key, result, pending = state
+        u, v = unit(child(key, 1), shape=shape, dtype=dtype) - 0.5, unit(child(key, 2), shape=shape, dtype=dtype)
+        margin = 0.5 - abs_(u)
+        k = floor((2 * hat.a / margin + hat.b) * u + hat.centre)
+        below = log(v * hat.height / (hat.a / (margin * margin) + hat.b)) <= log_mass(_wide(k))
+        accepted = ((margin >= 0.07) & (v <= hat.squeeze)) | ((k >= 0) & below)
+        return child(key, 0), select(accepted, k, result), pending & ~accepted
+
+    return while_loop(lambda state: any_of(state[2]), attempt, (key, hat.a, full(shape, True, dtypes.bool_)))[1]
+
+
+def _wide(x: Array) -> Array:
+    return convert(x, dtypes.float64)
+
+
+@always_compiled
+def _poisson(key: Array, lam: Array, *, shape: Shape, dtype: DType) -> Array:
+    lam = broadcast_to(convert(lam, dtypes.float32), shape)
+    large = lam >= 10
+    few = _arrivals(key, 1, select(large, 0, lam), lambda u: -log(u), lambda elapsed, limit: elapsed < limit)
+    mean = select(large, lam, 1e5)
+    b = 0.931 + 2.53 * sqrt(mean)
+    hat = _Hat(-0.059 + 0.02483 * b, b, mean + 0.43, 0.9277 - 3.6224 / (b - 2), 1.1239 + 1.1328 / (b - 3.4))
+    many = _transformed_rejection(key, hat, lambda k: k * log(_wide(mean)) - _wide(mean) - lgamma_p(k + 1))
+    return convert(first_of((lam == INF, INF), (large, many), (lam == 0, 0), few), dtype)
+
+
+def poisson(key: Any, lam: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
+    """Poisson counts of mean `lam`. A negative or NaN mean gives -1."""
+    unsharded("poisson", out_sharding)
+    lam, dtype = floating(lam), result_dtype("poisson", dtype, "iu")
+    return _poisson(single("poisson", key), lam, shape=result_shape("poisson", shape, lam.shape), dtype=dtype)
+
+
+def _many_successes(key: Array, n: Array, p: Array) -> Array:
+    spread, mode = sqrt(n * p * (1 - p)), _wide(floor((n + 1) * p))
+    b = 1.15 + 2.53 * spread
+    hat = _Hat(-0.0873 + 0.0248 * b + 0.01 * p, b, n * p + 0.5, 0.92 - 4.2 / b, (2.83 + 5.1 / b) * spread)
+    log_odds = log(_wide(p) / (1 - _wide(p)))
+
+    def log_weight(k: Array) -> Array:
+        return k * log_odds - lgamma_p(k + 1) - lgamma_p(_wide(n) - k + 1)
+
+    peak = log_weight(mode)
+    return _transformed_rejection(key, hat, lambda k: select(k <= n, log_weight(k) - peak, NAN))
+
+
+@always_compiled
+def _binomial(key: Array, n: Array, p: Array, *, shape: Shape, dtype: DType) -> Array:
+    n, p = (broadcast_to(convert(x, dtypes.computed_in(p.dtype)), shape) for x in (n, p))
+    rarer = select(p < 0.5, p, 1 - p)
+    valid = (n >= 0) & (rarer >= 0)
+    usable = valid & (n < INF)
+    large, n = usable & (n * rarer > 10), floor(n)
+    rate = abs_(log1p(-select(usable, rarer, 0.5)))
+    few = _arrivals(
+        key, 0, select(usable & ~large, n, 0), lambda u: ceil(-log(u) / rate), lambda trials, limit: trials <= limit
+    )
+    count = select(large, _many_successes(key, select(large, n, 1e4), select(large, rarer, 0.5)), few)
+    return convert(first_of((~valid, NAN), (n == INF, INF), (p < 0.5, count), n - count), dtype)
+
+
+def binomial(key: Any, n: Any, p: Any, shape: Any = None, dtype: Any = None) -> Array:
+    """The number of successes, as a float, in `n` trials that each succeed with probability `p`."""
+    n, p, dtype = floating(n), floating(p), result_dtype("binomial", dtype)
+    shape = result_shape("binomial", shape, n.shape, p.shape)
+    return _binomial(single("binomial", key), n, p, shape=shape, dtype=dtype)
+
+
+@always_compiled
+def _multinomial(key: Array, n: Array, p: Array, *, shape: Shape, dtype: DType) -> Array:
+    working = dtypes.computed_in(dtypes.promote((n.dtype, False), (p.dtype, False))[0])
+    p = move_axis(broadcast_to(convert(p, working), shape), len(shape) - 1, 0)
+    rest = cumulative(p, "sum", 0, reverse=True)
+
+    def allot(left: Array, outcome: tuple[Array, Array]) -> tuple[Array, Array]:
+        count = _binomial(outcome[0], left, outcome[1], shape=shape[:-1], dtype=working)
+        return left - count, count
+
+    outcomes = children(key, shape=shape[-1:]), clamp(p / select(rest == 0, 1, rest), 0, 1)
+    counts = scan(allot, broadcast_to(convert(n, working), shape[:-1]), outcomes)[1]
+    return convert(move_axis(counts, 0, len(shape) - 1), dtype)
+
+
+def multinomial(key: Any, n: Any, p: Any, *, shape: Any = None, dtype: Any = None, unroll: Any = 1) -> Array:
+    """How often each outcome occurs in `n` trials. `p` and `shape` have the outcomes along their last axis.
+
+    `unroll` needs no action: the compiler decides that.
+    """
+    n, p = floating(n), floating(p)
+    if not p.ndim:
+        raise complaint(ValueError, "multinomial", "p needs an axis, with one probability for each outcome.")
+    shape = result_shape("multinomial", shape, p.shape, (*n.shape, 1))
+    dtype = result_dtype("multinomial", dtype, "fiu")
+    return _multinomial(single("multinomial", key), n, p, shape=shape, dtype=dtype)
