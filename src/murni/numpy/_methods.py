@@ -1,0 +1,231 @@
+"""The operators, methods and properties of an Array."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from murni.core import devices, dtypes
+from murni.core.array import Array, Concrete, define_methods
+from murni.numpy import (
+    _arithmetic,
+    _choosing,
+    _conversion,
+    _creation,
+    _joining,
+    _logic,
+    _moments,
+    _products,
+    _reductions,
+    _shapes,
+    _taking,
+)
+from murni.numpy._array_api import array_namespace
+from murni.numpy._indexing import getitem
+from murni.numpy._promotion import kind
+from murni.numpy._updates import Indexer
+from murni.primitives import arithmetic as ar
+from murni.primitives import elementwise as ew
+from murni.primitives import shapes
+from murni.primitives.reductions import reduce
+
+Binary = Callable[[Any, Any], Any]
+
+_OPERANDS = (Array, float, int, complex, np.ndarray, np.generic)
+_CONTAINERS = (list, tuple, dict, set)
+
+
+def _operator(function: Binary, reflected: bool = False) -> Binary:
+    """An operator that leaves operands of other types a chance to handle it."""
+
+    def method(self: Array, other: Any) -> Any:
+        if isinstance(other, _OPERANDS) or hasattr(other, "__jax_array__"):
+            return function(other, self) if reflected else function(self, other)
+        if type(other) in _CONTAINERS:  # Python would otherwise repeat a list, or call it unequal.
+            raise TypeError(
+                f"unsupported operand types: an Array and a {type(other).__name__}. Convert it with murni.numpy.array."
+            )
+        return NotImplemented
+
+    return method
+
+
+def _later(name: str) -> Callable[..., Any]:
+    """A method for a function that is itself built on this module's operators."""
+
+    def method(self: Array, *args: Any, **kwargs: Any) -> Any:
+        return getattr(sys.modules["murni.numpy"], name)(self, *args, **kwargs)
+
+    method.__name__, method.__doc__ = name, f"See murni.numpy.{name}."
+    return method
+
+
+def _setitem(self: Array, index: Any, value: Any) -> NoReturn:
+    raise TypeError("Arrays are immutable, so `x[i] = y` is not possible. Write `x = x.at[i].set(y)` instead.")
+
+
+def _iterate(self: Array) -> Iterator[Array]:
+    if not self.ndim:
+        raise TypeError("iteration over a 0-d array. Use .item(), or reshape it first.")
+    return (getitem(self, i) for i in range(len(self)))
+
+
+def _contains(self: Array, value: Any) -> bool:
+    if self.ndim != 1 or np.ndim(value):
+        raise ValueError(f"`in` looks for a scalar in a vector, not in {self.type}. Use isin, or (x == value).any().")
+    return bool(_reductions.any(_logic.equal(self, value)))
+
+
+def _round(self: Array, ndigits: int | None = None) -> Array:
+    rounded = _arithmetic.round(self, ndigits or 0)
+    return _conversion.astype(rounded, int) if ndigits is None and kind(self) not in "iu" else rounded
+
+
+def reshape(self: Array, *shape: Any, order: str = "C", copy: bool | None = None, out_sharding: Any = None) -> Array:
+    """The same elements in another shape, given as a tuple or as separate sizes."""
+    return _shapes.reshape(self, shape[0] if len(shape) == 1 else shape, order, out_sharding=out_sharding)
+
+
+def transpose(self: Array, *axes: Any) -> Array:
+    """The array with its axes in another order, given as a tuple or separately; by default reversed."""
+    return _shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+
+def astype(self: Array, dtype: Any, copy: bool = False, device: Any = None) -> Array:
+    """The array converted to `dtype`."""
+    return _conversion.astype(self, dtype, copy=copy, device=device)
+
+
+def clip(self: Array, min: Any = None, max: Any = None) -> Array:
+    """The array limited to the range from `min` to `max`."""
+    return _choosing.clip(self, min, max)
+
+
+def compress(self: Array, condition: Any, axis: int | None = None, **options: Any) -> Array:
+    """The slices along `axis` for which `condition` holds."""
+    return sys.modules["murni.numpy"].compress(condition, self, axis, **options)
+
+
+def _regrouped_bits(x: Array, dtype: dtypes.DType) -> Array:
+    """Unsigned integers as others of another width, least significant part first."""
+    wide, narrow = sorted((x.dtype, dtype), key=lambda one: -one.itemsize)
+    count, leading = wide.itemsize // narrow.itemsize, x.shape[:-1]
+    shifts = ar.mul(shapes.iota(wide, (count,), 0), 8 * narrow.itemsize)
+    if x.dtype == wide:
+        parts = ar.shift_right_logical(shapes.reshape(x, (*x.shape, 1)), shifts)
+        return shapes.reshape(ew.convert(parts, dtype), (*leading, x.shape[-1] * count))
+    parts = shapes.reshape(ew.convert(x, dtype), (*leading, x.shape[-1] // count, count))
+    return reduce(ar.shift_left(parts, shifts), "or", [x.ndim])
+
+
+def view(self: Array, dtype: Any = None, type: None = None) -> Array:
+    """The same bytes read as `dtype`. The last axis grows or shrinks if the widths differ."""
+    if type is not None:
+        raise NotImplementedError("view cannot change the class of an Array. Use numpy.asarray(x).view(type).")
+    dtype = self.dtype if dtype is None else dtypes.explicit(dtype)
+    if dtype == self.dtype:
+        return self
+    if math.prod(self.shape[-1:]) * self.itemsize % dtype.itemsize or (
+        not self.ndim and self.itemsize != dtype.itemsize
+    ):
+        raise ValueError(f"The last axis of {self.type} does not hold a whole number of {dtype} elements.")
+    shape = (*self.shape[:-1], self.shape[-1] * self.itemsize // dtype.itemsize) if self.ndim else ()
+    if dtype.kind == "c":
+        parts = view(_shapes.atleast_1d(self), dtypes.real_part(dtype))
+        return ew.complex_(*_joining.unstack(shapes.reshape(parts, (*shape, 2)), axis=-1))
+    if kind(self) == "c":
+        parts = _joining.stack([ew.real(self), ew.imag(self)], -1)
+        return shapes.reshape(
+            view(shapes.reshape(parts, (*self.shape[:-1], 2 * math.prod(self.shape[-1:]))), dtype), shape
+        )
+    bits = ew.convert(self, dtypes.uint8) if kind(self) == "b" else ew.bitcast(self, dtypes.unsigned(self.dtype))
+    bits = bits if self.itemsize == dtype.itemsize else _regrouped_bits(bits, dtypes.unsigned(dtype))
+    return ew.convert(bits, dtype) if dtype == dtypes.bool_ else ew.bitcast(bits, dtype)
+
+
+def byteswap(self: Array) -> Array:
+    """The array with the bytes of each number reversed."""
+    width = dtypes.real_part(self.dtype).itemsize
+    groups = shapes.reshape(view(_shapes.ravel(self), dtypes.uint8), (self.nbytes // width, width))
+    return shapes.reshape(view(_shapes.ravel(shapes.reverse(groups, [1])), self.dtype), self.shape)
+
+
+def to_device(self: Array, device: Any, *, stream: None = None) -> Array:
+    """The array on `device`."""
+    if stream is not None:
+        raise NotImplementedError("to_device takes no stream: the CPU has none.")
+    return _conversion.asarray(self, device=device)
+
+
+def _address(self: Array) -> int:
+    return np.asarray(self).__array_interface__["data"][0]
+
+
+_REFLECTABLE: dict[str, Binary] = {
+    "add": _arithmetic.add,
+    "sub": _arithmetic.subtract,
+    "mul": _arithmetic.multiply,
+    "truediv": _arithmetic.divide,
+    "floordiv": _arithmetic.floor_divide,
+    "mod": _arithmetic.remainder,
+    "divmod": _arithmetic.divmod,
+    "pow": _arithmetic.power,
+    "matmul": _products.matmul,
+    "and": _logic.bitwise_and,
+    "or": _logic.bitwise_or,
+    "xor": _logic.bitwise_xor,
+    "lshift": _logic.left_shift,
+    "rshift": _logic.right_shift,
+}
+_COMPARISONS: dict[str, Binary] = {
+    "eq": _logic.equal,
+    "ne": _logic.not_equal,
+    "lt": _logic.less,
+    "le": _logic.less_equal,
+    "gt": _logic.greater,
+    "ge": _logic.greater_equal,
+}
+_FUNCTIONS: list[Callable[..., Any]] = [
+    *(_reductions.all, _reductions.any, _reductions.argmax, _reductions.argmin, _reductions.max, _reductions.min),
+    *(_reductions.sum, _reductions.prod, _reductions.cumsum, _reductions.cumprod, _reductions.ptp),
+    *(_moments.mean, _moments.var, _moments.std, _arithmetic.conjugate, _arithmetic.round, _conversion.copy),
+    *(_shapes.ravel, _shapes.squeeze, _shapes.swapaxes, _joining.repeat, _taking.take, _creation.diagonal),
+    *(_products.dot, _products.trace, reshape, transpose, astype, clip, compress, view, byteswap, to_device),
+    *map(_later, ("argpartition", "argsort", "choose", "nonzero", "searchsorted", "sort")),
+]
+
+
+def install() -> None:
+    define_methods({f"__{name}__": _operator(function) for name, function in (_REFLECTABLE | _COMPARISONS).items()})
+    define_methods({f"__r{name}__": _operator(function, True) for name, function in _REFLECTABLE.items()})
+    define_methods({function.__name__: function for function in _FUNCTIONS})
+    define_methods(
+        {
+            "__neg__": _arithmetic.negative,
+            "__pos__": _arithmetic.positive,
+            "__abs__": _arithmetic.absolute,
+            "__invert__": _logic.invert,
+            "__round__": _round,
+            "__getitem__": getitem,
+            "__setitem__": _setitem,
+            "__iter__": _iterate,
+            "__contains__": _contains,
+            "__array_namespace__": array_namespace,
+            "conj": _arithmetic.conjugate,
+            "flatten": _shapes.ravel,
+            "at": property(Indexer, doc="Reads and functional updates: `x.at[i].set(y)` is `x` with `x[i]` replaced."),
+            "T": property(_shapes.transpose),
+            "mT": property(_shapes.matrix_transpose),
+            "real": property(_arithmetic.real),
+            "imag": property(_arithmetic.imag),
+            "flat": property(lambda self: _iterate(_shapes.ravel(self)), doc="An iterator over the elements."),
+            "device": property(lambda self: devices.CPU, doc="The device that holds the array."),
+            "devices": lambda self: {self.device},
+            "is_ready": lambda self: isinstance(self, Concrete),
+            "copy_to_host_async": lambda self: None,
+            "on_device_size_in_bytes": lambda self: self.nbytes,
+            "unsafe_buffer_pointer": _address,
+        }
+    )

@@ -1,0 +1,109 @@
+"""Indexing along one axis, as functions."""
+
+from typing import Any
+
+import numpy as np
+
+from murni.core import dtypes
+from murni.core.array import Array, as_array
+from murni.numpy._arguments import refuse_out
+from murni.numpy._arithmetic import remainder
+from murni.numpy._indexing import read
+from murni.numpy._joining import tile
+from murni.numpy._positions import Position, position, resolve_mode
+from murni.numpy._promotion import cast
+from murni.numpy._selection import Item, Selection
+from murni.numpy._shapes import along, broadcast_shapes, ravel
+from murni.numpy._updates import write
+from murni.primitives import shapes
+from murni.primitives.indexing import as_position
+from murni.primitives.slicing import slice_axis
+
+
+def _position(indices: Any, size: int, axis: int, mode: Any, wrap: bool = True) -> tuple[Position, str]:
+    """Like `position`, with the mode resolved; that may also be "wrap"."""
+    # NumPy's indices stay at 64 bits, so that a huge one cannot wrap into range.
+    indices = np.asarray(indices) if isinstance(indices, int | np.generic | np.ndarray) else as_array(indices)
+    if indices.dtype.kind not in "iu":
+        raise TypeError(f"Indices must be integers, not {indices.dtype}. Convert them with .astype(int).")
+    if mode == "wrap":
+        wrapped = (
+            remainder(as_position(indices), size) if isinstance(indices, Array) else np.asarray(indices % max(size, 1))
+        )
+        indices, mode = wrapped, "promise_in_bounds"
+    mode = resolve_mode(mode, "fill")
+    return position(indices, size, axis, mode, wrap), mode
+
+
+def take(
+    a: Any,
+    indices: Any,
+    axis: int | None = None,
+    out: None = None,
+    mode: str | None = None,
+    unique_indices: bool = False,
+    indices_are_sorted: bool = False,
+    fill_value: Any = None,
+) -> Array:
+    """The elements at `indices` along `axis`. Out of range, `mode` is "fill", "clip" or "wrap", or it raises."""
+    refuse_out("take", out)
+    (a, axis), mode = along(a, axis), "fill" if mode is None and fill_value is not None else mode
+    found, mode = _position(indices, a.shape[axis], axis, mode, mode != "clip")
+    items: list[Item] = [found if i == axis else range(size) for i, size in enumerate(a.shape)]
+    return read(a, Selection(items, found.index.shape, a.shape[:axis] + a.shape[axis + 1 :], axis), mode, fill_value)
+
+
+def _paired(arr: Array, found: Position, axis: int) -> Selection:
+    """Selects `found` along `axis`, and each element's own place along the other axes."""
+    if found.index.ndim != arr.ndim:
+        raise ValueError(f"The indices, {found.index.type}, must have as many axes as the array, {arr.type}.")
+    grid = broadcast_shapes((*arr.shape[:axis], 1, *arr.shape[axis + 1 :]), found.index.shape)
+    items: list[Item] = [
+        Position(shapes.iota(dtypes.int32, (size,) + (1,) * (arr.ndim - 1 - i), 0), size, False) if i != axis else found
+        for i, size in enumerate(arr.shape)
+    ]
+    return Selection(items, grid, (), 0)
+
+
+def take_along_axis(
+    arr: Any,
+    indices: Any,
+    axis: int | None = -1,
+    mode: Any = None,
+    fill_value: Any = None,
+    *,
+    wrap_negative_indices: bool | None = None,
+) -> Array:
+    """For each place along the other axes, the elements at `indices` along `axis`."""
+    (arr, axis), mode = along(arr, axis), "fill" if mode is None and fill_value is not None else mode
+    found, mode = _position(indices, arr.shape[axis], axis, mode, wrap_negative_indices is not False)
+    return read(arr, _paired(arr, found, axis), mode, fill_value)
+
+
+def _require_copy(name: str, inplace: bool) -> None:
+    if inplace:
+        raise ValueError(
+            f"Arrays are immutable, so {name} cannot work in place. Pass inplace=False and use its result."
+        )
+
+
+def put_along_axis(
+    arr: Any, indices: Any, values: Any, axis: int | None, inplace: bool = True, *, mode: Any = None
+) -> Array:
+    """A copy of `arr` with `values` at the places that `take_along_axis` would read."""
+    _require_copy("put_along_axis", inplace)
+    target, axis = along(arr, axis)
+    selection = _paired(target, _position(indices, target.shape[axis], axis, mode)[0], axis)
+    return shapes.reshape(write(target, selection, cast(values, target.dtype), "set", False), np.shape(arr))
+
+
+def put(a: Any, ind: Any, v: Any, mode: str | None = None, *, inplace: bool = True) -> Array:
+    """A copy of `a` with the values `v`, repeated as needed, at the flat positions `ind`."""
+    _require_copy("put", inplace)
+    a = as_array(a)
+    found, values = _position(ind, a.size, 0, mode, mode != "clip")[0], ravel(cast(v, a.dtype))
+    if not values.size:
+        return a
+    grid = found.index.shape
+    values = shapes.reshape(slice_axis(tile(values, -(-found.index.size // values.size)), 0, 0, found.index.size), grid)
+    return shapes.reshape(write(ravel(a), Selection([found], grid, (), 0), values, "set", False), a.shape)

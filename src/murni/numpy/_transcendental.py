@@ -1,0 +1,151 @@
+"""Elementwise roots, exponentials, logarithms and trigonometry."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from murni.core.array import Array
+from murni.numpy._arithmetic import imag, real
+from murni.numpy._floats import float_bits
+from murni.numpy._logic import greater_equal, isinf
+from murni.numpy._promotion import as_inexact, inexact_pair, kind, require_real, widened
+from murni.primitives import arithmetic as ar
+from murni.primitives import elementwise as ew
+from murni.primitives import transcendental as tr
+
+
+def _function(name: str, primitive: ew.Elementwise, meaning: str) -> Callable[[Any], Array]:
+    def function(x: Any, /) -> Array:
+        return primitive.bind(as_inexact(x))
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__, function.__module__ = f"The {meaning} of each element.", "murni.numpy"
+    return function
+
+
+def _logarithm(base: int, evaluate: Any, is_power: Callable[[Array, Array], Array]) -> ew.Elementwise:
+    """A logarithm that is exact where `is_power(x, nearest exponent)`, so that its floor can be trusted."""
+
+    def expand(x: Array) -> Array:
+        wide = widened(x)
+        result = ar.mul(tr.log(wide), 1 / math.log(base))
+        if kind(x) == "f":
+            nearest = ar.round_(result)
+            result = ew.select(is_power(wide, nearest), nearest, result)
+        return ew.convert(result, x.dtype, x.type.weak)
+
+    tangents = [lambda t, _, x: ar.div(ar.mul(t, 1 / math.log(base)), x)]
+    return ew.elementwise(f"log{base}", ew.in_float32_if_half(evaluate), tangents=tangents, costly=True, expand=expand)
+
+
+def _has_no_mantissa(x: Array, _: Array) -> Array:
+    return ew.eq(ew.and_(float_bits(x), (1 << np.finfo(x.dtype).nmant) - 1), 0)
+
+
+sqrt = _function("sqrt", tr.sqrt, "square root")
+cbrt = _function("cbrt", tr.cbrt, "real cube root")
+exp = _function("exp", tr.exp, "exponential")
+expm1 = _function("expm1", tr.expm1, "exponential, less one,")
+log = _function("log", tr.log, "natural logarithm")
+log1p = _function("log1p", tr.log1p, "natural logarithm of one more than the value")
+log2 = _function("log2", _logarithm(2, np.log2, _has_no_mantissa), "base-2 logarithm")
+log10 = _function("log10", _logarithm(10, np.log10, lambda x, n: ew.eq(tr.pow_(10, n), x)), "base-10 logarithm")
+sin = _function("sin", tr.sin, "sine")
+cos = _function("cos", tr.cos, "cosine")
+tan = _function("tan", tr.tan, "tangent")
+arcsin = _function("arcsin", tr.asin, "inverse sine")
+arccos = _function("arccos", tr.acos, "inverse cosine")
+arctan = _function("arctan", tr.atan, "inverse tangent")
+sinh = _function("sinh", tr.sinh, "hyperbolic sine")
+cosh = _function("cosh", tr.cosh, "hyperbolic cosine")
+tanh = _function("tanh", tr.tanh, "hyperbolic tangent")
+arcsinh = _function("arcsinh", tr.asinh, "inverse hyperbolic sine")
+arccosh = _function("arccosh", tr.acosh, "inverse hyperbolic cosine")
+arctanh = _function("arctanh", tr.atanh, "inverse hyperbolic tangent")
+
+
+def exp2(x: Any, /) -> Array:
+    """2 ** x, elementwise."""
+    return tr.pow_(2, as_inexact(x))
+
+
+def arctan2(x1: Any, x2: Any, /) -> Array:
+    """The angle of the point with ordinate `x1` and abscissa `x2`."""
+    return tr.atan2.bind(*inexact_pair(x1, x2))
+
+
+def angle(z: Any, deg: bool = False) -> Array:
+    """The argument of each complex element, in radians or in degrees."""
+    z = as_inexact(z)
+    radians = tr.atan2(imag(z), real(z))
+    return rad2deg(radians) if deg else radians
+
+
+def deg2rad(x: Any, /) -> Array:
+    """Degrees as radians."""
+    return ar.mul(as_inexact(x), math.pi / 180)
+
+
+def rad2deg(x: Any, /) -> Array:
+    """Radians as degrees."""
+    return ar.mul(as_inexact(x), 180 / math.pi)
+
+
+def _narrowed(result: Array, like: Array) -> Array:
+    return ew.convert(result, like.dtype, result.type.weak)
+
+
+def hypot(x1: Any, x2: Any, /) -> Array:
+    """sqrt(x1 ** 2 + x2 ** 2), without overflow or underflow on the way. Its gradient at the origin is zero."""
+    x1, x2 = inexact_pair(x1, x2)
+    require_real("hypot", x1)
+    x, y = widened(x1), widened(x2)
+    scale = ar.max_(ar.abs_(ew.stop_gradient(x)), ar.abs_(ew.stop_gradient(y)))
+    at_origin = ew.eq(scale, 0)
+    divisor = ew.select(at_origin, 1, scale)
+    squares = ar.add(ar.integer_pow(ar.div(x, divisor), 2), ar.integer_pow(ar.div(y, divisor), 2))
+    length = ar.mul(scale, tr.sqrt(ew.select(at_origin, 1, squares)))
+    return _narrowed(ew.select(ew.or_(isinf(x), isinf(y)), math.inf, length), x1)
+
+
+def _add_exponentials(x1: Any, x2: Any, log_of_base: float) -> Array:
+    x1, x2 = inexact_pair(x1, x2)
+    x, y = widened(x1), widened(x2)
+    # One comparison picks both, so each side is the same smooth function and every derivative holds at x == y.
+    first = greater_equal(x, y)
+    high, low = ew.select(first, x, y), ew.select(first, y, x)
+    gap = ew.select(ew.and_(ew.eq(x, y), isinf(x)), 0, ar.sub(low, high))
+    if log_of_base == 1:
+        result = ar.add(high, tr.log1p(tr.exp(gap)))
+    else:
+        result = ar.add(high, ar.mul(tr.log1p(exp2(gap)), 1 / log_of_base))
+    if kind(result) == "c":
+        turn, phase = 2 * math.pi / log_of_base, ew.imag(result)
+        result = ew.complex_(ew.real(result), ar.sub(phase, ar.mul(ar.round_(ar.div(phase, turn)), turn)))
+    return _narrowed(result, x1)
+
+
+def logaddexp(x1: Any, x2: Any, /) -> Array:
+    """log(exp(x1) + exp(x2)), without overflow."""
+    return _add_exponentials(x1, x2, 1)
+
+
+def logaddexp2(x1: Any, x2: Any, /) -> Array:
+    """log2(2 ** x1 + 2 ** x2), without overflow."""
+    return _add_exponentials(x1, x2, math.log(2))
+
+
+def sinc(x: Any, /) -> Array:
+    """sin(pi x) / (pi x), which is 1 at zero."""
+    x = as_inexact(x)
+    arc = ar.mul(widened(x), math.pi)
+    # Near zero the quotient's derivatives cancel badly, so a Taylor series stands in.
+    near = ew.lt(ar.abs_(arc), 0.5)
+    square, series = ar.integer_pow(ew.select(near, arc, 0), 2), None
+    for n in reversed(range(9 if x.itemsize >= 8 else 6)):
+        coefficient = (-1) ** n / math.factorial(2 * n + 1)
+        series = coefficient if series is None else ar.add(ar.mul(series, square), coefficient)
+    far = ew.select(near, 1, arc)
+    return _narrowed(ew.select(near, series, ar.div(tr.sin(far), far)), x)
