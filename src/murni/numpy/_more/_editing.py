@@ -1,0 +1,116 @@
+"""Inserting, deleting and repeating elements."""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from murni.core import dtypes, settings
+from murni.core.array import Array, as_array
+from murni.core.types import canonical_axis
+from murni.numpy._conversion import asarray
+from murni.numpy._joining import concatenate
+from murni.numpy._more._common import counting, known, static_size
+from murni.numpy._more._selecting import masked_rows
+from murni.numpy._more._sorting import argsort
+from murni.numpy._promotion import promote
+from murni.primitives.effects import fail_where
+from murni.primitives.elementwise import select
+from murni.primitives.indexing import as_position, scatter
+from murni.primitives.shapes import broadcast_to, full, move_axis
+
+
+def _rows(arr: Any, axis: int | None) -> tuple[Array, int]:
+    """`arr` with `axis` in front, or flattened, and that axis."""
+    arr = as_array(arr)
+    if axis is None:
+        return arr.ravel(), 0
+    axis = canonical_axis(axis, arr.ndim)
+    return move_axis(arr, axis, 0), axis
+
+
+def _positions(name: str, obj: Any, size: int, limit: int) -> Array:
+    """A slice or integers as positions counted from the front; those from `limit` on are out of range."""
+    if isinstance(obj, slice):
+        return asarray(np.arange(*obj.indices(size)), dtypes.int32)
+    index = asarray(obj)
+    index = as_position(index if index.size else index.astype(int))
+    if settings.current().strict:
+        message = f"{name}: index {{}} is out of bounds for an axis of size {size}."
+        fail_where((index < -size) | (index >= limit), IndexError, message, index)
+    return select(index < 0, index + size, index)
+
+
+def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Array:
+    """`arr` with `values` put before the positions `obj` along `axis`, or in the flattened array."""
+    rows, axis = _rows(arr, axis)
+    index, values = _positions("insert", obj, len(rows), len(rows) + 1).clip(0, len(rows)), asarray(values, rows.dtype)
+    if index.ndim > 1:
+        raise ValueError(f"insert needs a slice, an integer or a vector of integers, not {index.type}.")
+    values = values.reshape((1,) * (rows.ndim - values.ndim) + values.shape)
+    values = move_axis(values, axis, 0) if index.ndim else values
+    count = len(values) if index.size == 1 else index.size
+    index = broadcast_to(index, (count,))
+    places = index + argsort(argsort(index))  # Each insertion shifts the later ones by one.
+    total = (len(rows) + count, *rows.shape[1:])
+    is_old = scatter(full(total[:1], True, dtypes.bool_), full((count,), False, dtypes.bool_), [places], [0])
+    spread = scatter(full(total, 0, rows.dtype), broadcast_to(values, (count, *total[1:])), [places], [0], unique=True)
+    old_places = masked_rows(counting(total[0]), is_old, len(rows), 0, "insert")
+    return move_axis(scatter(spread, rows, [old_places], [0], unique=True), 0, axis)
+
+
+def delete(arr: Any, obj: Any, axis: int | None = None, *, assume_unique_indices: bool = False) -> Array:
+    """`arr` without the slices along `axis` that `obj` names: a slice, integers or a mask.
+
+    Traced integers need `assume_unique_indices`, as their count then gives the shape of the result.
+    """
+    rows, axis = _rows(arr, axis)
+    size, count = len(rows), None
+    if not isinstance(obj, slice) and asarray(obj).dtype == dtypes.bool_:
+        if np.shape(obj) != (size,):
+            raise ValueError(f"delete: a mask must have the length of the axis, {size}, not the shape {np.shape(obj)}.")
+        obj = np.flatnonzero(known(obj, "delete's mask", "Pass integers, with assume_unique_indices=True."))
+    if isinstance(obj, Array) and assume_unique_indices:
+        index = _positions("delete", obj, size, size).ravel().clip(0, size - 1)
+        kept = scatter(full((size,), True, dtypes.bool_), full(index.shape, False, dtypes.bool_), [index], [0])
+        count = size - index.size
+    else:
+        index_data = (
+            obj if isinstance(obj, slice) else known(obj, "delete's indices", "Pass assume_unique_indices=True.")
+        )
+        kept = asarray(
+            np.isin(np.arange(size), np.delete(np.arange(size), obj if isinstance(obj, list) else index_data))
+        )
+    return move_axis(masked_rows(rows, kept, count, 0, "delete"), 0, axis)
+
+
+def append(arr: Any, values: Any, axis: int | None = None) -> Array:
+    """`arr` followed by `values` along `axis`; without one, both are flattened."""
+    parts = promote(arr, values)
+    return concatenate([part.ravel() for part in parts]) if axis is None else concatenate(parts, axis)
+
+
+def resize(a: Any, new_shape: Any) -> Array:
+    """The elements of `a`, repeated or cut to fill `new_shape`. An empty `a` gives zeros."""
+    flat = as_array(a).ravel()
+    shape = [static_size(size, "A size") for size in (new_shape if np.ndim(new_shape) else [new_shape])]
+    if not flat.size:
+        return full(shape, 0, flat.dtype)
+    size = math.prod(shape)
+    return broadcast_to(flat, (-(-size // flat.size), flat.size)).ravel()[:size].reshape(shape)
+
+
+def trim_zeros(filt: Any, trim: str = "fb", axis: Any = None) -> Array:
+    """`filt` without the slices of zeros at its front ("f") and back ("b"), along `axis` or all axes."""
+    filt, sides = as_array(filt), trim.lower()
+    if sides not in ("f", "b", "fb", "bf"):
+        raise ValueError(f"trim_zeros: trim must be 'f', 'b' or 'fb', not {trim!r}.")
+    filt = filt if filt.ndim else filt[None]
+    used = np.nonzero(known(filt, "the zeros that trim_zeros finds", "Call it outside jit and vmap."))
+    index = [slice(None)] * filt.ndim
+    for chosen in range(filt.ndim) if axis is None else np.atleast_1d(axis):
+        positions = used[canonical_axis(operator.index(chosen), filt.ndim)]
+        start, stop = (positions.min(), positions.max() + 1) if positions.size else (0, 0)
+        index[chosen] = slice(start if "f" in sides else 0, stop if "b" in sides or not positions.size else None)
+    return filt[tuple(index)]

@@ -1,0 +1,193 @@
+"""Sampled functions: differences, integrals, interpolation, convolution and windows."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from murni import lax
+from murni.core import dtypes
+from murni.core.array import Array, as_array
+from murni.core.types import canonical_axis
+from murni.numpy._arguments import canonical_axes
+from murni.numpy._conversion import asarray
+from murni.numpy._joining import concatenate
+from murni.numpy._more._common import require_choice, require_vector, static_size
+from murni.numpy._more._sorting import searchsorted
+from murni.numpy._promotion import promote, promote_inexact
+from murni.numpy._shapes import moveaxis
+from murni.primitives.elementwise import convert, select, where
+from murni.primitives.indexing import gather
+from murni.primitives.shapes import broadcast_to, full, iota, move_axis
+
+
+def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Array:
+    """The `n`th differences of neighbours along `axis`, after `prepend` and `append` have been joined on."""
+    a = as_array(a)
+    if not static_size(n, "The order of diff"):
+        return a
+    if not a.ndim:
+        raise ValueError("diff needs an array with at least one axis.")
+    axis = canonical_axis(axis, a.ndim)
+    edge, before = (*a.shape[:axis], 1, *a.shape[axis + 1 :]), (slice(None),) * axis
+    parts = promote(*(part for part in (prepend, a, append) if part is not None))
+    a = concatenate([part if part.ndim else broadcast_to(part, edge) for part in parts], axis)
+    subtract = operator.ne if a.dtype == dtypes.bool_ else operator.sub
+    for _ in range(min(n, a.shape[axis])):
+        a = subtract(a[*before, 1:], a[*before, :-1])
+    return a
+
+
+def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Array:
+    """The differences of neighbours in the flattened array, between `to_begin` and `to_end`."""
+    ary = as_array(ary).ravel()
+    return concatenate([asarray(part, ary.dtype).ravel() for part in (to_begin, diff(ary), to_end) if part is not None])
+
+
+def _slopes(f: Array, spacing: Array, edge_order: int) -> Array:
+    """The derivative along the last axis."""
+    if f.shape[-1] <= edge_order:
+        raise ValueError(f"gradient needs at least {edge_order + 1} samples along each axis, not {f.shape[-1]}.")
+    if spacing.shape not in ((), f.shape[-1:]):
+        raise ValueError(f"gradient: a spacing is a number or {f.shape[-1]} coordinates, not {spacing.type}.")
+    steps = diff(spacing) if spacing.ndim else broadcast_to(spacing, (f.shape[-1] - 1,))
+    chords, left, right = diff(f) / steps, steps[:-1], steps[1:]
+    if spacing.ndim:
+        inner = (chords[..., :-1] * right + chords[..., 1:] * left) / (left + right)
+    else:
+        inner = (f[..., 2:] - f[..., :-2]) / (2 * spacing)
+    first, last = chords[..., :1], chords[..., -1:]
+    if edge_order == 2:  # A parabola's chord has the mean of the slopes at its ends.
+        first, last = 2 * first - inner[..., :1], 2 * last - inner[..., -1:]
+    return concatenate([first, inner, last], -1)
+
+
+def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int | None = None) -> Any:
+    """Central differences along each of `axis`; `varargs` are steps or coordinates. One axis gives no list."""
+    require_choice(edge_order, (None, 1, 2), "gradient's edge_order")
+    f, *spacings = promote_inexact(f, *(varargs or [1]))
+    axes = canonical_axes(axis, f.ndim)
+    if len(spacings) not in (1, len(axes)):
+        raise TypeError(f"gradient needs one spacing, or one for each of its {len(axes)} axes, not {len(spacings)}.")
+    results = [
+        move_axis(_slopes(move_axis(f, axis, f.ndim - 1), spacing, edge_order or 1), f.ndim - 1, axis)
+        for axis, spacing in zip(axes, spacings * len(axes))
+    ]
+    return results[0] if len(results) == 1 else results
+
+
+def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Array:
+    """The integral along `axis` by the trapezoidal rule, over the coordinates `x` or in steps of `dx`."""
+    y, steps = promote_inexact(y, dx if x is None else x)
+    if x is not None:
+        steps = diff(steps) if steps.ndim == 1 else moveaxis(diff(steps, axis=axis), axis, -1)
+    y = moveaxis(y, axis, -1)
+    return 0.5 * (steps * (y[..., 1:] + y[..., :-1])).sum(-1)
+
+
+def unwrap(p: Any, discont: Any = None, axis: int = -1, period: Any = 2 * math.pi) -> Array:
+    """`p` with multiples of `period` added, so that no jump along `axis` exceeds `discont` or half a period."""
+    (p,) = promote_inexact(p)
+    if dtypes.kind(p.dtype) == "c":
+        raise ValueError("unwrap needs real numbers. Take the angle of complex ones first.")
+    if not p.size:
+        return p
+    rows, half = moveaxis(p, axis, -1), period / 2
+    jumps = diff(rows)
+    reduced = (jumps + half) % period - half
+    reduced = select((reduced == -half) & (jumps > 0), asarray(half, reduced.dtype), reduced)
+    corrections = select(abs(jumps) < (half if discont is None else discont), 0, reduced - jumps)
+    return moveaxis(concatenate([rows[..., :1], rows[..., 1:] + corrections.cumsum(-1)], -1), -1, axis)
+
+
+def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Array:
+    """The piecewise linear function through the points (xp, fp), at `x`. `xp` must rise, unless there is a `period`.
+
+    Beyond the points it is `left` and `right`: a value, "extrapolate", or by default the nearest point's.
+    """
+    (x, xp), (fp,) = promote_inexact(x, xp), promote_inexact(fp)
+    if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
+        raise ValueError(f"interp: xp and fp must be vectors of one length, not {xp.type} and {fp.type}.")
+    if dtypes.kind(x.dtype) == "c":
+        raise ValueError("interp: the coordinates must be real.")
+    if period is not None:
+        period, left, right = abs(period), None, None
+        x, (xp, fp) = x % period, lax.sort((xp % period, fp), num_keys=1)
+        xp, fp = concatenate([xp[-1:] - period, xp, xp[:1] + period]), concatenate([fp[-1:], fp, fp[:1]])
+    upper = searchsorted(xp, x, "right").clip(1, max(len(xp) - 1, 1))
+    (x0, x1), (f0, f1) = ([gather(v, [i], [0]) for i in (upper - 1, upper)] for v in (xp, fp))
+    result = where(x1 == x0, *promote(f1, f0 + (x - x0) / select(x1 == x0, 1, x1 - x0) * (f1 - f0)))
+    for given, outside, nearest in ((left, x < xp[0], fp[0]), (right, x > xp[-1], fp[-1])):
+        if isinstance(given, str):
+            require_choice(given, ("extrapolate",), "interp's left or right, if it is no number,")
+        else:
+            result = where(outside, *promote(nearest if given is None else given, result))
+    return result
+
+
+def _convolve(name: str, a: Any, v: Any, mode: str, preferred_element_type: Any) -> Array:
+    require_choice(mode, ("full", "same", "valid"), f"{name}'s mode")
+    a, v = promote_inexact(a, v)
+    if preferred_element_type is not None:
+        a, v = (convert(x, dtypes.explicit(preferred_element_type)) for x in (a, v))
+    for x in (a, v):
+        require_vector(x, f"Each argument of {name}")
+    if not a.size or not v.size:
+        raise ValueError(f"{name} needs vectors that are not empty, but got {a.type} and {v.type}.")
+    swapped, v = len(a) < len(v), v[::-1].conj() if name == "correlate" else v
+    long, short = (v, a) if swapped else (a, v)
+    reach = len(short) - 1
+    before = {"full": reach, "valid": 0, "same": (reach + (not (swapped and name == "correlate"))) // 2}[mode]
+    padding = [(before, reach - before if mode == "same" else before)]
+    return lax.conv_general_dilated(long[None, None], short[None, None, ::-1], (1,), padding)[0, 0]
+
+
+def convolve(a: Any, v: Any, mode: str = "full", *, precision: Any = None, preferred_element_type: Any = None) -> Array:
+    """The convolution of two vectors: "full", the "same" length as the longer, or only its "valid" part."""
+    return _convolve("convolve", a, v, mode, preferred_element_type)
+
+
+def correlate(
+    a: Any, v: Any, mode: str = "valid", *, precision: Any = None, preferred_element_type: Any = None
+) -> Array:
+    """The cross-correlation of two vectors: the sum over n of a[n + k] times the conjugate of v[n]."""
+    return _convolve("correlate", a, v, mode, preferred_element_type)
+
+
+def _window(size: int, shape: Callable[[Array], Array]) -> Array:
+    """`shape` at `size` equally spaced points from -1 to 1."""
+    size, dtype = max(operator.index(size), 0), dtypes.default_float()
+    return full((size,), 1, dtype) if size <= 1 else shape((2 * iota(dtype, (size,), 0) - (size - 1)) / (size - 1))
+
+
+def bartlett(M: int) -> Array:
+    """The triangular window of `M` points."""
+    return _window(M, lambda t: 1 - abs(t))
+
+
+def blackman(M: int) -> Array:
+    """Blackman's window of `M` points."""
+    return _window(M, lambda t: 0.42 + 0.5 * lax.cos(np.pi * t) + 0.08 * lax.cos(2 * np.pi * t))
+
+
+def hamming(M: int) -> Array:
+    """Hamming's window of `M` points."""
+    return _window(M, lambda t: 0.54 + 0.46 * lax.cos(np.pi * t))
+
+
+def hanning(M: int) -> Array:
+    """Hann's window of `M` points."""
+    return _window(M, lambda t: 0.5 + 0.5 * lax.cos(np.pi * t))
+
+
+def kaiser(M: int, beta: Any) -> Array:
+    """Kaiser's window of `M` points; a larger `beta` makes it narrower."""
+
+    def shape(t: Array) -> Array:
+        peak = abs(asarray(beta, t.dtype))
+        height = peak * lax.sqrt((1 - t) * (1 + t))
+        return lax.bessel_i0e(height) / lax.bessel_i0e(peak) * lax.exp(height - peak)
+
+    return _window(M, shape)

@@ -1,0 +1,132 @@
+"""Sorting, and searching in sorted arrays. NaN comes last."""
+
+from typing import Any
+
+from murni import lax
+from murni.core import dtypes
+from murni.core.array import Array, as_array
+from murni.core.types import canonical_axis
+from murni.numpy._more._common import require_choice, require_vector
+from murni.numpy._promotion import promote
+from murni.primitives.elementwise import convert, select, stop_gradient
+from murni.primitives.indexing import gather
+from murni.primitives.shapes import full, iota, reverse
+from murni.primitives.slicing import concatenate, slice_axis
+
+_COMPARED_DIRECTLY = 16  # Up to this length, comparing with every element takes fewer operations than bisecting.
+
+
+def _sortable(name: str, a: Any, axis: int | None, kind: Any, order: Any) -> tuple[Array, int]:
+    if kind is not None or order is not None:
+        raise TypeError(f"{name} takes neither kind= nor order=. It is always stable.")
+    a = as_array(a)
+    return (a.ravel(), 0) if axis is None else (a, canonical_axis(axis, a.ndim))
+
+
+def sort(
+    a: Any,
+    axis: int | None = -1,
+    *,
+    kind: None = None,
+    order: None = None,
+    stable: bool = True,
+    descending: bool = False,
+) -> Array:
+    """`a` in order along `axis`, or flattened and in order if that is None."""
+    a, axis = _sortable("sort", a, axis, kind, order)
+    return reverse(lax.sort(a, axis, stable), [axis] * descending)
+
+
+def argsort(
+    a: Any,
+    axis: int | None = -1,
+    *,
+    kind: None = None,
+    order: None = None,
+    stable: bool = True,
+    descending: bool = False,
+    dtype: Any = None,
+) -> Array:
+    """The positions that put `a` in order along `axis`. Equal elements keep their order."""
+    a, axis = _sortable("argsort", a, axis, kind, order)
+    dtype = dtypes.explicit(int if dtype is None else dtype)
+    if not dtypes.is_integer(dtype) or dtypes.highest(dtype) < a.shape[axis] - 1:
+        raise ValueError(f"argsort: {dtype} cannot hold the positions of {a.type}. Choose a wider integer dtype.")
+    flipped = [axis] * descending
+    operands = reverse(stop_gradient(a), flipped), reverse(iota(dtype, a.shape, axis), flipped)
+    return reverse(lax.sort(operands, axis, stable, num_keys=1)[1], flipped)
+
+
+def lexsort(keys: Any, axis: int = -1) -> Array:
+    """The positions that sort by the last of `keys`, with ties settled by the one before it, and so on."""
+    keys = [stop_gradient(as_array(key)) for key in keys]
+    if not keys:
+        raise TypeError("lexsort needs at least one key.")
+    if len({key.shape for key in keys}) > 1:
+        raise ValueError(f"lexsort: the keys must have one shape, but are {[key.type for key in keys]}.")
+    if not keys[0].ndim:
+        return full((), 0, dtypes.default_int())
+    axis = canonical_axis(axis, keys[0].ndim)
+    return lax.sort((*keys[::-1], iota(dtypes.default_int(), keys[0].shape, axis)), axis, num_keys=len(keys))[-1]
+
+
+def sort_complex(a: Any) -> Array:
+    """`a` as complex numbers, in order of real and then imaginary part along the last axis."""
+    a = sort(a)
+    return convert(a, dtypes.promote((dtypes.to_inexact(a.dtype), False), (dtypes.complex64, False))[0])
+
+
+def _cut_after(ordered: Array, kth: int, axis: int) -> tuple[Array, Array, int]:
+    axis = canonical_axis(axis, ordered.ndim)
+    size = ordered.shape[axis]
+    if not -size <= kth < size:
+        raise ValueError(f"kth={kth} is out of range for an axis of size {size}.")
+    return slice_axis(ordered, axis, 0, kth % size + 1), slice_axis(ordered, axis, kth % size + 1, size), axis
+
+
+def partition(a: Any, kth: int, axis: int = -1) -> Array:
+    """`a` with its `kth` smallest element in place, none larger before it, and none smaller after it."""
+    low, high, axis = _cut_after(sort(a, axis), kth, axis)
+    return concatenate([low, reverse(high, [axis])], axis)
+
+
+def argpartition(a: Any, kth: int, axis: int = -1) -> Array:
+    """Positions that partition `a` around its `kth` smallest element."""
+    low, high, axis = _cut_after(argsort(a, axis, dtype=dtypes.int32), kth, axis)
+    return concatenate([low, sort(high, axis)], axis)
+
+
+def _precedes(x: Array, y: Array) -> Array:
+    """Whether `sort` puts `x` strictly before `y`."""
+    if dtypes.kind(x.dtype) == "c":
+        return _precedes(x.real, y.real) | (~_precedes(y.real, x.real) & _precedes(x.imag, y.imag))
+    return (x < y) | ((y != y) & (x == x)) if dtypes.is_inexact(x.dtype) else x < y
+
+
+def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None, *, method: str = "scan") -> Array:
+    """Where each of `v` would go in the sorted vector `a`: before its equals, or after them if `side` is "right"."""
+    require_choice(side, ("left", "right"), "searchsorted's side")
+    require_choice(method, ("scan", "scan_unrolled", "sort", "compare_all"), "searchsorted's method")
+    a, v = map(stop_gradient, promote(a, v))
+    require_vector(a, "The sorted array")
+    a = a if sorter is None else a[as_array(sorter)]
+
+    def passed(element: Array, value: Array) -> Array:
+        return _precedes(element, value) if side == "left" else ~_precedes(value, element)
+
+    if method == "compare_all" or a.size <= _COMPARED_DIRECTLY:
+        return passed(a, v[..., None]).sum(-1, dtype=dtypes.int32)
+    position = full(v.shape, 0, dtypes.int32)
+    for bit in reversed(range(a.size.bit_length())):
+        last = position + ((1 << bit) - 1)
+        position = select((last < a.size) & passed(gather(a, [last], [0]), v), last + 1, position)
+    return position
+
+
+def digitize(x: Any, bins: Any, right: bool = False, *, method: str | None = None) -> Array:
+    """The number of the bin that holds each of `x`. The edges may rise or fall; `right` closes bins on that side."""
+    bins, side, method = as_array(bins), "left" if right else "right", method or "scan"
+    rising = searchsorted(bins, x, side, method=method)
+    if not bins.size:
+        return rising
+    return select(bins[-1] >= bins[0], rising, bins.size - searchsorted(bins[::-1], x, side, method=method))

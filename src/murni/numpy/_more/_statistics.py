@@ -1,0 +1,187 @@
+"""Order statistics and covariances."""
+
+import math
+from typing import Any
+
+from murni import lax
+from murni.core import dtypes, settings
+from murni.core.array import Array, as_array, is_python_scalar
+from murni.numpy._arguments import canonical_axes, refuse_out
+from murni.numpy._conversion import asarray
+from murni.numpy._joining import concatenate
+from murni.numpy._more._common import require_choice
+from murni.numpy._promotion import promote_inexact
+from murni.primitives.arithmetic import ceil, floor
+from murni.primitives.effects import fail_where
+from murni.primitives.elementwise import convert, select, where
+from murni.primitives.indexing import take_along
+from murni.primitives.shapes import broadcast_to, full, move_axis
+
+_METHODS = ("linear", "lower", "higher", "midpoint", "nearest", "inverted_cdf")
+
+
+def _as_rows(x: Array, axes: list[int]) -> Array:
+    """`x` with `axes` merged into one last axis."""
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    return x.transpose(kept + axes).reshape([x.shape[axis] for axis in kept] + [math.prod(x.shape[a] for a in axes)])
+
+
+def _element(rows: Array, position: Array) -> Array:
+    return take_along(rows, convert(position, dtypes.int32), rows.ndim - 1)
+
+
+def _interpolated(rows: Array, q: Array, count: Array, method: str) -> Array:
+    """For each sorted row, the quantiles `q` of its first `count` elements."""
+    if method == "inverted_cdf":
+        return _element(rows, ceil(q * count) - 1)
+    position = q * (count - 1)
+    low, high, fraction = _element(rows, floor(position)), _element(rows, ceil(position)), position - floor(position)
+    if method == "linear":
+        return where(fraction == 0, low, low * (1 - fraction) + high * fraction)
+    if method == "midpoint":
+        return low * 0.5 + high * 0.5
+    return where(fraction <= 0.5, low, high) if method == "nearest" else low if method == "lower" else high
+
+
+def _weighted(rows: Array, weights: Array, q: Array) -> Array:
+    fail_where(weights < 0, ValueError, "The weights of a quantile must not be negative, unlike {}.", weights)
+    rows, weights = lax.sort((rows, select(rows == rows, weights, 0)), num_keys=1)
+    running = weights.cumsum(-1)[..., None, :]
+    return _element(rows, ((running < q[:, None] * running[..., -1:]) | (running == 0)).sum(-1))
+
+
+def _fractions(q: Any, whole: int, dtype: Any) -> Array:
+    """`q`, which runs from 0 to `whole`, as fractions of 1."""
+    q = asarray(q, dtype)
+    if q.ndim > 1:
+        raise ValueError(f"q must be a number or a vector, not {q.type}.")
+    if settings.current().strict:
+        fail_where((q < 0) | (q > whole), ValueError, f"q must be between 0 and {whole}, not {{}}.", q)
+    return select(q < 0, 0, select(q > whole, 1, q / whole))
+
+
+def _quantile(
+    a: Any, q: Any, axis: Any, method: str, keepdims: bool, weights: Any, whole: int, skip_nan: bool
+) -> Array:
+    require_choice(method, _METHODS, "A quantile's method")
+    (a,) = promote_inexact(a)
+    if dtypes.kind(a.dtype) == "c":
+        raise ValueError("Complex numbers have no quantiles. Take their real part or their magnitude.")
+    axes = list(canonical_axes(axis, a.ndim))
+    rows = convert(_as_rows(a, axes), dtypes.computed_in(a.dtype))
+    q = _fractions(q, whole, rows.dtype)
+    count = convert((rows == rows).sum(-1, keepdims=True), rows.dtype)
+    if not rows.shape[-1]:
+        result = full((*rows.shape[:-1], q.size), math.nan, rows.dtype)
+    elif weights is None:
+        result = _interpolated(lax.sort(rows), q.ravel(), count, method)
+    elif method != "inverted_cdf":
+        raise ValueError("A quantile with weights needs method='inverted_cdf'.")
+    else:
+        weights = asarray(weights, rows.dtype)
+        if weights.shape not in (a.shape, tuple(a.shape[axis] for axis in axes)):
+            raise ValueError(f"The weights, {weights.type}, need the shape of the data, {a.type}, or of their `axis`.")
+        weights = _as_rows(weights, axes) if weights.shape == a.shape else broadcast_to(weights.ravel(), rows.shape)
+        result = _weighted(rows, weights, q.ravel())
+    defined = (count > 0 if skip_nan else (rows == rows).all(-1, keepdims=True)) & (q == q).ravel()
+    shape = [1 if axis in axes else size for axis, size in enumerate(a.shape)] if keepdims else rows.shape[:-1]
+    return convert(move_axis(where(defined, result, math.nan), rows.ndim - 1, 0).reshape((*q.shape, *shape)), a.dtype)
+
+
+def _refuse_writing(name: str, out: Any, overwrite_input: bool) -> None:
+    refuse_out(name, out)
+    if overwrite_input:
+        raise ValueError(f"{name} cannot overwrite its input, as arrays are immutable. Leave overwrite_input out.")
+
+
+def _quantile_function(name: str, whole: int, skip_nan: bool) -> Any:
+    def function(
+        a: Any,
+        q: Any,
+        axis: Any = None,
+        out: None = None,
+        overwrite_input: bool = False,
+        method: str = "linear",
+        keepdims: bool = False,
+        *,
+        weights: Any = None,
+    ) -> Array:
+        _refuse_writing(name, out, overwrite_input)
+        return _quantile(a, q, axis, method, keepdims, weights, whole, skip_nan)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = (
+        f"The value below which `q` in {whole} of the elements along `axis` lie{', NaNs aside' * skip_nan}."
+    )
+    return function
+
+
+quantile = _quantile_function("quantile", 1, skip_nan=False)
+nanquantile = _quantile_function("nanquantile", 1, skip_nan=True)
+percentile = _quantile_function("percentile", 100, skip_nan=False)
+nanpercentile = _quantile_function("nanpercentile", 100, skip_nan=True)
+
+
+def median(a: Any, axis: Any = None, out: None = None, overwrite_input: bool = False, keepdims: bool = False) -> Array:
+    """The middle element along `axis`, or the mean of the middle two."""
+    return quantile(a, 0.5, axis, out, overwrite_input, "midpoint", keepdims)
+
+
+def nanmedian(
+    a: Any, axis: Any = None, out: None = None, overwrite_input: bool = False, keepdims: bool = False
+) -> Array:
+    """The median of the elements that are not NaN."""
+    return nanquantile(a, 0.5, axis, out, overwrite_input, "midpoint", keepdims)
+
+
+def _variables(x: Array, rowvar: bool) -> Array:
+    if x.ndim > 2:
+        raise ValueError(f"cov needs vectors or matrices, not {x.type}.")
+    return x.reshape(1, x.size) if x.ndim < 2 else x if rowvar else x.T
+
+
+def _observation_weights(given: Any, name: str, x: Array) -> Array:
+    weights = as_array(given)
+    if weights.shape != x.shape[1:]:
+        raise RuntimeError(f"cov: {name} is {weights.type}, but there are {x.shape[1]} observations.")
+    if name == "fweights" and not dtypes.is_integer(weights.dtype):
+        raise TypeError(f"cov: fweights are counts, so they must be integers, not {weights.type}. Use aweights.")
+    return convert(abs(weights), dtypes.real_part(x.dtype))
+
+
+def cov(
+    m: Any,
+    y: Any = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: int | None = None,
+    fweights: Any = None,
+    aweights: Any = None,
+    dtype: Any = None,
+) -> Array:
+    """The covariance matrix of the rows (or without `rowvar`, the columns) of `m` and then of `y`."""
+    x = concatenate([_variables(part, rowvar) for part in promote_inexact(m, *([] if y is None else [y]))])
+    dtype = x.dtype if dtype is None else dtypes.explicit(dtype)
+    if not dtypes.is_inexact(dtype):
+        raise ValueError(f"cov needs a floating or complex dtype, not {dtype}.")
+    x, ddof = convert(x, dtypes.computed_in(dtype)), int(not bias) if ddof is None else ddof
+    if fweights is None and aweights is None:
+        centred = weighted = x - x.mean(1, keepdims=True)
+        freedom = max(x.shape[1] - ddof, 0) if is_python_scalar(ddof) else x.shape[1] - ddof
+    else:
+        reliability = 1 if aweights is None else _observation_weights(aweights, "aweights", x)
+        weights = reliability * (1 if fweights is None else _observation_weights(fweights, "fweights", x))
+        total = weights.sum()  # type: ignore[union-attr]
+        centred = x - (x * weights).sum(1, keepdims=True) / total
+        weighted, freedom = centred * weights, total - ddof * (weights * reliability).sum() / total  # type: ignore[union-attr]
+    return convert((centred @ weighted.T.conj() / freedom).squeeze(), dtype)
+
+
+def corrcoef(x: Any, y: Any = None, rowvar: bool = True, dtype: Any = None) -> Array:
+    """The matrix of Pearson's correlation coefficients; the arguments are those of `cov`."""
+    c = cov(x, y, rowvar, dtype=dtype)
+    if not c.ndim:
+        return c / c
+    deviations = lax.sqrt(c.diagonal().real)
+    c = c / deviations[:, None] / deviations
+    return lax.complex(c.real.clip(-1, 1), c.imag.clip(-1, 1)) if dtypes.kind(c.dtype) == "c" else c.clip(-1, 1)
