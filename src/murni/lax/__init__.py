@@ -1,5 +1,6 @@
 """The strict operations below `murni.numpy`, and structured control flow: the counterpart of `jax.lax`."""
 
+from murni.lax import linalg
 from murni.lax._bits import bitcast_convert_type, convert_element_type, dtype, mulhi, nextafter, reduce_precision
 from murni.lax._collectives import (
     all_gather,
@@ -104,6 +105,7 @@ from murni.lax._elementwise import (
     tan,
     tanh,
 )
+from murni.lax._fft import FftType, fft
 from murni.lax._gather import (
     GatherDimensionNumbers,
     GatherScatterMode,
@@ -118,6 +120,7 @@ from murni.lax._gather import (
     scatter_mul,
     scatter_sub,
 )
+from murni.lax._implicit import custom_linear_solve, custom_root
 from murni.lax._products import (
     DotAlgorithm,
     DotAlgorithmPreset,
@@ -188,6 +191,20 @@ from murni.lax._slicing import (
     slice_in_dim,
 )
 from murni.lax._sorting import approx_max_k, approx_min_k, sort, sort_key_val, top_k
+from murni.lax._special import (
+    bessel_i0e,
+    bessel_i1e,
+    betainc,
+    digamma,
+    erf_inv,
+    igamma,
+    igamma_grad_a,
+    igammac,
+    lgamma,
+    polygamma,
+    random_gamma_grad,
+    zeta,
+)
 from murni.lax._windows import padtype_to_pads, reduce_window, reduce_window_shape_tuple
 from murni.transforms.control.cond import cond, switch
 from murni.transforms.control.scan import scan
@@ -195,28 +212,30 @@ from murni.transforms.control.while_loop import fori_loop, while_loop
 
 __all__ = [
     "AccuracyMode", "ConvDimensionNumbers", "ConvGeneralDilatedDimensionNumbers", "DotAlgorithm", "DotAlgorithmPreset",
-    "DotDimensionNumbers", "GatherDimensionNumbers", "GatherScatterMode", "Precision", "PrecisionLike",
+    "DotDimensionNumbers", "FftType", "GatherDimensionNumbers", "GatherScatterMode", "Precision", "PrecisionLike",
     "RaggedDotDimensionNumbers", "RoundingMethod", "ScatterDimensionNumbers", "Tolerance", "abs", "acos", "acosh",
     "add", "after_all", "all_gather", "all_to_all", "approx_max_k", "approx_min_k", "argmax", "argmin", "asin", "asinh",
-    "associative_scan", "atan", "atan2", "atanh", "axis_index", "axis_size", "batch_matmul", "bitcast_convert_type",
-    "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "broadcast", "broadcast_in_dim", "broadcast_like",
-    "broadcast_shapes", "broadcast_to_rank", "broadcasted_iota", "cbrt", "ceil", "clamp", "clz", "collapse", "complex",
-    "composite", "concatenate", "cond", "conj", "conv", "conv_dimension_numbers", "conv_general_dilated",
-    "conv_general_dilated_local", "conv_general_dilated_patches", "conv_general_permutations",
+    "associative_scan", "atan", "atan2", "atanh", "axis_index", "axis_size", "batch_matmul", "bessel_i0e", "bessel_i1e",
+    "betainc", "bitcast_convert_type", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "broadcast",
+    "broadcast_in_dim", "broadcast_like", "broadcast_shapes", "broadcast_to_rank", "broadcasted_iota", "cbrt", "ceil",
+    "clamp", "clz", "collapse", "complex", "composite", "concatenate", "cond", "conj", "conv", "conv_dimension_numbers",
+    "conv_general_dilated", "conv_general_dilated_local", "conv_general_dilated_patches", "conv_general_permutations",
     "conv_general_shape_tuple", "conv_shape_tuple", "conv_transpose", "conv_transpose_shape_tuple",
     "conv_with_general_padding", "convert_element_type", "cos", "cosh", "create_token", "cumlogsumexp", "cummax",
-    "cummin", "cumprod", "cumsum", "dce_sink", "div", "dot", "dot_general", "dtype", "dynamic_index_in_dim",
-    "dynamic_slice", "dynamic_slice_in_dim", "dynamic_update_index_in_dim", "dynamic_update_slice",
-    "dynamic_update_slice_in_dim", "empty", "eq", "erf", "erfc", "exp", "exp2", "expand_dims", "expm1", "floor",
-    "fori_loop", "full", "full_like", "gather", "ge", "gt", "imag", "index_in_dim", "index_take", "integer_pow", "iota",
-    "is_finite", "le", "log", "log1p", "logistic", "lt", "map", "max", "min", "mul", "mulhi", "ne", "neg", "nextafter",
-    "optimization_barrier", "pad", "padtype_to_pads", "pbroadcast", "pcast", "platform_dependent", "pmax", "pmean",
-    "pmin", "population_count", "pow", "ppermute", "pshuffle", "psum", "psum_scatter", "pswapaxes", "ragged_dot",
-    "ragged_dot_general", "real", "reciprocal", "reduce", "reduce_and", "reduce_max", "reduce_min", "reduce_or",
-    "reduce_precision", "reduce_prod", "reduce_sum", "reduce_window", "reduce_window_shape_tuple", "reduce_xor", "rem",
-    "reshape", "rev", "round", "rsqrt", "scaled_dot", "scan", "scatter", "scatter_add", "scatter_apply", "scatter_max",
-    "scatter_min", "scatter_mul", "scatter_sub", "select", "select_n", "shape_as_value", "shift_left",
-    "shift_right_arithmetic", "shift_right_logical", "sign", "sin", "sinh", "slice", "slice_in_dim", "sort",
-    "sort_key_val", "split", "sqrt", "square", "squeeze", "stack", "stage", "stop_gradient", "sub", "switch", "tan",
-    "tanh", "tile", "top_k", "transpose", "unstack", "while_loop",
+    "cummin", "cumprod", "cumsum", "custom_linear_solve", "custom_root", "dce_sink", "digamma", "div", "dot",
+    "dot_general", "dtype", "dynamic_index_in_dim", "dynamic_slice", "dynamic_slice_in_dim",
+    "dynamic_update_index_in_dim", "dynamic_update_slice", "dynamic_update_slice_in_dim", "empty", "eq", "erf",
+    "erf_inv", "erfc", "exp", "exp2", "expand_dims", "expm1", "fft", "floor", "fori_loop", "full", "full_like",
+    "gather", "ge", "gt", "igamma", "igamma_grad_a", "igammac", "imag", "index_in_dim", "index_take", "integer_pow",
+    "iota", "is_finite", "le", "lgamma", "linalg", "log", "log1p", "logistic", "lt", "map", "max", "min", "mul",
+    "mulhi", "ne", "neg", "nextafter", "optimization_barrier", "pad", "padtype_to_pads", "pbroadcast", "pcast",
+    "platform_dependent", "pmax", "pmean", "pmin", "polygamma", "population_count", "pow", "ppermute", "pshuffle",
+    "psum", "psum_scatter", "pswapaxes", "ragged_dot", "ragged_dot_general", "random_gamma_grad", "real", "reciprocal",
+    "reduce", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_precision", "reduce_prod", "reduce_sum",
+    "reduce_window", "reduce_window_shape_tuple", "reduce_xor", "rem", "reshape", "rev", "round", "rsqrt", "scaled_dot",
+    "scan", "scatter", "scatter_add", "scatter_apply", "scatter_max", "scatter_min", "scatter_mul", "scatter_sub",
+    "select", "select_n", "shape_as_value", "shift_left", "shift_right_arithmetic", "shift_right_logical", "sign",
+    "sin", "sinh", "slice", "slice_in_dim", "sort", "sort_key_val", "split", "sqrt", "square", "squeeze", "stack",
+    "stage", "stop_gradient", "sub", "switch", "tan", "tanh", "tile", "top_k", "transpose", "unstack", "while_loop",
+    "zeta",
 ]  # fmt: skip
