@@ -1,0 +1,144 @@
+"""The family of primitives that apply a LAPACK routine to each matrix of a stack."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from murni.core import dtypes
+from murni.core.array import Array, NumpyArray, as_array
+from murni.core.dtypes import DType
+from murni.core.primitive import Factors, Primitive, Rule
+from murni.core.source import at, user_source
+from murni.core.types import ArrayType, Shape
+from murni.lax.linalg._matrices import not_a_number
+from murni.primitives.base import Batched, common_dtype, scipy_module
+from murni.primitives.elementwise import convert
+from murni.primitives.shapes import all_batched
+from murni.transforms.forward import Tangents, push_forward
+
+SMALL = 32  # Up to this size, generated loops beat a trip through Python.
+
+
+class MatrixPrimitive(Primitive):
+    """Calling it binds it. Half-precision operands are computed in float32."""
+
+    def __call__(self, *operands: Array, **params: Any) -> list[Array]:
+        dtype = operands[0].dtype
+        if dtype not in dtypes.HALVES:
+            return self.bind(*operands, **params)
+        results = self.bind(*(convert(x, dtypes.computed_in(x.dtype)) for x in operands), **params)
+        return [convert(x, dtype) if x.dtype == dtypes.float32 else x for x in results]
+
+
+@functools.cache
+def routine(name: str, dtype: DType, library: str = "lapack") -> Callable[..., Any]:
+    return getattr(scipy_module("linalg"), f"get_{library}_funcs")(name, dtype=dtype)
+
+
+def succeeded(results: Sequence[Any]) -> Sequence[Any]:
+    """A LAPACK routine's results without its status, which must be zero."""
+    if results[-1]:
+        raise np.linalg.LinAlgError
+    return results[:-1]
+
+
+def workspace(a: NumpyArray) -> int:
+    """Enough for LAPACK's blocked algorithms."""
+    return 64 * max(a.shape) + 4160
+
+
+def matrices(name: str, x: Any, square: bool = False) -> Array:
+    """`x` as an Array, which must be a stack of floating matrices."""
+    x = as_array(x)
+    if x.ndim < 2 or (square and x.shape[-1] != x.shape[-2]):
+        wanted = "[..., n, n]" if square else "[..., m, n]"
+        raise ValueError(f"{name} needs matrices of shape {wanted}, but got {x.type}. Reshape it.{at(user_source())}")
+    if not dtypes.is_inexact(x.dtype):
+        raise TypeError(f"{name} needs floating matrices, not {x.type}. Use .astype(float).{at(user_source())}")
+    return x
+
+
+def matrix_primitive(
+    name: str,
+    results: Callable[..., Sequence[ArrayType]],
+    evaluate_one: Rule,
+    *,
+    ranks: Sequence[int] = (2,),
+    loops: Rule | None = None,
+    is_small: Callable[..., bool] = lambda a, *_, **__: max(a.shape[-2:]) <= SMALL,
+    iterative: bool = False,
+    **rules: Any,
+) -> MatrixPrimitive:
+    """Define an operation on stacks, whose operands have `ranks` axes of their own after equal leading ones.
+
+    `results` gives the result types and `evaluate_one` the results for one item of the stack; a LinAlgError there
+    gives NaN. An `iterative` routine never sees NaN or infinity, on which it might not end. `loops` is the same
+    operation in other primitives: compiled code uses it for operands that are small, and it is the default derivative.
+    """
+
+    def own_types(operands: Sequence[Any], params: dict[str, Any]) -> tuple[Shape, Sequence[ArrayType]]:
+        depth = operands[0].ndim - ranks[0]
+        return operands[0].shape[:depth], results(*(ArrayType(x.shape[depth:], x.dtype) for x in operands), **params)
+
+    @functools.lru_cache(maxsize=256)
+    def infer(*types: ArrayType, **params: Any) -> list[ArrayType]:
+        if dtypes.is_inexact(types[0].dtype):
+            common_dtype(types)
+        stacks = {type.shape[: type.ndim - rank] if type.ndim >= rank else None for type, rank in zip(types, ranks)}
+        if len(stacks) > 1 or None in stacks:
+            raise ValueError(
+                f"{list(types)} must have equal leading axes before their last {list(ranks)}. Broadcast them."
+            )
+        stack, own = own_types(types, params)
+        return [type.with_shape(stack + type.shape) for type in own]
+
+    def attempt(operands: Sequence[NumpyArray], own: Sequence[ArrayType], params: dict[str, Any]) -> Sequence[Any]:
+        if not all(x.size for x in operands):
+            return [_of_nothing(type) for type in own]
+        if iterative and not all(np.isfinite(x).all() for x in operands):
+            return [_failed(type) for type in own]
+        try:
+            return evaluate_one(*operands, **params)
+        except np.linalg.LinAlgError:
+            return [_failed(type) for type in own]
+
+    def evaluate(*operands: NumpyArray, **params: Any) -> list[NumpyArray]:
+        stack, own = own_types(operands, params)
+        outputs = [np.empty(stack + type.shape, type.dtype) for type in own]
+        for place in np.ndindex(stack):
+            for output, value in zip(outputs, attempt([x[place] for x in operands], own, params)):
+                output[place] = value
+        return outputs
+
+    def batch(operands: Sequence[Array], batched: Batched, **params: Any) -> tuple[list[Array], list[bool]]:
+        outputs = primitive.bind(*all_batched(operands, batched), **params)
+        return outputs, [True] * len(outputs)
+
+    def factors(*types: ArrayType, **params: Any) -> Factors:
+        depth = types[0].ndim - ranks[0]
+        sides = (types, infer(*types, **params))
+        return Factors(*([[*range(depth), *[None] * (type.ndim - depth)] for type in side] for side in sides))
+
+    def expand(*operands: Array, **params: Any) -> Any:
+        inline = loops and all(x.size for x in operands) and is_small(*operands, **params)
+        return loops(*operands, **params) if loops and inline else NotImplemented
+
+    def jvp(primals: Sequence[Array], tangents: Tangents, **params: Any) -> Any:
+        if loops is None:
+            raise NotImplementedError(f"{name} has no derivative. Use stop_gradient on its operand.{at(user_source())}")
+        return push_forward(functools.partial(loops, **params), primals, tangents)
+
+    rules = {"jvp": jvp, "batch": batch, "factors": factors, "expand": expand} | rules
+    primitive = MatrixPrimitive(name, infer, evaluate, multiple=True, on_host=True, **rules)
+    return primitive
+
+
+def _of_nothing(type: ArrayType) -> NumpyArray:
+    """A factor of an empty matrix: the identity, as a matrix or as a permutation."""
+    return np.eye(*type.shape) if type.ndim == 2 else np.arange(type.size)
+
+
+def _failed(type: ArrayType) -> Any:
+    return not_a_number(type.dtype) if dtypes.is_inexact(type.dtype) else np.arange(type.size)

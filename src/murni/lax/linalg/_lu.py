@@ -1,0 +1,147 @@
+"""LU factorisation with partial pivoting, and general linear systems."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from murni.core import dtypes
+from murni.core.array import Array, NumpyArray, as_array
+from murni.core.source import at, user_source
+from murni.core.types import ArrayType
+from murni.lax.linalg import _matrices as mx
+from murni.lax.linalg._lapack import MatrixPrimitive, matrices, matrix_primitive, routine
+from murni.lax.linalg._triangular import substitute, substitute_right
+from murni.primitives.arithmetic import abs_
+from murni.primitives.elementwise import convert, eq, imag, real, select
+from murni.primitives.indexing import take_along
+from murni.primitives.reductions import arg_extreme, argsort
+from murni.primitives.shapes import broadcast_to, full, iota
+from murni.transforms.custom import SymbolicZero, custom_jvp
+
+
+def lu(x: Any) -> tuple[Array, Array, Array]:
+    """`L` and `U` in one matrix, the row swapped at each step, and the `permutation` with `x[permutation] == L @ U`.
+
+    The diagonal of `L` is all ones, and is not stored.
+    """
+    factors, pivots, permutation = lu_p(matrices("lu", x))
+    return factors, pivots, permutation
+
+
+def lu_pivots_to_permutation(pivots: Any, permutation_size: int) -> Array:
+    """The order of `permutation_size` rows after swapping row i with row `pivots[..., i]`, for each i in turn."""
+    pivots, size = as_array(pivots), operator.index(permutation_size)
+    if not pivots.ndim or not dtypes.is_integer(pivots.dtype) or pivots.shape[-1] > size:
+        raise ValueError(
+            f"lu_pivots_to_permutation needs at most {size} integer pivots along the last axis, but got "
+            f"{pivots.type}. Pass those that lu returned.{at(user_source())}"
+        )
+    return _permutation_p(convert(pivots, dtypes.int32), size=size)[0]
+
+
+def _evaluate_permutation(pivots: NumpyArray, size: int) -> list[list[int]]:
+    order = list(range(size))
+    for k, pivot in enumerate(pivots.tolist()):
+        if 0 <= pivot < size:
+            order[k], order[pivot] = order[pivot], order[k]
+    return [order]
+
+
+def _swapped(x: Array, k: mx.Step, other: Array) -> Array:
+    """`x` with row `k` of each matrix exchanged for its row `other`, which has the shape [..., 1, 1]."""
+    rows, chosen = mx.rows(x), take_along(x, broadcast_to(other, (*x.shape[:-2], 1, x.shape[-1])), x.ndim - 2)
+    return select(eq(rows, k), chosen, select(eq(rows, other), mx.line(x, k, -2), x))
+
+
+def _permutation_loops(pivots: Array, size: int) -> list[Array]:
+    def step(k: mx.Step, order: Array) -> Array:
+        pivot = mx.line(mx.as_column(pivots), k, -2)
+        return _swapped(order, k, select((pivot >= 0) & (pivot < size), pivot, k))
+
+    order = iota(dtypes.int32, (*pivots.shape[:-1], size, 1), pivots.ndim - 1)
+    return [mx.as_vector(mx.repeat(pivots.shape[-1], step, order))]
+
+
+_permutation_p = matrix_primitive(
+    "lu_pivots_to_permutation",
+    lambda pivots, size: [pivots.with_shape([size])],
+    _evaluate_permutation,
+    ranks=(1,),
+    loops=_permutation_loops,
+    is_small=lambda pivots, size: size <= 512,
+)
+
+
+def _evaluate_lu(a: NumpyArray) -> list[Any]:
+    factors, pivots, _ = routine("getrf", a.dtype)(a)  # A singular matrix has a factorisation too.
+    return [factors, pivots, *_evaluate_permutation(pivots, len(a))]
+
+
+def _lu_loops(a: Array) -> list[Array]:
+    def step(k: mx.Step, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        x, pivots, order = state
+        column, rows, columns = mx.line(x, k, -1), mx.rows(x), mx.columns(x)
+        sizes = abs_(real(column)) + abs_(imag(column)) if mx.is_complex(x) else abs_(column)  # As LAPACK measures.
+        best = mx.as_column(arg_extreme(select(rows >= k, sizes, -1), "max", x.ndim - 2, dtypes.int32))
+        x = _swapped(x, k, best)
+        row = mx.line(x, k, -2)
+        pivot = mx.line(row, k, -1)
+        ratios = mx.line(x, k, -1) / select(eq(pivot, 0), 1, pivot)
+        x = select(rows > k, select(columns > k, x - ratios * row, select(eq(columns, k), ratios, x)), x)
+        return x, select(eq(mx.rows(pivots), k), best, pivots), _swapped(order, k, best)
+
+    count = min(a.shape[-2:])
+    start = a, full((*a.shape[:-2], count, 1), 0, dtypes.int32), iota(dtypes.int32, (*a.shape[:-1], 1), a.ndim - 2)
+    factors, pivots, order = mx.repeat(count, step, start)
+    return [factors, mx.as_vector(pivots), mx.as_vector(order)]
+
+
+def _jvp_lu(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
+    """With both factors completed to squares, `inverse(L) @ P @ dA @ inverse(U)` splits into their two changes."""
+    factors, pivots, order = lu_p(*primals)
+    height, width = factors.shape[-2:]
+    lower = mx.lower_part(mx.resized(factors, height, height), -1) + mx.identity((height, height), factors.dtype)
+    upper = mx.upper_part(mx.resized(factors, width, width))
+    upper = select(mx.rows(upper) >= height, mx.identity((width, width), factors.dtype), upper)
+    inner = substitute_right(substitute(lower, mx.reordered(tangents[0], order, -2), True, True), upper, False)
+    moved = mx.product(lower, mx.lower_part(inner, -1)) + mx.product(mx.upper_part(inner), upper)
+    return [factors, pivots, order], [moved, None, None]
+
+
+lu_p: MatrixPrimitive = matrix_primitive(
+    "lu",
+    lambda a: [a, ArrayType([min(a.shape)], dtypes.int32), ArrayType(a.shape[:1], dtypes.int32)],
+    _evaluate_lu,
+    loops=_lu_loops,
+    jvp=_jvp_lu,
+)
+
+
+def inverse_order(order: Array) -> Array:
+    return argsort(convert(order, dtypes.uint32))
+
+
+def solve_factored(factors: Array, order: Array, b: Array, transposed: bool = False) -> Array:
+    """`inverse(a) @ b`, or `inverse(a^T) @ b`, from the factors and the permutation of `lu(a)`."""
+    if not transposed:
+        return substitute(factors, substitute(factors, mx.reordered(b, order, -2), True, True), False)
+    factors = mx.transposed(factors)
+    return mx.reordered(substitute(factors, substitute(factors, b, True), False, True), inverse_order(order), -2)
+
+
+def solve_by(factorise: Callable[[Array], Any], apply: Callable[[Any, Array], Array]) -> Callable[..., Array]:
+    """The function `inverse(a) @ b` of two stacks, whose derivative reuses the factors instead of moving them."""
+
+    def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
+        factors, (da, side) = factorise(primals[0]), tangents
+        x = apply(factors, primals[1])
+        if not isinstance(da, SymbolicZero):
+            side = -mx.product(da, x) if isinstance(side, SymbolicZero) else side - mx.product(da, x)
+        return x, apply(factors, side)
+
+    solver = custom_jvp(lambda a, b: apply(factorise(a), b))
+    solver.defjvp(jvp, symbolic_zeros=True)
+    return solver
+
+
+solve = solve_by(lu, lambda found, b: solve_factored(found[0], found[2], b))

@@ -1,0 +1,160 @@
+"""Small operations on stacks of matrices, which are the last two axes of an array."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from murni.core import dtypes
+from murni.core.array import Array
+from murni.core.dtypes import DType
+from murni.primitives.arithmetic import abs_, is_finite
+from murni.primitives.base import broadcast_shapes
+from murni.primitives.elementwise import conj, convert, eq, ge, imag, le, real, select, stop_gradient
+from murni.primitives.indexing import dynamic_slice, gather, take_along
+from murni.primitives.products import dot
+from murni.primitives.reductions import reduce, restore_axes
+from murni.primitives.shapes import broadcast, broadcast_to, iota, move_axis, reshape
+from murni.primitives.slicing import pad, slice_axis
+from murni.primitives.transcendental import sqrt
+from murni.transforms.control.while_loop import fori_loop
+
+State = TypeVar("State")
+Step = Any  # A Python integer in an unrolled loop, else a traced one.
+
+_UNROLLED = 4
+
+
+def is_complex(x: Array) -> bool:
+    return dtypes.kind(x.dtype) == "c"
+
+
+def real_part(x: Array) -> Array:
+    return real(x) if is_complex(x) else x
+
+
+def squared_magnitude(x: Array) -> Array:
+    return real(x) * real(x) + imag(x) * imag(x) if is_complex(x) else x * x
+
+
+def phase(x: Array) -> Array:
+    """`x / abs(x)`, and 1 at zero."""
+    return select(eq(x, 0), 1, x / select(eq(x, 0), 1, abs_(x)))
+
+
+def transposed(x: Array) -> Array:
+    return move_axis(x, x.ndim - 1, x.ndim - 2)
+
+
+def adjoint(x: Array) -> Array:
+    return conj(transposed(x))
+
+
+def hermitian_part(x: Array) -> Array:
+    return x * 0.5 + adjoint(x) * 0.5
+
+
+def product(x: Array, y: Array) -> Array:
+    """The matrix product of two stacks with the same leading axes."""
+    stack = range(x.ndim - 2)
+    return dot(x, y, (*stack, "i", "k"), (*stack, "k", "j"), (*stack, "i", "j"))
+
+
+def stacked_alike(*operands: Array, ranks: Sequence[int] = (2, 2)) -> list[Array]:
+    """The operands with their leading axes broadcast; the last `ranks` axes of each are its own."""
+    stack = broadcast_shapes(*(x.shape[: x.ndim - rank] for x, rank in zip(operands, ranks)))
+    return [broadcast_to(x, stack + x.shape[x.ndim - rank :]) for x, rank in zip(operands, ranks)]
+
+
+def rows(x: Array) -> Array:
+    """Each element's row number, ready to broadcast."""
+    return iota(dtypes.int32, (x.shape[-2], 1), 0)
+
+
+def columns(x: Array) -> Array:
+    return iota(dtypes.int32, (x.shape[-1],), 0)
+
+
+def identity(shape: Sequence[int], dtype: DType) -> Array:
+    grid = shape[-2:]
+    return broadcast_to(convert(eq(iota(dtypes.int32, grid, 0), iota(dtypes.int32, grid, 1)), dtype), shape)
+
+
+def lower_part(x: Array, offset: int = 0) -> Array:
+    return select(ge(rows(x) + offset, columns(x)), x, 0)
+
+
+def upper_part(x: Array, offset: int = 0) -> Array:
+    return select(le(rows(x) + offset, columns(x)), x, 0)
+
+
+def diagonal(x: Array) -> Array:
+    places = iota(dtypes.int32, (min(x.shape[-2:]),), 0)
+    return move_axis(gather(x, [places, places], [x.ndim - 2, x.ndim - 1]), 0, x.ndim - 2)
+
+
+def as_row(x: Array) -> Array:
+    return reshape(x, (*x.shape[:-1], 1, x.shape[-1]))
+
+
+def as_column(x: Array) -> Array:
+    return reshape(x, (*x.shape, 1))
+
+
+def as_vector(x: Array) -> Array:
+    """The inverse of `as_row` and of `as_column`."""
+    return reshape(x, (*x.shape[:-2], x.shape[-2] * x.shape[-1]))
+
+
+def resized(x: Array, height: int, width: int) -> Array:
+    """The top left corner of `x`, with zeros where it is too small."""
+    return pad(x, 0, [*[(0, 0, 0)] * (x.ndim - 2), (0, height - x.shape[-2], 0), (0, width - x.shape[-1], 0)])
+
+
+def line(x: Array, k: Step, axis: int) -> Array:
+    """Row (`axis` -2) or column (-1) number `k`, which keeps that axis."""
+    axis += x.ndim
+    if isinstance(k, int):
+        return slice_axis(x, axis, k, k + 1)
+    return dynamic_slice(x, [k if i == axis else 0 for i in range(x.ndim)], (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+
+
+def reordered(x: Array, order: Array, axis: int) -> Array:
+    """The rows (`axis` -2) or columns (-1) of each matrix, in its own `order`."""
+    if x.ndim == 2:
+        return move_axis(gather(x, [order], [axis + 2]), 0, axis + 2)
+    return take_along(x, broadcast(order, x.shape, [*range(x.ndim - 2), x.ndim + axis]), x.ndim + axis)
+
+
+def folded(x: Array, kind: str, *axes: int) -> Array:
+    """A reduction over `axes`, counted from the end, which keeps them."""
+    own = [x.ndim + axis for axis in axes]
+    return restore_axes(reduce(x, kind, own), [1 if i in own else size for i, size in enumerate(x.shape)], own)
+
+
+def scale_of(x: Array, *axes: int) -> Array:
+    """What to divide by so that squares neither overflow nor vanish."""
+    largest = folded(abs_(stop_gradient(x)), "max", *axes)
+    return select(largest > 0, largest, 1)
+
+
+def column_norms(x: Array) -> Array:
+    scale = scale_of(x, -2)
+    return scale * sqrt(folded(squared_magnitude(x / scale), "sum", -2))
+
+
+def nan_unless_finite(a: Array, results: Sequence[Array]) -> list[Array]:
+    """The results, with NaN throughout those of each matrix of `a` that holds a NaN or an infinity."""
+    fine = reduce(is_finite(a), "and", [a.ndim - 2, a.ndim - 1])
+    return [select(broadcast(fine, x.shape, range(fine.ndim)), x, not_a_number(x.dtype)) for x in results]
+
+
+def not_a_number(dtype: DType) -> complex | float:
+    return complex("nan+nanj") if dtypes.kind(dtype) == "c" else float("nan")
+
+
+def repeat(count: int, step: Callable[[Step, State], State], state: State) -> State:
+    """`state = step(k, state)` for each k below `count`: unrolled if there are few, else a loop."""
+    if count > _UNROLLED:
+        return fori_loop(0, count, step, state)
+    for k in range(count):
+        state = step(k, state)
+    return state

@@ -1,0 +1,264 @@
+"""Eigenvalue, singular value and Schur decompositions."""
+
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from murni.core import dtypes
+from murni.core.array import Array, NumpyArray
+from murni.core.source import at, user_source
+from murni.core.types import ArrayType
+from murni.lax.linalg import _jacobi
+from murni.lax.linalg import _matrices as mx
+from murni.lax.linalg._lapack import MatrixPrimitive, matrices, matrix_primitive, routine, succeeded
+from murni.lax.linalg._lu import solve
+from murni.primitives.arithmetic import abs_, to_complex
+from murni.primitives.base import scipy_module
+from murni.primitives.elementwise import conj, eq, imag, select
+from murni.primitives.indexing import take_along
+from murni.primitives.reductions import arg_extreme, reduce
+from murni.primitives.slicing import slice_axis
+
+
+class EigImplementation(enum.Enum):
+    """JAX's choices of algorithm for `eig`. All give the same decomposition here."""
+
+    CUSOLVER = "cusolver"
+    MAGMA = "magma"
+    LAPACK = "lapack"
+
+
+class EighImplementation(enum.Enum):
+    """JAX's choices of algorithm for `eigh`. All give the same decomposition here."""
+
+    QR = "qr"
+    JACOBI = "jacobi"
+    QDWH = "qdwh"
+
+
+class SvdAlgorithm(enum.Enum):
+    """JAX's choices of algorithm for `svd`. QR selects LAPACK's gesvd, and all others its gesdd."""
+
+    DEFAULT = "default"
+    QR = "QR"
+    JACOBI = "Jacobi"
+    POLAR = "polar"
+    DIVIDE_AND_CONQUER = "divide_and_conquer"
+
+
+def _subset(name: str, x: Array, axis: int, bounds: tuple[int, int] | None, count: int) -> Array:
+    if bounds is None or tuple(bounds) == (0, count):
+        return x
+    if len(bounds) != 2 or not 0 <= bounds[0] < bounds[1] <= count:
+        raise ValueError(f"{name}: subset_by_index is {bounds}. Give 0 <= start < stop <= {count}.{at(user_source())}")
+    return slice_axis(x, x.ndim + axis, *bounds)
+
+
+def _reciprocal_off_diagonal(x: Array) -> Array:
+    on_diagonal = eq(mx.rows(x), mx.columns(x))
+    return select(on_diagonal, 0, 1 / select(on_diagonal, 1, x))
+
+
+def _inverse_gaps(values: Array) -> Array:
+    return _reciprocal_off_diagonal(mx.as_row(values) - mx.as_column(values))
+
+
+def _real_values(a: ArrayType) -> ArrayType:
+    return ArrayType([min(a.shape)], dtypes.real_part(a.dtype))
+
+
+def _is_inline(a: Array, vectors: bool, inline: bool, **_: Any) -> bool:
+    return inline or (not vectors and _jacobi.is_tiny(a))
+
+
+def eigh(
+    x: Any,
+    *,
+    lower: bool = True,
+    symmetrize_input: bool = True,
+    sort_eigenvalues: bool = True,
+    subset_by_index: tuple[int, int] | None = None,
+    implementation: EighImplementation | None = None,
+) -> tuple[Array, Array]:
+    """The eigenvectors, as columns, and the eigenvalues of a Hermitian matrix. They always come in ascending order."""
+    x = matrices("eigh", x, square=True)
+    inline, count = _jacobi.suits(x), x.shape[-1]
+    x = mx.hermitian_part(x) if symmetrize_input else x
+    values, vectors = eigh_p(x, lower=bool(lower), vectors=True, inline=inline)
+    vectors = vectors * _jacobi.conventional_phases(vectors) if inline else vectors
+    return _subset("eigh", vectors, -1, subset_by_index, count), _subset("eigh", values, -1, subset_by_index, count)
+
+
+def eigvalsh(x: Array, lower: bool, symmetrize_input: bool) -> Array:
+    x = matrices("eigvalsh", x, square=True)
+    return eigh_p(mx.hermitian_part(x) if symmetrize_input else x, lower=lower, vectors=False, inline=False)[0]
+
+
+def _evaluate_eigh(a: NumpyArray, lower: bool, vectors: bool, inline: bool) -> Sequence[NumpyArray]:
+    if not np.isfinite(a).all() and not np.isfinite(np.tril(a) if lower else np.triu(a)).all():
+        raise np.linalg.LinAlgError
+    decompose = routine("heevd" if a.dtype.kind == "c" else "syevd", a.dtype)
+    return succeeded(decompose(a, compute_v=vectors, lower=lower))
+
+
+def _jvp_eigh(primals: Sequence[Array], tangents: Sequence[Array], lower: bool, vectors: bool, inline: bool) -> Any:
+    inline = _is_inline(primals[0], vectors, inline)
+    values, basis = eigh_p(*primals, lower=lower, vectors=True, inline=inline)
+    moved = mx.product(tangents[0], basis)
+    dvalues = mx.real_part(reduce(conj(basis) * moved, "sum", [basis.ndim - 2]))
+    if not vectors:
+        return [values], [dvalues]
+    return [values, basis], [dvalues, mx.product(basis, _inverse_gaps(values) * mx.product(mx.adjoint(basis), moved))]
+
+
+eigh_p: MatrixPrimitive = matrix_primitive(
+    "eigh",
+    lambda a, vectors, **_: [_real_values(a), a][: 1 + vectors],
+    _evaluate_eigh,
+    loops=_jacobi.eigh_loops,
+    is_small=_is_inline,
+    jvp=_jvp_eigh,
+)
+
+
+def svd(
+    x: Any,
+    *,
+    full_matrices: bool = True,
+    compute_uv: bool = True,
+    subset_by_index: tuple[int, int] | None = None,
+    algorithm: SvdAlgorithm | None = None,
+) -> Any:
+    """`(u, s, vh)` with `u @ diag(s) @ vh == x` and `s` descending, or only `s` without `compute_uv`."""
+    x = matrices("svd", x)
+    count, inline = min(x.shape[-2:]), bool(compute_uv) and _jacobi.suits(x)
+    driver = "gesvd" if algorithm is SvdAlgorithm.QR else "gesdd"
+    values, *bases = svd_p(x, full=bool(full_matrices), vectors=bool(compute_uv), driver=driver, inline=inline)
+    values = _subset("svd", values, -1, subset_by_index, count)
+    if not compute_uv:
+        return values
+    u, vh = bases
+    if inline:
+        phases = _jacobi.conventional_phases(mx.resized(u, u.shape[-2], count))
+        u = u * mx.phase(mx.resized(phases, 1, u.shape[-1]))
+        vh = vh * mx.phase(mx.resized(mx.adjoint(phases), vh.shape[-2], 1))
+    return _subset("svd", u, -1, subset_by_index, count), values, _subset("svd", vh, -2, subset_by_index, count)
+
+
+def _svd_types(a: ArrayType, full: bool, vectors: bool, **_: Any) -> list[ArrayType]:
+    height, width = a.shape
+    left, right = a.shape if full else (min(a.shape),) * 2
+    return [_real_values(a), a.with_shape((height, left)), a.with_shape((right, width))][: 3 if vectors else 1]
+
+
+def _evaluate_svd(a: NumpyArray, full: bool, vectors: bool, driver: str, inline: bool) -> Sequence[NumpyArray]:
+    found = scipy_module("linalg").svd(a, full, vectors, check_finite=False, lapack_driver=driver)
+    return [found[1], found[0], found[2]] if vectors else [found]
+
+
+def _jvp_svd(primals: Sequence[Array], tangents: Sequence[Array], full: bool, vectors: bool, **params: Any) -> Any:
+    (a,), (da,) = primals, tangents
+    height, width = a.shape[-2:]
+    if vectors and full and height != width:
+        raise NotImplementedError(
+            f"The full SVD of {a.type} has no derivative, as its extra vectors are arbitrary. "
+            f"Use full_matrices=False.{at(user_source())}"
+        )
+    params["inline"] = _is_inline(a, vectors, params["inline"])
+    values, u, vh = svd_p(a, full=False, vectors=True, **params)
+    v, row, column = mx.adjoint(vh), mx.as_row(values), mx.as_column(values)
+    moved = mx.product(da, v)
+    dvalues = mx.real_part(reduce(conj(u) * moved, "sum", [u.ndim - 2]))
+    if not vectors:
+        return [values], [dvalues]
+    inner = mx.product(mx.adjoint(u), moved)
+    # The Hermitian part of `inner` turns both bases alike, and the skew part turns them apart.
+    alike = mx.hermitian_part(inner) * _inverse_gaps(values)
+    skew = inner - mx.hermitian_part(inner)
+    apart, inverse = skew * _reciprocal_off_diagonal(row + column), select(row > 0, 1 / select(row > 0, row, 1), 0)
+    left = alike + apart
+    if mx.is_complex(a):  # The change of phase between the two vectors of a pair is all given to the left one.
+        left = select(eq(mx.rows(inner), mx.columns(inner)), skew * inverse, left)
+    du, dv = mx.product(u, left), mx.product(v, alike - apart)
+    if height > width:
+        du = du + (moved - mx.product(u, inner)) * inverse
+    if width > height:
+        dv = dv + (mx.product(mx.adjoint(da), u) - mx.product(v, mx.adjoint(inner))) * inverse
+    return [values, u, vh], [dvalues, du, mx.adjoint(dv)]
+
+
+svd_p: MatrixPrimitive = matrix_primitive(
+    "svd", _svd_types, _evaluate_svd, loops=_jacobi.svd_loops, is_small=_is_inline, iterative=True, jvp=_jvp_svd
+)
+
+
+def eig(
+    x: Any,
+    *,
+    compute_left_eigenvectors: bool = True,
+    compute_right_eigenvectors: bool = True,
+    enable_eigvec_derivs: bool = False,
+    implementation: EigImplementation | None = None,
+    use_magma: bool | None = None,
+) -> list[Array]:
+    """The complex eigenvalues, then the left and the right eigenvectors that are asked for, as columns.
+
+    Each vector has unit length and a real largest element. That choice is not smooth everywhere, so derivatives of the
+    vectors need `enable_eigvec_derivs`.
+    """
+    sides = {"left": bool(compute_left_eigenvectors), "right": bool(compute_right_eigenvectors)}
+    return eig_p(matrices("eig", x, square=True), **sides, smooth=bool(enable_eigvec_derivs))
+
+
+def _eig_types(a: ArrayType, left: bool, right: bool, smooth: bool) -> list[ArrayType]:
+    vectors = a.with_dtype(np.result_type(a.dtype, np.complex64))
+    return [vectors.with_shape(a.shape[:1]), *[vectors] * (left + right)]
+
+
+def _evaluate_eig(a: NumpyArray, left: bool, right: bool, smooth: bool) -> Sequence[NumpyArray]:
+    found = scipy_module("linalg").eig(a, left=left, right=right, check_finite=False)
+    return found if left or right else [found]
+
+
+def _moved_eigenvectors(values: Array, basis: Array, inner: Array) -> Array:
+    """The tangent of the eigenvectors that keeps their length at one and their largest element real."""
+    moved = mx.product(basis, _inverse_gaps(values) * inner)
+    largest = mx.as_row(arg_extreme(abs_(basis), "max", basis.ndim - 2, dtypes.int32))
+    spin = imag(take_along(moved, largest, basis.ndim - 2) / take_along(basis, largest, basis.ndim - 2))
+    return moved - basis * (mx.real_part(mx.folded(conj(basis) * moved, "sum", -2)) + 1j * spin)
+
+
+def _jvp_eig(primals: Sequence[Array], tangents: Sequence[Array], left: bool, right: bool, smooth: bool) -> Any:
+    if (left or right) and not smooth:
+        raise NotImplementedError(
+            "The eigenvectors of a general matrix have a derivative only on request. Use eigvals, or "
+            f"lax.linalg.eig with enable_eigvec_derivs=True.{at(user_source())}"
+        )
+    values, *bases = eig_p(*primals, left=left, right=True, smooth=True)
+    da = to_complex(tangents[0])
+    inner = solve(bases[-1], mx.product(da, bases[-1]))
+    moved = [mx.diagonal(inner)]
+    if left:
+        moved.append(_moved_eigenvectors(conj(values), bases[0], solve(bases[0], mx.product(mx.adjoint(da), bases[0]))))
+    if right:
+        moved.append(_moved_eigenvectors(values, bases[-1], inner))
+    return [values, *bases][: len(moved)], moved
+
+
+eig_p: MatrixPrimitive = matrix_primitive("eig", _eig_types, _evaluate_eig, iterative=True, jvp=_jvp_eig)
+
+
+def schur(
+    x: Any, *, compute_schur_vectors: bool = True, sort_eig_vals: bool = False, select_callable: Any = None
+) -> list[Array]:
+    """`[t, q]` with `q @ t @ q^H == x`: `t` is triangular, apart from 2 x 2 blocks if `x` is real."""
+    if sort_eig_vals or select_callable is not None:
+        raise NotImplementedError(f"schur cannot sort eigenvalues. Leave out those options.{at(user_source())}")
+    return _schur_p(matrices("schur", x, square=True))[: 2 if compute_schur_vectors else 1]
+
+
+_schur_p = matrix_primitive(
+    "schur", lambda a: [a, a], lambda a: scipy_module("linalg").schur(a, check_finite=False), iterative=True
+)

@@ -1,0 +1,131 @@
+"""Linear systems, inverses and least squares."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import murni.numpy as mnp
+from murni.core.array import Array, as_array
+from murni.core.source import at, user_source
+from murni.lax.linalg import _lu
+from murni.lax.linalg import _matrices as mx
+from murni.lax.linalg._lapack import matrices
+from murni.numpy.linalg._decompositions import svd
+from murni.numpy.linalg._operands import epsilon, inexact, stack_of
+from murni.primitives.elementwise import select
+from murni.transforms.custom import custom_jvp
+
+
+def system(name: str, a: Any, b: Any, is_vector: bool) -> list[Array]:
+    """A square matrix and a right-hand side as two stacks of matrices with one dtype and the same leading axes."""
+    a, b = inexact(a, b)
+    a, side = matrices(name, a, square=True), mx.as_column(b) if is_vector else b
+    if side.ndim < 2 or side.shape[-2] != a.shape[-1]:
+        raise ValueError(
+            f"{name}: for the matrix {a.type}, the right-hand side must be [{a.shape[-1]}] or "
+            f"[..., {a.shape[-1]}, k], not {b.type}. For a stack of vectors, use b[..., None].{at(user_source())}"
+        )
+    return mx.stacked_alike(a, side)
+
+
+def solve(a: Any, b: Any) -> Array:
+    """The `x` with `a @ x == b`, where `b` is one vector or a stack of matrices. A singular `a` gives inf or NaN."""
+    is_vector = as_array(b).ndim == 1
+    x = _lu.solve(*system("solve", a, b, is_vector))
+    return mx.as_vector(x) if is_vector else x
+
+
+def inv(a: Any) -> Array:
+    """The inverse. A singular `a` gives inf or NaN."""
+    a = stack_of("inv", a, square=True)
+    return _lu.solve(a, mx.identity(a.shape, a.dtype))
+
+
+def _reciprocals(values: Array, kept: Array) -> Array:
+    return select(kept, 1 / select(kept, values, 1), 0)
+
+
+def _pinv(a: Array, rtol: Array, hermitian: bool) -> Array:
+    u, s, vh = svd(a, full_matrices=False, hermitian=hermitian)
+    return mx.adjoint(mx.product(u * mx.as_row(_reciprocals(s, s > rtol[..., None] * s[..., :1])), vh))
+
+
+def pinv(a: Any, rtol: Any = None, hermitian: bool = False, *, rcond: Any = None) -> Array:
+    """The pseudo-inverse. Singular values up to `rtol` (or `rcond`) times the largest count as zero."""
+    a = stack_of("pinv", a)
+    if rtol is not None and rcond is not None:
+        raise ValueError("pinv got both rtol and rcond, which mean the same. Pass only rtol.")
+    rtol = rcond if rtol is None else rtol
+    return _pseudo_inverse(a, as_array(10 * max(a.shape[-2:]) * epsilon(a) if rtol is None else rtol), hermitian)
+
+
+def _jvp_pinv(hermitian: bool, primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+    """Golub and Pereyra's formula, which needs only a constant rank, not distinct singular values."""
+    (a, rtol), da = primals, tangents[0]
+    a, da = (mx.hermitian_part(a), mx.hermitian_part(da)) if hermitian else (a, da)
+    p = _pseudo_inverse(a, rtol, hermitian)
+    if a.shape[-2] < a.shape[-1]:
+        return p, mx.adjoint(_moved_pinv(*map(mx.adjoint, (a, da, p))))
+    return p, _moved_pinv(a, da, p)
+
+
+def _moved_pinv(a: Array, da: Array, p: Array) -> Array:
+    """For a tall `a`. No product here is square in its longer axis."""
+    left, right = mx.adjoint(p @ da), (p @ mx.adjoint(p)) @ mx.adjoint(da)
+    return (left - (p @ a) @ left - p @ da - right @ a) @ p + right
+
+
+_pseudo_inverse = custom_jvp(_pinv, nondiff_argnums=(2,))
+_pseudo_inverse.defjvp(_jvp_pinv)
+
+
+def lstsq(a: Any, b: Any, rcond: Any = None, *, numpy_resid: bool = False) -> tuple[Array, Array, Array, Array]:
+    """The shortest `x` that minimises `|a @ x - b|`, the squared residuals, the rank and the singular values.
+
+    With `numpy_resid` the residuals are empty unless `a` is tall and of full rank, which `jit` cannot know.
+    """
+    a, b = inexact(a, b)
+    if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
+        error = TypeError if a.ndim != 2 or b.ndim not in (1, 2) else ValueError
+        raise error(f"lstsq needs [m, n] and [m] or [m, k], not {a.type} and {b.type}. Use vmap for stacks.")
+    rcond = epsilon(a) * max(a.shape) if rcond is None else mnp.where(rcond < 0, epsilon(a), rcond)
+    side, s = b if b.ndim == 2 else b[:, None], svd(a, compute_uv=False)
+    x, rank = _pseudo_inverse(a, as_array(rcond), False) @ side, mnp.sum(s > rcond * s[:1])
+    residuals = mnp.sum(mx.squared_magnitude(side - a @ x), axis=0)
+    if numpy_resid and (a.shape[0] <= a.shape[1] or rank < a.shape[1]):
+        residuals = residuals[:0]
+    return x if b.ndim == 2 else x[:, 0], residuals, rank, s
+
+
+def matrix_power(a: Any, n: int) -> Array:
+    """`a` multiplied by itself `n` times, or its inverse for a negative `n`."""
+    a, n = as_array(a), operator.index(n)
+    if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
+        raise TypeError(f"matrix_power needs matrices of shape [..., n, n], but got {a.type}. Reshape it.")
+    if n <= 0:
+        return matrix_power(inv(a), -n) if n else mx.identity(a.shape, a.dtype)
+    result = a
+    for bit in f"{n:b}"[1:]:
+        result = result @ result @ a if bit == "1" else result @ result
+    return result
+
+
+def tensorinv(a: Any, ind: int = 2) -> Array:
+    """The inverse of `a` as a map between its first `ind` axes and the others."""
+    a, ind = as_array(a), operator.index(ind)
+    size = math.prod(a.shape[:ind])
+    if ind <= 0 or size != math.prod(a.shape[ind:]):
+        raise ValueError(f"tensorinv: ind={ind} must be positive and cut {a.type} into two parts of equal size.")
+    return inv(a.reshape(size, size)).reshape(a.shape[ind:] + a.shape[:ind])
+
+
+def tensorsolve(a: Any, b: Any, axes: Sequence[int] | None = None) -> Array:
+    """The `x` with `tensordot(a, x, x.ndim) == b`, after the `axes` of `a` have moved to its end."""
+    a, b = as_array(a), as_array(b)
+    a = a if axes is None else mnp.moveaxis(a, tuple(axes), tuple(range(-len(axes), 0)))
+    if a.shape[: b.ndim] != b.shape or math.prod(a.shape[b.ndim :]) != b.size:
+        raise ValueError(
+            f"tensorsolve: {a.type} must start with the axes of {b.type}, then hold as many elements again."
+        )
+    return solve(a.reshape(b.size, b.size), b.ravel()).reshape(a.shape[b.ndim :])

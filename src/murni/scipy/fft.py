@@ -1,0 +1,75 @@
+"""Discrete cosine transforms of type 2, as in `scipy.fft`. `norm` is "backward" (the default), "ortho" or "forward"."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import murni.numpy as mnp
+from murni.core.array import Array, from_numpy
+from murni.core.types import canonical_axis
+from murni.lax.linalg._matrices import is_complex
+from murni.numpy import fft
+from murni.numpy.linalg._operands import inexact
+from murni.primitives.elementwise import complex_
+from murni.primitives.slicing import pad_axis
+from murni.scipy._options import choice
+
+__all__ = ["dct", "dctn", "idct", "idctn"]
+
+
+def _twiddles(n: int, norm: str | None) -> Any:
+    """What turns the Fourier transform of a signal padded to twice its length into the cosine transform."""
+    k = np.arange(n)
+    scale = {"ortho": np.where(k, 2 * n, 4 * n) ** -0.5, "forward": 0.5 / n}.get(str(norm), 1)
+    return 2 * np.exp(-0.5j * np.pi * k / n) * scale
+
+
+def _forward(x: Array, norm: str | None) -> Array:
+    n = x.shape[-1]
+    spectrum = fft.rfft(x, 2 * n)[..., :n]
+    return (spectrum * from_numpy(_twiddles(n, norm), spectrum.dtype)).real
+
+
+def _backward(x: Array, norm: str | None) -> Array:
+    n = x.shape[-1]
+    return fft.irfft(x * from_numpy(2 / _twiddles(n, norm), mnp.result_type(x.dtype, 1j)), 2 * n)[..., :n]
+
+
+def _over_axes(transform: Callable[..., Array], x: Any, type: int, sizes: Any, axes: Any, norm: str | None) -> Array:
+    if type != 2:
+        raise NotImplementedError(f"Only the cosine transform of type 2 exists, not type {type}. Use idct for type 3.")
+    choice("norm", norm, None, "backward", "ortho", "forward")
+    (x,) = inexact(x)
+    if is_complex(x):
+        return complex_(*(_over_axes(transform, part, type, sizes, axes, norm) for part in (x.real, x.imag)))
+    axes = range(-(x.ndim if sizes is None else len(sizes)), 0) if axes is None else axes
+    for axis, size in zip(axes, [None] * len(axes) if sizes is None else sizes, strict=True):
+        axis = canonical_axis(axis, x.ndim)
+        x = x if size is None else pad_axis(x, 0, axis, 0, size - x.shape[axis])
+        x = mnp.moveaxis(transform(mnp.moveaxis(x, axis, -1), norm), -1, axis)
+    return x
+
+
+def dct(x: Any, type: int = 2, n: int | None = None, axis: int = -1, norm: str | None = None) -> Array:
+    """The transform along `axis`, which is first cut or padded with zeros to the length `n`."""
+    return _over_axes(_forward, x, type, [n], [axis], norm)
+
+
+def idct(x: Any, type: int = 2, n: int | None = None, axis: int = -1, norm: str | None = None) -> Array:
+    """The inverse of `dct`."""
+    return _over_axes(_backward, x, type, [n], [axis], norm)
+
+
+def dctn(
+    x: Any, type: int = 2, s: Sequence[int] | None = None, axes: Sequence[int] | None = None, norm: str | None = None
+) -> Array:
+    """The transform over `axes`, which are first cut or padded with zeros to the lengths `s`."""
+    return _over_axes(_forward, x, type, s, axes, norm)
+
+
+def idctn(
+    x: Any, type: int = 2, s: Sequence[int] | None = None, axes: Sequence[int] | None = None, norm: str | None = None
+) -> Array:
+    """The inverse of `dctn`."""
+    return _over_axes(_backward, x, type, s, axes, norm)
