@@ -14,6 +14,7 @@ from typing import Any
 from murni.compat._attributes import add_attributes
 from murni.compat._config import read_environment
 from murni.compat._modules import MIRRORED, MODULES, Source
+from murni.compat._sharding import taking_out_sharding
 from murni.core import settings
 
 
@@ -42,7 +43,7 @@ def _names(source: Source) -> Mapping[str, Any]:
         return source
     if isinstance(source, types.ModuleType):
         public = getattr(source, "__all__", None) or [name for name in vars(source) if not name.startswith("_")]
-        return {name: getattr(source, name) for name in public}
+        return {name: vars(source)[name] for name in public if name in vars(source)}  # The rest are lazy submodules.
     path, _, name = source.partition(":")
     module = importlib.import_module(path)
     return {name: getattr(module, name)} if name else _names(module)
@@ -71,6 +72,8 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         for key, value in list(names.items()):
             if isinstance(value, types.ModuleType) and _sources(f"{name}.{key}") is not None:
                 del names[key]  # Left to `__getattr__`, so that it too is an alias.
+            elif name in ("jax.lax", "jax.random"):
+                names[key] = taking_out_sharding(value)
         public = [key for key in names if not key.startswith("_")]
         vars(module).update(names, __all__=public, __getattr__=functools.partial(_submodule_or_error, name))
 

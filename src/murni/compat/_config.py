@@ -8,6 +8,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from murni.core import settings
+from murni.core.source import user_source
+
+_warned: dict[Any, Any] = {}
+
+
+def warn(message: str) -> None:
+    """A warning at the user's line."""
+    warnings.warn_explicit(message, UserWarning, *(user_source() or ("<unknown>", 0)), registry=_warned)
 
 
 class _Option(NamedTuple):
@@ -32,7 +40,7 @@ def _diagnostic(*quiet: Any) -> _Option:
 
     def vet(name: str, value: Any) -> None:
         if value not in quiet:
-            warnings.warn(f"Murni does not make the checks of {name}={value!r}; it runs without them.", stacklevel=4)
+            warn(f"Murni does not make the checks of {name}={value!r}; it runs without them.")
 
     return _Option(quiet[0], vet)
 

@@ -38,6 +38,10 @@ MIRRORED = frozenset(
 _VERSION = {"__version__": "0.10.2", "__version_info__": (0, 10, 2)}  # The release whose interface this is.
 
 
+class TypePromotionError(ValueError):
+    """What JAX raises under strict promotion. Libraries catch it; Murni always promotes."""
+
+
 def _pick(module: types.ModuleType, names: str) -> dict[str, Any]:
     return {name: getattr(module, name) for name in names.split()}
 
@@ -119,6 +123,7 @@ MODULES: dict[str, list[Source]] = {
     # The private modules that Equinox and jaxtyping import.
     "jax._src": [],
     "jax._src.dispatch": [_pick(_primitives, "apply_primitive")],
+    "jax._src.dtypes": [{"TypePromotionError": TypePromotionError}],
     # JAX hides the frames of registered files from tracebacks. Murni hides only its own.
     "jax._src.traceback_util": [
         {"register_exclusion": lambda path: None, "include_frame": lambda frame: not is_internal(frame)}

@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import enum
+import functools
 import math
+import types
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -104,8 +106,8 @@ def make_mesh(
 ) -> Mesh:
     if math.prod(axis_shapes) != 1:
         raise ValueError(f"A mesh of shape {tuple(axis_shapes)} needs several devices, but Murni has one.")
-    types = axis_types or [AxisType.Explicit] * len(axis_names)
-    return Mesh(np.reshape(np.asarray(devices or murni.devices(), object), axis_shapes), axis_names, types)
+    kinds = axis_types or [AxisType.Explicit] * len(axis_names)
+    return Mesh(np.reshape(np.asarray(devices or murni.devices(), object), axis_shapes), axis_names, kinds)
 
 
 def check_placements(placements: Any, what: str) -> None:
@@ -113,6 +115,20 @@ def check_placements(placements: Any, what: str) -> None:
     for leaf in tree.leaves(placements):
         if not isinstance(leaf, Sharding | PartitionSpec | murni.Device):
             raise TypeError(f"{what} must be a device, a sharding or None, not {leaf!r:.80}.")
+
+
+def taking_out_sharding(value: Any) -> Any:
+    """`value` itself, unless it is a function with the option `out_sharding`: that then accepts these shardings."""
+    if not isinstance(value, types.FunctionType) or "out_sharding" not in (value.__kwdefaults__ or ()):
+        return value
+
+    @functools.wraps(value)
+    def placed(*args: Any, out_sharding: Any = None, **kwargs: Any) -> Any:
+        if out_sharding is not None:
+            check_placements(out_sharding, "out_sharding")
+        return value(*args, **kwargs)
+
+    return placed
 
 
 def set_mesh(mesh: Mesh) -> contextlib.AbstractContextManager[Any]:

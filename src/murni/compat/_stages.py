@@ -3,13 +3,12 @@
 import functools
 import logging
 import time
-import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from murni import compiler
-from murni.compat._config import config
+from murni.compat._config import config, warn
 from murni.compat._core import trace_closed
 from murni.compat._sharding import check_placements, local_devices
 from murni.core import tree
@@ -130,7 +129,7 @@ class Compiled:
 
 def _warn_of_options(compiler_options: Any) -> None:
     if compiler_options:
-        warnings.warn(f"Murni does not use XLA, so {sorted(compiler_options)} have no effect.", stacklevel=3)
+        warn(f"Murni does not use XLA, so {sorted(compiler_options)} have no effect.")
 
 
 def jit(

@@ -118,7 +118,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
         xp, fp = concatenate([xp[-1:] - period, xp, xp[:1] + period]), concatenate([fp[-1:], fp, fp[:1]])
     upper = searchsorted(xp, x, "right").clip(1, max(len(xp) - 1, 1))
     (x0, x1), (f0, f1) = ([gather(v, [i], [0]) for i in (upper - 1, upper)] for v in (xp, fp))
-    result = where(x1 == x0, *promote(f1, f0 + (x - x0) / select(x1 == x0, 1, x1 - x0) * (f1 - f0)))
+    result = where((x1 == x0) & (x == x), *promote(f1, f0 + (x - x0) / select(x1 == x0, 1, x1 - x0) * (f1 - f0)))
     for given, outside, nearest in ((left, x < xp[0], fp[0]), (right, x > xp[-1], fp[-1])):
         if isinstance(given, str):
             require_choice(given, ("extrapolate",), "interp's left or right, if it is no number,")

@@ -1,0 +1,135 @@
+"""Sorting, sets, statistics, signals, polynomials, padding and index helpers of `numpy`."""
+
+import numpy as np
+
+from table import bools, case, complexes, floats, ints
+
+EAGER = ("jit", "vmap")
+TIES, SPECIAL = ints(3, 7, high=4), np.float32([2, np.nan, -np.inf, 0, np.inf, -1, np.nan, 2])
+RISING = np.sort(floats(40))
+GAPS = np.where(bools(3, 6) & (np.arange(6) > 1), np.float32("nan"), floats(3, 6))
+
+
+def indexed(key):
+    return lambda indexer, library, *args: indexer[key(*args) if callable(key) else key]
+
+
+def in_order(function, library, *args, **kwargs):
+    return library.numpy.sort(function(*args, **kwargs).real)
+
+
+def numpy_case(name, *args, **kwargs):
+    return case(f"numpy.{name}", *args, **kwargs)
+
+
+CASES = [
+    numpy_case("sort", floats(3, 5), axis=0, descending=True),
+    numpy_case("sort", SPECIAL, axis=None, skip="grad"),
+    numpy_case("argsort", TIES, descending=True),
+    numpy_case("lexsort", TIES),
+    numpy_case("sort_complex", complexes(6)),
+    numpy_case("partition", floats(2, 7), 2),
+    numpy_case("argpartition", floats(7, 2), -3, axis=0),
+    numpy_case("searchsorted", RISING, floats(3, 4, seed=1)),
+    numpy_case("searchsorted", np.sort(SPECIAL), SPECIAL, "right"),
+    numpy_case("searchsorted", TIES.ravel(), ints(6, low=-1, high=6), "right", np.int32(np.argsort(TIES.ravel()))),
+    numpy_case("digitize", floats(9), RISING[::-7].copy(), right=True),
+    numpy_case("unique", TIES, True, True, True, skip=EAGER),
+    numpy_case("unique", ints(8, 2, high=2), True, True, True, axis=0, size=6, fill_value=9),
+    numpy_case("unique", SPECIAL, return_counts=True, size=8, skip="grad"),
+    numpy_case("unique_all", SPECIAL, size=4, skip="grad"),
+    numpy_case("unique_counts", TIES, size=6),
+    numpy_case("unique_inverse", TIES, size=3),
+    numpy_case("unique_values", floats(5), size=7),
+    numpy_case("intersect1d", ints(9), ints(7), return_indices=True, skip=EAGER),
+    numpy_case("intersect1d", ints(9), ints(7), size=7, fill_value=-1),
+    numpy_case("setdiff1d", ints(9), ints(3), size=8),
+    numpy_case("setxor1d", ints(9), ints(7), size=9),
+    numpy_case("union1d", ints(2, 3), ints(4), size=9),
+    numpy_case("isin", ints(5, 8, high=90), ints(40, high=90), invert=True),
+    numpy_case("nonzero", TIES, size=20, fill_value=(7, 8)),
+    numpy_case("flatnonzero", TIES, skip=EAGER),
+    numpy_case("argwhere", bools(2, 3, 2), size=4),
+    numpy_case("compress", bools(5), floats(2, 6), 1, size=5, fill_value=-1),
+    numpy_case("extract", bools(2, 3), floats(2, 3), size=4),
+    numpy_case("place", floats(3, 4), bools(3, 4), floats(2), inplace=False),
+    numpy_case("piecewise", floats(6), bools(2, 6), [lambda x: x * x, 3.0, lambda x: -x]),
+    numpy_case("choose", ints(2, 3, low=-4), [floats(3), floats(2, 1), 5], mode="wrap"),
+    numpy_case("bincount", ints(20, low=-1), floats(20), length=8),
+    numpy_case("bincount", ints(20), minlength=12, skip=EAGER),
+    numpy_case("histogram", floats(50), 6, weights=floats(50, low=0, seed=1), density=True),
+    numpy_case("histogram", ints(30), np.float32([1, 2, 5, 8])),
+    numpy_case("histogram_bin_edges", floats(9), 4, (-1, 1)),
+    numpy_case("histogram2d", floats(30), floats(30, seed=1), [2, 3]),
+    numpy_case("histogramdd", floats(30, 2), 3, [(-1, 1), (-2, 2)], density=True),
+    numpy_case("quantile", floats(3, 4, 2), np.float32([0.1, 0.65]), axis=(0, 2), keepdims=True),
+    numpy_case("quantile", floats(2, 6), 0.4, 1, method="inverted_cdf", weights=floats(2, 6, low=0), skip="grad"),
+    numpy_case("quantile", ints(8), 0.5, method="nearest"),
+    numpy_case("percentile", floats(4, 5), 30, 0, method="higher"),
+    numpy_case("median", GAPS, 1, skip="grad"),
+    numpy_case("nanquantile", GAPS, 0.3, 1),
+    numpy_case("nanpercentile", GAPS, np.float32([10, 90]), method="lower"),
+    numpy_case("nanmedian", GAPS, 0),
+    numpy_case("cov", complexes(3, 6)),
+    numpy_case("cov", floats(6, 2), floats(6, 1), False, fweights=ints(6, low=1), aweights=floats(6, low=0.1)),
+    numpy_case("corrcoef", floats(5), floats(5, seed=1), skip="grad"),
+    numpy_case("diff", floats(3, 5), 2, 0, prepend=1.5, append=floats(2, 5)),
+    numpy_case("diff", bools(6)),
+    numpy_case("ediff1d", floats(2, 3), 7, floats(2)),
+    numpy_case("gradient", floats(4, 5), 0.5, RISING[::8].copy(), tolerance=1e-4),
+    numpy_case("trapezoid", floats(4, 3), floats(4), axis=0),
+    numpy_case("unwrap", floats(2, 9, low=-9, high=9)),
+    numpy_case("interp", floats(3, 4, low=-3, high=3), RISING[::8].copy(), floats(5), "extrapolate", 7.0),
+    numpy_case("interp", floats(6, low=-9, high=9), floats(4), floats(4, seed=1), period=5, tolerance=1e-4),
+    numpy_case("convolve", floats(4), floats(7), "same"),
+    numpy_case("correlate", complexes(4), complexes(7), "same"),
+    *(numpy_case(name, 8) for name in ("bartlett", "blackman", "hamming", "hanning")),
+    numpy_case("kaiser", 7, 5.0),
+    numpy_case("poly", floats(4)),
+    numpy_case("roots", np.float32([0, 1, -6, 11, -6]), strip_zeros=False, via=in_order, skip=("grad", "vmap")),
+    numpy_case("polyval", floats(4), floats(2, 3)),
+    numpy_case("polyval", floats(20), floats(3, low=-1, high=1)),
+    numpy_case("polyadd", floats(2), floats(4)),
+    numpy_case("polysub", ints(4), floats(3)),
+    numpy_case("polymul", floats(2), floats(4)),
+    numpy_case("polydiv", floats(5), floats(3, low=1)),
+    numpy_case("polyder", floats(5), 2),
+    numpy_case("polyint", floats(3), 2, floats(2)),
+    numpy_case("polyfit", floats(9), floats(9, seed=1), 2, w=floats(9, low=1), cov=True, tolerance=1e-3),
+    numpy_case("vander", floats(3), 5),
+    numpy_case("pad", floats(2, 3), ((1, 2), (0, 3)), constant_values=((1, 2), (3, 4))),
+    *(numpy_case("pad", floats(2, 3), (1, 5), mode) for mode in ("edge", "wrap", "reflect", "maximum")),
+    numpy_case("pad", floats(3), 7, "symmetric", reflect_type="odd"),
+    numpy_case("pad", floats(2, 3), 2, "linear_ramp", end_values=(1, -1)),
+    numpy_case("pad", ints(3, 4), 2, "mean", stat_length=(2, 3)),
+    numpy_case("insert", floats(3, 4), np.int32([3, 0, 3]), floats(3, 3), axis=1),
+    numpy_case("insert", floats(3, 4), -1, floats(3), axis=1),
+    numpy_case("delete", floats(3, 6), slice(1, None, 2), axis=1),
+    numpy_case("delete", floats(6), np.int32([-1, 2]), assume_unique_indices=True),
+    numpy_case("append", floats(2, 2), ints(3)),
+    numpy_case("resize", floats(5), (3, 4)),
+    numpy_case("trim_zeros", np.pad(floats(2, 2), 1), skip=(*EAGER, "grad")),
+    numpy_case("apply_along_axis", lambda v: v[:, None] * v[:2], 1, floats(2, 3, 4)),
+    numpy_case("apply_over_axes", lambda x, axis: x.sum(axis), floats(2, 3, 4), (0, 2)),
+    numpy_case("packbits", bools(11, 2), 0, "little"),
+    numpy_case("unpackbits", ints(2, 2, high=256, dtype=np.uint8), 1, -3),
+    numpy_case("r_", floats(2), via=indexed(lambda x: (x, 1, slice(0, 1, 3j)))),
+    numpy_case("r_", floats(2), via=indexed(lambda x: ("0,2", x, -x))),
+    numpy_case("c_", floats(3), floats(3, 2), via=indexed(lambda x, y: (x, y))),
+    numpy_case("mgrid", via=indexed(np.s_[0:1:3j, 1:4])),
+    numpy_case("ogrid", via=indexed(np.s_[:2, 1:7:2])),
+    numpy_case("s_", floats(5), via=lambda s_, library, x: x[s_[1::2]]),
+    numpy_case("index_exp", floats(2, 5), via=lambda index_exp, library, x: x[index_exp[:] + index_exp[1:]]),
+    numpy_case("ix_", ints(2), ints(3)),
+    numpy_case("indices", (2, 3)),
+    numpy_case("tril_indices", 3, 1, 4),
+    numpy_case("triu_indices", 4, -1, 3),
+    numpy_case("tril_indices_from", ints(3, 4), -1),
+    numpy_case("triu_indices_from", ints(3, 4)),
+    numpy_case("diag_indices", 3, 3),
+    numpy_case("diag_indices_from", ints(3, 3)),
+    numpy_case("mask_indices", via=lambda function, library: function(3, library.numpy.triu, 1, size=3)),
+    numpy_case("fill_diagonal", floats(4, 3), floats(2), inplace=False),
+    numpy_case("unravel_index", ints(5, low=-24, high=24), (2, 3, 4)),
+    numpy_case("ravel_multi_index", (ints(4), ints(4, seed=1)), (3, 4), "wrap", "F"),
+]
