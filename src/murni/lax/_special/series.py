@@ -23,6 +23,7 @@ from murni.transforms.large import always_compiled
 INF, NAN = float("inf"), float("nan")
 NEGLIGIBLE = 1e-18  # A relative term that changes neither a float64 sum nor its derivative.
 _MOST_TERMS = 100_000
+_MOST_CANCELLED = 1e10
 _NODES = 160
 
 # A function of (scipy.special, *float64 data).
@@ -81,6 +82,10 @@ def like(x: Array, value: float) -> Array:
     return full(x.shape, value, x.dtype)
 
 
+def typed_like(result: Array, x: Array) -> Array:
+    return convert(result, x.dtype, x.type.weak)
+
+
 def any_of(flags: Array) -> Array:
     return reduce(flags, "or", range(flags.ndim))
 
@@ -130,7 +135,7 @@ class Fit:
 
 
 def _accumulate(first: Array, step: Rule, *state: Array) -> Array:
-    """Add up terms until they are negligible; NaN where that does not happen.
+    """Add up terms until they are negligible; NaN where that does not happen, or where they cancel too much.
 
     `step(n, *state)` gives the ratio of term n to the one before, a bound on the size of that ratio, and the
     next state. The bound decides when to stop, because a sum that ends exactly may have a derivative that does not.
@@ -140,23 +145,29 @@ def _accumulate(first: Array, step: Rule, *state: Array) -> Array:
         return size > NEGLIGIBLE * abs_(total)
 
     def advance(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        n, total, size, term, *rest = carry
+        n, total, size, largest, term, *rest = carry
         ratio, bound, *rest = step(n, *rest)
         term = term * ratio
-        return (n + 1, total + term, size * stop_gradient(bound), term, *rest)
+        return (n + 1, total + term, size * stop_gradient(bound), max_(largest, stop_gradient(abs_(term))), term, *rest)
 
-    start = (full((), 1, first.dtype), first, stop_gradient(abs_(first)), first, *state)
-    _, total, size, *_ = while_loop(lambda c: any_of(unfinished(*c[1:3])) & (c[0] < _MOST_TERMS), advance, start)
-    return select(unfinished(total, size), NAN, total)
+    scale = stop_gradient(abs_(first))
+    start = (full((), 1, first.dtype), first, scale, scale, first, *state)
+    _, total, size, largest, *_ = while_loop(
+        lambda c: any_of(unfinished(*c[1:3])) & (c[0] < _MOST_TERMS), advance, start
+    )
+    return select(unfinished(total, size) | (largest > _MOST_CANCELLED * max_(abs_(total), scale)), NAN, total)
 
 
 def hypergeometric_sum(x: Array, above: Sequence[Array], below: Sequence[Array]) -> Array:
-    """The sum over n of x**n times the rising factorials of `above`, over those of `below`."""
+    """The sum over n of x**n times the rising factorials of `above`, over those of `below`, up to their first zero."""
+    # Outside the radius of convergence only a polynomial has a sum, so it must be allowed to end.
+    least = 1 if len(above) < len(below) else convert(abs_(x) < 0.999, x.dtype)
 
     def step(n: Array) -> tuple[Array, Array]:
-        ratio = functools.reduce(lambda ratio, b: ratio / (b + (n - 1)), below, x)
+        divisors = [b + (n - 1) for b in below]
+        ratio = functools.reduce(lambda ratio, b: select(b == 0, 0, ratio / b), divisors, x)
         factors = [a + (n - 1) for a in above]
-        bounds = [max_(abs_(factor), 1) for factor in factors]
+        bounds = [max_(abs_(factor), least) for factor in factors]
         return functools.reduce(mul, factors, ratio), functools.reduce(mul, bounds, abs_(ratio))
 
     return _accumulate(like(x, 1), step)

@@ -1,0 +1,152 @@
+"""The functions of `jax.nn`: activations, normalised exponentials, encodings and attention."""
+
+import operator
+from typing import Any, SupportsIndex
+
+from murni import numpy as mnp
+from murni.core import dtypes
+from murni.core.array import Array, as_array
+from murni.core.source import at, user_source
+from murni.core.types import canonical_axis
+from murni.lax._special.series import typed_like
+from murni.nn._activations import (
+    celu,
+    elu,
+    gelu,
+    glu,
+    hard_sigmoid,
+    hard_silu,
+    hard_tanh,
+    identity,
+    leaky_relu,
+    log1mexp,
+    log_sigmoid,
+    mish,
+    relu,
+    relu6,
+    selu,
+    sigmoid,
+    silu,
+    soft_sign,
+    softplus,
+    sparse_plus,
+    sparse_sigmoid,
+    squareplus,
+    tanh,
+)
+from murni.nn._dot_products import dot_product_attention, scaled_dot_general, scaled_matmul
+from murni.numpy._promotion import as_inexact, promote_inexact, widened
+from murni.primitives.arithmetic import max_
+from murni.primitives.axes import axis_index, axis_size
+from murni.primitives.elementwise import convert, eq
+from murni.primitives.indexing import as_position
+from murni.primitives.shapes import iota, reshape
+from murni.primitives.transcendental import log, rsqrt
+from murni.scipy.special._softmax import logsumexp, masked_softmax
+
+__all__ = [
+    "celu",
+    "dot_product_attention",
+    "elu",
+    "gelu",
+    "glu",
+    "hard_sigmoid",
+    "hard_silu",
+    "hard_swish",
+    "hard_tanh",
+    "identity",
+    "leaky_relu",
+    "log1mexp",
+    "log_sigmoid",
+    "log_softmax",
+    "logmeanexp",
+    "logsumexp",
+    "mish",
+    "one_hot",
+    "relu",
+    "relu6",
+    "scaled_dot_general",
+    "scaled_matmul",
+    "selu",
+    "sigmoid",
+    "silu",
+    "soft_sign",
+    "softmax",
+    "softplus",
+    "sparse_plus",
+    "sparse_sigmoid",
+    "squareplus",
+    "standardize",
+    "swish",
+    "tanh",
+]
+
+swish, hard_swish = silu, hard_silu
+
+
+def softmax(x: Any, axis: Any = -1, where: Any = None) -> Array:
+    """exp(x) over its sum along `axis`. Elements outside the mask `where` do not count, and become 0."""
+    return masked_softmax(x, axis, where, in_logs=False)
+
+
+def log_softmax(x: Any, axis: Any = -1, where: Any = None) -> Array:
+    """The logarithm of `softmax`, without its underflow. Elements outside the mask `where` become -inf."""
+    return masked_softmax(x, axis, where, in_logs=True)
+
+
+def logmeanexp(x: Any, axis: Any = None, where: Any = None, keepdims: bool = False) -> Array:
+    """log(mean(exp(x))) along `axis`, over the elements in the mask `where`, without overflow."""
+    x = as_inexact(x)
+    count = mnp.sum(mnp.ones_like(widened(x)), axis, keepdims=keepdims, where=where)
+    return typed_like(logsumexp(widened(x), axis, keepdims=keepdims, where=where) - log(count), x)
+
+
+def standardize(
+    x: Any,
+    axis: Any = -1,
+    mean: Any = None,
+    variance: Any = None,
+    epsilon: Any = 1e-5,
+    where: Any = None,
+    *,
+    algorithm: str = "fast",
+) -> Array:
+    """(x - mean) / sqrt(variance + epsilon), by default with the mean and variance along `axis`.
+
+    "fast" finds the variance as mean(x ** 2) - mean ** 2, and "stable" as mean((x - mean) ** 2).
+    """
+    if algorithm not in ("fast", "stable"):
+        raise ValueError(f"standardize: algorithm is 'fast' or 'stable', not {algorithm!r}.{at(user_source())}")
+    x = promote_inexact(x, *(given for given in (mean, variance) if given is not None))[0]
+    wide = widened(x)
+
+    def average(values: Array) -> Array:
+        return mnp.mean(values, axis, keepdims=True, where=where)
+
+    mean = average(wide) if mean is None else mean
+    centred = wide - mean
+    if variance is None and algorithm == "stable":
+        variance = average(centred * centred)
+    elif variance is None:
+        variance = max_(average(wide * wide) - mean * mean, 0)
+    return typed_like(centred * rsqrt(promote_inexact(wide, variance + epsilon)[1]), x)
+
+
+def one_hot(x: Any, num_classes: int, *, dtype: Any = None, axis: Any = -1) -> Array:
+    """1 at position `x` along a new `axis`, and 0 elsewhere; all 0 where `x` is out of range.
+
+    `axis` may also name an axis of `vmap`.
+    """
+    x, num_classes = as_array(x), operator.index(num_classes)
+    dtype = dtypes.default_float() if dtype is None else dtypes.explicit(dtype)
+    x = widened(x) if dtypes.is_inexact(x.dtype) else as_position(x + 0 if x.dtype == dtypes.bool_ else x)
+    if not isinstance(axis, SupportsIndex):
+        if axis_size(axis) != num_classes:
+            raise ValueError(
+                f"one_hot: the axis {axis!r} has size {axis_size(axis)}, but there are {num_classes} classes. "
+                f"Make them equal.{at(user_source())}"
+            )
+        return convert(x == axis_index(axis), dtype)
+    axis = canonical_axis(axis, x.ndim + 1)
+    classes = iota(x.dtype, (num_classes,) + (1,) * (x.ndim - axis), 0)
+    return convert(eq(reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])), classes), dtype)

@@ -1,0 +1,76 @@
+"""Special functions that are short expressions in logarithms and exponentials."""
+
+from typing import Any
+
+from murni.core.array import Array
+from murni.lax._special.series import INF, NAN, first_of, polynomial
+from murni.numpy._promotion import as_inexact, promote_inexact
+from murni.primitives.arithmetic import abs_
+from murni.primitives.elementwise import select, where
+from murni.primitives.transcendental import expm1, log, log1p, logistic
+
+
+def expit(x: Any) -> Array:
+    """1 / (1 + exp(-x))."""
+    return logistic(as_inexact(x))
+
+
+def logit(x: Any) -> Array:
+    """log(x / (1 - x)), the inverse of `expit`."""
+    x = as_inexact(x)
+    return where(abs_(x - 0.5) < 0.2, log1p((2 * x - 1) / (1 - x)), log(x) - log1p(-x))
+
+
+def _has_no_finite_logarithm(x: Array) -> Array:
+    return (x <= 0) | (x == INF)
+
+
+def xlogy(x: Any, y: Any) -> Array:
+    """x * log(y), which is 0 where `x` is 0, unless `y` is NaN."""
+    x, y = promote_inexact(x, y)
+    return x * log(select((x == 0) & _has_no_finite_logarithm(y), 1, y))
+
+
+def xlog1py(x: Any, y: Any) -> Array:
+    """x * log(1 + y), which is 0 where `x` is 0, unless `y` is NaN."""
+    x, y = promote_inexact(x, y)
+    return x * log1p(select((x == 0) & _has_no_finite_logarithm(y + 1), 0, y))
+
+
+def entr(x: Any) -> Array:
+    """-x * log(x), and -inf below 0."""
+    x = as_inexact(x)
+    return where(x < 0, -INF, 0 - xlogy(x, x))
+
+
+def rel_entr(p: Any, q: Any) -> Array:
+    """p * log(p / q), which is 0 where p is 0, and inf outside its domain."""
+    p, q = promote_inexact(p, q)
+    log_ratio = where((p < 2 * q) & (q < 2 * p), log1p((p - q) / q), log(p) - log(q))
+    edge = first_of(((p != p) | (q != q), NAN), ((p == 0) & (q >= 0), 0), promote_inexact(p, INF)[1])
+    return where((p > 0) & (q > 0), p * log_ratio, edge)
+
+
+def kl_div(p: Any, q: Any) -> Array:
+    """rel_entr(p, q) - p + q."""
+    p, q = promote_inexact(p, q)
+    return rel_entr(p, q) - p + q
+
+
+def _box_cox(logarithm: Array, power: Array) -> Array:
+    scaled = power * select(power == 0, select(abs_(logarithm) == INF, 0, logarithm), logarithm)
+    # The series keeps the derivatives by the power right where that is zero.
+    series = logarithm * polynomial(scaled, [1, 1 / 2, 1 / 6, 1 / 24, 1 / 120, 1 / 720, 1 / 5040, 1 / 40320])
+    return where(abs_(scaled) < 0.03, series, expm1(scaled) / power)
+
+
+def boxcox(x: Any, lmbda: Any) -> Array:
+    """(x ** lmbda - 1) / lmbda, which is log(x) where `lmbda` is 0."""
+    x, lmbda = promote_inexact(x, lmbda)
+    return _box_cox(log(x), lmbda)
+
+
+def boxcox1p(x: Any, lmbda: Any) -> Array:
+    """boxcox(1 + x, lmbda), accurate for small `x`."""
+    x, lmbda = promote_inexact(x, lmbda)
+    return _box_cox(log1p(x), lmbda)

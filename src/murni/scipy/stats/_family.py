@@ -1,0 +1,101 @@
+"""Turns the formulas of a distribution in its standard form into a module with SciPy's functions."""
+
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+from murni.core.array import Array
+from murni.lax._special.series import in_working_precision
+from murni.numpy._promotion import promote_inexact
+from murni.primitives.transcendental import exp, log
+
+Formula = Callable[..., Array]
+
+_MEANINGS = {
+    "pdf": "The density",
+    "logpdf": "The logarithm of the density",
+    "pmf": "The probability",
+    "logpmf": "The logarithm of the probability",
+    "cdf": "The distribution function",
+    "logcdf": "The logarithm of the distribution function",
+    "sf": "The survival function, 1 - cdf,",
+    "logsf": "The logarithm of the survival function",
+    "ppf": "The inverse of the distribution function",
+    "isf": "The inverse of the survival function",
+    "entropy": "The entropy, in nats,",
+}
+
+
+def module(name: str, title: str, **functions: Formula) -> ModuleType:
+    """The importable submodule `name` of this package."""
+    made = ModuleType(f"{__package__}.{name}", f"The {title} distribution.")
+    for kind, function in functions.items():
+        function.__name__, function.__qualname__, function.__module__ = kind, kind, made.__name__
+        function.__doc__ = function.__doc__ or f"{_MEANINGS[kind]} of the {title} distribution."
+    vars(made).update(functions, __all__=sorted(functions))
+    sys.modules[made.__name__] = made
+    return made
+
+
+def _public(formula: Formula, required: Sequence[str], **defaults: int) -> Formula:
+    """A function with these parameters, which promotes them all to one floating dtype."""
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [inspect.Parameter(name, kind) for name in required]
+    signature = inspect.Signature(parameters + [inspect.Parameter(n, kind, default=v) for n, v in defaults.items()])
+
+    def function(*args: Any, **kwargs: Any) -> Array:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return formula(*promote_inexact(*bound.args))
+
+    function.__signature__ = signature  # type: ignore[attr-defined]
+    return function
+
+
+def exponential(formula: Formula) -> Formula:
+    return lambda *operands: exp(formula(*operands))
+
+
+def mirrored(formula: Formula) -> Formula:
+    return lambda z, *shapes: formula(-z, *shapes)
+
+
+def _located(kind: str, standard: Formula) -> Formula:
+    def formula(x: Array, *parameters: Array) -> Array:
+        *shapes, loc, scale = parameters
+        if kind in ("ppf", "isf"):
+            return standard(x, *shapes) * scale + loc
+        value = standard((x - loc) / scale, *shapes)
+        return value - log(scale) if kind == "logpdf" else value
+
+    return formula
+
+
+def continuous(name: str, title: str, shapes: Sequence[str] = (), level: str = "q", **standard: Formula) -> ModuleType:
+    """A family with a location and a scale. `level` names the first parameter of its inverse functions."""
+    formulas = {kind: _located(kind, formula) for kind, formula in standard.items()}
+    formulas["pdf"] = exponential(formulas["logpdf"])
+    functions = {
+        kind: _public(formula, [level if kind in ("ppf", "isf") else "x", *shapes], loc=0, scale=1)
+        for kind, formula in formulas.items()
+    }
+    return module(name, title, **functions)
+
+
+def discrete(name: str, title: str, shapes: Sequence[str], wide: bool = True, **standard: Formula) -> ModuleType:
+    """A family with a location. A `wide` one computes in float64, because its terms grow with the counts and cancel."""
+
+    def public(kind: str, formula: Formula) -> Formula:
+        def located(*operands: Array) -> Array:
+            first, *rest, loc = operands
+            if kind == "entropy":
+                return formula(first, *rest)
+            return formula(first, *rest) + loc if kind == "ppf" else formula(first - loc, *rest)
+
+        first = {"entropy": [], "ppf": ["q"]}.get(kind, ["k"])
+        return _public(in_working_precision(located, wide), [*first, *shapes], loc=0)
+
+    standard["pmf"] = exponential(standard["logpmf"])
+    return module(name, title, **{kind: public(kind, formula) for kind, formula in standard.items()})
