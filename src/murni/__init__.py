@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from murni import config, errors, tree, tree_util
+from murni import config, errors, lax, numpy, tree, tree_util
 from murni._callbacks import check, io_callback, pure_callback
 from murni._devices import Device, block_until_ready, device_get, device_put, devices
 from murni.core.array import Array
@@ -20,16 +20,16 @@ __version__ = "0.1.0"
 __all__ = [
     "Array", "CheckError", "Device", "ShapeDtypeStruct", "block_until_ready", "check", "checkpoint", "config",
     "custom_jvp", "custom_vjp", "device_get", "device_put", "devices", "disable_jit", "errors", "eval_shape", "grad",
-    "hessian", "io_callback", "jacfwd", "jacrev", "jit", "jvp", "linear_transpose", "linearize", "make_jaxpr",
-    "pure_callback", "remat", "tree", "tree_util", "value_and_grad", "vjp", "vmap",
+    "hessian", "io_callback", "jacfwd", "jacrev", "jit", "jvp", "lax", "linear_transpose", "linearize", "make_jaxpr",
+    "numpy", "pure_callback", "remat", "tree", "tree_util", "value_and_grad", "vjp", "vmap",
 ]  # fmt: skip
 
 remat = checkpoint
 
 # These load at first use, so that `import murni` stays fast.
 _LAZY = (
-    "compat", "data", "debug", "dtypes", "extend", "flatten_util", "image", "lax", "nn", "numpy", "ops", "optim",
-    "random", "scipy", "store", "testing",
+    "compat", "data", "debug", "dtypes", "extend", "flatten_util", "image", "nn", "ops", "optim", "random", "scipy",
+    "store", "testing",
 )  # fmt: skip
 
 

@@ -24,7 +24,7 @@ __all__ = ["breakpoint", "callback", "log", "print"]
 def callback(
     callback: Callable[..., Any], *args: Any, ordered: bool = False, partitioned: bool = False, **kwargs: Any
 ) -> None:
-    """Call a function with the concrete values of the arguments: once for each step of a loop or example of a `vmap`."""
+    """Call a function with the concrete values of the arguments: once for each loop step or `vmap` example."""
     if not callable(callback):
         raise TypeError(f"debug.callback takes a function first, not {callback!r:.80}.{at(user_source())}")
     leaves, structure = tree.flatten((args, kwargs))

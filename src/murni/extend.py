@@ -73,7 +73,7 @@ class Primitive:
     def deftranspose(self, rule: Rule) -> Rule:
         """For reverse mode, if the jvp applies this primitive to tangents.
 
-        `rule(cotangent, *operands, **params)` gives a cotangent for each operand that is a `Linear`, and None for others.
+        `rule(cotangent, *operands, **params)` gives a cotangent for each `Linear` operand, and None for the others.
         """
 
         def transpose(cotangents: Sequence[Array | None], *operands: Any, **params: Any) -> list[Any]:
@@ -85,7 +85,7 @@ class Primitive:
         return rule
 
     def defbatch(self, rule: Rule) -> Rule:
-        """`rule(operands, batched, **params)` gives a whole batch. Flagged operands and results have it as first axis."""
+        """`rule(operands, batched, **params)` gives a whole batch: the first axis of results and flagged operands."""
 
         def batch(operands: Sequence[Array], batched: Batched, **params: Any) -> tuple[list[Any], list[bool]]:
             examples = [x.type.with_shape(x.shape[flag:]) for x, flag in zip(operands, batched)]

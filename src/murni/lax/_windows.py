@@ -97,13 +97,14 @@ def reduce_window(
     base_dilation: Ints | None = None,
     window_dilation: Ints | None = None,
 ) -> Any:
-    """`reduce` over each place of a sliding window. `init_value` also pads, so it should be the identity."""
+    """`reduce` over each place of a sliding window. `init_value` should be the identity of `computation`."""
     reducer, sizes = Reducer.of(operand, init_value, computation), sizes_of(window_dimensions)
     x = reducer.operands[0]
     geometry = _geometry(x.shape, sizes, window_strides, padding, base_dilation, window_dilation)
     if reducer.kind in ("max", "min"):
         return reducer.finish([_pool(x, reducer.kind, sizes, geometry)])
-    windows = [sliding_windows(*pair, sizes, geometry) for pair in zip(reducer.operands, reducer.initial)]
+    fills = [identity(reducer.kind, x.dtype)] if reducer.kind else reducer.initial
+    windows = [sliding_windows(*pair, sizes, geometry) for pair in zip(reducer.operands, fills)]
     return reducer.over(windows, range(x.ndim, windows[0].ndim))
 
 
