@@ -1,0 +1,86 @@
+"""Lists, tuples and dicts that hold arrays beside static values, such as `[Linear, relu, Linear]`.
+
+Inside a Module they become subclasses whose static items are no leaves, so a model's leaves are its arrays alone.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from murni.core import tree
+from murni.core.array import Array
+from murni.core.static import Static
+from murni.transforms.shapes import ShapeDtypeStruct
+
+ARRAYS = (Array, np.ndarray, ShapeDtypeStruct)
+
+
+class Node:
+    """A pytree node that is never a static value, even when it holds no array."""
+
+
+class MixedList(list[Any]):
+    static_places: frozenset[Any]
+
+
+class MixedTuple(tuple[Any, ...]):
+    static_places: frozenset[Any]
+
+
+class MixedDict(dict[Any, Any]):
+    static_places: frozenset[Any]
+
+
+_MIXED: dict[type, type] = {list: MixedList, tuple: MixedTuple, dict: MixedDict}
+MIXED = tuple(_MIXED.values())
+
+
+def is_dynamic(value: Any) -> bool:
+    """Whether `value` is or holds an array or a Module."""
+    if type(value) is dict:  # A static dict may have keys that do not sort.
+        return any(map(is_dynamic, value.values()))
+    kind = tree.kind_of(type(value))
+    return isinstance(value, (Node, *ARRAYS)) or (kind is not None and any(map(is_dynamic, kind.flatten(value)[0])))
+
+
+def items(container: Any) -> dict[Any, Any]:
+    return dict(sorted(container.items()) if isinstance(container, dict) else enumerate(container))
+
+
+def mixed(cls: type, contents: dict[Any, Any], static_places: Iterable[Any]) -> Any:
+    container = cls(contents if cls is MixedDict else contents.values())
+    container.static_places = frozenset(static_places)
+    return container
+
+
+def hide_statics(value: Any) -> Any:
+    """A copy of nested lists, tuples and dicts in which those that mix arrays with static values say so."""
+    if type(value) not in _MIXED or not is_dynamic(value):
+        return value
+    contents = {place: hide_statics(item) for place, item in items(value).items()}
+    static_places = [place for place, item in contents.items() if item is not None and not is_dynamic(item)]
+    if static_places:
+        return mixed(_MIXED[type(value)], contents, static_places)
+    return contents if type(value) is dict else type(value)(contents.values())
+
+
+def _register(cls: type) -> None:
+    def flatten(node: Any) -> tuple[list[Any], Any]:
+        contents, hidden = items(node), node.static_places
+        statics = {place: item for place, item in contents.items() if place in hidden}
+        return [item for place, item in contents.items() if place not in hidden], (tuple(contents), Static(statics))
+
+    def unflatten(data: Any, children: Iterable[Any]) -> Any:
+        places, statics, rest = data[0], data[1].value, iter(children)
+        return mixed(cls, {place: statics[place] if place in statics else next(rest) for place in places}, statics)
+
+    def keys(node: Any) -> list[Any]:
+        key = tree.DictKey if cls is MixedDict else tree.SequenceKey
+        return [key(place) for place in items(node) if place not in node.static_places]
+
+    tree.register(cls, tree.NodeKind(flatten, unflatten, keys))
+
+
+for _cls in MIXED:
+    _register(_cls)

@@ -1,0 +1,405 @@
+"""`Module`: an immutable dataclass that is a pytree of its arrays.
+
+An instance's `__dict__` holds its children and its `Layout`, nothing else, which lets `jit` read and build it directly.
+Static fields live in the layout. A child that is frozen or has a tied part is stored under another name, so that
+reading it reaches `_Field`, which stops its gradient and fills in the tie.
+"""
+
+import abc
+import copy
+import dataclasses
+import functools
+import inspect
+import math
+import types
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any, ClassVar, dataclass_transform
+
+from murni.core import dtypes, tree
+from murni.core.array import Array, Concrete
+from murni.core.source import at, user_source
+from murni.core.static import static_key
+from murni.nn import _paths as paths
+from murni.nn._containers import ARRAYS, MIXED, Node, hide_statics, is_dynamic, items, mixed
+from murni.primitives.elementwise import stop_gradient
+
+_STORED = "stored "
+_MISSING: Any = dataclasses.MISSING
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layout:
+    """All of a Module but its children."""
+
+    cls: type["Module"]
+    children: tuple[str, ...]
+    statics: dict[str, Any]
+    frozen: frozenset[str] = frozenset()  # Paths of arrays that lie in no Module further down.
+    ties: tuple[tuple[str, str], ...] = ()  # (target, source) paths.
+
+    @functools.cached_property
+    def stored(self) -> tuple[str, ...]:
+        """Where in `__dict__` each child is."""
+        viewed = {path.partition(".")[0] for path in (*self.cls._buffers, *self.frozen, *dict(self.ties))}
+        return tuple(_STORED + name if name in viewed else name for name in self.children)
+
+    @functools.cached_property
+    def key(self) -> Hashable:
+        return self.cls, self.children, static_key(self.statics), self.frozen, self.ties
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Layout) and self.key == other.key)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layout, (self.cls, self.children, self.statics, self.frozen, self.ties)
+
+    def __repr__(self) -> str:
+        notes = [f"frozen {path}" for path in sorted(self.frozen)] + [f"{a} tied to {b}" for a, b in self.ties]
+        return ", ".join([*notes, *self.children, *(f"{name}={value!r}" for name, value in self.statics.items())])
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Tied(Node):
+    """What is stored in the place of a tied weight. It has no leaves."""
+
+    source: str
+
+    def __repr__(self) -> str:
+        return f"<tied to {self.source}>"
+
+
+tree.register(Tied, tree.NodeKind(lambda node: ((), node.source), lambda source, _: Tied(source)))
+
+
+class _Field:
+    """Answers for a field that an instance's `__dict__` lacks."""
+
+    def __init__(self, name: str, default: Any) -> None:
+        self.name, self.default = name, default
+
+    def __get__(self, module: Any, owner: type) -> Any:
+        layout = None if module is None else module.__dict__.get(tree.STATIC_DATA)
+        if layout is None:
+            if self.default is _MISSING:
+                raise AttributeError(f"{owner.__name__}.{self.name} has no value yet.")
+            return self.default
+        if self.name in layout.statics:
+            return layout.statics[self.name]
+        value = _with_stopped_gradients(module, self.name)
+        for target, source in layout.ties:
+            if paths.within(target, self.name):
+                value = _put(value, target.split(".")[1:], _tie_source(module, source))
+        return value
+
+
+def buffer(**options: Any) -> Any:
+    """Declare a field whose arrays are saved with the model but never trained. Takes `dataclasses.field`'s options."""
+    return dataclasses.field(**options | {"metadata": {**options.get("metadata", {}), "buffer": True}})
+
+
+@dataclass_transform(field_specifiers=(dataclasses.field, buffer), eq_default=False)
+class _ModuleType(abc.ABCMeta):
+    def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        return _finished(super().__call__(*args, **kwargs))
+
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        signature = inspect.signature(cls.__init__)  # type: ignore[misc]
+        return signature.replace(parameters=list(signature.parameters.values())[1:])
+
+
+class Module(Node, metaclass=_ModuleType):
+    """The base class of models and layers: an immutable dataclass, and a pytree whose leaves are its arrays.
+
+    Declare each field with an annotation, and set it in `__init__`, or leave `__init__` out to get a dataclass's.
+    A field that holds no array is static: `jit` compiles again for each new value. Weights are tied with
+    `class Model(Module, ties={"head.weight": "embedding.weight"})`.
+    """
+
+    _buffers: ClassVar[frozenset[str]] = frozenset()
+    _ties: ClassVar[Mapping[str, str]] = {}
+    _writes_init: ClassVar[bool] = False
+
+    def __init_subclass__(cls, ties: Mapping[str, str] | None = None, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._writes_init = cls._writes_init or "__init__" in vars(cls)
+        dataclasses.dataclass(cls, init=not cls._writes_init, repr=False, eq=False)  # type: ignore[call-overload]
+        fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+        cls._buffers = frozenset(field.name for field in fields if field.metadata.get("buffer"))
+        cls._ties = {**cls._ties, **(ties or {})}
+        for field in fields:
+            setattr(cls, field.name, _Field(field.name, getattr(cls, field.name, _MISSING)))
+        tree.register(cls, _KIND)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if tree.STATIC_DATA in self.__dict__:
+            if name == "__orig_class__":  # Set by `typing` on instances of generic classes.
+                return
+            raise dataclasses.FrozenInstanceError(
+                f"A {type(self).__name__} cannot be changed. Make an edited copy: nn.replace(module, {name!r}, value)."
+            )
+        self.__dict__[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        raise dataclasses.FrozenInstanceError(f"A {type(self).__name__} cannot be changed, so {name} cannot go.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        children, layout = _flatten(self)
+        return assemble, (layout, children)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        # Static values are shared, so that the copy has an equal structure even where they compare by identity.
+        return tree.tree_map(lambda leaf: copy.deepcopy(leaf, memo), self)
+
+    def __repr__(self) -> str:
+        return _describe(self, "", frozenset())
+
+
+def layout_of(module: Module) -> Layout:
+    try:
+        return module.__dict__[tree.STATIC_DATA]
+    except KeyError:
+        raise TypeError(
+            f"This {type(module).__name__} is not a pytree until its __init__ has ended. "
+            f"Pass its fields instead of self.{at(user_source())}"
+        ) from None
+
+
+def _flatten(module: Module) -> tuple[list[Any], Layout]:
+    layout, attributes = layout_of(module), module.__dict__
+    return [attributes[name] for name in layout.stored], layout
+
+
+def assemble(layout: Layout, children: Iterable[Any]) -> Any:
+    module = object.__new__(layout.cls)
+    module.__dict__.update(zip(layout.stored, children))
+    module.__dict__[tree.STATIC_DATA] = layout
+    return module
+
+
+def with_layout(module: Module, **changes: Any) -> Any:
+    children, layout = _flatten(module)
+    return assemble(dataclasses.replace(layout, **changes), children)
+
+
+_KIND = tree.NodeKind(
+    _flatten, assemble, lambda module: map(tree.GetAttrKey, layout_of(module).children), lambda data: (data.stored, {})
+)
+
+
+def _finished(draft: Any) -> Any:
+    """Seal a Module whose `__init__` has just ended."""
+    cls, given, values = type(draft), draft.__dict__, {}
+    for field in dataclasses.fields(cls):
+        if field.name not in given and field.default_factory is not _MISSING:
+            given[field.name] = field.default_factory()  # type: ignore[misc]
+        if not hasattr(draft, field.name):
+            raise TypeError(f"{cls.__name__}.__init__ did not set the field {field.name}.{at(user_source())}")
+        values[field.name] = hide_statics(getattr(draft, field.name))
+    for name in sorted(given.keys() - values.keys()):
+        raise TypeError(
+            f"{cls.__name__}.__init__ set {name}, which is not a field. "
+            f"Declare it in the class: `{name}: {type(given[name]).__name__}`.{at(user_source())}"
+        )
+    for name, value in values.items():
+        _refuse_hidden_weights(cls, name, value)
+    module = _from_fields(Layout(cls, (), {}), values, [name for name, value in values.items() if is_dynamic(value)])
+    for target, source in cls._ties.items():
+        module = tied(module, target, source)
+    given.clear()  # Keeps the identity of `self`, which closures made in `__init__` may hold.
+    given.update(module.__dict__)
+    return draft
+
+
+def _refuse_hidden_weights(cls: type, name: str, value: Any) -> None:
+    owner = value.__self__ if isinstance(value, types.MethodType) else None
+    held = [owner, value.func, value.args, value.keywords] if isinstance(value, functools.partial) else [owner]
+    if tree.kind_of(type(value)) is None and any(isinstance(x, Module) for x in tree.leaves(held, _is_module)):
+        raise TypeError(
+            f"{cls.__name__}.{name} is a function bound to a Module, whose weights no gradient would reach. "
+            f"Keep the Module itself in a field, and call it from a method.{at(user_source())}"
+        )
+
+
+def _is_module(value: Any) -> bool:
+    return isinstance(value, Module)
+
+
+def _from_fields(layout: Layout, values: dict[str, Any], children: Iterable[str]) -> Any:
+    children = tuple(children)
+    statics = {name: value for name, value in values.items() if name not in children}
+    return assemble(dataclasses.replace(layout, children=children, statics=statics), map(values.get, children))
+
+
+def parts(node: Any) -> dict[str, Any]:
+    """What a node stores, static values too, by path segment. A leaf has no parts."""
+    if isinstance(node, Module):
+        children, layout = _flatten(node)
+        values = layout.statics | dict(zip(layout.children, children))
+        return {field.name: values[field.name] for field in dataclasses.fields(node)}  # type: ignore[arg-type]
+    if isinstance(node, MIXED):
+        return {str(place): item for place, item in items(node).items()}
+    return dynamic_parts(node)
+
+
+def dynamic_parts(node: Any) -> dict[str, Any]:
+    """The parts of a node that are its children as a pytree."""
+    if tree.kind_of(type(node)) is None:
+        return {}
+    return {paths.segment(key): child for key, child in tree.children_with_keys(node)}
+
+
+def with_parts(node: Any, changes: Mapping[str, Any]) -> Any:
+    """A copy with some parts changed. A child stays one, and a static part becomes one if it gets an array."""
+    if not changes:
+        return node
+    values = parts(node) | dict(changes)
+    if isinstance(node, Module):
+        layout = layout_of(node)
+        for target, _ in layout.ties:
+            if not isinstance(lookup(values, target), Tied):
+                raise ValueError(
+                    f"This edit would undo the tie of {target!r} in {type(node).__name__}. "
+                    f"Edit its source instead, or call nn.untie first.{at(user_source())}"
+                )
+        return _from_fields(layout, values, [n for n, v in values.items() if n in layout.children or is_dynamic(v)])
+    if isinstance(node, MIXED):
+        contents = dict(zip(items(node), values.values()))
+        static_places = node.static_places  # type: ignore[attr-defined]
+        return mixed(type(node), contents, [place for place in static_places if not is_dynamic(contents[place])])
+    kind = tree.kind_of(type(node))
+    assert kind is not None
+    return kind.unflatten(kind.flatten(node)[1], tuple(values.values()))
+
+
+def walk(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """`node` and all that it stores, each after its path."""
+    yield path, node
+    children = dynamic_parts(node)
+    for name, part in parts(node).items():
+        yield from walk(part, paths.join(path, name)) if name in children else [(paths.join(path, name), part)]
+
+
+def lookup(node: Any, path: str) -> Any:
+    for name in path.split("."):
+        node = parts(node).get(name)
+    return node
+
+
+def _put(node: Any, names: list[str], value: Any) -> Any:
+    return with_parts(node, {names[0]: _put(parts(node)[names[0]], names[1:], value)}) if names else value
+
+
+def map_own_leaves(function: Callable[[str, Any], Any], node: Any, path: str) -> Any:
+    """Apply `function(path, leaf)` to the leaves of `node` that lie in no Module."""
+    leaves, structure = tree.flatten(node, _is_module)
+    places = [".".join([path, *map(paths.segment, keys)]) for keys, _ in tree.leaves_with_paths(node, _is_module)]
+    return structure.unflatten(x if _is_module(x) else function(place, x) for place, x in zip(places, leaves))
+
+
+def _stopped(leaf: Any) -> Any:
+    return stop_gradient(leaf) if isinstance(leaf, Array) and not isinstance(leaf, Concrete) else leaf
+
+
+def _with_stopped_gradients(module: Module, name: str) -> Any:
+    value, frozen = parts(module)[name], layout_of(module).frozen
+    if name in module._buffers:
+        return tree.tree_map(_stopped, value)
+    return map_own_leaves(lambda path, leaf: _stopped(leaf) if path in frozen else leaf, value, name)
+
+
+def _tie_source(module: Module, source: str) -> Any:
+    first, *rest = source.split(".")
+    value = _with_stopped_gradients(module, first)
+    for name in rest:
+        value = getattr(value, name) if isinstance(value, Module) else parts(value)[name]
+    return value
+
+
+def tied(module: Module, target: str, source: str) -> Any:
+    """A copy of `module` that stores nothing at `target`, and reads `source` there."""
+    target, source, stored = paths.normalised(target), paths.normalised(source), dict(walk(module))
+    ties = layout_of(module).ties
+    for path in (target, source):
+        if path not in stored or not is_dynamic(lookup(module, path)):
+            raise paths.no_match(path, [path for path, part in stored.items() if path and is_dynamic(part)])
+    taken = [path for path, part in stored.items() if isinstance(part, Tied)]
+    sources = [paths.join(p, s) for p, part in stored.items() if _is_module(part) for _, s in layout_of(part).ties]
+    pairs = [(target, source), *((target, path) for path in taken + sources), *((source, path) for path in taken)]
+    for first, second in pairs:
+        if paths.within(first, second) or paths.within(second, first):
+            raise ValueError(
+                f"Cannot tie {target!r} to {source!r}, because {first!r} overlaps {second!r}. "
+                f"Tie every copy directly to one source.{at(user_source())}"
+            )
+    old, new = (
+        [(name, getattr(x, "shape", None)) for name, x in paths.named_leaves(stored[p])] for p in (target, source)
+    )
+    if old != new:
+        raise ValueError(
+            f"Cannot tie {target!r} to {source!r}: their shapes are {[shape for _, shape in old]} and "
+            f"{[shape for _, shape in new]}. Give them the same shapes.{at(user_source())}"
+        )
+    module = _put(module, target.split("."), Tied(source))
+    return with_layout(module, ties=tuple(sorted([*ties, (target, source)])))
+
+
+def untied(module: Module, target: str) -> Any:
+    """A copy of `module` in which `target` is a weight of its own, equal to its source."""
+    ties = dict(layout_of(module).ties)
+    value = lookup(module, ties.pop(target))
+    return _put(with_layout(module, ties=tuple(ties.items())), target.split("."), value)
+
+
+def trainable_flags(node: Any, frozen: frozenset[str] = frozenset(), path: str = "") -> list[bool]:
+    """For each leaf, whether it is floating, and neither frozen nor in a buffer."""
+    if tree.kind_of(type(node)) is None:
+        floating = isinstance(node, float | complex) or dtypes.is_inexact(getattr(node, "dtype", dtypes.bool_))
+        return [floating and path not in frozen]
+    buffers: frozenset[str] = frozenset()
+    if isinstance(node, Module):
+        frozen, path, buffers = layout_of(node).frozen, "", node._buffers
+    flags: list[bool] = []
+    for key, child in tree.children_with_keys(node):
+        name = paths.segment(key)
+        flags += [flag and name not in buffers for flag in trainable_flags(child, frozen, paths.join(path, name))]
+    return flags
+
+
+def _sizes(node: Any) -> tuple[int, int]:
+    """How many numbers are trained, and how many there are."""
+    sizes = [math.prod(leaf.shape) if isinstance(leaf, ARRAYS) else 0 for leaf in tree.leaves(node)]
+    return sum(size for size, flag in zip(sizes, trainable_flags(node)) if flag), sum(sizes)
+
+
+def _describe(node: Any, path: str, frozen: frozenset[str]) -> str:
+    if isinstance(node, ARRAYS):
+        return f"{dtypes.name(node.dtype)}[{','.join(map(str, node.shape))}]" + " (frozen)" * (path in frozen)
+    if isinstance(node, Module):
+        if tree.STATIC_DATA not in node.__dict__:
+            return f"<unfinished {type(node).__name__}>"
+        frozen, (trained, total) = layout_of(node).frozen, _sizes(node)
+        entries = [
+            f"{k}={_describe(v, k, frozen)}" + " (buffer)" * (k in node._buffers) for k, v in parts(node).items()
+        ]
+        note = f"  # {trained:,} parameter{'s' * (trained != 1)}" + f", {total - trained:,} not trained" * (
+            total > trained
+        )
+        return _block(f"{type(node).__name__}(", entries, ")", note if total else "")
+    if isinstance(node, list | tuple | dict) and is_dynamic(node):
+        entries = [_describe(part, paths.join(path, name), frozen) for name, part in parts(node).items()]
+        if isinstance(node, dict):
+            return _block("{", [f"{name!r}: {entry}" for name, entry in zip(parts(node), entries)], "}")
+        return _block("[", entries, "]") if isinstance(node, list) else _block("(", entries, ")")
+    return getattr(node, "__name__", repr(node)) if callable(node) else repr(node)
+
+
+def _block(opening: str, entries: list[str], closing: str, note: str = "") -> str:
+    line = ", ".join(entries)
+    if len(line) <= 100 and "\n" not in line and "  # " not in line:
+        return f"{opening}{line}{closing}{note}"
+    body = "".join("\n  " + entry.replace("\n", "\n  ") for entry in entries)
+    return f"{opening}{note}{body}\n{closing}"

@@ -1,0 +1,129 @@
+"""Saving and loading pytrees."""
+
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from murni.core import tree as trees
+from murni.nn._paths import named_leaves
+from murni.store import _format as container
+from murni.store._atomic import replacing
+from murni.store._format import CheckpointError, Reader
+from murni.store._leaves import decode, describe, encode, fitted, is_static, is_stored
+
+T = TypeVar("T")
+FilePath = str | os.PathLike[str]
+Rename = Callable[[str], str | None] | None
+_LISTED = 5  # How many leaves an error names.
+
+
+class LoadReport(NamedTuple):
+    """What `load_partial` skipped."""
+
+    missing: tuple[str, ...]  # Leaves of the tree that the file lacks.
+    unused: tuple[str, ...]  # Leaves of the file that the tree lacks.
+    mismatched: dict[str, str]  # Leaves of both that do not fit, and how.
+
+    def _problems(self) -> list[str]:
+        return [
+            *(f"{name!r} {problem}" for name, problem in self.mismatched.items()),
+            *(f"{name!r} is not in the file" for name in self.missing),
+            *(f"{name!r} is only in the file" for name in self.unused),
+        ]
+
+    def __str__(self) -> str:
+        return "\n".join(f"skipped: {problem}" for problem in self._problems()) or "nothing was skipped"
+
+
+def _stored_leaves(tree: Any) -> dict[str, tuple[int, Any]]:
+    """The position and value of each leaf that is data, by its name in a file."""
+    found: dict[str, tuple[int, Any]] = {}
+    for position, (path, leaf) in enumerate(named_leaves(tree)):
+        if is_stored(leaf):
+            name = path or "value"
+            while name in found or name == container.METADATA:  # {"a.b": x, "a": {"b": y}} has one path twice.
+                name += "'"
+            found[name] = position, leaf
+    return found
+
+
+def save(path: FilePath, tree: Any) -> None:
+    """Write the arrays, keys, numbers and strings of any pytree to one safetensors file.
+
+    Whatever happens, even a crash or a full disk, `path` holds either what it held before or the whole new file.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"save takes the path first and then the tree, but its path is a {type(path).__name__}.")
+    for name, leaf in named_leaves(tree):
+        if not is_stored(leaf) and not is_static(leaf):
+            raise TypeError(
+                f"Cannot save {name or 'the tree'!r}: a {type(leaf).__name__} is no pytree, so its contents would be "
+                "lost. Register its class, or use a dict or an nn.Module."
+            )
+    tensors = {name: encode(name, leaf) for name, (_, leaf) in _stored_leaves(tree).items()}
+    try:
+        with replacing(path) as file:
+            container.write(file, tensors)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, f"Cannot save the checkpoint: {error.strerror}", os.fspath(path)) from error
+
+
+def _read(reader: Reader, name: str) -> Any:
+    tensor = reader.read(name)
+    try:
+        return decode(tensor)
+    except ValueError as error:
+        raise reader.damaged(f"its leaf {name!r} cannot be decoded ({error})") from None
+
+
+def _renamed(reader: Reader, rename: Rename) -> dict[str, str]:
+    """The file's name for each name in the tree."""
+    names: dict[str, str] = {}
+    for old in reader.entries:
+        new = old if rename is None else rename(old)
+        if new is not None and names.setdefault(new, old) != old:
+            raise CheckpointError(f"{reader.path}: rename gives both {names[new]!r} and {old!r} the name {new!r}.")
+    return names
+
+
+def load_partial(path: FilePath, like: T, *, rename: Rename = None, cast: bool = False) -> tuple[T, LoadReport]:
+    """`like` with those leaves of the file that fit it, and a report of all others. Damage is still an error."""
+    (leaves, structure), wanted, mismatched = trees.flatten(like), _stored_leaves(like), {}
+    with open(path, "rb") as file:
+        reader = Reader(file, os.fspath(path))
+        names = _renamed(reader, rename)
+        for name, (position, leaf) in wanted.items():
+            if name in names:
+                saved = _read(reader, names[name])
+                if (value := fitted(saved, leaf, cast)) is None:
+                    mismatched[name] = f"is {describe(saved)} in the file, but {describe(leaf)} in the tree"
+                else:
+                    leaves[position] = value
+    missing = tuple(name for name in wanted if name not in names)
+    unused = tuple(old for new, old in names.items() if new not in wanted)
+    return structure.unflatten(leaves), LoadReport(missing, unused, mismatched)
+
+
+def load(path: FilePath, like: Any = None, *, rename: Rename = None, cast: bool = False) -> Any:
+    """Read a checkpoint, or any safetensors file, into the structure of `like`; without it, into a dict by name.
+
+    `like` gives the static values, and the shape and dtype that each leaf must have; `eval_shape` can make it.
+    `rename` maps each name in the file to a path in `like`, or to None to ignore it. `cast` allows conversions
+    between floating types.
+    """
+    if like is None:
+        if cast:
+            raise ValueError("cast=True needs a tree `like` whose dtypes it can convert to.")
+        with open(path, "rb") as file:
+            reader = Reader(file, os.fspath(path))
+            return {new: _read(reader, old) for new, old in _renamed(reader, rename).items()}
+    tree, report = load_partial(path, like, rename=rename, cast=cast)
+    if problems := report._problems():
+        listed = "; ".join(problems[:_LISTED]) + f"; and {len(problems) - _LISTED} more" * (len(problems) > _LISTED)
+        raise CheckpointError(
+            f"{os.fspath(path)} does not fit the tree: {listed}. Load it into a tree like the one that was saved, "
+            "or use rename=, cast=True or load_partial."
+        )
+    return tree

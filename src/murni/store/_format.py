@@ -1,0 +1,181 @@
+"""The safetensors container, and version 1 of Murni's metadata in it. docs/training.md describes both.
+
+The safetensors package is not used here because it cannot say which tensor of a damaged file is at fault.
+"""
+
+import hashlib
+import json
+import math
+import os
+from collections.abc import Mapping
+from typing import Any, BinaryIO, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from murni.core import dtypes
+from murni.core.array import NumpyArray
+
+VERSION = 1
+METADATA, _VERSION_KEY, _LEAVES_KEY = "__metadata__", "murni.version", "murni.leaves"
+_LARGEST_HEADER = 100_000_000  # The format's own limit.
+_DTYPES: dict[str, Any] = {
+    "BOOL": dtypes.bool_,
+    **{f"{letter}{8 * size}": np.dtype(f"<{letter.lower()}{size}") for letter in "IU" for size in (1, 2, 4, 8)},
+    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
+    "BF16": dtypes.bfloat16,
+    "C64": dtypes.complex64,
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is damaged, too new, or does not fit the tree that it is loaded into."""
+
+
+class Tensor(NamedTuple):
+    """A leaf as it is stored: plain data, and a tag that says what the data stands for."""
+
+    data: NumpyArray
+    tag: str
+
+
+def _bytes_of(data: NumpyArray) -> Any:
+    return np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
+
+
+def _checksum(name: str, tensor: Tensor) -> str:
+    description = [name, tensor.tag, _CODES[tensor.data.dtype], tensor.data.shape]
+    digest = hashlib.sha256(json.dumps(description, separators=(",", ":")).encode())
+    digest.update(_bytes_of(tensor.data))
+    return digest.hexdigest()
+
+
+def write(file: BinaryIO, tensors: Mapping[str, Tensor]) -> None:
+    leaves = {name: {"tag": tensor.tag, "sha256": _checksum(name, tensor)} for name, tensor in tensors.items()}
+    header: dict[str, Any] = {METADATA: {_VERSION_KEY: str(VERSION), _LEAVES_KEY: json.dumps(leaves)}}
+    order, offset = sorted(tensors, key=lambda name: -tensors[name].data.itemsize), 0  # Keeps every tensor aligned.
+    for name in order:
+        data = tensors[name].data
+        header[name] = {
+            "dtype": _CODES[data.dtype],
+            "shape": data.shape,
+            "data_offsets": [offset, offset + data.nbytes],
+        }
+        offset += data.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > _LARGEST_HEADER:
+        raise CheckpointError(f"{len(tensors)} leaves are too many for one file. Gather long lists into arrays.")
+    file.write(len(text).to_bytes(8, "little") + text)
+    for name in order:
+        file.write(_bytes_of(tensors[name].data))
+
+
+class _Entry(NamedTuple):
+    code: str
+    shape: tuple[int, ...]
+    begin: int
+    end: int
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 2**62
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(dict(pairs)) != len(pairs):
+        raise ValueError("a name occurs twice")
+    return dict(pairs)
+
+
+class Reader:
+    """An open file whose header has been checked. Tensors are read and verified one at a time."""
+
+    def __init__(self, file: BinaryIO, path: str) -> None:
+        self._file, self.path = file, path
+        size = os.fstat(file.fileno()).st_size
+        header = self._header(size)
+        self._start = file.tell()
+        self._leaves = self._metadata(header.pop(METADATA, None) or {})
+        self.entries = {name: self._entry(name, entry) for name, entry in header.items()}
+        if self._leaves is not None and (strays := self._leaves.keys() ^ self.entries.keys()):
+            raise self.damaged(f"its leaf {min(strays)!r} has lost its data or its checksum")
+        end = 0
+        for name, entry in sorted(self.entries.items(), key=lambda item: (item[1].begin, item[1].end)):
+            if entry.begin != end:
+                raise self.damaged(f"its leaf {name!r} does not start where the one before ends")
+            if (end := entry.end) > size - self._start:
+                raise self.damaged(f"it is truncated within its leaf {name!r}")
+        if end < size - self._start:
+            raise self.damaged(f"it has {size - self._start - end} bytes after its last leaf")
+
+    def damaged(self, problem: str) -> CheckpointError:
+        return CheckpointError(f"{self.path} is damaged: {problem}. Use an earlier checkpoint, or copy it again.")
+
+    def _header(self, size: int) -> dict[str, Any]:
+        start = self._file.read(9)
+        if size < 9:
+            raise self.damaged("it is truncated within its header" if size else "it is empty")
+        length = int.from_bytes(start[:8], "little")
+        if start[8:] != b"{" or length > _LARGEST_HEADER:
+            hints = {b"PK": "a zip archive, as from torch.save or numpy.savez", b"version ": "a Git LFS pointer"}
+            hint = next((f" It looks like {what}." for magic, what in hints.items() if start.startswith(magic)), "")
+            raise CheckpointError(f"{self.path} is not a safetensors file, or its first bytes are damaged.{hint}")
+        if 8 + length > size:
+            raise self.damaged("it is truncated within its header")
+        self._file.seek(8)
+        try:
+            return json.loads(self._file.read(length).decode(), object_pairs_hook=_without_repeats)
+        except (ValueError, RecursionError) as error:
+            raise self.damaged(f"its header cannot be read ({error})") from None
+
+    def _metadata(self, metadata: Any) -> dict[str, tuple[str, str]] | None:
+        """The tag and checksum of each leaf, or None for a plain safetensors file."""
+        if not isinstance(metadata, dict):
+            raise self.damaged("its metadata is no mapping")
+        if _VERSION_KEY not in metadata and _LEAVES_KEY not in metadata:
+            return None
+        version = str(metadata.get(_VERSION_KEY))
+        if version != str(VERSION):
+            if version.isascii() and version.isdigit() and version.strip("0"):
+                raise CheckpointError(
+                    f"{self.path} has format version {version}, but this Murni reads up to {VERSION}. Upgrade Murni."
+                )
+            raise self.damaged(f"its format version is {version!r:.40}")
+        try:
+            return {name: (leaf["tag"], leaf["sha256"]) for name, leaf in json.loads(metadata[_LEAVES_KEY]).items()}
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            raise self.damaged("its checksums cannot be read") from None
+
+    def _entry(self, name: str, entry: Any) -> _Entry:
+        try:
+            found = _Entry(entry["dtype"], tuple(entry["shape"]), *entry["data_offsets"])
+        except (KeyError, TypeError):
+            raise self.damaged(f"the description of its leaf {name!r} is incomplete") from None
+        valid = isinstance(found.code, str) and all(map(_is_count, (*found.shape, found.begin, found.end)))
+        if valid and found.code in _DTYPES:
+            valid = found.end - found.begin == math.prod(found.shape) * _DTYPES[found.code].itemsize
+        if not valid or found.end < found.begin:
+            raise self.damaged(f"the dtype, shape and size of its leaf {name!r} disagree")
+        return found
+
+    def read(self, name: str) -> Tensor:
+        entry = self.entries[name]
+        if entry.code not in _DTYPES:
+            raise CheckpointError(f"{self.path}: the leaf {name!r} has the dtype {entry.code!r}, which Murni lacks.")
+        try:
+            data = np.empty(entry.shape, _DTYPES[entry.code])
+        except ValueError:
+            raise self.damaged(f"its leaf {name!r} has the impossible shape {entry.shape}") from None
+        self._file.seek(self._start + entry.begin)
+        if self._file.readinto(_bytes_of(data)) != data.nbytes:  # type: ignore[attr-defined]
+            raise self.damaged(f"it is truncated within its leaf {name!r}")
+        if self._leaves is None:
+            return Tensor(data.view(np.uint8).astype(bool) if entry.code == "BOOL" else data, "array")
+        tag, checksum = self._leaves[name]
+        if _checksum(name, Tensor(data, tag)) != checksum:
+            raise self.damaged(f"its leaf {name!r} does not match its checksum")
+        return Tensor(data, tag)

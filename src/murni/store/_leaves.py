@@ -1,0 +1,128 @@
+"""Leaves as tagged tensors, and back. A tag is a kind, followed by `+` and a modifier for each that applies."""
+
+import enum
+import os
+from typing import Any
+
+import numpy as np
+
+from murni.core import dtypes
+from murni.core.array import Array, Concrete, NumpyArray, adopt, is_array_like, is_python_scalar
+from murni.store._format import Tensor
+from murni.transforms.shapes import ShapeDtypeStruct
+
+
+def is_stored(leaf: Any) -> bool:
+    """Whether a leaf is data that a file holds."""
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype != dtypes.float0
+    return isinstance(leaf, Array | ShapeDtypeStruct | int | float | complex | str | bytes)
+
+
+def is_static(leaf: Any) -> bool:
+    """Whether a leaf that is not stored can be taken from the tree that a file is loaded into, with nothing lost."""
+    return callable(leaf) or isinstance(leaf, np.dtype | np.ndarray | enum.Enum | os.PathLike)
+
+
+def _text(data: bytes, kind: str) -> Tensor:
+    return Tensor(np.frombuffer(data, np.uint8), kind)
+
+
+def encode(name: str, leaf: Any) -> Tensor:
+    if isinstance(leaf, str):
+        return _text(leaf.encode(errors="surrogatepass"), "str")
+    if isinstance(leaf, bytes):
+        return _text(leaf, "bytes")
+    if isinstance(leaf, int) and not -(2**63) <= leaf < 2**63:
+        return _text(hex(leaf).encode(), "bigint")
+    if isinstance(leaf, Concrete):
+        data, tag = leaf.buffer, "array+weak" if leaf.weak_type else "array"
+    elif isinstance(leaf, Array):
+        raise TypeError(f"Cannot save {name!r}, which is being traced. Save outside jit, grad and vmap.")
+    elif is_array_like(leaf):
+        data, tag = np.asarray(leaf), "python" if is_python_scalar(leaf) else "numpy"
+        data = data if data.dtype.isnative else data.astype(data.dtype.newbyteorder())
+    else:
+        raise TypeError(
+            f"Cannot save {name!r}, which is no array of numbers: {leaf!r:.80}. Convert it or leave it out."
+        )
+    if data.dtype == dtypes.key:
+        words = data["threefry"]
+        return Tensor(np.stack([words >> np.uint64(32), words], -1).astype(np.uint32), f"{tag}+key")
+    if dtypes.kind(data.dtype) == "c":
+        return Tensor(np.stack([data.real, data.imag], -1), f"{tag}+complex")
+    return Tensor(data, tag)
+
+
+def decode(tensor: Tensor) -> Any:
+    """The leaf as it was saved. Raises ValueError if the tag does not suit the data."""
+    data, (kind, *modifiers) = tensor.data, str(tensor.tag).split("+")
+    if kind in ("str", "bytes", "bigint"):
+        raw = data.tobytes()
+        return raw if kind == "bytes" else int(raw, 16) if kind == "bigint" else raw.decode(errors="surrogatepass")
+    if "key" in modifiers:
+        words = _pairs(data, dtypes.uint32).astype(np.uint64)
+        data = np.asarray(words[..., 0] << np.uint64(32) | words[..., 1]).view(dtypes.key)
+    if "complex" in modifiers:
+        data = _pairs(data, dtypes.float32, dtypes.float64).view(f"c{2 * data.itemsize}")[..., 0]
+    if kind not in ("array", "numpy", "python"):
+        raise ValueError(f"the tag {tensor.tag!r} is unknown")
+    if kind == "array" and data.dtype in dtypes.KINDS:
+        return adopt(data, "weak" in modifiers)
+    return data.item() if kind == "python" else data
+
+
+def _pairs(data: NumpyArray, *allowed: Any) -> NumpyArray:
+    if data.shape[-1:] != (2,) or data.dtype not in allowed:
+        raise ValueError("its data does not come in pairs")
+    return data
+
+
+def _data_of(value: Any) -> NumpyArray:
+    return value.buffer if isinstance(value, Concrete) else np.asarray(value)
+
+
+def describe(leaf: Any) -> str:
+    if hasattr(leaf, "dtype"):
+        return f"{dtypes.name(leaf.dtype)}[{','.join(map(str, leaf.shape))}]"
+    return f"a Python {type(leaf).__name__}"
+
+
+def _family(value: Any) -> str:
+    if isinstance(value, int) and not isinstance(value, bool):
+        return "i"
+    dtype = value.dtype if hasattr(value, "dtype") else np.asarray(value).dtype
+    return dtypes.KINDS.get(dtype, "f").replace("u", "i")  # Only the 8-bit floats are not in the table.
+
+
+def fitted(saved: Any, like: Any, cast: bool) -> Any:
+    """The saved leaf for the place that `like` holds, or None if it does not fit there.
+
+    A number, a NumPy array and the Array that `jit` makes of either are all the same leaf.
+    """
+    for text in (str, bytes):
+        if isinstance(saved, text) or isinstance(like, text):
+            return saved if isinstance(saved, text) and isinstance(like, text) else None
+    if getattr(saved, "shape", ()) != getattr(like, "shape", ()):
+        return None
+    if is_python_scalar(like):
+        # A step or a loss that starts as 0 is often a float by the time it is saved.
+        return saved if _family(saved) == _family(like) or _family(like) + _family(saved) == "if" else None
+    if _family(saved) != _family(like):
+        return None
+    if is_python_scalar(saved):
+        try:
+            data = np.array(saved, like.dtype)
+        except OverflowError:
+            return None
+    elif saved.dtype == like.dtype:
+        data = _data_of(saved)
+    elif cast and _family(saved) in "fc":
+        data = _data_of(saved).astype(like.dtype)
+    elif isinstance(like, np.ndarray | np.generic) and isinstance(saved, Array):
+        return saved if saved.dtype == dtypes.inferred(like.dtype) else None
+    else:
+        return None
+    if isinstance(like, np.ndarray | np.generic):
+        return data[()] if isinstance(like, np.generic) else data
+    return adopt(data, saved.weak_type if isinstance(saved, Array) else is_python_scalar(saved) and like.weak_type)
