@@ -12,7 +12,7 @@ from murni.core.types import Shape, canonical_axis
 
 def as_integers(value: Any) -> tuple[int, ...]:
     """One integer, or a sequence of them, as a tuple."""
-    if isinstance(value, tuple | list) or (hasattr(value, "__iter__") and getattr(value, "ndim", 1)):
+    if isinstance(value, tuple | list) or (hasattr(value, "__iter__") and getattr(value, "ndim", None) != 0):
         return tuple(map(operator.index, value))
     return (operator.index(value),)
 
@@ -30,6 +30,8 @@ def canonical_axes(axis: Any, ndim: int) -> tuple[int, ...]:
     """The distinct axes that `axis` names, counted from the front. None names them all."""
     if axis is None:
         return tuple(range(ndim))
+    if type(axis) is int and -ndim <= axis < ndim:
+        return (axis % ndim,)
     axes = tuple(canonical_axis(one, ndim) for one in as_integers(axis))
     if len(set(axes)) != len(axes):
         raise ValueError(f"There is a repeated axis in {axis}. Name each axis once.")

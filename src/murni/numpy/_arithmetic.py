@@ -13,11 +13,13 @@ from murni.numpy._logic import greater, isinf, isnan
 from murni.numpy._promotion import (
     as_inexact,
     inexact_pair,
+    joined_type,
     kind,
     overflows,
     promote_numeric,
     promote_pair,
     require_real,
+    strong,
     widened,
 )
 from murni.primitives import arithmetic as ar
@@ -176,8 +178,11 @@ def power(x1: Any, x2: Any, /) -> Array:
         return ar.integer_pow(_numeric(x1), operator.index(x2))
     if type(x2) is float and x2 == 2 and isinstance(x1, Array) and kind(x1) in "fc":
         return ar.integer_pow(x1, 2)
-    x1, x2 = promote_numeric(x1, x2)
-    return _integer_power(x1, x2) if kind(x1) in "iu" else tr.pow_.bind(x1, x2)
+    base, exponent = promote_numeric(x1, x2)
+    if kind(base) in "iu":
+        return _integer_power(base, exponent)
+    # As in JAX, a strong integer exponent makes the result strong.
+    return tr.pow_.bind(base, exponent if joined_type(x2)[1] else strong(exponent))
 
 
 def float_power(x: Any, y: Any, /) -> Array:

@@ -163,6 +163,13 @@ def fromiter(*args: Any, **kwargs: Any) -> NoReturn:
     _consumes("fromiter")
 
 
+def array_repr(
+    arr: Any, max_line_width: int | None = None, precision: int | None = None, suppress_small: bool | None = None
+) -> str:
+    """The `repr` that NumPy would give the array."""
+    return np.array_repr(np.asarray(arr), max_line_width, precision, suppress_small)
+
+
 def load(file: Any, *args: Any, **kwargs: Any) -> Any:
     """`numpy.load`, with the contents of a .npy file as an Array."""
     loaded = np.load(file, *args, **kwargs)

@@ -14,7 +14,7 @@ from murni.core.dtypes import DType
 from murni.core.types import ArrayType, Shape, canonical_axis
 from murni.numpy._arguments import as_shape, known
 from murni.numpy._conversion import asarray
-from murni.numpy._promotion import cast, integer_range, joined_type, kind, promote_inexact
+from murni.numpy._promotion import cast, integer_range, joined_type, kind
 from murni.primitives import arithmetic as ar
 from murni.primitives import elementwise as ew
 from murni.primitives import shapes, slicing
@@ -109,11 +109,9 @@ def arange(
         values = range(*bounds)
         if values and dtypes.is_integer(dtype) and not all(values[i] in integer_range(dtype) for i in (0, -1)):
             raise OverflowError(f"{values} does not fit in {dtype}. Ask for a wider dtype.")
-        if (
-            dtype.itemsize >= 4
-            and dtypes.kind(dtype) in "if"
-            and max(map(abs, bounds)) < 2**23 << 7 * (dtype.kind == "i")
-        ):
+        # Counting must neither wrap nor round on the way.
+        limit = 2**30 if dtypes.is_integer(dtype) else 2**23
+        if dtype.itemsize >= 4 and dtype.kind in ("iuf" if values.step > 0 else "if") and max(map(abs, bounds)) < limit:
             return count_along(values, dtype)
     return from_numpy(np.arange(*bounds), dtype)
 
@@ -175,11 +173,8 @@ def geomspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, dtype
     """`num` values from `start` to `stop` with a constant ratio."""
     dtype, working = _sample_types(dtype, start, stop)
     if is_python_scalar(start) and is_python_scalar(stop) and axis in (0, -1):
-        return cast(
-            np.geomspace(start + 0j * (working.kind == "c") if working.kind == "c" else start, stop, num, endpoint),
-            dtype,
-        )
-    start, stop = promote_inexact(cast(start, working), cast(stop, working))
+        return cast(np.geomspace(start, stop, num, endpoint, complex if working.kind == "c" else None), dtype)
+    start, stop = cast(start, working), cast(stop, working)
     sign = ar.sign(start)
     logarithms = _spaced(tr.log(ar.div(start, sign)), tr.log(ar.div(stop, sign)), operator.index(num), endpoint, 0)
     values = ar.mul(sign, tr.exp(logarithms))

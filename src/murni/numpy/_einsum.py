@@ -24,7 +24,7 @@ from murni.primitives.elementwise import convert
 from murni.primitives.products import dot
 from murni.primitives.reductions import reduce
 
-# A label is a letter or a non-negative number. The axes under an ellipsis count back from -1.
+# A subscript is a string, padded with zeros if it was a number. The axes under an ellipsis count back from -1.
 Labels = tuple[Hashable, ...]
 
 
@@ -51,7 +51,9 @@ def _read_arguments(arguments: Sequence[Any]) -> tuple[Sequence[Any], list[Label
         return arguments[1:], *_parse(arguments[0])
     paired = len(arguments) // 2 * 2
     lists = [*arguments[1:paired:2], *arguments[paired:]]
-    labels = [tuple(x if x is Ellipsis else str(operator.index(x)).zfill(9) for x in one) for one in lists]
+    labels: list[Labels] = [
+        tuple(x if x is Ellipsis else str(operator.index(x)).zfill(9) for x in one) for one in lists
+    ]
     return arguments[:paired:2], labels[: paired // 2], labels[-1] if paired < len(arguments) else None
 
 
@@ -173,5 +175,5 @@ def einsum(
 def einsum_path(subscripts: Any, /, *operands: Any, optimize: Any = "auto") -> tuple[list[tuple[int, ...]], Any]:
     """The order in which `einsum` would multiply these operands, and a printable account of its cost."""
     stand_ins = [np.broadcast_to(0, x.shape) if hasattr(x, "shape") else x for x in (subscripts, *operands)]
-    strategy = {True: "optimal", False: False}[optimize] if isinstance(optimize, bool) else optimize
+    strategy = "optimal" if optimize is True else optimize
     return importlib.import_module("opt_einsum").contract_path(*stand_ins, optimize=strategy)

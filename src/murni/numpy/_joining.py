@@ -217,10 +217,10 @@ def roll(a: Any, shift: Any, axis: int | Sequence[int] | None = None) -> Array:
         shift = shift if (data := concrete_value(shift)) is None else data
     shifts = list(shift) if isinstance(shift, list | tuple) or np.ndim(shift) else [shift]
     axes = [canonical_axis(one, a.ndim) for one in as_integers(axis)]
-    if 1 not in (len(shifts), len(axes)) and len(shifts) != len(axes):
+    if 1 in (len(shifts), len(axes)):
+        shifts, axes = shifts * len(axes), axes * len(shifts)
+    if len(shifts) != len(axes):
         raise ValueError(f"roll got {len(shifts)} shifts for {len(axes)} axes. Give one shift, or one for each axis.")
-    for one, along_axis in (
-        zip(shifts * len(axes), axes * len(shifts)) if 1 in (len(shifts), len(axes)) else zip(shifts, axes)
-    ):
+    for one, along_axis in zip(shifts, axes):
         a = _roll_axis(a, one, along_axis)
     return a

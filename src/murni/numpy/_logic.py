@@ -5,6 +5,7 @@ from typing import Any
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array
+from murni.numpy._arguments import refuse_out
 from murni.numpy._promotion import as_bool, kind, overflows, promote_numeric, promote_pair, require_real
 from murni.primitives import arithmetic as ar
 from murni.primitives import elementwise as ew
@@ -138,8 +139,7 @@ def isinf(x: Any, /) -> Array:
 
 
 def _is_infinity(name: str, x: Array, infinity: float, out: Any) -> Array:
-    if out is not None:
-        raise NotImplementedError(f"{name} cannot write to out=, because arrays are immutable.")
+    refuse_out(name, out)
     require_real(name, x)
     return ew.eq(x, infinity) if kind(x) == "f" else _everywhere(x, False)
 

@@ -8,7 +8,7 @@ from murni.core.array import Array, as_array
 from murni.core.dtypes import DType
 from murni.numpy._arguments import canonical_axes, refuse_out
 from murni.numpy._logic import isnan
-from murni.numpy._promotion import cast, joined_type, kind
+from murni.numpy._promotion import cast, joined_type, kind, promote_pair
 from murni.numpy._reductions import Axes, as_mask, reduced
 from murni.primitives import arithmetic as ar
 from murni.primitives import elementwise as ew
@@ -18,7 +18,9 @@ from murni.primitives.transcendental import sqrt
 
 def _working(a: Any, dtype: Any) -> tuple[Array, DType]:
     """The operand in the type that the work is done in, and the dtype of the result."""
-    own = dtypes.to_inexact(joined_type(a)[0] if not isinstance(a, Array) else a.dtype)
+    if dtype is None and isinstance(a, Array) and a.type.dtype is dtypes.float32:
+        return a, dtypes.float32
+    own = dtypes.to_inexact(joined_type(a)[0])
     if dtype is None:
         return cast(a, dtypes.computed_in(own)), own
     result = dtypes.explicit(dtype)
@@ -27,12 +29,12 @@ def _working(a: Any, dtype: Any) -> tuple[Array, DType]:
 
 def _count(a: Array, axes: Axes, keepdims: bool, where: Any) -> Any:
     if where is None:
-        return float(math.prod(a.shape[axis] for axis in axes))
+        return float(math.prod(map(a.type.shape.__getitem__, axes)))
     return ew.convert(reduced(ew.convert(as_mask(where, a), dtypes.int32), "sum", axes, keepdims), a.dtype)
 
 
 def _mean(a: Array, axes: Axes, keepdims: bool, where: Any) -> Array:
-    return ar.div(reduced(a, "sum", axes, keepdims, None, where), _count(a, axes, keepdims, where))
+    return ar.div.bind(*promote_pair(reduced(a, "sum", axes, keepdims, None, where), _count(a, axes, keepdims, where)))
 
 
 def mean(

@@ -1,6 +1,7 @@
 """What an index means when it is negative or out of range."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -43,7 +44,8 @@ def default_fill(dtype: DType) -> Any:
     return True if dtype == dtypes.bool_ else np.nan
 
 
-class Position(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Position:
     """An index along one axis, counted from the front."""
 
     index: Array

@@ -8,14 +8,15 @@ from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.devices import check_placement
 from murni.core.dtypes import DType
+from murni.core.tracing import Tracer
 from murni.core.types import canonical_axis
 from murni.numpy._arguments import as_integers, canonical_axes, refuse_out
 from murni.numpy._arithmetic import multiply, negative, subtract
-from murni.numpy._creation import diagonal
+from murni.numpy._creation import diagonal, eye
 from murni.numpy._joining import stack, unstack
-from murni.numpy._promotion import kind, promote_pair, strong
+from murni.numpy._promotion import kind, promote_pair
 from murni.numpy._reductions import sum
-from murni.numpy._shapes import ravel
+from murni.numpy._shapes import moveaxis, ravel
 from murni.primitives import products, shapes
 from murni.primitives.elementwise import conj, convert
 
@@ -64,6 +65,8 @@ def matmul(
     """The matrix product over the last two axes; leading axes broadcast, and a vector is a row or a column."""
     check_placement(out_sharding)
     a, b = promote_pair(a, b)
+    if a.type.ndim == b.type.ndim == 2 and preferred_element_type is None and kind(a) != "b":
+        return products.dot_p.bind(a, b, labels=((0, 2), (2, 1), (0, 1)))
     rows, columns = "i" * (a.ndim > 1), "j" * (b.ndim > 1)
     return _batched(a, b, rows + "k", "k" + columns, rows + columns, preferred_element_type)
 
@@ -170,15 +173,17 @@ def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axi
         raise ValueError(f"A cross product needs vectors of 2 or 3 elements, not {len(u)} and {len(v)}.")
 
     def minor(i: int, j: int) -> Array:
-        if i >= len(u) or j >= len(v):
-            return negative(multiply(u[j], v[i]))
-        return (
-            subtract(multiply(u[i], v[j]), multiply(u[j], v[i])) if j < len(u) and i < len(v) else multiply(u[i], v[j])
-        )
+        """u[i] * v[j] - u[j] * v[i], without a term that a missing element makes zero."""
+        plus, minus = (multiply(u[m], v[n]) if m < len(u) and n < len(v) else None for m, n in ((i, j), (j, i)))
+        return negative(minus) if plus is None else plus if minus is None else subtract(plus, minus)
 
     return minor(0, 1) if len(u) == len(v) == 2 else stack([minor(1, 2), minor(2, 0), minor(0, 1)], axisc)
 
 
 def trace(a: Any, offset: Any = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: None = None) -> Array:
     """The sum along a diagonal of two axes."""
-    return sum(diagonal(strong(as_array(a)), offset, axis1, axis2), -1, dtype, out)
+    a = as_array(a)
+    if isinstance(offset, Tracer):
+        a = moveaxis(a, (axis1, axis2), (-2, -1))
+        return sum(a, (-2, -1), dtype, out, where=eye(a.shape[-2], a.shape[-1], offset, bool))
+    return sum(diagonal(a, offset, axis1, axis2), -1, dtype, out)

@@ -48,7 +48,7 @@ def cast(value: Any, dtype: DType, weak: bool = False) -> Array:
             # A mask such as ~1 wraps into a narrow or unsigned type, if the default integer can hold it.
             return adopt(np.array(value, dtypes.default_int()).astype(dtype), weak)
         if dtypes.KINDS[dtype] in ("biufc" if isinstance(value, int) else "fc" if isinstance(value, float) else "c"):
-            return scalar(value if dtypes.KINDS[dtype] != "f" else float(value), dtype, weak)
+            return scalar(float(value) if isinstance(value, int) and dtypes.is_inexact(dtype) else value, dtype, weak)
     data = np.asarray(value)
     dtypes.inferred(data.dtype)
     if dtype == dtypes.key or (data.dtype.kind in "fcV" and dtypes.KINDS[dtype] in "biu") or data.dtype.kind == "c":
@@ -72,6 +72,8 @@ def promote_pair(x: Any, y: Any) -> tuple[Array, Array]:
                 return x, y
         elif (type(y) is float or type(y) is int) and dtype in _INEXACT:
             return x, scalar(float(y), dtype, True)
+        elif type(y) is int and dtype.kind in "iu" and y in integer_range(dtype):
+            return x, scalar(y, dtype, True)
     elif (type(x) is float or type(x) is int) and isinstance(y, Array) and y.type.dtype in _INEXACT:
         return scalar(float(x), y.type.dtype, True), y
     x, y = promote(x, y)

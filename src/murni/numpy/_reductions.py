@@ -43,7 +43,7 @@ def _reduce_complex(a: Array, how: str, axes: Axes) -> Array:
 
 def reduced(a: Array, how: str, axis: Any, keepdims: Any, initial: Any = None, where: Any = None) -> Array:
     """The reduction of `a`, in its own dtype, by one of the primitive's kinds."""
-    axes, is_extreme = canonical_axes(axis, a.ndim), how in ("max", "min")
+    axes, is_extreme = canonical_axes(axis, a.type.ndim), how in ("max", "min")
     if is_extreme and initial is None and (where is not None or (not a.size and 0 in [a.shape[i] for i in axes])):
         raise ValueError(
             f"{how} has no identity, so with where= or a zero-size axis it needs initial=. It got {a.type}."
@@ -74,7 +74,7 @@ def _accumulated(a: Any, dtype: Any, promote_integers: bool = True) -> Array:
     if dtype is not None:
         return cast(a, dtypes.explicit(dtype))
     a = as_array(a)
-    return ew.convert(a, _accumulator(a.type.dtype, promote_integers), a.type.weak)
+    return a if a.type.dtype.kind == "f" else ew.convert(a, _accumulator(a.type.dtype, promote_integers), a.type.weak)
 
 
 def sum(
@@ -148,7 +148,10 @@ def count_nonzero(a: Any, axis: Any = None, keepdims: bool = False) -> Array:
 def _position(how: str, a: Any, axis: int | None, out: None, keepdims: bool | None) -> Array:
     refuse_out(f"arg{how}", out)
     a = as_array(a)
-    position = arg_extreme(along(a, axis)[0], how, along(a, axis)[1] if axis else 0, dtypes.default_int())
+    flat, only = along(a, axis)
+    if kind(a) == "c":
+        flat = ew.or_(ew.eq(flat, reduced(flat, how, only, True)), isnan(flat))
+    position = arg_extreme(flat, "max" if kind(a) == "c" else how, only, dtypes.default_int())
     return with_axes_kept(position, a, canonical_axes(axis, a.ndim), keepdims)
 
 
@@ -262,7 +265,7 @@ def nanmin(
 
 
 def _nan_position(how: str, a: Array, axis: int | None, out: None, keepdims: bool | None) -> Array:
-    if kind(a) != "f":
+    if kind(a) not in "fc":
         return _position(how, a, axis, out, keepdims)
     found = ew.eq(a, reduced(_without_nans(ew.stop_gradient(a), how), how, axis, True))
     return ew.select(any(found, axis, keepdims=bool(keepdims)), argmax(found, axis, out, keepdims), -1)

@@ -164,7 +164,7 @@ def select(terms: Sequence[tuple[int, Any]], shape: Shape, mode: str, wrap: bool
                 if (data := mask_data(term)) is None:
                     raise traced_mask_error(term)
                 arrays = list(np.nonzero(data)) if data.ndim else []
-                grids.append((np.count_nonzero(data),))
+                grids.append((int(np.count_nonzero(data)),))
             items += [position(array, shape[i], i, mode, wrap) for i, array in enumerate(arrays, axis)]
             grids += [array.shape for array in arrays]
     try:
@@ -173,4 +173,4 @@ def select(terms: Sequence[tuple[int, Any]], shape: Shape, mode: str, wrap: bool
         raise IndexError(f"Index arrays of shapes {grids} do not broadcast together.{at(user_source())}") from None
     # As in NumPy, the grid takes the place of adjacent index arrays, and otherwise comes first.
     adjacent = advanced and advanced[-1][0] - advanced[0][0] == len(advanced) - 1
-    return Selection(items, tuple(map(int, grid)), tuple(others), advanced[0][1] if adjacent else 0)
+    return Selection(items, grid, tuple(others), advanced[0][1] if adjacent else 0)

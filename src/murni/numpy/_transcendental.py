@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from murni.core.array import Array
+from murni import lax
+from murni.core.array import Array, NumpyArray
 from murni.numpy._arithmetic import imag, real
 from murni.numpy._floats import float_bits
 from murni.numpy._logic import greater_equal, isinf
@@ -36,8 +37,11 @@ def _logarithm(base: int, evaluate: Any, is_power: Callable[[Array, Array], Arra
             result = ew.select(is_power(wide, nearest), nearest, result)
         return ew.convert(result, x.dtype, x.type.weak)
 
+    def in_64_bits(x: NumpyArray) -> NumpyArray:
+        return evaluate(x.astype(np.complex128 if x.dtype.kind == "c" else np.float64))
+
     tangents = [lambda t, _, x: ar.div(ar.mul(t, 1 / math.log(base)), x)]
-    return ew.elementwise(f"log{base}", ew.in_float32_if_half(evaluate), tangents=tangents, costly=True, expand=expand)
+    return ew.elementwise(f"log{base}", in_64_bits, tangents=tangents, costly=True, expand=expand)
 
 
 def _has_no_mantissa(x: Array, _: Array) -> Array:
@@ -137,15 +141,30 @@ def logaddexp2(x1: Any, x2: Any, /) -> Array:
     return _add_exponentials(x1, x2, math.log(2))
 
 
+def _even_function(x: Array, coefficient: Callable[[int], float], formula: Callable[[Array], Array]) -> Array:
+    """`formula(x)`, but near zero, where its derivatives fail, the series with these coefficients of x ** (2 n)."""
+    near = ew.lt(ar.abs_(x), 0.5)
+    square, terms = ar.integer_pow(ew.select(near, x, 0), 2), 9 if x.itemsize >= 8 else 6
+    series: Any = coefficient(terms - 1)
+    for n in reversed(range(terms - 1)):
+        series = ar.add(ar.mul(series, square), coefficient(n))
+    return ew.select(near, series, formula(ew.select(near, 1, x)))
+
+
 def sinc(x: Any, /) -> Array:
     """sin(pi x) / (pi x), which is 1 at zero."""
     x = as_inexact(x)
     arc = ar.mul(widened(x), math.pi)
-    # Near zero the quotient's derivatives cancel badly, so a Taylor series stands in.
-    near = ew.lt(ar.abs_(arc), 0.5)
-    square, series = ar.integer_pow(ew.select(near, arc, 0), 2), None
-    for n in reversed(range(9 if x.itemsize >= 8 else 6)):
-        coefficient = (-1) ** n / math.factorial(2 * n + 1)
-        series = coefficient if series is None else ar.add(ar.mul(series, square), coefficient)
-    far = ew.select(near, 1, arc)
-    return _narrowed(ew.select(near, series, ar.div(tr.sin(far), far)), x)
+    value = _even_function(arc, lambda n: (-1) ** n / math.factorial(2 * n + 1), lambda t: ar.div(tr.sin(t), t))
+    return _narrowed(value, x)
+
+
+def i0(x: Any) -> Array:
+    """The modified Bessel function of the first kind and order zero."""
+    require_real("i0", x := as_inexact(x))
+
+    def unscaled(t: Array) -> Array:
+        root = tr.exp(ar.mul(ar.abs_(t), 0.5))  # exp(|t|) alone would overflow before the result does.
+        return ew.select(isinf(t), math.inf, ar.mul(ar.mul(lax.bessel_i0e(t), root), root))
+
+    return _narrowed(_even_function(widened(x), lambda n: (2**n * math.factorial(n)) ** -2, unscaled), x)

@@ -1,6 +1,5 @@
 """Scalar types, and questions about dtypes."""
 
-import builtins
 from typing import Any
 
 import ml_dtypes
@@ -36,7 +35,7 @@ class ScalarType(type):
         return isinstance(instance, cls.dtype.type)
 
 
-def _scalar_type(dtype: DType, default_name: str = "") -> Any:
+def _scalar_type(dtype: Any, default_name: str = "") -> Any:
     namespace = {"_dtype": dtype, "_follows_default": bool(default_name), "__module__": "murni.numpy"}
     return ScalarType(default_name or dtype.name, (), {**namespace, "__doc__": f"Makes an array of {dtype.name}."})
 
@@ -44,8 +43,9 @@ def _scalar_type(dtype: DType, default_name: str = "") -> Any:
 bool_ = _scalar_type(dtypes.bool_)
 int8, int16, int32, int64 = map(_scalar_type, (dtypes.int8, dtypes.int16, dtypes.int32, dtypes.int64))
 uint8, uint16, uint32, uint64 = map(_scalar_type, (dtypes.uint8, dtypes.uint16, dtypes.uint32, dtypes.uint64))
-bfloat16, float16 = map(_scalar_type, (dtypes.bfloat16, dtypes.float16))
-float32, float64 = map(_scalar_type, (dtypes.float32, dtypes.float64))
+bfloat16, float16, float32, float64 = map(
+    _scalar_type, (dtypes.bfloat16, dtypes.float16, dtypes.float32, dtypes.float64)
+)
 complex64, complex128 = map(_scalar_type, (dtypes.complex64, dtypes.complex128))
 # These name no width, so they mean the defaults.
 int_, uint = _scalar_type(dtypes.int64, "int_"), _scalar_type(dtypes.uint64, "uint")
@@ -82,11 +82,15 @@ def isdtype(dtype: Any, kind: Any) -> bool:
     return dtypes.KINDS.get(np.dtype(dtype), "?") in _KIND_NAMES[kind]
 
 
+def _is_weak(dtype: Any) -> bool:
+    return dtype is int or dtype is float or dtype is complex
+
+
 def _typed(value: Any) -> tuple[DType, bool]:
     if value is None:
         return dtypes.default_float(), False
     if isinstance(value, type | str | np.dtype):
-        return dtypes.explicit(value), any(value is weak for weak in (int, float, complex))
+        return dtypes.explicit(value), _is_weak(value)
     if isinstance(value, Array | np.ndarray | np.generic) or not hasattr(value, "dtype"):
         found = type_of(value)
         return found.dtype, found.weak
@@ -102,9 +106,7 @@ def result_type(*args: Any) -> DType:
 
 def promote_types(a: Any, b: Any) -> DType:
     """The smallest dtype above both `a` and `b` in the promotion lattice."""
-    return dtypes.promote(
-        *(_typed(t) if t in (int, float, complex) and isinstance(t, type) else (np.dtype(t), False) for t in (a, b))
-    )[0]
+    return dtypes.promote(*(_typed(t) if _is_weak(t) else (np.dtype(t), False) for t in (a, b)))[0]
 
 
 def can_cast(from_: Any, to: Any, casting: Any = "safe") -> bool:
@@ -122,7 +124,7 @@ def isscalar(element: Any) -> bool:
 def iscomplexobj(x: Any) -> bool:
     """Whether the dtype of `x` is complex."""
     if x is None or is_python_scalar(x):
-        return isinstance(x, builtins.complex)
+        return isinstance(x, complex)
     return np.dtype(x.dtype if hasattr(x, "dtype") else asarray(x).dtype).kind == "c"
 
 

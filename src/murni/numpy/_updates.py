@@ -100,7 +100,7 @@ def write(x: Array, selection: Selection, values: Array, how: str, unique: bool)
 
 def _lone_mask(terms: Terms) -> tuple[int, Any] | None:
     """The only mask among the terms and its first axis, if no other term is an array with axes."""
-    arrays = [(axis, term) for axis, term in terms if is_mask(term) or getattr(term, "ndim", 0)]
+    arrays = [(axis, term) for axis, term in terms if is_mask(term) or getattr(term, "shape", ()) != ()]
     return arrays[0] if len(arrays) == 1 and is_mask(arrays[0][1]) else None
 
 
@@ -134,8 +134,8 @@ def update(
         if _KIND_RANKS[dtypes.kind(joined)] > _KIND_RANKS[kind(x)]:
             message = f"Values of type {joined} do not fit in an array of {x.dtype}. Convert one of them with .astype."
             warnings.warn(message + at(user_source()), FutureWarning, stacklevel=3)
-            changed = update(ew.convert(x, joined), index, values, how, mode, unique, wrap) if how != "set" else None
-            if changed is not None:
+            if how != "set":
+                changed = update(ew.convert(x, joined), index, values, how, mode, unique, wrap)
                 return ew.convert(changed, x.dtype, x.type.weak)
         values = cast(values, x.dtype)
     terms, mode = parse(index, x.shape), resolve_mode(mode, "unchecked")
