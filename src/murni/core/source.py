@@ -7,9 +7,12 @@ import threading
 from types import FrameType
 from typing import NamedTuple
 
+import numpy as np
+
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_WRAPPERS = tuple(os.path.join(os.path.dirname(os.__file__), name) for name in ("contextlib", "functools"))
-_HIDDEN = (PACKAGE, "<murni", *_STANDARD_WRAPPERS)
+_ERRSTATE_WRAPPER = np.errstate.__call__.__code__.co_filename  # Every eager operation runs inside it.
+_HIDDEN = (PACKAGE, "<murni", _ERRSTATE_WRAPPER, *_STANDARD_WRAPPERS)
 
 
 class Source(NamedTuple):

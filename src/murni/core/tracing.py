@@ -122,6 +122,11 @@ class Tracer(Array):
 
 
 def leaked(tracer: Tracer) -> errors.UnexpectedTracerError:
+    if not tracer.trace.finished:
+        return errors.UnexpectedTracerError(
+            f"A function with a custom derivative, or another thread, closes over a {tracer.type} value that "
+            f"{tracer.trace.name} is tracing. Pass that value as an argument.{at(user_source())}"
+        )
     return errors.UnexpectedTracerError(
         f"A {tracer.type} value escaped from {tracer.trace.name} and was used outside it. Return the value from "
         f"the function instead of storing it in a global, a list or an attribute.{tracer.origin()}{at(user_source())}"
