@@ -50,7 +50,11 @@ class Static:
         return self._key
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Static) and (self.value is other.value or self.key == other.key)
+        if not isinstance(other, Static):
+            return False
+        # An object that can change, such as a list, may no longer be what it was when its key was noted.
+        unchanged = type(self.value).__hash__ is not None or (self._key is None and other._key is None)
+        return (unchanged and self.value is other.value) or self.key == other.key
 
     def __hash__(self) -> int:
         return hash(self.key)

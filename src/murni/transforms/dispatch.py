@@ -97,7 +97,7 @@ def _imported(value: Any) -> Any:
 
 
 def _is_static(value: Any, static: Static) -> bool:
-    return not is_array_like(value) and static_key(value) == static.key
+    return type(value) is type(static.value) and static_key(value) == static.key
 
 
 def fast_call(
