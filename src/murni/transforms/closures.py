@@ -1,5 +1,6 @@
 """The globals and closure variables that a function reads, so that `jit` notices when one is rebound."""
 
+import contextlib
 import dis
 import functools
 import os
@@ -8,8 +9,10 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from murni.core import source
+from murni.core import source, tree
+from murni.core.primitive import context
 from murni.core.static import static_key
+from murni.core.tracing import EAGER, Tracer
 
 _LIBRARIES = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")), source.PACKAGE)
 MISSING = object()
@@ -90,3 +93,16 @@ def bindings(function: Any) -> list[Binding]:
                     found[id(holder), name] = Binding(holder, name, held)
                     pending.append(held)
     return [binding for place, binding in found.items() if place not in assigned]
+
+
+def traced_captures(*functions: Any) -> list[Tracer]:
+    """The tracers of the transformations in progress that are in the closure variables of `functions`."""
+    traces, found = [context.trace], {}
+    while traces[-1] is not EAGER:
+        traces.append(traces[-1].parent)
+    for binding in (binding for function in functions for binding in bindings(function)):
+        if not isinstance(binding.holder, dict):
+            with contextlib.suppress(ValueError, RecursionError):  # Not every container is a valid tree.
+                leaves = tree.leaves(binding.value)
+                found.update({id(x): x for x in leaves if isinstance(x, Tracer) and x.trace in traces})
+    return list(found.values())

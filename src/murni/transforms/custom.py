@@ -16,6 +16,7 @@ from murni.core.tracing import Tracer
 from murni.core.types import ArrayType
 from murni.transforms.arguments import Function, Selection, name_of, user_facing
 from murni.transforms.autodiff import internal_tangents, public_tangent
+from murni.transforms.closures import traced_captures
 from murni.transforms.custom_calls import CustomCall, Renaming, RenamingTrace, pullback_p
 from murni.transforms.forward import Tangents
 
@@ -118,7 +119,11 @@ class _Customised:
     @user_facing
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = _Invocation(self, self._positional(args, kwargs))
-        flat = CustomCall(lambda *xs: call.results(self.fun(*call.arguments(xs))), functools.partial(self._jvp, call))
+        flat = CustomCall(
+            lambda *xs: call.results(self.fun(*call.arguments(xs))),
+            functools.partial(self._jvp, call),
+            lambda: traced_captures(*(vars(self).get(rule) for rule in ("jvp", "fwd", "bwd"))),
+        )
         results = context.trace.process_custom(flat, call.operands)
         assert call.out is not None
         return call.out.fill(results)

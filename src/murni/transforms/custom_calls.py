@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from murni.core.array import Array
-from murni.core.graph import Graph
+from murni.core.graph import Graph, Var
 from murni.core.lists import Flags, cut, keep, present, spread
 from murni.core.primitive import Linear, Primitive
 from murni.core.source import at, user_source
@@ -43,16 +43,23 @@ class RenamingTrace(Trace):
 class CustomCall(NamedTuple):
     function: Callable[..., list[Array]]
     jvp: Callable[[Sequence[Array], Tangents, Renaming], tuple[list[Array], Tangents]]
+    rule_captures: Callable[[], Sequence[Array]] = tuple  # The traced values that the rule is known to close over.
 
     def stage(self, operands: Sequence[Array]) -> list[Array]:
         """Bind the call as one operation, which keeps the rule for a later differentiation."""
         body, captured = stage(self.function, [operand.type for operand in operands], "a custom derivative")
+        extra = [value for value in self.rule_captures() if not any(value is own for own in captured)]
+        if extra:  # The function ignores them, but as operands they follow transformations to where the rule runs.
+            body, captured = (
+                Graph([*(Var(x.type) for x in extra), *body.inputs], body.ops, body.outputs),
+                extra + captured,
+            )
 
         def rule(primals: Sequence[Array], tangents: Tangents) -> tuple[list[Array], Tangents]:
             count = len(captured)
             if not captured:
                 return self.jvp(primals, tangents, ())
-            if any(present(tangents[:count])):
+            if any(present(tangents[len(extra) : count])):
                 raise TypeError(
                     "A function with a custom derivative is being differentiated by a value that it closes over, "
                     f"which its rule cannot see. Pass that value as an argument.{at(user_source())}"
