@@ -1,5 +1,6 @@
 """Reductions, running reductions and sorting."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,6 +55,7 @@ def restore_axes(reduced: Array, shape: Sequence[int], axes: Sequence[int]) -> A
     return broadcast(reduced, shape, [axis for axis in range(len(shape)) if axis not in axes])
 
 
+@functools.lru_cache(maxsize=1024)
 def _infer_reduce(x: ArrayType, kind: str, axes: Axes) -> ArrayType:
     check_axes(axes, x.ndim)
     common_dtype([x], _KINDS[kind][1])
