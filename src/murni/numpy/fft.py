@@ -37,7 +37,7 @@ def _transform(kind: FftType, a: Any, sizes: _Ints, axes: _Ints, power: float) -
     if len(set(axes)) != len(axes) or (sizes is not None and len(sizes) != len(axes)):
         raise ValueError(f"A Fourier transform got the axes {axes} and sizes {sizes}. Give distinct axes, a size each.")
     if not axes:
-        return a
+        return a if kind in (FftType.RFFT, FftType.IRFFT) else _fft.fft(a, kind, ())
     lengths = [a.shape[axis] for axis in axes] if sizes is None else list(map(operator.index, sizes))
     if kind is FftType.IRFFT and sizes is None:
         lengths[-1] = max(2 * (lengths[-1] - 1), 0)

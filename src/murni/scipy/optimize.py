@@ -115,5 +115,5 @@ def minimize(
         raise ValueError(f"minimize got the method {method!r} and the start {x.type}. Use 'BFGS' and a vector.")
     if not isinstance(args, tuple):
         raise TypeError(f"minimize needs a tuple as args, not {type(args).__name__}. Write args=(value,).")
-    chosen = ({} if tol is None else {"gtol": tol}) | dict(options or {})
+    chosen: dict[str, Any] = ({} if tol is None else {"gtol": tol}) | dict(options or {})
     return _bfgs(value_and_grad(lambda x: fun(x, *args)), x, **chosen)

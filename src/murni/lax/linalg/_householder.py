@@ -75,6 +75,7 @@ def _reflector_loops(a: Array) -> list[Array]:
         head, length = mx.line(column, k, -2), convert(mx.column_norms(select(rows >= k, column, 0)), x.dtype)
         needed = mx.folded((rows > k) & ne(column, 0), "or", -2)
         needed = needed | ne(imag(head), 0) if mx.is_complex(x) else needed
+        needed = needed & ne(length, 0)
         top = select(needed, select(_is_negative(mx.real_part(head)), length, -length), head)
         scale = (top - head) / select(needed, top, 1)
         vector = select(rows > k, column / select(needed, head - top, 1), convert(eq(rows, k), x.dtype))

@@ -23,7 +23,8 @@ from murni.primitives.transcendental import rsqrt, sqrt
 from murni.transforms.control.scan import scan
 
 _TINY = 6
-_SWEEPS = {dtypes.float32: 6, dtypes.float64: 8}  # Convergence is quadratic, and these leave a sweep to spare.
+_NEGLIGIBLE = 1e-36  # In a matrix of unit scale. Skipping less than this keeps subnormal numbers out of rotations.
+_SWEEPS = {dtypes.float32: 2, dtypes.float64: 4}  # Beyond one for each column. Clustered values need the most.
 
 
 def is_tiny(a: Array) -> bool:
@@ -48,10 +49,10 @@ def _rotation(p: mx.Step, q: mx.Step, first: Array, second: Array, cross: Array)
     """Turns columns p and q so as to diagonalise the Hermitian matrix [[first, cross], [conj(cross), second]]."""
     gap, size = (second - first) * 0.5, abs_(cross)
     span = abs_(gap) + size
-    gap, size = gap / span, size / span
-    tangent = select(span > 0, select(gap < 0, -size, size) / (abs_(gap) + sqrt(gap * gap + size * size)), 0)
+    needed, gap, size = size > _NEGLIGIBLE, gap / span, size / span
+    tangent = select(needed, select(gap < 0, -size, size) / (abs_(gap) + sqrt(gap * gap + size * size)), 0)
     cosine = rsqrt(1 + tangent * tangent)
-    sine = tangent * cosine * mx.phase(cross)
+    sine = select(needed, tangent * cosine * mx.phase(cross), 0)
 
     def turn(x: Array) -> Array:
         left, right, columns = mx.line(x, p, -1), mx.line(x, q, -1), mx.columns(x)
@@ -67,7 +68,8 @@ def _swept(step: Callable[[mx.Step, mx.Step, Array, Array], Any], a: Array) -> t
     state = a, mx.identity((*a.shape[:-2], size, size), a.dtype)
     if size <= 2:
         return step(0, 1, *step(0, 1, *state)) if size == 2 else state
-    pairs = np.array(list(itertools.combinations(range(size), 2)) * _SWEEPS[dtypes.real_part(a.dtype)], np.int32)
+    sweeps = size + _SWEEPS[dtypes.real_part(a.dtype)]
+    pairs = np.array(list(itertools.combinations(range(size), 2)) * sweeps, np.int32)
     return scan(lambda state, pair: (step(*pair, *state), None), state, (pairs[:, 0], pairs[:, 1]))[0]
 
 
@@ -87,8 +89,9 @@ def eigh_loops(a: Array, lower: bool, vectors: bool, **_: Any) -> list[Array]:
         return turn(mx.adjoint(turn(x))), turn(basis)
 
     a = select(mx.rows(a) >= mx.columns(a) if lower else mx.rows(a) <= mx.columns(a), a, mx.adjoint(a))
-    diagonal, basis = _swept(step, a)
-    values = mx.real_part(mx.diagonal(diagonal))
+    scale = mx.scale_of(a, -2, -1)
+    diagonal, basis = _swept(step, a / scale)
+    values = mx.real_part(mx.diagonal(diagonal * scale))
     order = _ascending(values)
     results = [mx.as_vector(mx.reordered(mx.as_row(values), order, -1)), mx.reordered(basis, order, -1)]
     return mx.nan_unless_finite(a, results[: 1 + vectors])

@@ -118,8 +118,8 @@ def matrix_primitive(
 
     def factors(*types: ArrayType, **params: Any) -> Factors:
         depth = types[0].ndim - ranks[0]
-        sides = (types, infer(*types, **params))
-        return Factors(*([[*range(depth), *[None] * (type.ndim - depth)] for type in side] for side in sides))
+        labels = [[*range(depth), *[None] * (type.ndim - depth)] for type in (*types, *infer(*types, **params))]
+        return Factors(labels[: len(types)], labels[len(types) :])
 
     def expand(*operands: Array, **params: Any) -> Any:
         inline = loops and all(x.size for x in operands) and is_small(*operands, **params)
@@ -137,7 +137,7 @@ def matrix_primitive(
 
 def _of_nothing(type: ArrayType) -> NumpyArray:
     """A factor of an empty matrix: the identity, as a matrix or as a permutation."""
-    return np.eye(*type.shape) if type.ndim == 2 else np.arange(type.size)
+    return np.eye(type.shape[0], type.shape[1]) if type.ndim == 2 else np.arange(type.size)
 
 
 def _failed(type: ArrayType) -> Any:

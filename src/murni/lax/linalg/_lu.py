@@ -1,7 +1,7 @@
 """LU factorisation with partial pivoting, and general linear systems."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from murni.core import dtypes
@@ -10,13 +10,12 @@ from murni.core.source import at, user_source
 from murni.core.types import ArrayType
 from murni.lax.linalg import _matrices as mx
 from murni.lax.linalg._lapack import MatrixPrimitive, matrices, matrix_primitive, routine
-from murni.lax.linalg._triangular import substitute, substitute_right
+from murni.lax.linalg._triangular import batch_system, require_constant, substitute, substitute_right
 from murni.primitives.arithmetic import abs_
 from murni.primitives.elementwise import convert, eq, imag, real, select
 from murni.primitives.indexing import take_along
 from murni.primitives.reductions import arg_extreme, argsort
 from murni.primitives.shapes import broadcast_to, full, iota
-from murni.transforms.custom import SymbolicZero, custom_jvp
 
 
 def lu(x: Any) -> tuple[Array, Array, Array]:
@@ -129,19 +128,42 @@ def solve_factored(factors: Array, order: Array, b: Array, transposed: bool = Fa
     return mx.reordered(substitute(factors, substitute(factors, b, True), False, True), inverse_order(order), -2)
 
 
-def solve_by(factorise: Callable[[Array], Any], apply: Callable[[Any, Array], Array]) -> Callable[..., Array]:
-    """The function `inverse(a) @ b` of two stacks, whose derivative reuses the factors instead of moving them."""
-
-    def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
-        factors, (da, side) = factorise(primals[0]), tangents
-        x = apply(factors, primals[1])
-        if not isinstance(da, SymbolicZero):
-            side = -mx.product(da, x) if isinstance(side, SymbolicZero) else side - mx.product(da, x)
-        return x, apply(factors, side)
-
-    solver = custom_jvp(lambda a, b: apply(factorise(a), b))
-    solver.defjvp(jvp, symbolic_zeros=True)
-    return solver
+def solve(a: Array, b: Array) -> Array:
+    """`inverse(a) @ b` for stacks with the same leading axes."""
+    return solve_p(a, b)[0]
 
 
-solve = solve_by(lu, lambda found, b: solve_factored(found[0], found[2], b))
+def _evaluate_solve(a: NumpyArray, b: NumpyArray) -> Sequence[NumpyArray]:
+    factors, pivots, x, is_singular = routine("gesv", a.dtype)(a, b)
+    return routine("getrs", a.dtype)(factors, pivots, b)[:1] if is_singular else [x]
+
+
+def _expand_solve(a: Array, b: Array) -> list[Array]:
+    """At every size, so that solves with one matrix share its factors."""
+    factors, _, order = lu(a)
+    return [solve_factored(factors, order, b)]
+
+
+def _jvp_solve(primals: Sequence[Array], tangents: Sequence[Any]) -> Any:
+    (factors, _, order), (da, side) = lu(primals[0]), tangents
+    x = solve_factored(factors, order, primals[1])
+    if da is not None:
+        side = -mx.product(da, x) if side is None else side - mx.product(da, x)
+    return [x], [solve_factored(factors, order, side)]
+
+
+def _transpose_solve(cotangents: Sequence[Array], a: Any, b: Any) -> list[Array | None]:
+    require_constant(a)
+    return [None, solve(mx.transposed(a), cotangents[0])]
+
+
+solve_p: MatrixPrimitive = matrix_primitive(
+    "solve",
+    lambda a, b: [b],
+    _evaluate_solve,
+    ranks=(2, 2),
+    expand=_expand_solve,
+    jvp=_jvp_solve,
+    transpose=_transpose_solve,
+    batch=batch_system(lambda: solve_p),
+)

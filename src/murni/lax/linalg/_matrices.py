@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import ml_dtypes
+
 from murni.core import dtypes
 from murni.core.array import Array
 from murni.core.dtypes import DType
@@ -133,7 +135,7 @@ def folded(x: Array, kind: str, *axes: int) -> Array:
 def scale_of(x: Array, *axes: int) -> Array:
     """What to divide by so that squares neither overflow nor vanish."""
     largest = folded(abs_(stop_gradient(x)), "max", *axes)
-    return select(largest > 0, largest, 1)
+    return select(largest >= float(ml_dtypes.finfo(largest.dtype).tiny), largest, 1)
 
 
 def column_norms(x: Array) -> Array:

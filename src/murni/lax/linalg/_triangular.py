@@ -1,12 +1,12 @@
 """Triangular systems and Cholesky factors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from murni.core.array import Array, NumpyArray, as_array
-from murni.core.primitive import Linear
+from murni.core.primitive import Linear, Primitive, Rule
 from murni.core.source import at, user_source
 from murni.lax.linalg import _matrices as mx
 from murni.lax.linalg._lapack import SMALL, MatrixPrimitive, matrices, matrix_primitive, routine, succeeded
@@ -72,17 +72,26 @@ def _jvp_substitution(primals: Sequence[Array], tangents: Sequence[Any], lower: 
 
 
 def _transpose_substitution(cotangents: Sequence[Array], a: Any, b: Any, lower: bool, unit: bool) -> Tangents:
-    if isinstance(a, Linear):
-        raise TypeError("A solve is not linear in its matrix, so it has no transpose. Use vjp instead.")
+    require_constant(a)
     return [None, substitute(mx.transposed(a), cotangents[0], not lower, unit)]
 
 
-def _batch_substitution(operands: Sequence[Array], batched: Batched, lower: bool, unit: bool) -> Any:
-    if batched[0]:
-        return triangular_solve_p.bind(*all_batched(operands, batched), lower=lower, unit=unit), [True]
-    a, b = operands[0], move_axis(operands[1], 0, operands[0].ndim)  # One matrix: the batch joins the columns.
-    x = substitute(a, reshape(b, (*b.shape[:-2], b.shape[-2] * b.shape[-1])), lower, unit)
-    return [move_axis(reshape(x, b.shape), a.ndim, 0)], [True]
+def batch_system(primitive: Callable[[], Primitive]) -> Rule:
+    """The batch rule of a solve. Where all examples share the matrix, the batch joins the right-hand side's columns."""
+
+    def batch(operands: Sequence[Array], batched: Batched, **params: Any) -> Any:
+        if batched[0]:
+            return primitive().bind(*all_batched(operands, batched), **params), [True]
+        a, b = operands[0], move_axis(operands[1], 0, operands[0].ndim)
+        (x,) = primitive().bind(a, reshape(b, (*b.shape[:-2], b.shape[-2] * b.shape[-1])), **params)
+        return [move_axis(reshape(x, b.shape), a.ndim, 0)], [True]
+
+    return batch
+
+
+def require_constant(*matrix: Any) -> None:
+    if any(isinstance(part, Linear) for part in matrix):
+        raise TypeError("A solve is not linear in its matrix, so it has no transpose. Use vjp instead.")
 
 
 triangular_solve_p: MatrixPrimitive = matrix_primitive(
@@ -94,7 +103,7 @@ triangular_solve_p: MatrixPrimitive = matrix_primitive(
     is_small=lambda a, b, **_: a.shape[-1] <= (SMALL if b.shape[-1] <= 4 * SMALL else 8),
     jvp=_jvp_substitution,
     transpose=_transpose_substitution,
-    batch=_batch_substitution,
+    batch=batch_system(lambda: triangular_solve_p),
 )
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from murni.core.array import Array, NumpyArray, as_array
-from murni.core.primitive import Linear
 from murni.core.source import at, user_source
 from murni.lax.linalg import _matrices as mx
 from murni.lax.linalg._lapack import MatrixPrimitive, matrices, matrix_primitive, routine, succeeded
+from murni.lax.linalg._triangular import require_constant
 from murni.primitives.arithmetic import abs_
 from murni.primitives.elementwise import eq, select
 from murni.primitives.reductions import reduce
@@ -83,8 +83,7 @@ def _jvp(primals: Sequence[Array], tangents: Tangents) -> Any:
 
 
 def _transpose(cotangents: Sequence[Array], below: Any, middle: Any, above: Any, b: Any) -> Tangents:
-    if any(isinstance(band, Linear) for band in (below, middle, above)):
-        raise TypeError("A solve is not linear in its matrix, so it has no transpose. Use vjp instead.")
+    require_constant(below, middle, above)
     return [
         None,
         None,

@@ -13,7 +13,8 @@ from murni.numpy.linalg._operands import stack_of
 from murni.primitives.arithmetic import is_finite, sign
 from murni.primitives.elementwise import convert, imag, select
 from murni.primitives.indexing import gather
-from murni.primitives.shapes import move_axis, zeros
+from murni.primitives.reductions import reduce
+from murni.primitives.shapes import full, move_axis, zeros
 from murni.transforms.custom import custom_jvp
 
 
@@ -23,8 +24,8 @@ class SlogdetResult(NamedTuple):
 
 
 def _parity(pivots: Array, like: Array) -> Array:
-    swaps = mnp.sum(pivots != mnp.arange(pivots.shape[-1]), axis=-1)
-    return convert(1 - 2 * (swaps & 1), like.dtype)
+    odd = reduce(pivots != mx.columns(pivots), "xor", [pivots.ndim - 1])
+    return select(odd, -1, full((), 1, like.dtype))
 
 
 def _signed_logarithm(diagonal: Array, factor: Array) -> SlogdetResult:

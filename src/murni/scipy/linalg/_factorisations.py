@@ -1,5 +1,7 @@
 """Factorisations and linear systems with SciPy's signatures."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import murni.numpy as mnp
@@ -15,6 +17,7 @@ from murni.primitives.arithmetic import to_complex
 from murni.primitives.elementwise import conj, convert
 from murni.primitives.shapes import broadcast_to
 from murni.scipy._options import choice
+from murni.transforms.custom import custom_jvp
 
 
 def _system(name: str, a: Any, b: Any) -> tuple[Array, Array, Any]:
@@ -75,10 +78,23 @@ def solve(
     assume_a: str = "gen",
 ) -> Array:
     """The `x` with `a @ x == b`. With `assume_a="pos"` it comes from the Cholesky factor of one triangle."""
-    a, b, shaped = _system("solve", a, b)
     if choice("assume_a", assume_a, "gen", "sym", "her", "pos") != "pos":
-        return shaped(_lu.solve(a, b))
-    return shaped(_lu.solve_by(lambda a: cholesky(a, lower), lambda factor, b: cho_solve((factor, lower), b))(a, b))
+        return linalg.solve(a, b)
+    a, b, shaped = _system("solve", a, b)
+    return shaped(_solve_positive(a, b, bool(lower)))
+
+
+@functools.partial(custom_jvp, nondiff_argnums=(2,))
+def _solve_positive(a: Array, b: Array, lower: bool) -> Array:
+    return cho_solve(cho_factor(a, lower), b)
+
+
+@_solve_positive.defjvp
+def _jvp_solve_positive(lower: bool, primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+    """Reuses the factor, instead of differentiating it."""
+    factor = cho_factor(primals[0], lower)
+    x = cho_solve(factor, primals[1])
+    return x, cho_solve(factor, tangents[1] - tangents[0] @ x)
 
 
 def inv(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Array:

@@ -20,7 +20,6 @@ from murni.primitives.arithmetic import to_complex
 from murni.primitives.base import scipy_module
 from murni.primitives.elementwise import convert, select, stop_gradient
 from murni.scipy._options import choice
-from murni.scipy.linalg._factorisations import schur
 from murni.transforms.autodiff import jvp
 from murni.transforms.control.cond import cond
 from murni.transforms.control.while_loop import fori_loop
@@ -134,31 +133,16 @@ def rsf2csf(T: Any, Z: Any, check_finite: bool = True) -> tuple[Array, Array]:
 
 
 def funm(A: Any, func: Callable[[Array], Array], disp: bool = True) -> Any:
-    """An elementwise function extended to a matrix, by Parlett's recurrence; without `disp`, also an error estimate.
+    """An elementwise function applied to the eigenvalues of a matrix; without `disp`, also a relative error estimate.
 
-    A repeated eigenvalue without a full set of eigenvectors would need the derivative of `func`, and gives NaN.
+    A matrix without a full set of eigenvectors would need derivatives of `func`, and gives NaN.
     """
-    a = stack_of("funm", A, square=True)
-    if a.ndim != 2:
-        raise ValueError(f"funm takes one matrix, not {a.type}. Use vmap for a stack.")
-    form, vectors = rsf2csf(*schur(a))
-    values, rows = mx.diagonal(form), mx.rows(form)
-    images, gaps = mnp.asarray(func(values), form.dtype), values[:, None] - values
-
-    def fill(j: Array, result: Array) -> Array:
-        """Column j of `result @ form == form @ result`, solved for the elements above the diagonal."""
-        column, gap = select(rows < j, mx.line(form, j, -1), 0), mx.line(gaps, j, -1)
-        shifted = select(rows == mx.columns(form), select(gap == 0, 1, gap), form)
-        found = substitute(shifted, result @ column - column * images[j], lower=False)
-        defective = (gap == 0) & (abs(found) > epsilon(a) ** 0.5 * mnp.max(abs(images)) * mnp.max(abs(form)))
-        return select((mx.columns(form) == j) & (rows < j), select(defective, mnp.nan, found), result)
-
-    result = vectors @ fori_loop(1, len(a), fill, mnp.diag(images)) @ mx.adjoint(vectors)
-    if disp:
-        return result
-    nearest = mnp.minimum(mnp.min(select(rows < mx.columns(form), abs(gaps), mnp.inf)), abs(values[0]))
-    error = epsilon(a) / select(nearest == 0, epsilon(a), nearest) * linalg.norm(mx.upper_part(form, 1), 1)
-    return result, select(mnp.all(mnp.isfinite(result)), mnp.clip(error, epsilon(a), 1), mnp.inf)
+    values, vectors = linalg.eig(stack_of("funm", A, square=True))
+    scaled = vectors * mx.as_row(mnp.asarray(func(values), values.dtype))
+    result = mx.transposed(solve(mx.transposed(vectors), mx.transposed(scaled)))
+    error = epsilon(values) * linalg.cond(vectors)
+    result = select(error[..., None, None] < 0.1, result, mnp.nan)
+    return result if disp else (result, select(mnp.all(mnp.isfinite(result), axis=(-2, -1)), error, mnp.inf))
 
 
 @custom_jvp
