@@ -117,6 +117,17 @@ def _with_vjp(backward, forward=lambda x: (x, None)):
     return lambda x: f(x).sum()
 
 
+def test_a_cotangent_of_another_width_is_converted():
+    gradient = murni.grad(_with_vjp(lambda _, ct: (2 * ct.astype(np.float32),)))(X.astype(np.float16))
+    assert (gradient.dtype, gradient.tolist()) == (np.float16, [2, 2, 2])
+
+
+def test_under_vmap_a_backward_rule_sees_one_example_even_of_a_shared_argument():
+    g = murni.custom_vjp(lambda x, w: x * w)
+    g.defvjp(lambda x, w: (x * w, x), lambda x, ct: (None, jnp.minimum(ct * x, 2)))
+    assert murni.grad(lambda w: murni.vmap(g, (0, None))(X, w).sum())(1.0) == 1 + 2 + 2
+
+
 REFUSED = {
     "no rule": (lambda: murni.grad(murni.custom_jvp(jnp.sin))(1.0), AttributeError, "defjvp"),
     "a bare cotangent": (lambda: murni.grad(_with_vjp(lambda _, ct: ct))(X), TypeError, "tuple"),

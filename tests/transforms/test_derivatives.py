@@ -79,6 +79,14 @@ def test_matches_jax(program):
         assert_allclose(found, wanted, 1e-4, 1e-5)
 
 
+def test_unmapped_arguments_and_auxiliary_data_stay_as_they_were_given():
+    shared, seen = (True, 2, 0.1, np.ones(2)), []
+    murni.vmap(lambda x, shared: seen.extend(shared), (0, None))(X, shared)
+    _, (*aux, doubled) = murni.grad(lambda x: (x, (*shared, 2 * x)), has_aux=True)(1.0)
+    assert list(map(id, seen)) == list(map(id, aux)) == list(map(id, shared))
+    assert doubled.item() == 2
+
+
 def test_gradients_of_static_and_integer_leaves():
     gradient = murni.grad(lambda p: p["f"](p["x"]) * p["n"])({"f": jnp.square, "x": 3.0, "n": 2})
     assert (gradient["f"], gradient["x"], gradient["n"].dtype) == (None, 12, murni.dtypes.float0)

@@ -33,7 +33,9 @@ def public_tangents(skeleton: Skeleton, types: Sequence[ArrayType], tangents: Ta
     return skeleton.fill(map(public_tangent, tangents, types), keep_statics=False)
 
 
-def internal_tangents(skeleton: Skeleton, types: Sequence[ArrayType], given: Any, what: str) -> list[Array | None]:
+def internal_tangents(
+    skeleton: Skeleton, types: Sequence[ArrayType], given: Any, what: str, any_width: bool = False
+) -> list[Array | None]:
     """A user's tangents or cotangents, one for each array of `skeleton`. None stands for a whole subtree of zeros."""
     tangents: list[Array | None] = []
     for position, (value, type) in enumerate(zip(skeleton.at_arrays(_per_leaf(skeleton.structure, given)), types)):
@@ -41,7 +43,8 @@ def internal_tangents(skeleton: Skeleton, types: Sequence[ArrayType], given: Any
             tangents.append(None)
             continue
         value = scalar(value, type.dtype) if is_python_scalar(value) else as_array(value)
-        if value.shape != type.shape or (value.dtype != type.dtype and not value.type.weak):
+        fits = dtypes.kind(value.dtype) == dtypes.kind(type.dtype) if any_width else value.dtype == type.dtype
+        if value.shape != type.shape or not (fits or value.type.weak):
             raise TypeError(
                 f"The {what}{skeleton.paths()[position]} is {value.type}, but it belongs to a {type} value. "
                 f"Give it that shape and dtype.{at(user_source())}"
@@ -65,15 +68,20 @@ class _Evaluation:
     def __init__(
         self, function: Function, arguments: Skeleton, primals: Any, tangents: Tangents, has_aux: bool
     ) -> None:
+        given: list[Any] = []
+
         def paired(*args: Any) -> tuple[Any, Any]:
             result = function(*args)
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError(f"With has_aux=True, {name_of(function)} must return a pair (value, auxiliary data).")
-            return tuple(result) if has_aux else (result, None)
+            given.append(result[1] if has_aux else None)
+            return result[0] if has_aux else result, [leaf for leaf in tree.leaves(given) if isinstance(leaf, Array)]
 
         flat = FlatFunction(paired, arguments)
         results, moved = push_forward(flat, primals, tangents)
-        self.value, aux = flat.out.fill(results)
+        self.value, untraced = flat.out.fill(results)
+        fresh = iter(untraced)  # Every other leaf of the auxiliary data stays as it was given.
+        aux = tree.tree_map(lambda leaf: next(fresh) if isinstance(leaf, Array) else leaf, given[0])
         arrays, self.skeleton = split(self.value)
         self.types, self.tangents = [array.type for array in arrays], moved[: len(arrays)]
         self.aux = (aux,) if has_aux else ()

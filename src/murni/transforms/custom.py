@@ -195,7 +195,8 @@ class custom_vjp(_Customised):
                 returned = bwd(*call.fixed(fixed), structure.unflatten(merge(is_array, arrays, others)), cotangent)
                 if not isinstance(returned, tuple | list) or len(returned) != len(call.skeleton.structure.subtrees):
                     raise TypeError(f"{name_of(bwd)} must return a tuple with one cotangent for each argument.")
-                found = internal_tangents(call.skeleton, call.types, returned, f"cotangent from {name_of(bwd)}")
+                what = f"cotangent from {name_of(bwd)}"
+                found = internal_tangents(call.skeleton, call.types, returned, what, any_width=True)
                 return keep(trace.renamed(found), moving)
 
         residuals = [*primals[: call.count], *(new for _, new in renaming), *keep(leaves, is_array)]
