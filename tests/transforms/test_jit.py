@@ -53,6 +53,14 @@ def test_a_static_list_that_is_changed_traces_again():
     assert function(sizes).shape == (2, 3)
 
 
+def test_bad_choices_of_arguments_are_refused():
+    for options in ({"static_argnames": "sise"}, {"static_argnums": 2}, {"donate_argnums": -3}):
+        with pytest.raises(ValueError, match=r"no argument.*\['x', 'size'\]"):
+            murni.jit(lambda x, size: x, **options)
+    with pytest.raises(TypeError, match=r"float32\[2\] array cannot be a static value"):
+        murni.jit(lambda x: x, static_argnums=0)(ONES)
+
+
 def test_leaves_that_are_no_arrays_are_static():
     function = murni.jit(lambda layer: {"y": layer["f"](layer["x"]), "name": layer["name"]})
     for f, name, expected in [(jnp.negative, "a", -1), (jnp.square, "a", 1), (jnp.square, "b", 1)]:

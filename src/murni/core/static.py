@@ -6,12 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from murni.core.array import Array
+
 
 def static_key(value: Any) -> Hashable:
     """A key under which values are equal only if their types are too: 0, 0.0, -0.0 and False all differ."""
     cls = type(value)
     if cls is float or cls is complex:
         return cls, repr(value)
+    if cls is Static:
+        return cls, value.key
+    if isinstance(value, Array):
+        raise TypeError(f"A {value.type} array cannot be a static value. Pass it as an ordinary argument or field.")
     if isinstance(value, tuple | list):
         return cls, tuple(map(static_key, value))
     if isinstance(value, dict):

@@ -59,6 +59,23 @@ def positional_names(function: Function) -> list[str]:
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
+def require_parameters(function: Function, positions: Any, names: Any) -> None:
+    """Refuse to choose an argument that `function` cannot have, as a misspelt name would otherwise go unnoticed."""
+    if not as_tuple(positions) and not as_tuple(names):
+        return
+    try:
+        parameters = inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return
+    kinds, count, unknown = {p.kind for p in parameters.values()}, len(positional_names(function)), []
+    if inspect.Parameter.VAR_POSITIONAL not in kinds:
+        unknown += [position for position in as_tuple(positions) if not -count <= position < count]
+    if inspect.Parameter.VAR_KEYWORD not in kinds:
+        unknown += [name for name in as_tuple(names) if name not in parameters]
+    if unknown:
+        raise ValueError(f"{name_of(function)} has no argument {unknown[0]!r}. Choose from {list(parameters)}.")
+
+
 def argument_paths(function: Function, arguments: Skeleton) -> list[str]:
     """For the skeleton of an (args, kwargs) pair, the path of each array, such as `params['w']`."""
     names = dict(enumerate(positional_names(function)))

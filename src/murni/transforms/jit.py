@@ -19,7 +19,7 @@ from murni.core.tracing import EAGER
 from murni.primitives.axes import named_axes
 from murni.primitives.control import call_p
 from murni.transforms import closures
-from murni.transforms.arguments import Function, Selection, argument_paths, name_of
+from murni.transforms.arguments import Function, Selection, argument_paths, name_of, require_parameters
 from murni.transforms.dispatch import MISS, FastCall, fast_call
 
 _FAST_PATHS = 4  # How many recent signatures are tried before the arguments are flattened.
@@ -149,7 +149,10 @@ def jit(
         return functools.partial(jit, **options, donate_argnums=donate_argnums, donate_argnames=donate_argnames)
     if not callable(fun):
         raise TypeError(f"jit needs a function, but got {fun!r:.80}. Pass it without calling it.")
-    return Jitted(fun, Selection(fun, static_argnums, static_argnames), Selection(fun, donate_argnums, donate_argnames))
+    static, donated = Selection(fun, static_argnums, static_argnames), Selection(fun, donate_argnums, donate_argnames)
+    require_parameters(fun, static_argnums, static_argnames)
+    require_parameters(fun, donate_argnums, donate_argnames)
+    return Jitted(fun, static, donated)
 
 
 @contextlib.contextmanager
