@@ -17,6 +17,7 @@ from murni.core.skeleton import split
 from murni.core.source import at, is_internal, user_source
 from murni.core.tracing import Tracer
 from murni.primitives.effects import notify
+from murni.transforms.closures import in_progress
 
 __all__ = ["breakpoint", "callback", "log", "print"]
 
@@ -56,9 +57,12 @@ class _Fields(string.Formatter):
             )
 
 
-def _shown(value: Any) -> Any:
-    """A scalar formats as the Python number that it equals."""
-    return value.item() if isinstance(value, Array) and not value.ndim and value.dtype != dtypes.key else value
+class _Text(string.Formatter):
+    """Formats a scalar as the Python number that it equals."""
+
+    def format_field(self, value: Any, format_spec: str) -> str:
+        is_number = isinstance(value, Array) and not value.ndim and value.dtype != dtypes.key
+        return format(value.item() if is_number else value, format_spec)
 
 
 def _emit(write: Callable[[str], Any], fmt: str, args: Any, kwargs: dict[str, Any], checked: bool) -> None:
@@ -68,11 +72,7 @@ def _emit(write: Callable[[str], Any], fmt: str, args: Any, kwargs: dict[str, An
         )
     if checked:
         _Fields().vformat(fmt, args, kwargs)
-    callback(
-        lambda args, kwargs: write(fmt.format(*map(_shown, args), **{k: _shown(v) for k, v in kwargs})),
-        args,
-        list(kwargs.items()),
-    )
+    callback(lambda args, kwargs: write(_Text().vformat(fmt, args, kwargs)), args, kwargs)
 
 
 def print(
@@ -116,7 +116,7 @@ def _is_traced(value: Any) -> bool:
         tracers = [leaf for leaf in tree.leaves(value) if isinstance(leaf, Tracer)]
     except Exception:  # A variable may hold anything, such as a half-built object or a list that contains itself.
         return False
-    return bool(tracers) and not any(tracer.trace.finished for tracer in tracers)
+    return bool(tracers) and all(tracer.trace in in_progress() for tracer in tracers)
 
 
 def _interact(options: dict[str, Any]) -> None:

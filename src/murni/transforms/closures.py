@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from murni.core import source, tree
 from murni.core.primitive import context
 from murni.core.static import static_key
-from murni.core.tracing import EAGER, Tracer
+from murni.core.tracing import EAGER, Trace, Tracer
 
 _LIBRARIES = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")), source.PACKAGE)
 MISSING = object()
@@ -95,11 +95,17 @@ def bindings(function: Any) -> list[Binding]:
     return [binding for place, binding in found.items() if place not in assigned]
 
 
-def traced_captures(*functions: Any) -> list[Tracer]:
-    """The tracers of the transformations in progress that are in the closure variables of `functions`."""
-    traces, found = [context.trace], {}
+def in_progress() -> list[Trace]:
+    """The transformations that an operation would pass through now, innermost first."""
+    traces = [context.trace]
     while traces[-1] is not EAGER:
         traces.append(traces[-1].parent)
+    return traces
+
+
+def traced_captures(*functions: Any) -> list[Tracer]:
+    """The tracers of the transformations in progress that are in the closure variables of `functions`."""
+    traces, found = in_progress(), {}
     for binding in (binding for function in functions for binding in bindings(function)):
         if not isinstance(binding.holder, dict):
             with contextlib.suppress(ValueError, RecursionError):  # Not every container is a valid tree.
