@@ -90,8 +90,9 @@ def unit(key: Array, *, shape: Shape, dtype: DType) -> Array:
 
 @compiled_when_large
 def between(key: Array, low: Array, high: Array, *, shape: Shape, dtype: DType) -> Array:
-    # An explicit fma, so that the bits do not depend on whether the compiler fuses the two steps.
-    return max_(low, fma(unit(key, shape=shape, dtype=dtype), sub(high, low), low))
+    # Explicit fmas, so that the bits do not depend on what the compiler fuses. JAX rounds bfloat16 twice.
+    u, width = unit(key, shape=shape, dtype=dtype), sub(high, low)
+    return max_(low, fma(fma(u, width, 0), 1, low) if dtype == dtypes.bfloat16 else fma(u, width, low))
 
 
 def signed_unit(key: Array, shape: Shape, dtype: DType) -> Array:

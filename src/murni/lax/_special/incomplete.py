@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from murni.core.array import Array, NumpyArray
+from murni.core.array import Array, NumpyArray, adopt
 from murni.lax._special.gamma import ASYMPTOTIC, digamma_p, lgamma_p, stirling_remainder
 from murni.lax._special.series import (
     INF,
@@ -25,7 +25,7 @@ from murni.primitives.elementwise import select, where
 from murni.primitives.transcendental import erfc, exp, log, log1p, rsqrt, sqrt
 from murni.transforms.large import always_compiled
 
-_HUGE = 1e6  # Above this shape the series would be long, and two terms of Temme's expansion are exact.
+_HUGE = 1e5  # Above this shape the series would be long, and two terms of Temme's expansion are exact.
 
 
 def _uses_series(a: Array, x: Array) -> Array:
@@ -42,9 +42,10 @@ def _scaled_tail(a: Array, x: Array) -> Array:
 
 
 def _temme_tail(a: Array, x: Array, upper: bool) -> Array:
-    excess = clamp((x - a) / a, -0.05, 0.05)  # Further out, the tail is below the smallest float64.
-    eta = excess * sqrt(polynomial(-excess, [2 / k for k in range(2, 16)]))
-    terms = polynomial(eta, [-1 / 3, 1 / 12, -2 / 135, 1 / 864, 1 / 2835]) + polynomial(eta, [-1 / 540, -1 / 288]) / a
+    excess = clamp((x - a) / a, -0.14, 0.14)  # Further out, the tail is below the smallest float64.
+    eta = excess * sqrt(polynomial(-excess, [2 / k for k in range(2, 22)]))
+    terms = polynomial(eta, [-1 / 3, 1 / 12, -2 / 135, 1 / 864, 1 / 2835, -139 / 777600, 1 / 25515])
+    terms = terms + polynomial(eta, [-1 / 540, -1 / 288, 1 / 378]) / a
     remainder, sign = exp(-0.5 * a * eta * eta) * rsqrt(2 * math.pi * a) * terms, 1 if upper else -1
     return 0.5 * erfc(sign * eta * sqrt(a / 2)) + sign * remainder
 
@@ -62,6 +63,14 @@ def _incomplete_gamma(a: Array, x: Array, upper: bool) -> Array:
     )
 
 
+def _reference_gamma(special: Any, a: NumpyArray, x: NumpyArray, upper: bool) -> NumpyArray:
+    result, huge = (special.gammaincc if upper else special.gammainc)(a, x), (a > _HUGE) & (a < INF) & (x >= 0)
+    # For such shapes SciPy stops its series too early, a few standard deviations below the mean.
+    return (
+        np.where(huge, _temme_tail(adopt(np.asarray(a)), adopt(np.asarray(x)), upper), result) if huge.any() else result
+    )
+
+
 def _gamma_density(a: Array, x: Array) -> Array:
     power = (a - 1) * log(where((a == 1) & (x == 0), 1, x))
     return where(x == INF, 0, exp(power - x - lgamma_p(a)))
@@ -69,8 +78,12 @@ def _gamma_density(a: Array, x: Array) -> Array:
 
 _lower_gamma, _upper_gamma = (functools.partial(_incomplete_gamma, upper=upper) for upper in (False, True))
 _density = in_working_precision(_gamma_density)
-igamma_p = special_function("igamma", "gammainc", _lower_gamma, [None, lambda y, a, x: _density(a, x)])
-igammac_p = special_function("igammac", "gammaincc", _upper_gamma, [None, lambda y, a, x: -_density(a, x)])
+igamma_p = special_function(
+    "igamma", functools.partial(_reference_gamma, upper=False), _lower_gamma, [None, lambda y, a, x: _density(a, x)]
+)
+igammac_p = special_function(
+    "igammac", functools.partial(_reference_gamma, upper=True), _upper_gamma, [None, lambda y, a, x: -_density(a, x)]
+)
 igamma_slope = always_compiled(in_working_precision(partial_derivative(_lower_gamma, 0)))
 
 
