@@ -116,7 +116,7 @@ def _is_traced(value: Any) -> bool:
         tracers = [leaf for leaf in tree.leaves(value) if isinstance(leaf, Tracer)]
     except Exception:  # A variable may hold anything, such as a half-built object or a list that contains itself.
         return False
-    return bool(tracers) and all(tracer.trace in in_progress() for tracer in tracers)
+    return bool(tracers) and all(tracer.owner in in_progress() for tracer in tracers)
 
 
 def _interact(options: dict[str, Any]) -> None:

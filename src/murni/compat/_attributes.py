@@ -20,7 +20,7 @@ _ATTRIBUTES: dict[type, dict[str, Any]] = {
         "is_fully_replicated": True,
         "copy_to_host_async": lambda self: None,
     },
-    Tracer: {"_trace": property(lambda self: self.trace)},
+    Tracer: {"_trace": property(lambda self: self.owner)},
     Trace: {"main": property(lambda self: self)},
     Var: {"aval": _AVAL},
     Primitive: {"multiple_results": property(lambda self: self.multiple)},

@@ -17,15 +17,15 @@ _FOLDED_SIZE = 16
 class Staged(Tracer):
     """A variable of the graph that is being recorded."""
 
-    __slots__ = ("source", "var")
+    __slots__ = ("source", "variable")
 
     def __init__(self, trace: Trace, var: Var, source: Source | None = None) -> None:
-        self.trace, self.var, self.type, self.source = trace, var, var.type, source
+        self.owner, self.variable, self.type, self.source = trace, var, var.type, source
 
     def origin(self) -> str:
-        trace = self.trace
+        trace = self.owner
         assert isinstance(trace, StagingTrace)
-        needed = {self.var}
+        needed = {self.variable}
         for op in reversed(trace.ops):
             if not needed.isdisjoint(op.outputs):
                 needed.update(atom for atom in op.inputs if isinstance(atom, Var))
@@ -49,8 +49,8 @@ class StagingTrace(Trace):
         return Staged(self, self.inputs[-1])
 
     def atom(self, value: Any) -> Atom:
-        if type(value) is Staged and value.trace is self:
-            return value.var
+        if type(value) is Staged and value.owner is self:
+            return value.variable
         if isinstance(value, Concrete):
             # A wrapper of its own, so that deleting or donating the user's array leaves the graph whole.
             return Concrete(value.buffer, value.type)

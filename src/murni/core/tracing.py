@@ -31,7 +31,7 @@ class Trace:
         return call.stage(operands)
 
     def owns(self, value: Any) -> bool:
-        return isinstance(value, Tracer) and value.trace is self
+        return isinstance(value, Tracer) and value.owner is self
 
     def __enter__(self) -> Self:
         context.trace = self
@@ -60,8 +60,8 @@ class under:
 class Tracer(Array):
     """An array as one transformation sees it."""
 
-    __slots__ = ("trace",)
-    trace: Trace
+    __slots__ = ("owner",)
+    owner: Trace
 
     def known_value(self) -> Array | None:
         """The value underneath, if Python may look at it."""
@@ -72,10 +72,10 @@ class Tracer(Array):
         return ""
 
     def _refuse(self, error: type[Exception], use: str, remedy: str) -> NoReturn:
-        if self.trace.finished:
+        if self.owner.finished:
             raise leaked(self)
         raise error(
-            f"A {self.type} value that {self.trace.name} is tracing was used {use}, but it has no single value yet. "
+            f"A {self.type} value that {self.owner.name} is tracing was used {use}, but it has no single value yet. "
             f"{remedy}{self.origin()}{at(user_source())}"
         )
 
@@ -122,13 +122,13 @@ class Tracer(Array):
 
 
 def leaked(tracer: Tracer) -> errors.UnexpectedTracerError:
-    if not tracer.trace.finished:
+    if not tracer.owner.finished:
         return errors.UnexpectedTracerError(
             f"A function with a custom derivative, or another thread, closes over a {tracer.type} value that "
-            f"{tracer.trace.name} is tracing. Pass that value as an argument.{at(user_source())}"
+            f"{tracer.owner.name} is tracing. Pass that value as an argument.{at(user_source())}"
         )
     return errors.UnexpectedTracerError(
-        f"A {tracer.type} value escaped from {tracer.trace.name} and was used outside it. Return the value from "
+        f"A {tracer.type} value escaped from {tracer.owner.name} and was used outside it. Return the value from "
         f"the function instead of storing it in a global, a list or an attribute.{tracer.origin()}{at(user_source())}"
     )
 

@@ -163,9 +163,23 @@ integer_pow_p = elementwise(
 )
 
 
+def _exact_sum(x: NumpyArray, y: NumpyArray) -> tuple[NumpyArray, NumpyArray]:
+    """The rounded sum, and what it lost."""
+    total = x + y
+    part = total - x
+    return total, (x - (total - part)) + (y - part)
+
+
 def _evaluate_fma(x: NumpyArray, y: NumpyArray, z: NumpyArray) -> NumpyArray:
-    wide = np.float64 if x.dtype.itemsize < 8 else np.longdouble
-    return x.astype(wide) * y + z
+    if x.dtype.itemsize < 8:
+        return x.astype(np.float64) * y + z
+    # Boldo and Melquiond (2008): an exact product and sum, whose small parts are added with rounding to odd.
+    x_high, y_high = (v * (2**27 + 1) - (v * (2**27 + 1) - v) for v in (x, y))
+    x_low, y_low, product = x - x_high, y - y_high, x * y
+    total, lost = _exact_sum(product, z)
+    small, lost = _exact_sum(lost, x_high * y_high - product + x_high * y_low + x_low * y_high + x_low * y_low)
+    small = np.where((lost != 0) & (small.view(np.int64) & 1 == 0), np.nextafter(small, lost * np.inf), small)
+    return np.where(np.isfinite(small) & (small != 0), total + small, x.astype(np.longdouble) * y + z)
 
 
 # x * y + z with one rounding. Only the compiler makes it.

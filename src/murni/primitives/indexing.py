@@ -150,7 +150,7 @@ def _infer_scatter(x: ArrayType, updates: ArrayType, *indices: ArrayType, axes: 
 def _evaluate_scatter(
     x: NumpyArray, updates: NumpyArray, *indices: NumpyArray, axes: Axes, combine: str, **_: Any
 ) -> Any:
-    result = x.copy()
+    result = x.astype(dtypes.computed_in(x.dtype))
     front = result.transpose(*axes, *_other_axes(x.ndim, axes))
     indices = np.broadcast_arrays(*indices)
     inside = np.logical_and.reduce([(i >= 0) & (i < size) for i, size in zip(indices, front.shape)])
@@ -158,7 +158,7 @@ def _evaluate_scatter(
     if combine == "set":
         front[places] = updates[inside]
     else:
-        _COMBINERS[combine].at(front, places, updates[inside])
+        _COMBINERS[combine].at(front, places, updates[inside].astype(result.dtype))
     return result
 
 

@@ -156,7 +156,7 @@ def _as_product(x: Any, kernel: Any, geometry: Geometry, pad: Rule, window: Rule
     for axis, (stride, _, _, _, dilation) in enumerate(geometry):
         x = window(x, axis + 2, kernel.shape[axis + 1], stride, dilation)
     places, (out, channel, *taps) = tuple(range(rank + 2)), range(rank + 2, 2 * rank + 4)
-    return dot(x, kernel, ((*places, channel, *taps), (0, *taps, channel, out), (*places, out)))
+    return dot(x, kernel, labels=((*places, channel, *taps), (0, *taps, channel, out), (*places, out)))
 
 
 def _evaluate_conv(x: NumpyArray, kernel: NumpyArray, geometry: Geometry) -> NumpyArray:

@@ -20,7 +20,7 @@ class Example(Tracer):
     __slots__ = ("batch",)
 
     def __init__(self, trace: Trace, batch: Array) -> None:
-        self.trace, self.type, self.batch = trace, batch.type.with_shape(batch.shape[1:]), batch
+        self.owner, self.type, self.batch = trace, batch.type.with_shape(batch.shape[1:]), batch
 
 
 class BatchTrace(Trace):
@@ -34,7 +34,7 @@ class BatchTrace(Trace):
         return [Example(self, x) if flag and x is not None else x for x, flag in zip(values, flags, strict=True)]
 
     def unpack(self, values: Sequence[Any]) -> tuple[list[Any], Batched]:
-        flags = [type(value) is Example and value.trace is self for value in values]
+        flags = [type(value) is Example and value.owner is self for value in values]
         return [x.batch if flag else x for x, flag in zip(values, flags)], Batched(flags, self.size, self.axis_name)
 
     def process(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:

@@ -110,5 +110,5 @@ def traced_captures(*functions: Any) -> list[Tracer]:
         if not isinstance(binding.holder, dict):
             with contextlib.suppress(ValueError, RecursionError):  # Not every container is a valid tree.
                 leaves = tree.leaves(binding.value)
-                found.update({id(x): x for x in leaves if isinstance(x, Tracer) and x.trace in traces})
+                found.update({id(x): x for x in leaves if isinstance(x, Tracer) and x.owner in traces})
     return list(found.values())

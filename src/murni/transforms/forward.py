@@ -19,7 +19,7 @@ class Dual(Tracer):
     __slots__ = ("primal", "tangent")
 
     def __init__(self, trace: Trace, primal: Array, tangent: Array) -> None:
-        self.trace, self.type, self.primal, self.tangent = trace, primal.type, primal, tangent
+        self.owner, self.type, self.primal, self.tangent = trace, primal.type, primal, tangent
 
     def known_value(self) -> Array:
         return self.primal
@@ -37,7 +37,7 @@ class ForwardTrace(Trace):
     def unpack(self, values: Sequence[Any]) -> tuple[list[Array], list[Array | None]]:
         primals, tangents = [], []
         for value in values:
-            own = type(value) is Dual and value.trace is self
+            own = type(value) is Dual and value.owner is self
             primals.append(value.primal if own else value)
             tangents.append(value.tangent if own else None)
         return primals, tangents

@@ -18,7 +18,7 @@ class PartialTrace(StagingTrace):
         super().__init__("linearisation")
 
     def process(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
-        unknown = [type(operand) is Staged and operand.trace is self for operand in operands]
+        unknown = [type(operand) is Staged and operand.owner is self for operand in operands]
         with under(self.parent):
             if not any(unknown):
                 return self.parent.process(primitive, operands, params)
