@@ -113,6 +113,8 @@ def test_odeint_ends_and_says_where_it_has_no_answer():
     np.testing.assert_allclose(odeint(lambda y, t: mnp.sign(t - 1), 0.0, [0, 3]), [0, 1], 1e-5)
     with pytest.raises(ValueError, match=r"the time 1\.0 follows 2\.0"):
         odeint(lambda y, t: y, 1.0, [0, 2, 1])
+    with pytest.raises(TypeError, match="Make y0 complex"):
+        odeint(lambda y, t: 1j * y, 1.0, [0, 1])
 
 
 def test_minimize_reports_how_it_ended():

@@ -175,7 +175,10 @@ def odeint(
     def slope(y: Array, time: Array) -> list[Array]:
         found = func(unflatten(y), direction * time, *args)
         require_like("The result of odeint's function", tree.leaves(found), tree.leaves(y0))
-        return [direction * convert(flat(found), y.dtype)]
+        found = flat(found)
+        if mx.is_complex(found) and not mx.is_complex(y):
+            raise TypeError(f"odeint: the slope is complex, but y0 is real. Make y0 complex.{at(user_source())}")
+        return [direction * convert(found, y.dtype)]
 
     graph, captured = stage(slope, [y.type, t.type.with_shape(())], "odeint")
 

@@ -16,7 +16,7 @@ from murni.core.primitive import context
 from murni.core.tracing import EAGER
 from murni.lax.linalg import _matrices as mx
 from murni.lax.linalg._householder import qr_loops
-from murni.primitives.arithmetic import abs_
+from murni.primitives.arithmetic import abs_, min_
 from murni.primitives.elementwise import conj, convert, eq, select, stop_gradient
 from murni.primitives.reductions import reduce
 from murni.primitives.transcendental import rsqrt, sqrt
@@ -24,7 +24,7 @@ from murni.transforms.control.scan import scan
 
 _TINY = 6
 _NEGLIGIBLE = 1e-36  # In a matrix of unit scale. Skipping less than this keeps subnormal numbers out of rotations.
-_SWEEPS = {dtypes.float32: 2, dtypes.float64: 4}  # Beyond one for each column. Clustered values need the most.
+_SWEEPS = {dtypes.float32: 2, dtypes.float64: 3}  # Beyond one for each column. Clustered values need the most.
 
 
 def is_tiny(a: Array) -> bool:
@@ -49,7 +49,9 @@ def _rotation(p: mx.Step, q: mx.Step, first: Array, second: Array, cross: Array)
     """Turns columns p and q so as to diagonalise the Hermitian matrix [[first, cross], [conj(cross), second]]."""
     gap, size = (second - first) * 0.5, abs_(cross)
     span = abs_(gap) + size
-    needed, gap, size = size > _NEGLIGIBLE, gap / span, size / span
+    # Turning by rounding noise would stir up a cluster of equal values, and slow the convergence.
+    noise = float(np.finfo(size.dtype).eps) * min_(abs_(first), abs_(second))
+    needed, gap, size = size > noise + _NEGLIGIBLE, gap / span, size / span
     tangent = select(needed, select(gap < 0, -size, size) / (abs_(gap) + sqrt(gap * gap + size * size)), 0)
     cosine = rsqrt(1 + tangent * tangent)
     sine = select(needed, tangent * cosine * mx.phase(cross), 0)
