@@ -120,7 +120,8 @@ def _is_traced(value: Any) -> bool:
 
 
 def _interact(options: dict[str, Any]) -> None:
-    debugger = pdb.Pdb(**{"nosigint": True} | options)
+    options = {"nosigint": True, **options}
+    debugger = pdb.Pdb(**options)
     debugger.reset()
     debugger.interaction(sys._getframe(1), None)
     if debugger.quitting:

@@ -73,10 +73,10 @@ def _weights(size: int, count: int, step: Array, shift: Any, method: ResizeMetho
     offsets = jnp.arange(size, dtype=step.dtype)[:, None] - centres
     if method is ResizeMethod.AREA:
         weights = jnp.maximum(jnp.minimum(offsets + 0.5, step / 2) - jnp.maximum(offsets - 0.5, -step / 2), 0)
-    elif method is ResizeMethod.CUBIC_PYTORCH and not antialias:
-        positions = jnp.arange(-_REACH, size + _REACH)
-        extended = _cubic(-0.75, abs(positions.astype(step.dtype)[:, None] - centres))
-        weights = jnp.zeros_like(offsets).at[jnp.clip(positions, 0, size - 1)].add(extended)
+    elif method is ResizeMethod.CUBIC_PYTORCH and not antialias:  # The edge pixels repeat for ever.
+        positions = jnp.arange(-2 * _REACH, size + 2 * _REACH)
+        distances = abs(positions.astype(step.dtype)[:, None] - jnp.clip(centres, -_REACH, size - 1 + _REACH))
+        return jnp.zeros_like(offsets).at[jnp.clip(positions, 0, size - 1)].add(_cubic(-0.75, distances))
     else:
         weights = _KERNELS[method](abs(offsets) / (jnp.maximum(step, 1) if antialias else 1))
     total = weights.sum(0)

@@ -27,4 +27,5 @@ unflatten = tree_util.tree_unflatten
 
 def static(**kwargs: Any) -> Any:
     """A `dataclasses.field` that `register_dataclass` treats as static."""
-    return dataclasses.field(**kwargs | {"metadata": {**(kwargs.get("metadata") or {}), "static": True}})
+    metadata = {**(kwargs.pop("metadata", None) or {}), "static": True}
+    return dataclasses.field(metadata=metadata, **kwargs)

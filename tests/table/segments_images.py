@@ -25,5 +25,16 @@ CASES = [
         *(IMAGE, (2, 5, 6), (1, 2), np.float32([0.63, 1.7]), np.float32([1.13, -0.4]), "cubic"),
         tolerance=2e-4,
     ),
+    case(
+        "image.scale_and_translate",
+        floats(6),
+        (9,),
+        (0,),
+        np.float32([0.7]),
+        np.float32([3.2]),
+        "cubic-pytorch",
+        False,
+        skip="grad",
+    ),
     case("flatten_util.ravel_pytree", {"w": ROWS, "b": [floats(), ints(2)]}, via=there_and_back),
 ]

@@ -11,7 +11,7 @@ from murni.core.array import Array
 
 def static_key(value: Any) -> Hashable:
     """A key under which values are equal only if their types are too: 0, 0.0, -0.0 and False all differ."""
-    cls = type(value)
+    cls: Any = type(value)
     if cls is float or cls is complex:
         return cls, repr(value)
     if cls is Static:

@@ -87,7 +87,8 @@ def nextafter(x1: ArrayLike, x2: ArrayLike) -> Array:
     outward = and_(lt(xor(bits, goal), sign), lt(size, goal_size))
     moved = select(eq(size, 0), or_(and_(goal, sign), 1), select(outward, add(bits, 1), sub(bits, 1)))
     moved = select(or_(eq(bits, goal), eq(or_(size, goal_size), 0)), goal, moved)
-    return select(or_(ne(x, x), ne(toward, toward)), float("nan"), bitcast(moved, dtype))
+    result = select(or_(ne(x, x), ne(toward, toward)), float("nan"), bitcast(moved, dtype))
+    return convert(result, dtype, x.type.weak and toward.type.weak)
 
 
 def mulhi(x: ArrayLike, y: ArrayLike, /) -> Array:
