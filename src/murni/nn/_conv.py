@@ -139,8 +139,14 @@ class ConvTranspose(_Convolution):
 
     def __call__(self, x: Any, *, key: Array | None = None) -> Array:
         x, reaches, ones = self._checked(x), self._reaches(), [1] * len(self.stride)
-        crops = self._pairs([r + 1 - s + extra for r, s, extra in zip(reaches, self.stride, self.output_padding)])
-        pairs = [(r - crop[0], r - crop[1] + extra) for r, crop, extra in zip(reaches, crops, self.output_padding)]
+        extras, totals = (
+            self.output_padding,
+            [r + 1 - s + o for r, s, o in zip(reaches, self.stride, self.output_padding)],
+        )
+        crops = self._pairs([max(total, 0) for total in totals])
+        if self.padding in ("SAME", "SAME_LOWER"):  # The result has size * stride - output_padding places.
+            extras = tuple(max(-total, 0) for total in totals)
+        pairs = [(r - crop[0], r - crop[1] + extra) for r, crop, extra in zip(reaches, crops, extras)]
         lengths = [(n - 1) * s + 1 + sum(pair) - r for n, s, pair, r in zip(x.shape[1:], self.stride, pairs, reaches)]
         if min(lengths) < 1:
             raise invalid(self, f"the padding leaves nothing of the result for its {x.type} input. Use less.")

@@ -107,7 +107,8 @@ def tie(model: T, path: str, *, to: str) -> T:
 
 def untie(model: T, path: str) -> T:
     """A copy of `model` in which the tied weight at `path` is a separate one, with its source's value."""
-    path, targets = paths.normalised(path), []
+    path = paths.normalised(path)
+    targets: list[str] = []
 
     def release(place: str, module: Module) -> Any:
         own = {paths.join(place, target): target for target, _ in layout_of(module).ties}

@@ -13,7 +13,9 @@ import inspect
 import math
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from typing import Any, ClassVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
 
 from murni.core import dtypes, tree
 from murni.core.array import Array, Concrete
@@ -97,10 +99,9 @@ class _Field:
 
 def buffer(**options: Any) -> Any:
     """Declare a field whose arrays are saved with the model but never trained. Takes `dataclasses.field`'s options."""
-    return dataclasses.field(**options | {"metadata": {**options.get("metadata", {}), "buffer": True}})
+    return dataclasses.field(metadata={**options.pop("metadata", {}), "buffer": True}, **options)
 
 
-@dataclass_transform(field_specifiers=(dataclasses.field, buffer), eq_default=False)
 class _ModuleType(abc.ABCMeta):
     def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
         return _finished(super().__call__(*args, **kwargs))
@@ -123,10 +124,16 @@ class Module(Node, metaclass=_ModuleType):
     _ties: ClassVar[Mapping[str, str]] = {}
     _writes_init: ClassVar[bool] = False
 
+    if TYPE_CHECKING:  # Type checkers cannot tell a generated `__init__` from an inherited one.
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None: ...
+
     def __init_subclass__(cls, ties: Mapping[str, str] | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
         cls._writes_init = cls._writes_init or "__init__" in vars(cls)
         dataclasses.dataclass(cls, init=not cls._writes_init, repr=False, eq=False)  # type: ignore[call-overload]
+        if not cls._writes_init:  # Under this file name, errors point past the generated code to the user's line.
+            cls.__init__.__code__ = cls.__init__.__code__.replace(co_filename="<murni dataclass>")
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
         cls._buffers = frozenset(field.name for field in fields if field.metadata.get("buffer"))
         cls._ties = {**cls._ties, **(ties or {})}
@@ -194,8 +201,8 @@ def _finished(draft: Any) -> Any:
     """Seal a Module whose `__init__` has just ended."""
     cls, given, values = type(draft), draft.__dict__, {}
     for field in dataclasses.fields(cls):
-        if field.name not in given and field.default_factory is not _MISSING:
-            given[field.name] = field.default_factory()  # type: ignore[misc]
+        if field.name not in given and callable(field.default_factory):
+            given[field.name] = field.default_factory()
         if not hasattr(draft, field.name):
             raise TypeError(f"{cls.__name__}.__init__ did not set the field {field.name}.{at(user_source())}")
         values[field.name] = hide_statics(getattr(draft, field.name))
@@ -205,7 +212,8 @@ def _finished(draft: Any) -> Any:
             f"Declare it in the class: `{name}: {type(given[name]).__name__}`.{at(user_source())}"
         )
     for name, value in values.items():
-        _refuse_hidden_weights(cls, name, value)
+        for path, part in walk(value, name) if is_dynamic(value) else [(name, value)]:
+            _refuse_hidden_weights(cls, path, part)
     module = _from_fields(Layout(cls, (), {}), values, [name for name, value in values.items() if is_dynamic(value)])
     for target, source in cls._ties.items():
         module = tied(module, target, source)
@@ -217,10 +225,10 @@ def _finished(draft: Any) -> Any:
 def _refuse_hidden_weights(cls: type, name: str, value: Any) -> None:
     owner = value.__self__ if isinstance(value, types.MethodType) else None
     held = [owner, value.func, value.args, value.keywords] if isinstance(value, functools.partial) else [owner]
-    if tree.kind_of(type(value)) is None and any(isinstance(x, Module) for x in tree.leaves(held, _is_module)):
+    if is_dynamic(held):
         raise TypeError(
-            f"{cls.__name__}.{name} is a function bound to a Module, whose weights no gradient would reach. "
-            f"Keep the Module itself in a field, and call it from a method.{at(user_source())}"
+            f"{cls.__name__}.{name} is a function bound to a Module or an array, which no gradient would reach. "
+            f"Keep that in a field of its own, and use it in a method.{at(user_source())}"
         )
 
 
@@ -259,11 +267,11 @@ def with_parts(node: Any, changes: Mapping[str, Any]) -> Any:
     values = parts(node) | dict(changes)
     if isinstance(node, Module):
         layout = layout_of(node)
-        for target, _ in layout.ties:
-            if not isinstance(lookup(values, target), Tied):
+        for target, source in layout.ties:
+            if not isinstance(lookup(values, target), Tied) or lookup(values, source) is _MISSING:
                 raise ValueError(
                     f"This edit would undo the tie of {target!r} in {type(node).__name__}. "
-                    f"Edit its source instead, or call nn.untie first.{at(user_source())}"
+                    f"Edit the weight at {source!r} itself, or call nn.untie first.{at(user_source())}"
                 )
         return _from_fields(layout, values, [n for n, v in values.items() if n in layout.children or is_dynamic(v)])
     if isinstance(node, MIXED):
@@ -285,7 +293,7 @@ def walk(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 def lookup(node: Any, path: str) -> Any:
     for name in path.split("."):
-        node = parts(node).get(name)
+        node = parts(node).get(name, _MISSING)
     return node
 
 
@@ -357,7 +365,8 @@ def untied(module: Module, target: str) -> Any:
 def trainable_flags(node: Any, frozen: frozenset[str] = frozenset(), path: str = "") -> list[bool]:
     """For each leaf, whether it is floating, and neither frozen nor in a buffer."""
     if tree.kind_of(type(node)) is None:
-        floating = isinstance(node, float | complex) or dtypes.is_inexact(getattr(node, "dtype", dtypes.bool_))
+        is_array = isinstance(node, (*ARRAYS, np.generic))
+        floating = dtypes.is_inexact(node.dtype) if is_array else isinstance(node, float | complex)
         return [floating and path not in frozen]
     buffers: frozenset[str] = frozenset()
     if isinstance(node, Module):

@@ -1,6 +1,7 @@
 """Explicit state for layers that remember something between calls, such as batch norm."""
 
 import abc
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -45,12 +46,9 @@ tree.register(
 
 
 class StatefulLayer(Module):
-    """The base of layers that are called as `y, state = layer(x, state)`. A subclass writes its own `__init__`."""
+    """The base of layers that are called as `y, state = layer(x, state)`. `init_state` gives each its `slot`."""
 
-    slot: str | None = None
-
-    def __init__(self) -> None:
-        pass
+    slot: str | None = dataclasses.field(default=None, init=False)
 
     @abc.abstractmethod
     def initial_state(self) -> Any:

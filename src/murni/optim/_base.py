@@ -92,8 +92,8 @@ def require_transformation(value: Any) -> None:
         )
 
 
-def required(params: Any, name: str) -> Any:
-    if params is None:
+def required(params: Any, updates: Any, name: str) -> Any:
+    if params is None and updates is not None:
         raise ValueError(f"{name} needs the parameters. Call update(gradients, state, params).{at(user_source())}")
     return params
 

@@ -85,7 +85,7 @@ def scale_by_lbfgs(memory_size: int = 10, scale_init_precond: bool = True) -> Gr
         started, newest = state.count > 0, (state.count - 1) % memory_size
         step, change = tree_map(
             lambda new, old: jnp.where(started, new - old, 0),
-            (required(params, "L-BFGS"), gradient),
+            (required(params, gradient, "L-BFGS"), gradient),
             (state.params, state.updates),
         )
         curvature, size = _dot(step, change), _dot(change, change)
@@ -194,7 +194,9 @@ def scale_by_zoom_linesearch(
         tight = bracketed & (jnp.abs(high.step - low.step) <= stepsize_precision) & (fallback[0] > 0)
         failed = ~done & (tight | (count + 1 >= max_linesearch_steps))
         found = _choose(failed & ((fallback[0] > 0) | jnp.isinf(decrease)), fallback, found)
-        result = ScaleByZoomLinesearchState(*found, ZoomLinesearchInfo(count + 1, decrease, curvature))
+        result = ScaleByZoomLinesearchState(
+            found[0], found[1], found[2], ZoomLinesearchInfo(count + 1, decrease, curvature)
+        )
         new_low, new_high = _choose(worse, (low, trial), (trial, _choose(turned, low, high)))
         spare = _choose(bracketed, _choose(worse | turned, high, low), new_low)
         return _Search(new_low, new_high, spare, closed, fallback, result, ~(done | failed))

@@ -99,7 +99,7 @@ def add_decayed_weights(weight_decay: Rate = 0.0, mask: Any = None) -> GradientT
     """Adds `weight_decay`, a number or a schedule, times the parameters. See `masked` for the forms of `mask`."""
 
     def decayed(updates: Any, params: Any, rate: Any) -> Any:
-        return tree_map(jnp.add, updates, _scaled(required(params, "Weight decay"), rate))
+        return tree_map(jnp.add, updates, _scaled(required(params, updates, "Weight decay"), rate))
 
     if callable(weight_decay):
 
@@ -121,7 +121,9 @@ def scale_by_trust_ratio(
         step, size = (jnp.maximum(global_norm(x), min_norm) for x in (update, param))
         return update * jnp.where((step == 0) | (size == 0), 1, trust_coefficient * size / (step + eps))
 
-    return stateless(lambda updates, params: tree_map(rescaled, updates, required(params, "scale_by_trust_ratio")))
+    return stateless(
+        lambda updates, params: tree_map(rescaled, updates, required(params, updates, "scale_by_trust_ratio"))
+    )
 
 
 def scale_by_param_block_rms(min_scale: float = 1e-3) -> GradientTransformation:
@@ -130,4 +132,6 @@ def scale_by_param_block_rms(min_scale: float = 1e-3) -> GradientTransformation:
     def rescaled(update: Array, param: Array) -> Array:
         return update * jnp.maximum(_root_mean_square(param), min_scale)
 
-    return stateless(lambda updates, params: tree_map(rescaled, updates, required(params, "scale_by_param_block_rms")))
+    return stateless(
+        lambda updates, params: tree_map(rescaled, updates, required(params, updates, "scale_by_param_block_rms"))
+    )

@@ -111,7 +111,7 @@ def load(path: FilePath, like: Any = None, *, rename: Rename = None, cast: bool 
 
     `like` gives the static values, and the shape and dtype that each leaf must have; `eval_shape` can make it.
     `rename` maps each name in the file to a path in `like`, or to None to ignore it. `cast` allows conversions
-    between floating types.
+    between floating types, and between integer types where no value changes.
     """
     if like is None:
         if cast:

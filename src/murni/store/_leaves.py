@@ -98,18 +98,15 @@ def _family(value: Any) -> str:
 def fitted(saved: Any, like: Any, cast: bool) -> Any:
     """The saved leaf for the place that `like` holds, or None if it does not fit there.
 
-    A number, a NumPy array and the Array that `jit` makes of either are all the same leaf.
+    A Python number has no dtype of its own, so it and the Array that `jit` makes of it are the same leaf.
     """
     for text in (str, bytes):
         if isinstance(saved, text) or isinstance(like, text):
             return saved if isinstance(saved, text) and isinstance(like, text) else None
-    if getattr(saved, "shape", ()) != getattr(like, "shape", ()):
+    if getattr(saved, "shape", ()) != getattr(like, "shape", ()) or _family(saved) != _family(like):
         return None
     if is_python_scalar(like):
-        # A step or a loss that starts as 0 is often a float by the time it is saved.
-        return saved if _family(saved) == _family(like) or _family(like) + _family(saved) == "if" else None
-    if _family(saved) != _family(like):
-        return None
+        return saved
     if is_python_scalar(saved):
         try:
             data = np.array(saved, like.dtype)
@@ -117,10 +114,10 @@ def fitted(saved: Any, like: Any, cast: bool) -> Any:
             return None
     elif saved.dtype == like.dtype:
         data = _data_of(saved)
-    elif cast and _family(saved) in "fc":
+    elif cast:
         data = _data_of(saved).astype(like.dtype)
-    elif isinstance(like, np.ndarray | np.generic) and isinstance(saved, Array):
-        return saved if saved.dtype == dtypes.inferred(like.dtype) else None
+        if _family(saved) == "i" and not np.array_equal(data, saved):
+            return None
     else:
         return None
     if isinstance(like, np.ndarray | np.generic):
