@@ -1,0 +1,134 @@
+"""The first pass: a traced graph becomes a plain one, which names nothing that lives in this process.
+
+Calls are inlined, composite primitives are expanded and weak types are forgotten. Large constants and operations
+that run in Python are replaced by their numbers in two tables, so that equal programs share their machine code.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from murni.compiler.rewriting import FOLDED_SIZE
+from murni.core import dtypes
+from murni.core.array import Array, Concrete, NumpyArray
+from murni.core.graph import Atom, Graph, Op, Var, map_subgraphs, pruned
+from murni.core.primitive import Effect, Primitive
+from murni.core.staging import StagingTrace
+from murni.core.tracing import Params
+from murni.primitives.control import cond_p
+from murni.primitives.effects import check_p
+from murni.primitives.elementwise import convert, convert_p
+from murni.primitives.reductions import reduce
+from murni.primitives.shapes import broadcast_to
+from murni.runtime.executable import Site
+
+
+def _unavailable(*_: Any, **__: Any) -> None:
+    raise NotImplementedError("This operation exists only inside the compiler.")
+
+
+def _host_primitive(name: str, effects: Effect) -> Primitive:
+    return Primitive(name, lambda *_, site, types: list(types), _unavailable, multiple=True, effects=effects)
+
+
+constant_p = Primitive("constant", lambda number, type: type, _unavailable)
+host_p = _host_primitive("host", Effect.NONE)
+host_effect_p = _host_primitive("host_effect", Effect.IO)
+
+
+class Closed(NamedTuple):
+    graph: Graph
+    constants: list[NumpyArray]
+    sites: list[Site]
+
+
+class _Closer(StagingTrace):
+    def __init__(self, tables: Closed, numbers: dict[Any, Any]) -> None:
+        super().__init__("the compiler")
+        self.tables, self.numbers = tables, numbers
+
+    def close(self, graph: Graph) -> Graph:
+        if graph not in self.numbers:
+            with _Closer(self.tables, self.numbers) as inner:
+                results = pruned(graph)(*(inner.new_input(type.strong) for type in graph.input_types))
+                self.numbers[graph] = inner.finish([inner.plain(result) for result in results])[0]
+        return self.numbers[graph]
+
+    def plain(self, value: Any) -> Array:
+        if type(value) is not Concrete:
+            return value
+        buffer = value.buffer
+        if value.size <= FOLDED_SIZE:
+            return Concrete(buffer, value.type.strong) if value.type.weak else value
+        if 0 in buffer.strides:
+            core = buffer[tuple(slice(None) if stride else slice(1) for stride in buffer.strides)]
+            if core.size < buffer.size:
+                return broadcast_to(Concrete(core, value.type.with_shape(core.shape)), value.shape)
+        place = (buffer.__array_interface__["data"][0], buffer.strides, value.type.strong)
+        if place not in self.numbers:
+            self.numbers[place] = len(self.tables.constants), buffer  # Holding it keeps its address unique.
+            self.tables.constants.append(np.require(buffer, requirements="CA"))
+        return self.record(constant_p, (), {"number": self.numbers[place][0], "type": value.type.strong})
+
+    def process(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
+        if primitive.expand and (result := primitive.expand(*operands, **params)) is not NotImplemented:
+            return result
+        operands = [self.plain(operand) for operand in operands]
+        if primitive.effects & Effect.COLLECTIVE:
+            primitive.evaluate(**params)  # Says that the axis is unbound.
+        if primitive is check_p:
+            return self._check(operands, params)
+        if primitive.on_host:
+            return self._on_host(primitive, operands, params)
+        if primitive is convert_p:
+            params = params | {"weak": False}
+            if operands[0].dtype == params["dtype"]:
+                return operands[0]
+        return self.record(primitive, operands, map_subgraphs(params, self.close) if primitive.multiple else params)
+
+    def _on_host(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
+        types = primitive.infer(*(operand.type for operand in operands), **params)
+        types = tuple(type.strong for type in (types if primitive.multiple else [types]))
+        site = Site(primitive, params, [operand.type for operand in operands], types)
+        key = (primitive, *map(id, params.values()), *site.operand_types)
+        if key not in self.numbers:
+            self.numbers[key] = len(self.tables.sites)
+            self.tables.sites.append(site)
+        own = {"site": self.numbers[key], "types": types}
+        results = self.record(host_effect_p if primitive.effects else host_p, operands, own)
+        return results if primitive.multiple else results[0]
+
+    def _check(self, operands: Sequence[Array], params: Params) -> list[Array]:
+        """Only a check that fails leaves native code."""
+        with _Closer(self.tables, self.numbers) as inner:
+            inner._on_host(check_p, [inner.new_input(operand.type) for operand in operands], params)
+            failure = inner.finish([])[0]
+        failed = convert(reduce(operands[0], "or", range(operands[0].ndim)), dtypes.int32)
+        return self.record(cond_p, [failed, *operands], {"branches": (Graph(failure.inputs, [], []), failure)})
+
+
+def close(graph: Graph) -> Closed:
+    tables = Closed(graph, [], [])
+    return tables._replace(graph=_Closer(tables, {}).close(graph))
+
+
+def fingerprint(graph: Graph) -> str:
+    """A digest of all that a closed graph computes."""
+    names: dict[Var, int] = {}
+
+    def name(atom: Atom) -> Any:
+        if type(atom) is Var:
+            return names.setdefault(atom, len(names))
+        return atom.type, atom.buffer.tobytes()  # type: ignore[union-attr]
+
+    def line(op: Op) -> Any:
+        params = map_subgraphs(op.params, fingerprint) if op.primitive.multiple else op.params  # type: ignore[arg-type]
+        return op.primitive.name, [*map(name, op.inputs)], params, [*map(name, op.outputs)]
+
+    def digest() -> str:
+        parts = [[(name(var), var.type) for var in graph.inputs], [*map(line, graph.ops)], [*map(name, graph.outputs)]]
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    return graph.derived("fingerprint", digest)

@@ -1,0 +1,1 @@
+"""The CPU back end: from a simplified graph, through loop nests, to LLVM IR."""

@@ -1,0 +1,283 @@
+"""The whole program as one LLVM module: a function for each distinct nest, one for each kernel's task, and `main`.
+
+Every function reaches its buffers through the call's frame (see `murni.runtime.native`), so the code holds no address.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from murni.compiler.cpu.arena import Arena, plan_arena
+from murni.compiler.cpu.expressions import Node
+from murni.compiler.cpu.functions import FunctionWriter
+from murni.compiler.cpu.loops import LoopBuilder
+from murni.compiler.cpu.nests import Branch, Buffer, Kernel, Loop, Nest, Program, Routine, Step
+from murni.compiler.cpu.scheduling import schedule
+from murni.compiler.cpu.sorting import sort_rows
+from murni.compiler.cpu.target import Target
+from murni.core.dtypes import DType
+from murni.runtime import native
+
+_POLL_CYCLES = 50_000_000  # About how long a loop may run before it looks for Ctrl-C.
+_CALLS_PER_FUNCTION = 256  # LLVM's time grows faster than the length of a function.
+_SORT_TASK = 8192  # Keys
+
+
+class Module(NamedTuple):
+    text: str
+    frame_slots: int
+    arena: Arena
+    cycles: float
+
+
+class Parameter(NamedTuple):
+    """Stands for a buffer, so that nests which differ only in their buffers are equal."""
+
+    number: int
+    dtype: DType
+    size: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"p{self.number}"
+
+
+def emit(program: Program, target: Target) -> Module:
+    writer = _ModuleWriter(program, target)
+    main = _Caller(writer)
+    cycles = main.block(program.steps, runs=1)
+    writer.define("i32 @murni_main(ptr %frame)", [*main.lines, "ret i32 0", "failed:", "ret i32 1"], "")
+    wide = target.vector_bytes * 8
+    footer = [
+        f'attributes #0 = {{ nounwind "min-legal-vector-width"="{wide}" "prefer-vector-width"="{wide}" }}',
+        '!0 = !{!"branch_weights", i32 1, i32 1000}',
+    ]
+    text = "\n".join([*writer.definitions, *sorted(writer.declarations), *footer])
+    return Module(text, writer.frame_slots, writer.arena, cycles)
+
+
+class _ModuleWriter:
+    def __init__(self, program: Program, target: Target) -> None:
+        self.target, self.arena = target, plan_arena(program.steps)
+        self.arena_slot = native.FIRST_BUFFER + program.slots
+        self.frame_slots = self.arena_slot + 1
+        self.definitions: list[str] = []
+        self.declarations = set(native.DECLARATIONS)
+        self.functions: dict[Any, str] = {}
+        self.moving: dict[Buffer, int] = {}  # The frame slots of buffers that the enclosing loops swap.
+        self.counters: dict[str, int] = {}  # The frame slots of those loops' counters.
+
+    def new_slots(self, count: int = 1) -> int:
+        self.frame_slots += count
+        return self.frame_slots - count
+
+    def define(self, signature: str, lines: Sequence[str], linkage: str = "internal ") -> None:
+        self.definitions.append(
+            "\n".join([f"define {linkage}{signature} #0 {{", "%discarded = alloca i64", *lines, "}"])
+        )
+
+    def function(self, key: Any, parameters: str, body: Any, result: str = "void") -> str:
+        """The name of the function for `key`, which is defined from `body()` the first time."""
+        if key not in self.functions:
+            lines = body()
+            self.functions[key] = name = f"@f{len(self.functions)}"
+            self.define(f"{result} {name}({parameters})", lines)
+        return self.functions[key]
+
+    def literal(self, buffer: Buffer) -> str:
+        data = "".join(f"\\{byte:02X}" for byte in buffer.contents or b"")
+        self.declarations.add(f'@{buffer} = private constant [{buffer.nbytes} x i8] c"{data}", align 64')
+        return f"@{buffer}"
+
+    def nest_function(self, nest: Nest, runs: int) -> tuple[str, list[Buffer], list[Node]]:
+        """A function that runs `nest`, and the buffers and outer counters to pass to it."""
+        buffers = list(dict.fromkeys(access.buffer for access in nest.accesses))
+        counters = [x for x in nest.nodes if x.op == "axis" and x not in nest.axes]
+        stand_ins = {b: Parameter(number, b.dtype, b.size) for number, b in enumerate(buffers)}
+        general = nest.renamed(stand_ins.__getitem__)
+
+        def body() -> list[str]:
+            plan = schedule(general, self.target, runs)
+            writer = FunctionWriter(self.target, plan.lanes, counters, self.declarations)
+            return [*writer.body(LoopBuilder(general, plan).build()), "ret void"]
+
+        parameters = [f"ptr noalias %p{n}" for n in range(len(buffers))] + [f"i64 %c{n}" for n in range(len(counters))]
+        key = (general.axes, general.serial, general.outputs, tuple(counters))
+        return self.function(key, ", ".join(parameters), body), buffers, counters
+
+
+class _Caller:
+    """Writes a function that calls others: `main`, a part of it, or the task of a kernel."""
+
+    def __init__(self, module: _ModuleWriter) -> None:
+        self.module, self.numbers = module, itertools.count()
+        self.lines: list[str] = []
+        self.arena = self.read(module.arena_slot)
+
+    def write(self, text: str) -> str:
+        self.lines.append(f"{(name := f'%v{next(self.numbers)}')} = {text}")
+        return name
+
+    def slot(self, number: int) -> str:
+        return self.write(f"getelementptr i64, ptr %frame, i64 {number}")
+
+    def read(self, slot: int, type: str = "ptr") -> str:
+        return self.write(f"load {type}, ptr {self.slot(slot)}")
+
+    def keep(self, slot: int, value: str, type: str = "ptr") -> None:
+        self.lines.append(f"store {type} {value}, ptr {self.slot(slot)}")
+
+    def address(self, buffer: Buffer) -> str:
+        module = self.module
+        if buffer in module.moving:
+            return self.read(module.moving[buffer])
+        if buffer in module.arena.tile_offsets:
+            return self.write(f"getelementptr i8, ptr %scratch, i64 {module.arena.tile_offsets[buffer]}")
+        if buffer.temporary:
+            return self.write(f"getelementptr i8, ptr {self.arena}, i64 {module.arena.offsets[buffer]}")
+        return module.literal(buffer) if buffer.slot is None else self.read(native.FIRST_BUFFER + buffer.slot)
+
+    def leave_if_failed(self, call: str) -> None:
+        failed, label = self.write(f"icmp ne i32 {self.write(call)}, 0"), f"B{next(self.numbers)}"
+        self.lines += [f"br i1 {failed}, label %failed, label %{label}, !prof !0", f"{label}:"]
+
+    def block(self, steps: Sequence[Step], runs: int) -> float:
+        """Write `steps`, which run `runs` times in a call. Gives a guess of the cycles that they take once."""
+        if len(steps) > _CALLS_PER_FUNCTION:
+            return sum(
+                self.outlined(steps[n : n + _CALLS_PER_FUNCTION], runs)
+                for n in range(0, len(steps), _CALLS_PER_FUNCTION)
+            )
+        cycles = 0.0
+        for step in steps:
+            if isinstance(step, Kernel):
+                self.kernel(step, runs)
+                cycles += step.cycles + 10
+            elif isinstance(step, Loop):
+                cycles += self.loop(step, runs)
+            elif isinstance(step, Branch):
+                cycles += self.branch(step, runs)
+            elif isinstance(step, Routine):
+                cycles += self.sort(step) if step.site is None else self.host(step, step.site)
+        return cycles
+
+    def outlined(self, steps: Sequence[Step], runs: int) -> float:
+        part = _Caller(self.module)
+        cycles = part.block(steps, runs)
+        name = self.module.function(
+            part, "ptr %frame", lambda: [*part.lines, "ret i32 0", "failed:", "ret i32 1"], "i32"
+        )
+        self.leave_if_failed(f"call i32 {name}(ptr %frame)")
+        return cycles
+
+    def call_nests(self, nests: Sequence[Nest], runs: int) -> None:
+        for nest in nests:
+            name, buffers, counters = self.module.nest_function(nest, runs)
+            values = [
+                "%task" if x.data[0] == "task" else self.read(self.module.counters[x.data[0]], "i64") for x in counters
+            ]
+            arguments = [f"ptr {self.address(buffer)}" for buffer in buffers] + [f"i64 {value}" for value in values]
+            self.lines.append(f"call void {name}({', '.join(arguments)})")
+
+    def in_parallel(self, task: "_Caller", count: int) -> None:
+        lines = [*task.lines, "ret void"]
+        name = self.module.function(tuple(lines), "ptr %frame, i64 %task, ptr %scratch", lambda: lines)
+        self.lines.append(f"call void @murni_parallel(ptr {name}, ptr %frame, i64 {count})")
+
+    def kernel(self, kernel: Kernel, runs: int) -> None:
+        if kernel.task.op != "axis":
+            return self.call_nests(kernel.nests, runs)
+        task = _Caller(self.module)
+        if kernel.last:
+            is_last = task.write(f"icmp eq i64 %task, {kernel.task.high}")
+            task.lines += [f"br i1 {is_last}, label %last, label %usual", "last:"]
+            task.call_nests(kernel.last, runs)
+            task.lines += ["ret void", "usual:"]
+        task.call_nests(kernel.nests, runs * kernel.task.extent)
+        return self.in_parallel(task, kernel.task.extent)
+
+    def branch(self, branch: Branch, runs: int) -> float:
+        assert branch.selector
+        name, chosen = f"B{next(self.numbers)}", self.write(f"load i32, ptr {self.address(branch.selector)}")
+        cases = " ".join(f"i32 {number}, label %{name}.{number}" for number in range(1, len(branch.bodies)))
+        self.lines.append(f"switch i32 {chosen}, label %{name}.0 [{cases}]")
+        cycles = 0.0
+        for number, block in enumerate(branch.bodies):
+            self.lines.append(f"{name}.{number}:")
+            cycles = max(cycles, self.block(block, runs))
+            self.lines.append(f"br label %{name}.end")
+        self.lines.append(f"{name}.end:")
+        return cycles
+
+    def loop(self, loop: Loop, runs: int) -> float:
+        module, name, outer = self.module, f"B{next(self.numbers)}", self.module.moving
+        homes = {buffer: self.address(buffer) for pair in loop.swaps for buffer in pair}
+        module.moving = outer | {buffer: module.new_slots() for buffer in homes}
+        for buffer, home in homes.items():
+            self.keep(module.moving[buffer], home)
+        if loop.counter:
+            module.counters[loop.counter.data[0]] = counter = module.new_slots()
+            self.keep(counter, "0", "i64")
+        self.lines += [f"br label %{name}", f"{name}:"]
+        cycles = 0.0
+        if loop.selector:
+            cycles = self.block(loop.bodies[0], runs * loop.trips)
+            going = self.write(f"icmp ne i8 {self.write(f'load i8, ptr {self.address(loop.selector)}')}, 0")
+        else:
+            going = self.write(f"icmp slt i64 {self.read(counter, 'i64')}, {loop.trips}")
+        self.lines += [f"br i1 {going}, label %{name}.body, label %{name}.end", f"{name}.body:"]
+        cycles += self.block(loop.bodies[-1], runs * loop.trips) + 10
+        for carry, new in loop.swaps:
+            addresses = self.address(carry), self.address(new)
+            self.keep(module.moving[new], addresses[0])
+            self.keep(module.moving[carry], addresses[1])
+        if loop.counter:
+            self.keep(counter, self.write(f"add i64 {self.read(counter, 'i64')}, 1"), "i64")
+        self.poll(name, cycles)
+        self.lines += [f"br label %{name}", f"{name}.end:"]
+        for carry, _ in loop.swaps:  # After an odd number of steps the carry is away from home.
+            size = self.write(
+                f"select i1 {self.write(f'icmp eq ptr {self.address(carry)}, {homes[carry]}')}, i64 0, i64 {carry.nbytes}"
+            )
+            self.lines.append(
+                f"call void @llvm.memmove.p0.p0.i64(ptr {homes[carry]}, ptr {self.address(carry)}, i64 {size}, i1 0)"
+            )
+        module.moving = outer
+        return cycles * loop.trips if loop.counter else _POLL_CYCLES
+
+    def poll(self, name: str, cycles: float) -> None:
+        spent = self.write(f"add i64 {self.read(native.SPENT, 'i64')}, {int(min(cycles, _POLL_CYCLES / 4))}")
+        self.keep(native.SPENT, spent, "i64")
+        self.lines += [
+            f"br i1 {self.write(f'icmp sgt i64 {spent}, {_POLL_CYCLES}')}, label %{name}.poll, label %{name}, !prof !0",
+            f"{name}.poll:",
+        ]
+        self.leave_if_failed("call i32 @murni_poll(ptr %frame)")
+
+    def host(self, step: Routine, site: int) -> float:
+        buffers = [*step.inputs, *step.results]
+        first = self.module.new_slots(len(buffers))
+        for slot, buffer in enumerate(buffers, first):
+            self.keep(slot, self.address(buffer))
+        self.leave_if_failed(f"call i32 @murni_host(ptr %frame, i64 {site}, ptr {self.slot(first)})")
+        return 1000
+
+    def sort(self, step: Routine) -> float:
+        (keys, result), task = step.types, _Caller(self.module)
+        length, count, rows = keys.shape[-1], result.shape[-1], math.prod(keys.shape[:-1])
+        key, height = ("sort", keys.dtype.itemsize, length, count), -(-_SORT_TASK // length)
+        parameters = "ptr %keys, ptr %result, ptr %scratch, i64 %rows"
+        name = self.module.function(key, parameters, lambda: [*sort_rows(*key[1:]), "ret void"])
+        first = task.write(f"mul i64 %task, {height}")
+        own = task.write(f"call i64 @llvm.umin.i64(i64 {task.write(f'sub i64 {rows}, {first}')}, i64 {height})")
+        source = task.write(
+            f"getelementptr [{length * keys.dtype.itemsize} x i8], ptr {task.address(step.inputs[0])}, i64 {first}"
+        )
+        target = task.write(f"getelementptr [{count} x i32], ptr {task.address(step.results[0])}, i64 {first}")
+        task.lines.append(f"call void {name}(ptr {source}, ptr {target}, ptr %scratch, i64 {own})")
+        self.in_parallel(task, -(-rows // height))
+        return 20.0 * keys.size

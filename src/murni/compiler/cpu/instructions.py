@@ -1,0 +1,182 @@
+"""LLVM instructions for single operations. None may trap or be undefined, whatever its operands hold."""
+
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from murni.core import dtypes
+from murni.core.dtypes import DType
+
+_FLOAT_OPERATORS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
+_FLOAT_INTRINSICS = {
+    "abs": "fabs",
+    "round": "roundeven",
+    **{n: n for n in ("sqrt", "floor", "ceil", "fma", "copysign")},
+}
+_FLOAT_COMPARISONS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole"}
+_SHIFTS = {"shift_left": "shl", "shift_right_logical": "lshr", "shift_right_arithmetic": "ashr"}
+
+
+def element_type(dtype: DType, in_memory: bool = False) -> str:
+    """Half floats and keys only move, so they are integers here."""
+    if dtype == dtypes.bool_ and not in_memory:
+        return "i1"
+    return {"float32": "float", "float64": "double"}.get(dtype.name) or f"i{8 * dtype.itemsize}"
+
+
+def literal(data: bytes, dtype: DType) -> str:
+    if element_type(dtype) in ("float", "double"):  # LLVM spells both as the bits of a double.
+        with np.errstate(all="ignore"):
+            return f"0x{struct.unpack('<Q', np.frombuffer(data, dtype).astype('<f8').tobytes())[0]:016X}"
+    return str(int.from_bytes(data, "little", signed=dtype != dtypes.bool_))
+
+
+class Instructions:
+    """Writes operations on `lanes` elements at once; on scalars if that is 1."""
+
+    def __init__(self, write: Callable[[str], str], declarations: set[str], lanes: int, has_fma: bool) -> None:
+        self.write, self.declarations, self.lanes, self.has_fma = write, declarations, lanes, has_fma
+
+    def of(self, element: str) -> str:
+        return f"<{self.lanes} x {element}>" if self.lanes > 1 else element
+
+    def type(self, dtype: DType) -> str:
+        return self.of(element_type(dtype))
+
+    def suffix(self, element: str) -> str:
+        return (f"v{self.lanes}" if self.lanes > 1 else "") + {"float": "f32", "double": "f64", "ptr": "p0"}.get(
+            element, element
+        )
+
+    def repeated(self, element: str, text: Any) -> str:
+        return f"splat ({element} {text})" if self.lanes > 1 else str(text)
+
+    def number(self, value: Any, dtype: DType) -> str:
+        return self.repeated(element_type(dtype), literal(np.asarray(value).astype(dtype).tobytes(), dtype))
+
+    def call(self, result: str, name: str, arguments: Sequence[tuple[str, str]]) -> str:
+        self.declarations.add(
+            f"declare {result} @{name}({', '.join(type.split(' align')[0] for type, _ in arguments)})"
+        )
+        return self.write(f"call {result} @{name}({', '.join(map(' '.join, arguments))})")
+
+    def intrinsic(self, name: str, dtype: DType, *operands: str, extra: Sequence[tuple[str, str]] = ()) -> str:
+        type = self.type(dtype)
+        return self.call(
+            type, f"llvm.{name}.{self.suffix(element_type(dtype))}", [*((type, x) for x in operands), *extra]
+        )
+
+    def select(self, condition: str, type: str, on_true: str, on_false: str) -> str:
+        return self.write(f"select {self.of('i1')} {condition}, {type} {on_true}, {type} {on_false}")
+
+    def library(self, name: str, dtype: DType, operands: Sequence[str]) -> str:
+        """A function of the C library, in double precision, a lane at a time."""
+        name, wide = "fmod" if name == "rem" else name, self.of("double")
+        operands, result = [self.convert(x, dtype, dtypes.float64) for x in operands], "poison"
+        for lane in range(self.lanes):
+            own = [self.write(f"extractelement {wide} {x}, i32 {lane}") if self.lanes > 1 else x for x in operands]
+            value = self.call("double", name, [("double", x) for x in own])
+            result = (
+                self.write(f"insertelement {wide} {result}, double {value}, i32 {lane}") if self.lanes > 1 else value
+            )
+        return self.convert(result, dtypes.float64, dtype)
+
+    def resize(self, x: str, bits: int, new_bits: int, signed: bool) -> str:
+        change = "trunc" if new_bits < bits else "sext" if signed else "zext"
+        return x if bits == new_bits else self.write(f"{change} {self.of(f'i{bits}')} {x} to {self.of(f'i{new_bits}')}")
+
+    def convert(self, x: str, old: DType, new: DType) -> str:
+        source, target = self.type(old), self.type(new)
+        if new == dtypes.bool_:
+            return self.write(f"{'fcmp une' if old.kind == 'f' else 'icmp ne'} {source} {x}, zeroinitializer")
+        if source == target:
+            return x
+        if old.kind == "f" and new.kind == "f":
+            return self.write(f"{'fpext' if new.itemsize > old.itemsize else 'fptrunc'} {source} {x} to {target}")
+        if new.kind == "f":
+            return self.write(f"{'sitofp' if old.kind == 'i' else 'uitofp'} {source} {x} to {target}")
+        if old.kind == "f":
+            return self._saturate(x, old, new)
+        return self.resize(x, 1 if old == dtypes.bool_ else 8 * old.itemsize, 8 * new.itemsize, old.kind == "i")
+
+    def _saturate(self, x: str, old: DType, new: DType) -> str:
+        """LLVM's saturating conversion would go a lane at a time on x86."""
+        source, target, limits = self.type(old), self.type(new), np.iinfo(new)
+        result = self.write(f"{'fptosi' if new.kind == 'i' else 'fptoui'} {source} {x} to {target}")
+        for test, bound, value in (("oge", limits.max + 1, limits.max), ("ole", limits.min, limits.min), ("uno", 0, 0)):
+            outside = self.write(f"fcmp {test} {source} {x}, {self.number(float(bound), old)}")
+            result = self.select(outside, target, self.number(np.array(value, new), new), result)
+        return result
+
+    def operation(self, op: str, dtype: DType, operands: Sequence[str], plain_second: bool) -> str:
+        """`dtype` is that of the operands. `plain_second` says that the second is a constant, and not NaN."""
+        if dtype.kind == "f":
+            return self._floating(op, dtype, operands, plain_second)
+        return self._integer(op, dtype, operands[0], operands[-1], plain_second)
+
+    def _floating(self, op: str, dtype: DType, operands: Sequence[str], plain_second: bool) -> str:
+        type, x, y = self.type(dtype), operands[0], operands[-1]
+        if op in _FLOAT_OPERATORS:
+            return self.write(f"{_FLOAT_OPERATORS[op]} {type} {x}, {y}")
+        if op in _FLOAT_COMPARISONS:
+            return self.write(f"fcmp {_FLOAT_COMPARISONS[op]} {type} {x}, {y}")
+        if op == "multiply_add" and not self.has_fma:
+            return self.write(f"fadd {type} {self.write(f'fmul {type} {x}, {operands[1]}')}, {y}")
+        if op in _FLOAT_INTRINSICS or op == "multiply_add":
+            return self.intrinsic(_FLOAT_INTRINSICS.get(op, "fma"), dtype, *operands)
+        if op == "neg":
+            return self.write(f"fneg {type} {x}")
+        if op in ("max", "min"):  # A NaN on either side wins.
+            chosen = self.select(self.write(f"fcmp {'ogt' if op == 'max' else 'olt'} {type} {y}, {x}"), type, y, x)
+            return chosen if plain_second else self.select(self.write(f"fcmp uno {type} {y}, {y}"), type, y, chosen)
+        if op == "sign":
+            unit = self.intrinsic("copysign", dtype, self.number(1, dtype), x)
+            return self.select(self.write(f"fcmp one {type} {x}, zeroinitializer"), type, unit, x)
+        return self.library(op, dtype, operands)
+
+    def _integer(self, op: str, dtype: DType, x: str, y: str, plain_second: bool) -> str:
+        type, sign, bits = self.type(dtype), "s" if dtype.kind == "i" else "u", 8 * dtype.itemsize
+        ones = self.repeated(element_type(dtype), -1)
+        if op in ("add", "sub", "mul", "and", "or", "xor"):
+            return self.write(f"{op} {type} {x}, {y}")
+        if op in _FLOAT_COMPARISONS:
+            return self.write(f"icmp {op if op in ('eq', 'ne') else sign + op} {type} {x}, {y}")
+        if op in ("not", "neg"):
+            return self.write(f"xor {type} {x}, {ones}" if op == "not" else f"sub {type} zeroinitializer, {x}")
+        if op in ("max", "min"):
+            return self.intrinsic(sign + op, dtype, x, y)
+        if op == "abs":
+            return self.intrinsic("abs", dtype, x, extra=[("i1", "false")]) if sign == "s" else x
+        if op == "sign":
+            capped = self.intrinsic(sign + "min", dtype, x, self.number(1, dtype))
+            return self.intrinsic("smax", dtype, capped, ones) if sign == "s" else capped
+        if op in ("population_count", "clz"):
+            return (
+                self.intrinsic("ctlz", dtype, x, extra=[("i1", "false")])
+                if op == "clz"
+                else self.intrinsic("ctpop", dtype, x)
+            )
+        if op in _SHIFTS:
+            if plain_second and 0 <= int(y.rstrip(")").split()[-1]) < bits:
+                return self.write(f"{_SHIFTS[op]} {type} {x}, {y}")
+            count = self.intrinsic("umin", dtype, y, self.number(bits - 1, dtype))
+            shifted = self.write(f"{_SHIFTS[op]} {type} {x}, {count}")
+            fits = self.write(f"icmp eq {type} {count}, {y}")
+            return shifted if op == "shift_right_arithmetic" else self.select(fits, type, shifted, "zeroinitializer")
+        return self._divide(op, dtype, x, y)
+
+    def _divide(self, op: str, dtype: DType, x: str, y: str) -> str:
+        """Dividing by 0, or the lowest integer by -1, would trap, so those divide by 1 and are then corrected."""
+        type, signed, ones = self.type(dtype), dtype.kind == "i", self.repeated(element_type(dtype), -1)
+        by_zero = awkward = self.write(f"icmp eq {type} {y}, zeroinitializer")
+        if signed:
+            by_minus_one = self.write(f"icmp eq {type} {y}, {ones}")
+            awkward = self.write(f"or {self.of('i1')} {by_zero}, {by_minus_one}")
+        result = self.write(
+            f"{'s' if signed else 'u'}{op} {type} {x}, {self.select(awkward, type, self.number(1, dtype), y)}"
+        )
+        if signed and op == "div":
+            result = self.select(by_minus_one, type, self.write(f"sub {type} zeroinitializer, {x}"), result)
+        return self.select(by_zero, type, ones if op == "div" else x, result)

@@ -1,0 +1,232 @@
+"""The loop IR: counted loops over statements on explicit vectors, and how a scheduled nest becomes it."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from murni.compiler.cpu import expressions as ex
+from murni.compiler.cpu.expressions import Node
+from murni.compiler.cpu.nests import Mode, Nest, Output
+from murni.compiler.cpu.scheduling import Schedule
+from murni.core import dtypes
+from murni.primitives.reductions import identity
+
+
+class For(NamedTuple):
+    counter: Node
+    body: list["Statement"]
+
+
+class Assign(NamedTuple):
+    register: Node
+    value: Node
+
+
+class Write(NamedTuple):
+    buffer: Any
+    offset: Node
+    value: Node
+    guard: Node | None = None
+
+
+class Store(NamedTuple):
+    """Computes every value, and then writes them."""
+
+    writes: list[Write]
+
+
+Statement = For | Assign | Store
+Copies = dict[Node, list[Node]]  # For each axis so far: its value in each unrolled copy.
+
+
+def register(name: str, dtype: Any, *lanes: Node) -> Node:
+    """A variable. An expression that depends on one is computed afresh in each statement."""
+    result = ex.node("register", lanes, dtype, (name,))
+    result.axes |= {result}
+    return result
+
+
+def reload(buffer: Any, offset: Node) -> Node:
+    """A load that sees earlier stores of the same nest."""
+    return ex.node("reload", (offset, register("memory", dtypes.bool_)), buffer.dtype, buffer)
+
+
+def format_loops(statements: Sequence[Statement], indent: str = "") -> str:
+    lines = []
+    for statement in statements:
+        if isinstance(statement, For):
+            lines += [
+                f"{indent}for {statement.counter} < {statement.counter.extent}:",
+                format_loops(statement.body, indent + "  "),
+            ]
+        elif isinstance(statement, Assign):
+            lines.append(f"{indent}{statement.register} = {statement.value}")
+        else:
+            lines += [
+                f"{indent}{w.buffer}[{w.offset}] = {w.value}{f' if {w.guard}' if w.guard else ''}"
+                for w in statement.writes
+            ]
+    return "\n".join(lines)
+
+
+class LoopBuilder:
+    def __init__(self, nest: Nest, schedule: Schedule) -> None:
+        self.nest, self.schedule = nest, schedule
+        self.serial = [axis for axis in nest.axes if axis in nest.serial]
+        self.names = (f"r{number}" for number in itertools.count())
+
+    def build(self) -> list[Statement]:
+        block = self.schedule.block
+        if block is None:
+            return self.loops(self.schedule.order, {}, self.tile)
+        statements: list[Statement] = []
+        for counter, start, length in _runs("block", self.serial[0].extent, block):
+            body = self.loops(self.schedule.order, {}, functools.partial(self.tile, start=start, length=length))
+            statements += _repeated(counter, body)
+        return statements
+
+    def loops(
+        self,
+        axes: Sequence[Node],
+        copies: Copies,
+        inner: Callable[[Copies], list[Statement]],
+        start: Node | None = None,
+        length: int = 0,
+    ) -> list[Statement]:
+        """Loops over `axes` round `inner`, each followed by its tail. The first may cover only a part of its axis."""
+        if not axes:
+            return inner(copies)
+        axis, statements = axes[0], []
+        lanes = self.schedule.lanes if axis is self.schedule.vector else 1
+        for counter, first, count in _runs(
+            f"{axis}_", length or axis.extent, lanes * self.schedule.unroll.get(axis, 1)
+        ):
+            first = first + start if start else first
+            values = [first + n + (ex.lane(min(lanes, count - n)) if lanes > 1 else 0) for n in range(0, count, lanes)]
+            statements += _repeated(counter, self.loops(axes[1:], copies | {axis: values}, inner))
+        return statements
+
+    def points(self, axes: Sequence[Node], copies: Copies) -> Iterator[tuple[tuple[int, ...], dict[Node, Node]]]:
+        for numbers in itertools.product(*(range(len(copies[axis])) for axis in axes)):
+            yield numbers, {axis: copies[axis][number] for axis, number in zip(axes, numbers)}
+
+    def tile(self, outer: Copies, start: Node | None = None, length: int = 0) -> list[Statement]:
+        """One register tile: its accumulators start, the serial loops run, and the sums are stored."""
+        order, schedule = self.schedule.order, self.schedule
+        chains = [range(schedule.unroll.get(axis, 1)) for axis in self.serial]
+        sums = {
+            (out, place, chain): register(
+                next(self.names), _accumulated(out), *[ex.lane(schedule.lanes)] * (schedule.lanes > 1)
+            )
+            for out in self.nest.outputs
+            if out.mode in (Mode.REDUCE, Mode.RUNNING)
+            for place, _ in self.points(order, outer)
+            for chain in itertools.product(*chains)
+        }
+        statements: list[Statement] = [Assign(r, _neutral(out)) for (out, *_), r in sums.items()]
+        statements += self.loops(self.serial, outer, functools.partial(self.step, sums), start, length)
+        for place, values in self.points(order, outer):
+            for out in (out for out in self.nest.outputs if out.mode is Mode.REDUCE):
+                total = _tree(out.combine, [sums[out, place, chain] for chain in itertools.product(*chains)])
+                if schedule.vector in self.nest.serial:
+                    total = ex.node("horizontal", (total,), total.dtype, out.combine)
+                offset = ex.substituter(values)(out.offset)
+                if start and start.high > 0:
+                    earlier = ex.apply(out.combine, reload(out.buffer, offset), total)  # type: ignore[arg-type]
+                    total = ex.apply("select", ex.within(start, 0, 1), total, earlier)
+                statements.append(Store([Write(out.buffer, offset, total)]))
+        return statements
+
+    def step(self, sums: dict[Any, Node], copies: Copies) -> list[Statement]:
+        statements: list[Statement] = []
+        for chain, inner in self.points(self.serial, copies):
+            for place, values in self.points(self.schedule.order, copies):
+                change, writes = ex.substituter(values | inner | self.transposed(copies, values)), []
+                for out in self.nest.outputs:
+                    value = change(out.value)
+                    if total := sums.get((out, place, chain)):
+                        statements.append(
+                            Assign(total, self.accumulate(out, total, value, inner.get(self.schedule.vector)))
+                        )  # type: ignore[arg-type]
+                        value = ex.apply("convert", total, dtype=out.buffer.dtype)
+                    if out.mode is not Mode.REDUCE:
+                        offset = change(out.offset)
+                        if out.mode is Mode.UPDATE and out.combine:
+                            value = ex.apply(out.combine, reload(out.buffer, offset), value)
+                        writes.append(Write(out.buffer, offset, value, out.guard and change(out.guard)))
+                statements += [Store(writes)] * bool(writes)
+        return statements
+
+    def accumulate(self, out: Output, total: Node, value: Node, position: Node | None) -> Node:
+        if out.combine == "add" and value.op == "mul" and value.dtype.kind == "f" and total.dtype == value.dtype:
+            result = ex.apply("multiply_add", *value.args, total)
+        else:
+            result = ex.apply(out.combine, total, ex.apply("convert", value, dtype=total.dtype))  # type: ignore[arg-type]
+        lane = lane_of(position) if position else None
+        if lane and lane.extent < self.schedule.lanes:
+            return ex.node("select", (ex.node("active", (lane,), dtypes.bool_), result, total), total.dtype)
+        return result
+
+    def transposed(self, copies: Copies, values: dict[Node, Node]) -> dict[Node, Node]:
+        """For loads that are strided across lanes: the same vector, taken from a block that is loaded by rows."""
+        across, vector, lanes = self.schedule.transposed, self.schedule.vector, self.schedule.lanes
+        if across is None or vector is None:
+            return {}
+        lane, found = lane_of(values[vector]), {}
+        for x in self.nest.loads:
+            if len(x.args) == 1 and ex.stride(x.args[0], across) == 1 and ex.stride(x.args[0], vector):
+                corner = values | {
+                    vector: values[vector] - lane,
+                    across: copies[across][0] + ex.lane(len(copies[across])),
+                }
+                first, apart = ex.substituter(corner)(x.args[0]), ex.stride(x.args[0], vector)
+                found[x] = _transposed_block(x.data, first, apart, lane.extent, lanes)[
+                    copies[across].index(values[across])
+                ]
+        return found
+
+
+@functools.lru_cache(maxsize=16)
+def _transposed_block(buffer: Any, first: Node, apart: int, count: int, lanes: int) -> list[Node]:
+    """Interleaving the two halves of the rows, log2(lanes) times over, transposes them."""
+    rows, half = [ex.load(buffer, first + min(row, count - 1) * apart) for row in range(lanes)], lanes // 2
+    patterns = [tuple(start + n // 2 + lanes * (n % 2) for n in range(lanes)) for start in (0, half)]
+    for _ in range(lanes.bit_length() - 1):
+        rows = [
+            ex.node("shuffle", pair, buffer.dtype, pattern) for pair in zip(rows, rows[half:]) for pattern in patterns
+        ]
+    return rows
+
+
+def lane_of(x: Node) -> Node:
+    return next(axis for axis in x.axes if axis.op == "lane")
+
+
+def _runs(name: str, extent: int, step: int) -> Iterator[tuple[Node, Node, int]]:
+    """(counter, first index, count) for the whole steps along an axis, and then for what is left."""
+    whole, rest = divmod(extent, step)
+    if whole:
+        yield (counter := ex.axis(name, whole)), counter * step, step
+    if rest:
+        yield ex.index(0), ex.index(whole * step), rest
+
+
+def _repeated(counter: Node, body: list[Statement]) -> list[Statement]:
+    return [For(counter, body)] if counter.op == "axis" else body
+
+
+def _accumulated(out: Output) -> Any:
+    """A running sum cannot be blocked, so it gets more digits instead."""
+    is_running_sum = out.mode is Mode.RUNNING and out.combine == "add" and out.buffer.dtype.kind == "f"
+    return dtypes.float64 if is_running_sum else out.buffer.dtype
+
+
+def _neutral(out: Output) -> Node:
+    kind = {"add": "sum", "mul": "prod"}.get(out.combine, out.combine)  # type: ignore[arg-type]
+    return ex.constant(identity(kind, _accumulated(out)), _accumulated(out))  # type: ignore[arg-type]
+
+
+def _tree(combine: Any, values: list[Node]) -> Node:
+    half = len(values) // 2
+    return ex.apply(combine, _tree(combine, values[:half]), _tree(combine, values[half:])) if half else values[0]

@@ -1,0 +1,190 @@
+"""How one nest runs: its vector axis, its register tile, its loop order and its cache blocks, all chosen by cost.
+
+A matrix product is not special here. Its register kernel is what these rules make of a sum over two reused loads.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from murni.compiler.cpu import costs
+from murni.compiler.cpu import expressions as ex
+from murni.compiler.cpu.axes import by_stride, footprint, typical_stride
+from murni.compiler.cpu.expressions import Node
+from murni.compiler.cpu.nests import Mode, Nest
+from murni.compiler.cpu.target import Target
+
+SHUFFLED_STRIDE = 4  # Up to this stride, one wide load and a shuffle replace a gather.
+_MAX_TERMS = 2048  # No accumulator adds more terms than this in a row, which bounds rounding error.
+_STREAMED_ROWS = 16  # How many distant rows the hardware prefetches well at once.
+_TRANSPOSED_BODY = 12  # The largest expression that is worth repeating for every row of a transposed block.
+_CYCLES_PER_INSTRUCTION_COMPILED = 3
+
+
+class Schedule(NamedTuple):
+    vector: Node | None
+    lanes: int
+    unroll: dict[Node, int]
+    order: list[Node]  # The independent axes, outermost first. Serial axes run inside them.
+    block: int | None = None  # The outermost serial axis is cut into blocks of this length, run outermost.
+    transposed: Node | None = None  # Loads that are contiguous along this axis are read in blocks and transposed.
+
+
+def full_width(nest: Nest, target: Target) -> int:
+    types = [x.dtype for x in nest.nodes if x.dtype is not None and x.op not in ("value", "const")]
+    sizes = [d.itemsize for d in types if d.kind == "f"] or [d.itemsize for d in types]
+    return target.vector_bytes // max([4, *sizes, *(out.buffer.dtype.itemsize for out in nest.outputs)])
+
+
+def lanes_for(axis: Node, width: int) -> int:
+    return min(width, 1 << (axis.extent - 1).bit_length())
+
+
+def lane_stride(offset: Node, axis: Node, lanes: int) -> int | None:
+    """The distance between neighbouring lanes, or None if it varies."""
+    exact = ex.stride(offset, axis)
+    if exact is not None:
+        return exact
+    lane = ex.lane(lanes)
+    return ex.stride(ex.substituter({axis: ex.axis("vector", -(-axis.extent // lanes)) * lanes + lane})(offset), lane)
+
+
+def _contiguous_axis(nest: Nest, x: Node, lanes: int) -> Node | None:
+    if len(x.args) > 1 or lanes < 4 or nest.serial or sum(map(costs.of_node, nest.nodes)) > _TRANSPOSED_BODY:
+        return None
+    return next((a for a in nest.axes if ex.stride(x.args[0], a) == 1 and 2 * a.extent >= lanes), None)
+
+
+def choose_vector(nest: Nest, target: Target, pack_share: Callable[[Node], float] = lambda _: math.inf) -> Node | None:
+    """The axis along which vectors cost least, if any. `pack_share` is the part of repacking a load that one run pays."""
+    width, mode = full_width(nest, target), nest.outputs[0].mode
+    arithmetic = max(1, sum(costs.of_node(x) for x in nest.nodes if x.dtype is not None))
+
+    def cost(axis: Node) -> float:
+        lanes = lanes_for(axis, width)
+        per_point = -(-axis.extent // lanes) / axis.extent
+        total = nest.points * per_point * arithmetic
+        for x in nest.loads:
+            step = lane_stride(x.args[0], axis, lanes) if axis in x.axes else 0
+            vectors = (footprint(x, nest.axes) if nest.factors and step == 1 else nest.points) * per_point
+            if step not in (0, 1):
+                each = 2 * abs(step) if step and abs(step) <= SHUFFLED_STRIDE and len(x.args) == 1 else 2 * lanes
+                each = min(each, 6) if step and _contiguous_axis(nest, x, lanes) else each
+                total += min(
+                    vectors * each,
+                    vectors * (not nest.factors) + footprint(x, nest.axes) * per_point * 12 * pack_share(x),
+                )
+            else:
+                total += vectors * (step or not nest.factors)
+        for out in nest.outputs:
+            written = footprint(out.offset, nest.axes) if out.mode is Mode.REDUCE else nest.points
+            if axis in nest.serial and out.mode is Mode.REDUCE:
+                total += written * 2 * lanes.bit_length()
+            else:
+                total += written * per_point * (1 if lane_stride(out.offset, axis, lanes) == 1 else 3 * lanes)
+        return total
+
+    allowed = [a for a in reversed(nest.axes) if a not in nest.serial or mode in (Mode.STORE, Mode.REDUCE)]
+    best = min(allowed, key=cost, default=None)
+    return best if best and cost(best) < nest.points * (arithmetic + len(nest.loads) + 1) else None
+
+
+def schedule(nest: Nest, target: Target, runs: int) -> Schedule:
+    """`runs` says how often the nest runs in one call, and so how much code it deserves."""
+    vector = choose_vector(nest, target)
+    lanes = lanes_for(vector, full_width(nest, target)) if vector else 1
+    parallel = [axis for axis in nest.axes if axis not in nest.serial]
+    if any(out.mode is Mode.REDUCE for out in nest.outputs) and nest.serial:
+        unroll = _register_tile(nest, vector, lanes, target, runs)
+        return Schedule(
+            vector, lanes, unroll, _reuse_order(nest, parallel, vector), _block(nest, vector, lanes, unroll, target)
+        )
+    order = by_stride(parallel, nest.outputs[0].offset)
+    order.sort(key=lambda axis: axis is vector)
+    if nest.serial:  # Independent chains side by side hide the latency of each.
+        inner = order[-1] if order else None
+        return Schedule(vector, lanes, {inner: 4} if inner else {}, order)
+    for x in nest.loads:
+        if vector and ex.stride(x.args[0], vector) not in (None, 0, 1) and (across := _contiguous_axis(nest, x, lanes)):
+            return Schedule(vector, lanes, {across: lanes}, order, transposed=across)
+    return Schedule(vector, lanes, {}, order)
+
+
+def _pieces(count: int, unroll: int) -> Iterator[tuple[int, int]]:
+    """(how many tiles, how long each) along an axis of `count` steps."""
+    return ((times, size) for times, size in ((count // unroll, unroll), (1, count % unroll)) if times and size)
+
+
+def _register_tile(nest: Nest, vector: Node | None, lanes: int, target: Target, runs: int) -> dict[Node, int]:
+    """Unroll the vector axis, one more independent axis and the innermost serial one, as far as pays."""
+    steps = {axis: -(-axis.extent // lanes) if axis is vector else axis.extent for axis in nest.axes}
+    inner = [x for x in nest.nodes if x.axes & nest.serial and x.dtype is not None]
+    sums = sum(out.mode is Mode.REDUCE for out in nest.outputs)
+    fused = sum(out.mode is Mode.REDUCE and out.value.op == "mul" and target.has_fma for out in nest.outputs)
+    work = [(x.axes, costs.of_node(x), (x.op == "load") * (1.5 if vector in x.axes else 1)) for x in inner]
+    work.append((frozenset(nest.axes), len(nest.outputs) - fused, 0))
+    spare = target.registers - (1 if nest.factors else 8)
+
+    def cost(axes: list[Node], factors: tuple[int, ...]) -> float:
+        if sums * math.prod(factors) + (min(factors[:2]) + 1) * bool(nest.factors) > spare + 1 and max(factors) > 1:
+            return math.inf
+        outside, total = math.prod(n for axis, n in steps.items() if axis not in axes), 0.0
+        for tile in itertools.product(*(_pieces(steps[axis], factor) for axis, factor in zip(axes, factors))):
+            arithmetic = loads = 0.0
+            for key, (operations, memory) in grouped.items():
+                copies = math.prod(size for (_, size), varies in zip(tile, key) if varies)
+                arithmetic, loads = arithmetic + operations * copies, loads + memory * copies
+            cycles = max(arithmetic / costs.ISSUE, loads / costs.ISSUE, costs.LATENCY) + 0.1 * loads + 0.3
+            total += cycles * outside * math.prod(times for times, _ in tile) * runs
+            total += (
+                arithmetic + loads + 2 * sums * math.prod(size for _, size in tile)
+            ) * _CYCLES_PER_INSTRUCTION_COMPILED
+        results = math.prod(n for axis, n in steps.items() if axis not in nest.serial)
+        return total + results * runs * sums * math.prod(f for axis, f in zip(axes, factors) if axis in nest.serial) / 2
+
+    deepest = [axis for axis in nest.axes if axis in nest.serial][-1:] if vector not in nest.serial else []
+    others = [axis for axis in nest.axes if axis not in nest.serial and axis is not vector][-3:]
+    best: tuple[float, dict[Node, int]] = (math.inf, {})
+    for other in [[axis] for axis in reversed(others)] or [[]]:
+        axes = [*filter(None, [vector]), *other, *deepest]
+        grouped: dict[tuple[bool, ...], tuple[float, float]] = {}
+        for depends, operations, memory in work:
+            before = grouped.get(key := tuple(axis in depends for axis in axes), (0, 0))
+            grouped[key] = (before[0] + operations, before[1] + memory)
+        options = [
+            (1, 2, 4) if a in deepest else (1, 2, 3, 4, 8) if a is vector else (1, 2, 3, 4, 5, 6, 8, 12, 16)
+            for a in axes
+        ]
+        for factors in itertools.product(*([n for n in own if n <= steps[a]] for own, a in zip(options, axes))):
+            splits_needlessly = deepest and factors[-1] > 1 and math.prod(factors) > 2 * costs.LATENCY
+            if not splits_needlessly and (found := cost(axes, factors)) < best[0]:
+                best = (found, dict(zip(axes, factors)))
+    return best[1]
+
+
+def _reuse_order(nest: Nest, parallel: list[Node], vector: Node | None) -> list[Node]:
+    """Axes along which the vector operand of a product stays the same go innermost, so that it stays in cache."""
+    if not nest.factors:
+        return parallel
+    held = max(nest.factors, key=lambda x: (vector in x.axes, footprint(x, nest.axes)))
+    return sorted(parallel, key=lambda axis: (axis not in held.axes, axis is vector))
+
+
+def _block(nest: Nest, vector: Node | None, lanes: int, unroll: dict[Node, int], target: Target) -> int | None:
+    outer, *deeper = (axis for axis in nest.axes if axis in nest.serial)
+    step = unroll.get(outer, 1) * (lanes if outer is vector else 1)
+    terms = math.prod(-(-a.extent // (unroll.get(a, 1) * (lanes if a is vector else 1))) for a in deeper)
+    limit = _MAX_TERMS
+    if vector and vector not in nest.serial:
+        swept = [x for x in nest.loads if vector in x.axes and outer in x.axes]
+        width = unroll.get(vector, 1) * lanes
+        if any(footprint(x, nest.axes) < nest.points for x in swept):
+            limit = min(limit, target.l2_bytes // 4 // (width * swept[0].dtype.itemsize))
+        elif any(typical_stride(x.args[0], outer) > 2 * width and 2 * x.data.nbytes > target.l2_bytes for x in swept):
+            limit = _STREAMED_ROWS if vector.extent > width and outer.extent <= _STREAMED_ROWS * _MAX_TERMS else limit
+    count, longest = -(-outer.extent // step), max(1, limit // terms)
+    if count <= longest:
+        return None
+    even = next((n for n in range(longest, longest // 2, -1) if count % n == 0), longest)
+    return even * step

@@ -1,0 +1,116 @@
+"""Stable argsort of rows of unsigned keys, as LLVM IR: insertion for a few results, a radix sort for many."""
+
+import itertools
+from collections.abc import Callable
+
+from murni.compiler.cpu.nests import Routine
+
+_INSERTED = 48  # Up to this many results are kept in order as the row goes by.
+_DIGIT_BITS = 8
+
+
+def scratch_bytes(step: Routine) -> int:
+    """Two copies of a row's keys and positions, and a count for each digit."""
+    keys = step.types[0]
+    return 2 * (keys.shape[-1] + 1) * (keys.dtype.itemsize + 4) + (4 << _DIGIT_BITS) + 64
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.numbers = itertools.count()
+
+    def __call__(self, text: str) -> str:
+        self.lines.append(f"{(name := f'%s{next(self.numbers)}')} = {text}")
+        return name
+
+    def read(self, type: str, base: str, index: str) -> str:
+        return self(f"load {type}, ptr {self(f'getelementptr {type}, ptr {base}, i64 {index}')}")
+
+    def write(self, type: str, base: str, index: str, value: str) -> None:
+        self.lines.append(f"store {type} {value}, ptr {self(f'getelementptr {type}, ptr {base}, i64 {index}')}")
+
+    def loop(self, first: str, going: Callable[[str], str], body: Callable[[str], str]) -> str:
+        """A while loop over one i64, whose last value it gives."""
+        name = f"S{next(self.numbers)}"
+        self.lines += [f"br label %{name}.pre", f"{name}.pre:", f"br label %{name}", f"{name}:", ""]
+        phi = len(self.lines) - 1
+        self.lines += [f"br i1 {going(f'%{name}.i')}, label %{name}.body, label %{name}.end", f"{name}.body:"]
+        self.lines[phi] = f"%{name}.i = phi i64 [{first}, %{name}.pre], [{body(f'%{name}.i')}, %{name}.latch]"
+        self.lines += [f"br label %{name}.latch", f"{name}.latch:", f"br label %{name}", f"{name}.end:"]
+        return f"%{name}.i"
+
+    def each(self, count: int | str, body: Callable[[str], object]) -> None:
+        self.loop("0", lambda i: self(f"icmp slt i64 {i}, {count}"), lambda i: (body(i), self(f"add i64 {i}, 1"))[1])
+
+
+def sort_rows(key_bytes: int, length: int, count: int) -> list[str]:
+    """The body of a function of (ptr %keys, ptr %result, ptr %scratch, i64 %rows)."""
+    w, key = _Writer(), f"i{8 * key_bytes}"
+    key_copies = ["%scratch", w(f"getelementptr {key}, ptr %scratch, i64 {length + 1}")]
+    first_positions = w(f"getelementptr {key}, ptr %scratch, i64 {2 * length + 2}")
+    position_copies = [first_positions, w(f"getelementptr i32, ptr {first_positions}, i64 {length + 1}")]
+    counts = w(f"getelementptr i32, ptr {first_positions}, i64 {2 * length + 2}")
+
+    def insertion(keys: str, result: str) -> None:
+        kept, positions = key_copies[0], position_copies[0]
+
+        def insert(i: str) -> None:
+            new = w.read(key, keys, i)
+
+            def larger_before(j: str) -> str:
+                before = w(f"call i64 @llvm.usub.sat.i64(i64 {j}, i64 1)")
+                return w(
+                    f"select i1 {w(f'icmp ne i64 {j}, 0')}, i1 {w(f'icmp ugt {key} {w.read(key, kept, before)}, {new}')}, i1 0"
+                )
+
+            def shift(j: str) -> str:
+                before = w(f"sub i64 {j}, 1")
+                w.write(key, kept, j, w.read(key, kept, before))
+                w.write("i32", positions, j, w.read("i32", positions, before))
+                return before
+
+            place = w.loop(w(f"call i64 @llvm.umin.i64(i64 {i}, i64 {count})"), larger_before, shift)
+            w.write(key, kept, place, new)
+            w.write("i32", positions, place, w(f"trunc i64 {i} to i32"))
+
+        w.each(length, insert)
+        w.each(count, lambda i: w.write("i32", result, i, w.read("i32", positions, i)))
+
+    def radix_pass(number: int, keys: str) -> None:
+        source, target = (number + 1) % 2, number % 2
+
+        def take_slot(value: str) -> str:
+            shifted = w(f"trunc {key} {w(f'lshr {key} {value}, {number * _DIGIT_BITS}')} to i{_DIGIT_BITS}")
+            digit = w(f"zext i{_DIGIT_BITS} {shifted} to i64")
+            w.write("i32", counts, digit, w(f"add i32 {(slot := w.read('i32', counts, digit))}, 1"))
+            return w(f"zext i32 {slot} to i64")
+
+        def running_total(digit: str) -> None:
+            own, before = w.read("i32", counts, digit), w("load i32, ptr %discarded")
+            w.write("i32", counts, digit, before)
+            w.write("i32", "%discarded", "0", w(f"add i32 {before}, {own}"))
+
+        def move(i: str) -> None:
+            slot = take_slot(value := w.read(key, keys, i))
+            w.write(key, key_copies[target], slot, value)
+            position = w.read("i32", position_copies[source], i) if number else w(f"trunc i64 {i} to i32")
+            w.write("i32", position_copies[target], slot, position)
+
+        w.each(1 << _DIGIT_BITS, lambda digit: w.write("i32", counts, digit, "0"))
+        w.each(length, lambda i: take_slot(w.read(key, keys, i)))
+        w.write("i32", "%discarded", "0", "0")
+        w.each(1 << _DIGIT_BITS, running_total)
+        w.each(length, move)
+
+    def sort_row(row: str) -> None:
+        keys = w(f"getelementptr [{length} x {key}], ptr %keys, i64 {row}")
+        result = w(f"getelementptr [{count} x i32], ptr %result, i64 {row}")
+        if count <= _INSERTED:
+            return insertion(keys, result)
+        for number in range(8 * key_bytes // _DIGIT_BITS):
+            radix_pass(number, key_copies[(number + 1) % 2] if number else keys)
+        return w.each(count, lambda i: w.write("i32", result, i, w.read("i32", position_copies[1], i)))
+
+    w.each("%rows", sort_row)
+    return w.lines

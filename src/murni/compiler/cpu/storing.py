@@ -1,0 +1,159 @@
+"""Fusion, first half: which values get memory. All others are computed inside the kernels that use them.
+
+A value is stored if it must be, or if it would be evaluated more than once and is not cheap.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from murni.compiler.cpu import costs
+from murni.core.graph import Graph, Op, Var, variables
+from murni.primitives.control import cond_p, scan_p, while_p
+from murni.primitives.elementwise import ELEMENTWISE
+from murni.primitives.indexing import dynamic_slice_p, dynamic_update_slice_p, gather_p, scatter_p
+from murni.primitives.products import dot_p
+from murni.primitives.reductions import reduce_p
+from murni.primitives.shapes import broadcast_p, iota_p, reshape_p, reverse_p, transpose_p
+from murni.primitives.slicing import pad_p, slice_p, window_p
+
+VIEWS = (broadcast_p, reshape_p, transpose_p, reverse_p, slice_p, window_p, dynamic_slice_p, iota_p)
+_INDEX_MAPS = (*VIEWS, gather_p, pad_p)
+_UNROLLED_TERMS = 4  # A sum of this few terms is an elementwise expression.
+_MAX_DEPTH, _MAX_OPERATIONS = 48, 128  # Of one fused expression. They bound recursion and compile time.
+_CACHED_BYTES = 256 << 10  # A larger array costs a trip to memory, which is worth more arithmetic.
+_CHEAP_IN_CACHE, _CHEAP_IN_MEMORY, _CHEAP_REPEATED = 4, 36, 1
+
+
+def summed_terms(op: Op) -> int:
+    """How many terms a reduction or a product combines for each result."""
+    if op.primitive is reduce_p:
+        return math.prod(op.inputs[0].type.shape[axis] for axis in op.params["axes"])
+    left, _, result = op.params["labels"]
+    return math.prod(size for label, size in zip(left, op.inputs[0].type.shape) if label not in result)
+
+
+def can_fuse(op: Op) -> bool:
+    if op.primitive in (reduce_p, dot_p):
+        return summed_terms(op) <= _UNROLLED_TERMS
+    return op.primitive in ELEMENTWISE or op.primitive in _INDEX_MAPS
+
+
+class _Use(NamedTuple):
+    """One evaluation of a value: by which stored result and through which index maps, and how wastefully."""
+
+    path: Any
+    repeated: bool = False  # Each element is evaluated several times.
+    hot: bool = False  # In the innermost loop of a product, or in every step of a loop.
+
+
+class _Cone(NamedTuple):
+    """What evaluating one element takes, back to stored values."""
+
+    operations: dict[Op, int]
+    leaves: frozenset[Var]
+    depth: int
+
+
+def stored_values(graph: Graph) -> set[Var]:
+    """The results of fusible operations that get a buffer all the same."""
+    required, shared = _needed_twice(graph)
+    cones: dict[Var, _Cone] = {}
+    stored = set()
+    for op in filter(can_fuse, graph.ops):
+        var, parts = op.output, [cones.get(v) or _Cone({}, frozenset([v]), 0) for v in variables(op.inputs)]
+        operations, terms = {op: _own_cost(op)}, summed_terms(op) if op.primitive in (reduce_p, dot_p) else 1
+        for part in parts:
+            operations |= part.operations if terms == 1 else {o: (c + 1) * terms for o, c in part.operations.items()}
+        cone = _Cone(
+            operations,
+            frozenset().union(*(part.leaves for part in parts)),
+            1 + max((p.depth for p in parts), default=0),
+        )
+        large = (
+            cone.depth > _MAX_DEPTH
+            or len(operations) > _MAX_OPERATIONS
+            or (terms > 1 and sum(operations.values()) > 400)
+        )
+        if var in required or large or (var in shared and not _is_cheap(var, cone, shared[var])):
+            stored.add(var)
+        else:
+            cones[var] = cone
+    return stored
+
+
+def _own_cost(op: Op) -> int:
+    if op.primitive in VIEWS:
+        return 0
+    if op.primitive in (reduce_p, dot_p):
+        return summed_terms(op)
+    return 3 if op.primitive in _INDEX_MAPS else max(1, costs.of_operation(op.primitive.name))
+
+
+def _is_cheap(var: Var, cone: _Cone, use: _Use) -> bool:
+    cost, size = sum(cone.operations.values()), var.type.size
+    if use.hot:
+        return not cone.leaves and size == 1
+    if size == 1:
+        return cost <= _CHEAP_IN_CACHE
+    if use.repeated:
+        return cost <= _CHEAP_REPEATED
+    read = sum(min(leaf.type.size, size) for leaf in cone.leaves)
+    if not cone.leaves and cost <= 2 * _CHEAP_IN_CACHE:
+        return True
+    return read < 2 * size and cost <= (_CHEAP_IN_MEMORY if size * 4 > _CACHED_BYTES else _CHEAP_IN_CACHE)
+
+
+def _needed_twice(graph: Graph) -> tuple[set[Var], dict[Var, _Use]]:
+    """The values that must be stored, and those that fusion would evaluate more than once."""
+    required, shared = set(variables(graph.outputs)), {}
+    updated = {
+        op.inputs[0]
+        for op in graph.ops
+        if op.primitive in (dynamic_update_slice_p, scatter_p) and type(op.inputs[0]) is Var
+    }
+    uses: dict[Var, set[_Use]] = {}
+    for op in reversed(graph.ops):
+        own = {_Use(op)}
+        if can_fuse(op):
+            var, found = op.output, uses.pop(op.output, set())
+            # A small piece of an array that is updated in place is read now, or the update would need a copy.
+            if (
+                op.primitive in (slice_p, dynamic_slice_p, gather_p)
+                and type(op.inputs[0]) is Var
+                and op.inputs[0] in updated
+                and 4 * var.type.size <= op.inputs[0].type.size
+            ):
+                required.add(var)
+            summary = _Use(None, any(use.repeated for use in found), any(use.hot for use in found))
+            if var in required:
+                pass
+            elif op.primitive in VIEWS:
+                own = found if len(found) <= 2 else {summary._replace(path=(op, 0)), summary._replace(path=(op, 1))}
+            elif len(found) > 1 or summary.repeated:
+                shared[var] = summary
+            else:
+                own = found
+        for position, atom in enumerate(op.inputs):
+            if type(atom) is Var:
+                uses.setdefault(atom, set()).update(_through(op, position, use) for use in own)
+    return required, shared
+
+
+def _through(op: Op, position: int, use: _Use) -> _Use:
+    """The use of an operand that follows from a use of the result."""
+    primitive, size = op.primitive, op.inputs[position].type.size
+    if primitive in (scan_p, while_p):
+        return _Use((op, position), position < op.params["constants"], position < op.params["constants"])
+    if primitive is cond_p:
+        # Only one branch runs, but it may read an operand in any way.
+        reads = any(inner.primitive.name != "host_effect" for branch in op.params["branches"] for inner in branch.ops)
+        return _Use((op, position), reads, reads) if reads else _Use(None)
+    if primitive is dot_p:
+        repeated = op.output.type.size * summed_terms(op) > size
+        return _Use((use.path, op, position), use.repeated or repeated, use.hot or not can_fuse(op))
+    if not can_fuse(op):
+        return _Use((op, position))
+    grows = op.output.type.size > size and primitive is not pad_p
+    if primitive in ELEMENTWISE and not grows:
+        return use
+    return _Use((use.path, op), use.repeated or (grows and size > 1), use.hot and primitive in VIEWS)

@@ -1,0 +1,68 @@
+"""The ordered list of passes, from a closed graph to machine code."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from murni.compiler.cpu import expressions, rewrites
+from murni.compiler.cpu.complexes import split_complex
+from murni.compiler.cpu.emitting import Module, emit
+from murni.compiler.cpu.lowering import lower
+from murni.compiler.cpu.merging import merge_nests
+from murni.compiler.cpu.packing import pack_operands
+from murni.compiler.cpu.planning import remove_copies
+from murni.compiler.cpu.target import Target
+from murni.compiler.cpu.tiling import form_kernels
+from murni.compiler.rewriting import Rules
+from murni.compiler.simplify import algebra, contractions, loops, views
+from murni.compiler.simplify.pruning import prune
+from murni.core.graph import Graph
+from murni.core.verify import verify
+from murni.runtime import loader
+from murni.runtime.executable import Image
+
+_GIL_CYCLES = 20_000  # A shorter call keeps the GIL: taking it back could cost more than the call.
+
+simplify = Rules(views.RULES, algebra.RULES, contractions.RULES, loops.RULES)
+Observer = Callable[[str, Any], None]
+
+
+def graph_passes(target: Target) -> list[tuple[str, Callable[[Graph], Graph]]]:
+    passes: list[tuple[str, Callable[[Graph], Graph]]] = [
+        ("prune", prune),
+        ("split complex numbers", split_complex),
+        ("simplify", simplify),
+        ("prune again", prune),
+        ("suit the CPU", rewrites.suit_cpu),
+    ]
+    return passes + [("choose multiply-adds", rewrites.choose_multiply_adds)] * target.has_fma
+
+
+def translate(
+    graph: Graph, constants: int, donated: Sequence[bool], target: Target, observe: Observer = lambda *_: None
+) -> tuple[Module, dict[int, int]]:
+    """The LLVM module, and the outputs that reuse donated inputs. `observe` sees the program after each stage."""
+    for name, run in graph_passes(target):
+        graph = run(graph)
+        if os.environ.get("MURNI_VERIFY"):
+            verify(graph)
+        observe(name, graph)
+    with loader.lock:
+        expressions.forget()
+        program = lower(graph, constants)
+        observe("lower", program)
+        reused = remove_copies(program, donated)
+        observe("remove copies", program)
+        merge_nests(program)
+        observe("merge nests", program)
+        pack_operands(program, target)
+        observe("pack operands", program)
+        form_kernels(program, target)
+        observe("form kernels", program)
+        return emit(program, target), reused
+
+
+def build(graph: Graph, constants: int, donated: Sequence[bool], target: Target) -> Image:
+    module, reused = translate(graph, constants, donated, target)
+    code, arena = loader.object_code(module.text, target.processor), module.arena
+    return Image(code, module.frame_slots, arena.size, arena.scratch, module.cycles > _GIL_CYCLES, list(reused.items()))

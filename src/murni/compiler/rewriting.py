@@ -1,0 +1,122 @@
+"""The engine of graph passes: replay a graph through named rules, folding constants and sharing equal operations."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from murni.core.array import Array, Concrete
+from murni.core.graph import Graph, Op, Var, map_subgraphs, pruned, variables
+from murni.core.primitive import Effect, Primitive, Rule
+from murni.core.staging import Staged, StagingTrace
+from murni.core.tracing import EAGER, Params, under
+from murni.primitives.shapes import broadcast_p, zeros
+
+FOLDED_SIZE = 16  # A constant with more elements than this is an argument of the compiled function.
+
+
+class Rules:
+    """Rewrites by primitive. A rule gets (rewriter, *operands, **params) and gives the results, or None to pass."""
+
+    def __init__(self, *included: "Rules") -> None:
+        self.table: dict[Primitive, list[Rule]] = defaultdict(list)
+        for other in included:
+            for primitive, rules in other.table.items():
+                self.table[primitive] += rules
+
+    def on(self, *primitives: Primitive) -> Callable[[Rule], Rule]:
+        def register(rule: Rule) -> Rule:
+            for primitive in primitives:
+                self.table[primitive].append(rule)
+            return rule
+
+        return register
+
+    def __call__(self, graph: Graph) -> Graph:
+        """`graph` rewritten, and the graphs inside it."""
+
+        def make() -> Graph:
+            with Rewriter(self) as rewriter:
+                result = pruned(rewriter.finish(graph(*map(rewriter.new_input, graph.input_types)))[0])
+            return result.derived(self, lambda: result)
+
+        return graph.derived(self, make)
+
+
+class Made(NamedTuple):
+    """How a value was computed."""
+
+    primitive: Primitive
+    operands: list[Array]
+    params: Params
+
+
+class Rewriter(StagingTrace):
+    def __init__(self, rules: Rules) -> None:
+        super().__init__("the compiler")
+        self.rules = rules
+        self.primitive: Primitive  # The one whose rule is running.
+        self.producers: dict[Var, Made] = {}
+        self.closed: set[Var] = set()  # Variables that depend on no input.
+        self._shared: dict[Any, Any] = {}
+
+    def made(self, value: Array, *primitives: Primitive) -> Made | None:
+        """How `value` was computed, if by one of `primitives` (or by any, if none is named)."""
+        found = self.producers.get(value.variable) if type(value) is Staged else None
+        return found if found and (not primitives or found.primitive in primitives) else None
+
+    def uniform(self, value: Array) -> Concrete | None:
+        """The scalar that every element of `value` is known to be."""
+        if repeated := self.made(value, broadcast_p):
+            value = repeated.operands[0]
+        if type(value) is not Concrete or not value.size:
+            return None
+        first = value.buffer.reshape(-1)[:1]
+        same = value.size == 1 or value.buffer.tobytes() == first.tobytes() * value.size
+        return Concrete(first.reshape(()), value.type.with_shape(())) if same else None
+
+    def equals(self, value: Array, number: Any) -> bool:
+        constant = self.uniform(value)
+        return constant is not None and constant.dtype.names is None and bool(constant.buffer == number)
+
+    def process(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
+        if primitive.multiple:
+            params = map_subgraphs(params, self.rules)
+        else:
+            type = primitive.infer(*[operand.type for operand in operands], **params)
+            if type.size == 0 and primitive is not broadcast_p:
+                return zeros(type)
+            if operands and type.size <= FOLDED_SIZE and all(isinstance(operand, Concrete) for operand in operands):
+                with under(EAGER):
+                    return EAGER.process(primitive, operands, params)
+        for rule in self.rules.table.get(primitive, ()):
+            self.primitive = primitive
+            if (result := rule(self, *operands, **params)) is not None:
+                return result
+        return self.share(primitive, operands, params)
+
+    def share(self, primitive: Primitive, operands: Sequence[Any], params: Params) -> Any:
+        """Record an operation, unless an equal one has been."""
+        key = (primitive, *map(identity, operands), *params.items())
+        if key in self._shared:
+            return self._shared[key]
+        result = self.record(primitive, operands, params)
+        if not primitive.multiple:
+            self.producers[result.variable] = Made(primitive, list(operands), params)
+            if primitive.name != "constant" and self.closed.issuperset(variables(self.ops[-1].inputs)):
+                self.closed.add(result.variable)
+        elif not result or self.ops[-1].effects is not Effect.NONE or primitive.name == "barrier":
+            return result
+        self._shared[key] = result
+        return result
+
+
+def identity(value: Any) -> Any:
+    """Equal for two values only if they are provably the same."""
+    return value.variable if type(value) is Staged else (value.type.strong, value.buffer.tobytes())
+
+
+def use_counts(ops: Iterable[Op], outputs: Iterable[Any]) -> dict[Var, int]:
+    counts: dict[Var, int] = defaultdict(int)
+    for var in variables([*outputs, *(atom for op in ops for atom in op.inputs)]):
+        counts[var] += 1
+    return counts

@@ -1,0 +1,126 @@
+"""Rules that regroup the terms of a sum of products.
+
+dot(broadcast(x), y)              ->  a smaller dot
+sum over b of x[b,i] * y[b,j]     ->  dot(x, y)
+sum over i,j of (x[i] * y[j])**2  ->  sum(x**2) * sum(y**2)
+"""
+
+import functools
+from typing import NamedTuple
+
+from murni.compiler.rewriting import Rewriter, Rules
+from murni.compiler.simplify.views import unbroadcast
+from murni.core import dtypes
+from murni.core.array import Array
+from murni.primitives.arithmetic import div, mul
+from murni.primitives.products import Labels, dot, dot_p
+from murni.primitives.reductions import reduce, reduce_p
+from murni.primitives.shapes import broadcast, broadcast_p, reshape, transpose, transpose_p, zeros
+
+RULES = Rules()
+
+_MAX_FACTORS = 12
+_WORTHWHILE = 8  # A product is factored only if it is this many times larger than its largest factor.
+
+
+class Factor(NamedTuple):
+    """An array with one label for each of its axes."""
+
+    array: Array
+    labels: tuple[int, ...]
+    divides: bool = False
+
+    def without_units(self) -> "Factor":
+        kept = [(label, size) for label, size in zip(self.labels, self.array.shape) if size != 1]
+        return Factor(reshape(self.array, [size for _, size in kept]), tuple(label for label, _ in kept), self.divides)
+
+    def aligned(self, labels: tuple[int, ...]) -> Array:
+        """The array, ready to broadcast against one with these labels."""
+        sizes = dict(zip(self.labels, self.array.shape))
+        ordered = transpose(self.array, [self.labels.index(label) for label in labels if label in sizes])
+        return reshape(ordered, [sizes.get(label, 1) for label in labels])
+
+    def summed_but(self, needed: set[int]) -> "Factor":
+        axes = [axis for axis, label in enumerate(self.labels) if label not in needed]
+        return Factor(reduce(self.array, "sum", axes), tuple(label for label in self.labels if label in needed))
+
+
+def _contract(x: Factor, y: Factor, result: tuple[int, ...], shape: tuple[int, ...]) -> Array:
+    """The sum of x * y over every label that is not in `result`. A label that neither has is broadcast."""
+    x, y = x.summed_but({*result, *y.labels}), y.summed_but({*result, *x.labels})
+    present = [label for label in result if label in x.labels + y.labels]
+    return broadcast(dot(x.array, y.array, x.labels, y.labels, present), shape, [result.index(a) for a in present])
+
+
+@RULES.on(dot_p)
+def smaller_operands(rewriter: Rewriter, x: Array, y: Array, labels: Labels) -> Array | None:
+    """Transposes become labels; axes of size one, and those that an operand only repeats, go."""
+    type = dot_p.infer(x.type, y.type, labels=labels)
+    if not x.size or not y.size:
+        return zeros(type)
+    factors, changed = [], False
+    for operand, own in zip((x, y), labels):
+        if moved := rewriter.made(operand, transpose_p):
+            order = moved.params["order"]
+            operand, own, changed = moved.operands[0], tuple(own[order.index(a)] for a in range(len(own))), True
+        repeats = rewriter.made(operand, broadcast_p) and operand.dtype.itemsize >= 4
+        factors.append(Factor(unbroadcast(rewriter, operand) if repeats else operand, own).without_units())
+        changed |= factors[-1].array.shape != operand.shape
+    summed = [label for label, size in zip(labels[0], x.shape) if label not in labels[2] and size > 1]
+    if not changed or any(label not in factors[0].labels + factors[1].labels for label in summed):
+        return None
+    return _contract(factors[0], factors[1], labels[2], type.shape)
+
+
+def _factors(rewriter: Rewriter, whole: Factor) -> list[Factor] | None:
+    """`whole` as a product of much smaller arrays, if it is one."""
+    found, pending = [], [whole]
+    while pending:
+        if len(found) + len(pending) > _MAX_FACTORS:
+            return None
+        array, labels, divides = factor = pending.pop()
+        if array.size * _WORTHWHILE <= whole.array.size:
+            found.append(factor)
+            continue
+        made = rewriter.made(array, mul, div, dot_p)
+        if made is None or divides:
+            return None
+        if made.primitive is dot_p:
+            *sides, result = made.params["labels"]
+            if not set(sides[0]) <= set(result):
+                return None
+            pending += [Factor(x, tuple(labels[result.index(a)] for a in own)) for x, own in zip(made.operands, sides)]
+        else:
+            flags = (False, made.primitive is div)
+            pending += [Factor(x, labels[len(labels) - x.ndim :], flag) for x, flag in zip(made.operands, flags)]
+    return found
+
+
+@RULES.on(reduce_p)
+def sum_of_outer_products(rewriter: Rewriter, x: Array, kind: str, axes: tuple[int, ...]) -> Array | None:
+    if kind != "sum" or x.dtype not in (dtypes.float32, dtypes.float64):
+        return None
+    found = _factors(rewriter, Factor(x, tuple(range(x.ndim))))
+    if not found:
+        return None
+    factors = sorted((factor.without_units() for factor in found), key=lambda f: (f.divides, -f.array.size))
+    groups: list[list[Factor]] = []
+    for factor in factors:
+        hosts = [group for group in groups if set(factor.labels) <= set(group[0].labels)]
+        if hosts:
+            hosts[-1].append(factor)
+        elif factor.divides:
+            return None
+        else:
+            groups.append([factor])
+    if len(groups) != 2:
+        return None
+
+    def product(group: list[Factor]) -> Factor:
+        first, labels, _ = group[0]
+        return Factor(
+            functools.reduce(lambda a, f: (div if f.divides else mul)(a, f.aligned(labels)), group[1:], first), labels
+        )
+
+    kept = tuple(axis for axis in range(x.ndim) if axis not in axes)
+    return _contract(product(groups[0]), product(groups[1]), kept, tuple(x.shape[axis] for axis in kept))

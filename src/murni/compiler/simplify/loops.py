@@ -1,0 +1,217 @@
+"""Rules that move work out of loops, and resolve branches that are known.
+
+for i: y = f(exp(w), x)       ->  e = exp(w); for i: y = f(e, x)
+for i: g += dot(a[i], b[i])   ->  g += dot(a, b), summed over i too
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from murni.compiler.rewriting import Rewriter, Rules, use_counts
+from murni.core import dtypes
+from murni.core.array import Array, Concrete
+from murni.core.graph import Atom, Graph, Op, Var, between, pruned, variables
+from murni.core.lists import cut, drop, keep, merge
+from murni.core.staging import graph_of
+from murni.primitives.arithmetic import add, mul
+from murni.primitives.control import cond_p, scan_p, while_p
+from murni.primitives.products import dot, dot_p
+from murni.primitives.shapes import broadcast_p, broadcast_to, iota, iota_p, reshape, reshape_p, transpose_p, zeros
+from murni.primitives.slicing import slice_p, window_p
+
+RULES = Rules()
+
+_FREE = (broadcast_p, reshape_p, transpose_p, slice_p, window_p, iota_p)  # Index maps cost nothing in a loop.
+_MAX_STACKED_BYTES = 1 << 28  # What delaying one product until after its loop may keep in memory.
+
+
+def _scan(body: Graph, fixed: Sequence[Any], state: Sequence[Any], sequences: Sequence[Any], **params: Any) -> Any:
+    return scan_p.bind(*fixed, *state, *sequences, body=body, constants=len(fixed), carries=len(state), **params)
+
+
+def _with_constants(graph: Graph, values: Sequence[Array], known: Sequence[bool]) -> Graph:
+    """`graph` with the `known` ones among `values` in place of those inputs."""
+    return graph_of(lambda *rest: graph(*merge(known, keep(values, known), rest)), drop(graph.input_types, known))
+
+
+@RULES.on(cond_p)
+def known_branch(rewriter: Rewriter, index: Array, *operands: Array, branches: tuple[Graph, ...]) -> Any:
+    if type(index) is Concrete:
+        return branches[int(index)](*operands)
+    if any(known := [type(operand) is Concrete for operand in operands]):
+        return cond_p.bind(
+            index, *drop(operands, known), branches=tuple(_with_constants(b, operands, known) for b in branches)
+        )
+    return None
+
+
+@RULES.on(scan_p)
+def short_scan(
+    rewriter: Rewriter, *operands: Array, body: Graph, constants: int, carries: int, length: int, **_: Any
+) -> Any:
+    fixed, state, sequences = cut(operands, constants, carries)
+    if length == 0:
+        return state + [zeros(type.with_shape((0, *type.shape))) for type in body.output_types[carries:]]
+    if length == 1:
+        state, ys = cut(body(*fixed, *state, *(reshape(x, x.shape[1:]) for x in sequences)), carries)
+        return state + [reshape(y, (1, *y.shape)) for y in ys]
+    return None
+
+
+@RULES.on(scan_p, while_p)
+def inline_constants(rewriter: Rewriter, *operands: Array, constants: int, **params: Any) -> Any:
+    known = [position < constants and type(operand) is Concrete for position, operand in enumerate(operands)]
+    if not any(known):
+        return None
+    primitive = rewriter.primitive
+    params |= {name: _with_constants(params[name], operands, known) for name in ("test", "body") if name in params}
+    return primitive.bind(*drop(operands, known), constants=constants - sum(known), **params)
+
+
+@RULES.on(scan_p, while_p)
+def unchanged_carries(rewriter: Rewriter, *operands: Array, body: Graph, constants: int, **params: Any) -> Any:
+    carries = params.get("carries", len(body.outputs))
+    same = [new is old for old, new in zip(body.inputs[constants:], body.outputs[:carries])]
+    if not any(same):
+        return None
+
+    def arranged(values: Sequence[Any]) -> list[Any]:
+        fixed, state, sequences = cut(values, constants, carries)
+        return fixed + keep(state, same) + drop(state, same) + sequences
+
+    outputs = drop(body.outputs[:carries], same) + body.outputs[carries:]
+    if test := params.get("test"):
+        params["test"] = Graph(arranged(test.inputs), test.ops, test.outputs)
+    else:
+        params["carries"] -= sum(same)
+    body = Graph(arranged(body.inputs), body.ops, outputs)
+    state, ys = cut(
+        rewriter.primitive.bind(*arranged(operands), body=body, constants=constants + sum(same), **params),
+        same.count(False),
+    )
+    return merge(same, keep(operands[constants : constants + carries], same), state) + ys
+
+
+@RULES.on(scan_p, while_p)
+def hoist_invariants(rewriter: Rewriter, *operands: Array, body: Graph, constants: int, **params: Any) -> Any:
+    primitive, invariant, hoisted = rewriter.primitive, set(body.inputs[:constants]), set()
+    for op in body.ops:
+        if not op.ordered and invariant.issuperset(variables(op.inputs)):
+            invariant.update(op.outputs)
+            if op.primitive not in _FREE:
+                hoisted.add(op)
+    if not hoisted:
+        return None
+    inner = pruned(Graph([], [op for op in body.ops if op not in hoisted], body.outputs))
+    used = use_counts(inner.ops, inner.outputs)
+    values = [var for op in body.ops if op in hoisted for var in op.outputs if var in used]
+    if test := params.get("test"):
+        params["test"] = Graph([Var(var.type) for var in values] + test.inputs, test.ops, test.outputs)
+    outside = between(body, body.inputs[:constants], values)(*operands[:constants])
+    body = Graph(values + body.inputs, inner.ops, inner.outputs)
+    return primitive.bind(*outside, *operands, body=body, constants=constants + len(values), **params)
+
+
+@RULES.on(scan_p)
+def counters(rewriter: Rewriter, *operands: Any, body: Graph, constants: int, carries: int, **params: Any) -> Any:
+    """A carry that grows by a constant becomes a sequence, whose range the compiler then knows."""
+    producers, length = {op.output: op for op in body.ops if op.primitive is add}, params["length"]
+    for position, (old, new) in enumerate(zip(body.inputs[constants:], body.outputs[:carries])):
+        op = producers.get(new) if isinstance(new, Var) else None
+        if op and op.inputs[0] is old and type(step := op.inputs[1]) is Concrete and _is_index(old, length):
+            fixed, state, sequences = cut(operands, constants, carries)
+            start, steps = state.pop(position), iota(old.type.dtype, (length,), 0)
+            steps = add(mul(steps, -1), length - 1) if params["reverse"] else steps
+            inputs = [var for var in body.inputs if var is not old] + [old]
+            graph = Graph(inputs, body.ops, body.outputs[:position] + body.outputs[position + 1 :])
+            results = _scan(graph, fixed, state, [*sequences, add(mul(steps, step), start)], **params)
+            return [*results[:position], add(start, mul(step, length)), *results[position:]]
+    return None
+
+
+def _is_index(var: Var, length: int) -> bool:
+    type = var.type
+    return not type.ndim and type.dtype in (dtypes.int32, dtypes.int64) and length <= np.iinfo(type.dtype).max
+
+
+@RULES.on(scan_p)
+def forward_results(
+    rewriter: Rewriter, *operands: Array, body: Graph, constants: int, carries: int, **params: Any
+) -> Any:
+    """A stacked result that repeats a constant, a sequence or another result needs no storing."""
+    (fixed, state, sequences), ys = cut(operands, constants, carries), body.outputs[carries:]
+    known: dict[int, Array] = {id(var): x for var, x in zip(body.inputs[constants + carries :], sequences)}
+    outer = {id(var): x for var, x in zip(body.inputs, fixed)} | {id(y): y for y in ys if isinstance(y, Concrete)}
+    stored = list({id(y): y for y in ys if id(y) not in known and id(y) not in outer}.values())
+    if len(stored) == len(ys):
+        return None
+    state, stacks = cut(
+        _scan(pruned(body, body.outputs[:carries] + stored), fixed, state, sequences, **params), carries
+    )
+    known |= {id(y): stack for y, stack in zip(stored, stacks)}
+    return state + [
+        known[id(y)] if id(y) in known else broadcast_to(outer[id(y)], (params["length"], *y.type.shape)) for y in ys
+    ]
+
+
+@RULES.on(scan_p)
+def sink_products(
+    rewriter: Rewriter, *operands: Array, body: Graph, constants: int, carries: int, **params: Any
+) -> Any:
+    """A carry that only sums thin products is one large product after the loop, of their stacked operands."""
+    uses, producers = use_counts(body.ops, body.outputs), {var: op for op in body.ops for var in op.outputs}
+    terms = [
+        _summed_products(old, new, producers, uses, params["length"])
+        for old, new in zip(body.inputs[constants:], body.outputs[:carries])
+    ]
+    sunk = [bool(found) for found in terms]
+    if not any(sunk):
+        return None
+    (fixed, state, sequences), (before, carried, after) = (
+        cut(operands, constants, carries),
+        cut(body.inputs, constants, carries),
+    )
+    factors = [atom for found in terms for op, _ in found for atom in op.inputs]
+    graph = pruned(body, drop(body.outputs[:carries], sunk) + body.outputs[carries:] + factors)
+    graph = Graph(before + drop(carried, sunk) + after, graph.ops, graph.outputs)
+    results = _scan(graph, fixed, drop(state, sunk), sequences, **params)
+    kept, ys, stacks = cut(results, sunk.count(False), len(body.outputs) - carries)
+    totals = []
+    for total, found in keep(zip(state, terms), sunk):
+        for op, views in found:
+            left, right, result = op.params["labels"]
+            product = dot(stacks.pop(0), stacks.pop(0), ("step", *left), ("step", *right), result)
+            for view in views:
+                product = view.apply([product])[0]
+            total = add(total, product)
+        totals.append(total)
+    return merge(sunk, totals, kept) + ys
+
+
+def _summed_products(
+    old: Var, new: Atom, producers: dict[Var, Op], uses: dict[Var, int], length: int
+) -> list[tuple[Op, list[Op]]]:
+    """If `new` is `old` plus products that are larger than their operands: each product, and the views of it."""
+    found, pending, seen = [], [new], False
+    while pending:
+        atom, views = pending.pop(), []
+        if not isinstance(atom, Var) or uses[atom] != 1 or atom.type is not old.type:
+            return []
+        if atom is old:
+            seen = True
+            continue
+        op = producers.get(atom)
+        if op and op.primitive is add:
+            pending += op.inputs
+            continue
+        while op and op.primitive in (reshape_p, transpose_p) and uses[op.inputs[0]] == 1:  # type: ignore[index]
+            views, op = [op, *views], producers.get(op.inputs[0])  # type: ignore[arg-type]
+        if op is None or op.primitive is not dot_p:
+            return []
+        stacked = sum(operand.type.nbytes for operand in op.inputs)
+        if stacked > 2 * old.type.nbytes or stacked * length > _MAX_STACKED_BYTES:
+            return []
+        found.append((op, views))
+    return found if seen and old.type.dtype in (dtypes.float32, dtypes.float64) else []

@@ -1,0 +1,68 @@
+"""The disk cache of machine code. It is only ever a shortcut: whatever goes wrong here, the program is compiled again."""
+
+import contextlib
+import hashlib
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+_MAX_BYTES = 512 << 20
+_SUFFIX = ".murni"
+
+
+def folder() -> Path | None:
+    """MURNI_CACHE_DIR, or Murni's folder in the user's cache. None if it is off (empty) or others could write there."""
+    chosen = os.environ.get("MURNI_CACHE_DIR")
+    if chosen == "":
+        return None
+    usual = "~/Library/Caches" if sys.platform == "darwin" else os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    try:
+        path = Path(chosen or os.path.join(usual, "murni")).expanduser()
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = path.stat()
+    except (OSError, RuntimeError):
+        return None
+    # The cache holds code that this process will run.
+    private = not hasattr(os, "getuid") or (status.st_uid in (os.getuid(), 0) and not status.st_mode & 0o022)
+    return path if private else None
+
+
+def _checksum(key: str, data: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + data).digest()
+
+
+def read(key: str) -> bytes | None:
+    if (directory := folder()) is None:
+        return None
+    try:
+        stored = (path := directory / (key + _SUFFIX)).read_bytes()
+    except OSError:
+        return None
+    with contextlib.suppress(OSError):
+        path.touch()  # The entries used least recently are the first to go.
+    return stored[32:] if stored[:32] == _checksum(key, stored[32:]) else None
+
+
+def write(key: str, data: bytes) -> None:
+    if (directory := folder()) is None:
+        return
+    with contextlib.suppress(OSError):
+        descriptor, temporary = tempfile.mkstemp(_SUFFIX, "partial-", directory)
+        with open(descriptor, "wb") as file:
+            file.write(_checksum(key, data) + data)
+        os.replace(temporary, directory / (key + _SUFFIX))
+        # Listing the folder is slow, so it is done once in about every 1/64 of the limit written.
+        if int(key[:8], 16) < 2**32 * 64 * len(data) / _MAX_BYTES:
+            trim(directory, _MAX_BYTES)
+
+
+def trim(directory: Path, limit: int) -> None:
+    entries = []
+    for path in directory.glob("*" + _SUFFIX):
+        with contextlib.suppress(OSError):
+            entries.append(((status := path.stat()).st_mtime, status.st_size, path))
+    for _, size, path in sorted(entries, reverse=True):
+        if (limit := limit - size) < 0:
+            with contextlib.suppress(OSError):
+                path.unlink()

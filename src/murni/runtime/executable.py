@@ -1,0 +1,155 @@
+"""A compiled program: its stored form, and running it."""
+
+import ctypes
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from murni.core.array import Concrete, NumpyArray
+from murni.core.errors import DonatedArrayError
+from murni.core.primitive import Primitive
+from murni.core.tracing import EAGER, Params, under
+from murni.core.types import ArrayType
+from murni.runtime import loader, memory, native
+
+
+class Site(NamedTuple):
+    """An operation that native code asks Python to evaluate."""
+
+    primitive: Primitive
+    params: Params
+    operand_types: Sequence[ArrayType]
+    result_types: Sequence[ArrayType]
+
+
+class Image(NamedTuple):
+    """Machine code and what it needs. It holds no address and no source line, so any process can use it."""
+
+    code: bytes
+    frame_slots: int
+    arena_bytes: int
+    scratch_bytes: int  # For each thread.
+    releases_gil: bool
+    reused: Sequence[Sequence[int]]  # (output, the donated input whose memory it takes)
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(self[1:]).encode() + b"\n" + self.code
+
+    @staticmethod
+    def from_bytes(data: bytes) -> "Image":
+        header, _, code = data.partition(b"\n")
+        return Image(code, *json.loads(header))
+
+
+class Loaded:
+    """An image in this process's memory."""
+
+    def __init__(self, image: Image) -> None:
+        runtime = native.runtime()
+        self.image, self.enter = image, runtime.enter
+        self.library = loader.load(image.code, runtime.services, ["murni_main"])
+        words = [
+            self.library["murni_main"],
+            image.frame_slots,
+            image.releases_gil,
+            image.arena_bytes,
+            image.scratch_bytes,
+        ]
+        self.header = np.array(words, np.int64)
+        self.arena_bytes = image.arena_bytes + runtime.threads * image.scratch_bytes
+
+
+class Executable:
+    """Loaded code with the constants and Python functions of one traced program."""
+
+    def __init__(
+        self,
+        loaded: Loaded,
+        constants: Sequence[NumpyArray],
+        sites: Sequence[Site],
+        output_types: Sequence[ArrayType],
+        donated: Sequence[bool],
+    ) -> None:
+        self.loaded, self.constants, self.sites = loaded, tuple(constants), sites
+        self.output_types, self.donated = output_types, donated
+        self._makers = [
+            (memory.pooled, (t.shape, t.dtype, t.nbytes))
+            if t.nbytes >= memory.POOLED_BYTES
+            else (np.empty, (t.shape, t.dtype))
+            for t in output_types
+        ]
+
+    def run(self, inputs: Sequence[Any], outputs: list[NumpyArray] | None = None) -> list[NumpyArray]:
+        loaded = self.loaded
+        if outputs is None:
+            outputs = [make(*arguments) for make, arguments in self._makers]  # type: ignore[operator]
+        try:
+            arena = memory.arenas.pop()
+        except IndexError:
+            arena = None
+        if arena is None or len(arena) < loaded.arena_bytes:
+            del arena
+            arena = self._new_arena()
+        try:
+            if loaded.enter((loaded.header, self._serve, *inputs, *self.constants, *outputs, arena)):
+                loaded.enter((loaded.header, self._serve, *map(_usable, inputs), *self.constants, *outputs, arena))
+        finally:
+            memory.arenas.append(arena)
+        return outputs
+
+    def _new_arena(self) -> NumpyArray:
+        try:
+            return memory.new_arena(self.loaded.arena_bytes)
+        except MemoryError:
+            raise MemoryError(
+                f"This jitted function needs {self.loaded.arena_bytes / 2**30:.1f} GiB for its intermediate values, which "
+                "the system refused. Use a smaller batch, lax.map in place of vmap, or murni.checkpoint."
+            ) from None
+
+    def run_donating(self, arrays: Sequence[Concrete]) -> list[NumpyArray]:
+        """Run, giving up the donated arrays. One whose memory something else can see is copied first."""
+        holders = [[array.buffer] for array in arrays]
+        for array, donated in zip(arrays, self.donated):
+            if donated:
+                array.delete()
+        taken = dict(map(tuple, self.loaded.image.reused))  # type: ignore[arg-type]
+        for position in taken.values():
+            if not memory.is_unshared(holders[position]):
+                copy = memory.allocate(arrays[position].type)
+                copy[...] = holders[position][0]
+                holders[position] = [copy]
+        outputs = [
+            _retyped(holders[taken[position]][0], type) if position in taken else memory.allocate(type)
+            for position, type in enumerate(self.output_types)
+        ]
+        return self.run([holder[0] for holder in holders], outputs)
+
+    def _serve(self, number: int, addresses: int) -> None:
+        """Do one call that native code has asked Python for."""
+        primitive, params, operand_types, result_types = self.sites[number]
+        count, types = len(operand_types), [*operand_types, *result_types]
+        pointers = (ctypes.c_size_t * len(types)).from_address(addresses)
+        views = [
+            np.ndarray(t.shape, t.dtype, (ctypes.c_char * t.nbytes).from_address(p)) for t, p in zip(types, pointers)
+        ]
+        # The arena will be reused, and the Python side might keep what it is given.
+        operands = [Concrete(view.copy(), type) for view, type in zip(views[:count], types)]
+        with under(EAGER):
+            results = primitive.bind(*operands, **params)
+        for view, result in zip(views[count:], results if primitive.multiple else [results], strict=True):
+            view[...] = result.buffer
+
+
+def _retyped(buffer: NumpyArray, type: ArrayType) -> NumpyArray:
+    return buffer if buffer.shape == type.shape else buffer.reshape(type.shape)
+
+
+def _usable(buffer: NumpyArray | None) -> NumpyArray:
+    if buffer is None:
+        raise DonatedArrayError(
+            "An argument of this jitted function has been deleted or donated. "
+            "Use the result of the call that it was donated to, or do not donate it."
+        )
+    return np.require(buffer, requirements="CAE")

@@ -1,0 +1,85 @@
+"""Pools of memory for results and arenas. Memory fresh from the system costs a page fault for every page."""
+
+import sys
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from murni.core.array import NumpyArray
+from murni.core.types import ArrayType
+
+POOLED_BYTES = 32 << 10  # The C allocator is quicker for less, and reuses it just as well.
+_ALIGNMENT = 64
+_MAX_IDLE_BYTES = 1 << 30
+
+Block = tuple[NumpyArray, int]  # Memory, and the first aligned address in it.
+
+
+def _new_block(size: int) -> Block:
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory, -(-memory.ctypes.data // _ALIGNMENT) * _ALIGNMENT
+
+
+class _Pool:
+    """Idle blocks by size. Single list operations are atomic, so it needs no lock, even when a finaliser calls it."""
+
+    def __init__(self) -> None:
+        self.idle: dict[int, list[Block]] = defaultdict(list)
+        self.idle_bytes = 0
+
+    def take(self, size: int) -> Block:
+        try:
+            block = self.idle[size].pop()
+        except IndexError:
+            return _new_block(size)
+        self.idle_bytes -= size
+        return block
+
+    def give(self, size: int, block: Block) -> None:
+        if self.idle_bytes > _MAX_IDLE_BYTES:  # These sizes have gone out of use.
+            self.idle, self.idle_bytes = defaultdict(list), 0
+        self.idle[size].append(block)
+        self.idle_bytes += size
+
+
+class _Lease:
+    """Owns a block for as long as any NumPy array views it."""
+
+    __slots__ = ("__array_interface__", "block", "size")
+    pool = _Pool()
+
+    def __init__(self, size: int) -> None:
+        self.size, self.block = size, self.pool.take(size)
+        self.__array_interface__ = {"data": (self.block[1], False), "shape": (size,), "typestr": "|u1", "version": 3}
+
+    def __del__(self) -> None:
+        if hasattr(self, "block"):
+            self.pool.give(self.size, self.block)
+
+
+def pooled(shape: Any, dtype: Any, size: int) -> NumpyArray:
+    return np.ndarray(shape, dtype, np.asarray(_Lease(size)))
+
+
+def allocate(type: ArrayType) -> NumpyArray:
+    return (
+        pooled(type.shape, type.dtype, type.nbytes) if type.nbytes >= POOLED_BYTES else np.empty(type.shape, type.dtype)
+    )
+
+
+def is_unshared(holder: list[NumpyArray]) -> bool:
+    """Whether the one array in `holder` is the only way to reach its memory, so that it may be overwritten."""
+    if sys.getrefcount(holder[0]) > 2 or not (holder[0].flags.writeable and holder[0].flags.c_contiguous):
+        return False
+    if holder[0].base is None:
+        return holder[0].flags.owndata
+    return isinstance(getattr(holder[0].base, "base", None), _Lease) and sys.getrefcount(holder[0].base) <= 2
+
+
+arenas: list[NumpyArray] = []  # Idle ones. A call takes one, and replaces it if it is too small.
+
+
+def new_arena(size: int) -> NumpyArray:
+    memory, address = _new_block(size)
+    return memory[address - memory.ctypes.data :][:size]
