@@ -90,6 +90,7 @@ def _pass_to_children() -> None:
     """A spawned process unpickles its parent's preparation data before it imports the main module."""
     prepare = multiprocessing.spawn.get_preparation_data
     multiprocessing.spawn.get_preparation_data = lambda name: {**prepare(name), "jax_alias": _InstallsOnArrival()}
+    multiprocessing.set_forkserver_preload([])  # The server would import the main module before that.
 
 
 def install(strict: bool = False) -> None:

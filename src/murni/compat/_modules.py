@@ -87,6 +87,7 @@ MODULES: dict[str, list[Source]] = {
     "jax.core": [_core, _pick(_primitives, "Primitive")],
     "jax.custom_derivatives": [_derivatives],
     "jax.dlpack": ["murni.numpy:from_dlpack"],
+    "jax.dtypes": [{"TypePromotionError": TypePromotionError}],
     "jax.errors": [_pick(_callbacks, "JaxRuntimeError")],
     "jax.experimental": [
         _pick(_callbacks, "io_callback"),
@@ -107,10 +108,14 @@ MODULES: dict[str, list[Source]] = {
     ],
     "jax.interpreters.mlir": [_pick(_primitives, "lower_fun register_lowering")],
     "jax.interpreters.xla": [_pick(_primitives, "apply_primitive")],
-    "jax.lax": [_pick(_sharding, "with_sharding_constraint"), {"stop_gradient_p": stop_gradient}],
+    "jax.lax": [
+        _pick(_sharding, "with_sharding_constraint"),
+        {"stop_gradient_p": stop_gradient},
+        "murni.numpy:broadcast_shapes",
+    ],
     "jax.nn": ["murni.nn.functions"],
     "jax.nn.initializers": ["murni.nn.initializers"],
-    "jax.sharding": [_sharding],
+    "jax.sharding": [_sharding, {name: _TOP[name] for name in ("reshard", "set_mesh")}],
     "jax.stages": [_stages],
     "jax.test_util": ["murni.testing"],
     "jax.typing": [

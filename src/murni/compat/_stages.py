@@ -39,6 +39,10 @@ class Wrapped(native.Jitted):
             logging.getLogger("jax").warning(message, name_of(self.__wrapped__), time.perf_counter() - start)
         return traced
 
+    def __reduce__(self) -> tuple[Any, ...] | str:
+        reduced = super().__reduce__()
+        return reduced if isinstance(reduced, str) else (Wrapped, *reduced[1:])
+
     def _cache_size(self) -> int:
         return len(self._traces)
 

@@ -177,7 +177,7 @@ def unravel_index(indices: Any, shape: Any) -> tuple[Array, ...]:
     """The coordinates of flat positions in an array of `shape`. Negative positions count from the end."""
     given = as_array(indices)
     flat, sizes = as_position(given), list(shape) if np.ndim(shape) else [shape]
-    coordinates = []
+    coordinates: list[Array] = []
     for size in reversed(sizes):
         flat, coordinate = divmod(flat, size)
         coordinates.insert(0, coordinate)

@@ -66,8 +66,8 @@ def nonzero(a: Any, *, size: int | None = None, fill_value: Any = None) -> tuple
         raise ValueError("nonzero needs an array with at least one axis. Use atleast_1d first.")
     flat, positions = true_positions(mask.ravel(), size, "nonzero"), []
     for length in mask.shape[:0:-1]:
-        flat, position = divmod(flat, max(length, 1))
-        positions.append(position)
+        positions.append(flat % max(length, 1))
+        flat = flat // max(length, 1)
     positions = [flat, *positions[::-1]]
     if size is None or fill_value is None:
         return tuple(positions)

@@ -1,0 +1,112 @@
+"""`murni run` against `python`, and the alias's own behaviour."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+MURNI = ("-m", "murni", "run")
+REPORT = """
+import atexit, sys
+import __main__
+print(sys.argv, sys.path[:2], __name__, __file__, __package__, __spec__ and __spec__.name, vars(__main__) is globals())
+atexit.register(lambda: print(vars(sys.modules["__main__"]) is globals()))
+def fail():
+    raise KeyError("lost")
+fail() if "fail" in sys.argv else sys.exit(3)
+"""
+
+
+@pytest.fixture
+def python(tmp_path):
+    def run(*words, script="", **environment):
+        (tmp_path / "script.py").write_text(textwrap.dedent(script))
+        command = [sys.executable, *words]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=os.environ | environment)
+        return done.returncode, done.stdout, done.stderr
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["tool/report.py", "--jax", "--", "-m", "two words"],
+        ["tool/report.py", "fail"],
+        ["tool/broken.py"],
+        ["-m", "tool.report", "-h", "fail"],
+        ["-m", "tool.absent"],
+        ["tool", "x"],
+    ],
+    ids=" ".join,
+)
+def test_run_behaves_like_python(python, tmp_path, words):
+    (tmp_path / "tool").mkdir()
+    for name, text in {"report.py": REPORT, "__main__.py": REPORT, "broken.py": "def"}.items():
+        (tmp_path / "tool" / name).write_text(text)
+    assert python(*MURNI, "--jax", *words) == python(*words)
+
+
+def test_a_missing_script_is_named(python):
+    status, _, complaint = python(*MURNI, "absent.py")
+    assert status == 2 and "absent.py" in complaint and "Traceback" not in complaint
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_children_get_the_alias_and_its_strictness(python, method):
+    script = """
+        import multiprocessing, sys
+        import jax.numpy as jnp
+
+        def read(index):
+            try:
+                return jnp.arange(3.0)[index]
+            except IndexError:
+                return "refused"
+
+        if __name__ == "__main__":
+            with multiprocessing.get_context(sys.argv[1]).Pool(1) as pool:
+                value, beyond = pool.map(read, [1, 9])
+            print(type(value).__module__.split(".")[0], value, value.dtype, beyond)
+    """
+    found = python(*MURNI, "--jax", "--strict", "script.py", method, script=script, JAX_ENABLE_X64="true")
+    assert found == (0, "murni 1.0 float64 refused\n", "")
+
+
+def test_what_is_missing_says_so_and_the_real_jax_stays_unloaded(python):
+    script = """
+        import sys
+        import pytest
+        import murni.compat
+        murni.compat.install()
+        murni.compat.install()
+        import jax
+        from murni.compat._modules import MODULES
+
+        for name in MODULES:
+            __import__(name)
+        for module in (jax, jax.numpy, jax.scipy.special, jax.config):
+            with pytest.raises(AttributeError, match="alias for Murni"):
+                module.no_such_name
+        with pytest.raises(ModuleNotFoundError):
+            import jax.experimental.pallas
+        assert not hasattr(jax, "optim") and not hasattr(jax.nn, "Linear")
+        with pytest.raises(NotImplementedError, match="jax_threefry_partitionable"):
+            jax.config.update("jax_threefry_partitionable", False)
+        with pytest.warns(UserWarning, match="jax_debug_nans") as caught, jax.debug_nans():
+            assert jax.config.jax_debug_nans
+        assert caught[0].filename == __file__ and not jax.config.jax_debug_nans
+        with pytest.raises(ValueError, match="one"):
+            jax.make_mesh((2,), ("data",))
+        with pytest.raises(TypeError, match="sharding"):
+            jax.jit(abs, in_shardings="data")
+        assert "jaxlib" not in sys.modules
+    """
+    assert python("script.py", script=script) == (0, "", "")
+
+
+def test_installing_after_the_real_jax_is_refused(python):
+    status, _, complaint = python("-c", "import jax, murni.compat; murni.compat.install()")
+    assert status == 1 and "real JAX has been imported already" in complaint
