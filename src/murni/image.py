@@ -67,21 +67,25 @@ _KERNELS: dict[ResizeMethod, Callable[[Array], Array]] = {
 _REACH = 2  # How far the cubic kernel extends.
 
 
+def _normalised(weights: Array) -> Array:
+    total = weights.sum(0)
+    return jnp.where(abs(total) > 1000 * float(np.finfo(np.float32).eps), weights / total, 0)
+
+
 def _weights(size: int, count: int, step: Array, shift: Any, method: ResizeMethod, antialias: bool) -> Array:
     """The share of each of `size` old pixels in each of `count` new ones, which are `step` old pixels wide."""
     centres = (jnp.arange(count, dtype=step.dtype) + 0.5 - shift) * step - 0.5
     offsets = jnp.arange(size, dtype=step.dtype)[:, None] - centres
     if method is ResizeMethod.AREA:
         weights = jnp.maximum(jnp.minimum(offsets + 0.5, step / 2) - jnp.maximum(offsets - 0.5, -step / 2), 0)
-    elif method is ResizeMethod.CUBIC_PYTORCH and not antialias:  # The edge pixels repeat for ever.
-        positions = jnp.arange(-2 * _REACH, size + 2 * _REACH)
-        distances = abs(positions.astype(step.dtype)[:, None] - jnp.clip(centres, -_REACH, size - 1 + _REACH))
-        return jnp.zeros_like(offsets).at[jnp.clip(positions, 0, size - 1)].add(_cubic(-0.75, distances))
+    elif method is ResizeMethod.CUBIC_PYTORCH and not antialias:  # The edge pixels repeat for a kernel's reach.
+        positions = jnp.arange(-_REACH, size + _REACH)
+        distances = abs(positions.astype(step.dtype)[:, None] - centres)
+        weights = jnp.zeros_like(offsets).at[jnp.clip(positions, 0, size - 1)].add(_cubic(-0.75, distances))
+        return _normalised(weights)
     else:
         weights = _KERNELS[method](abs(offsets) / (jnp.maximum(step, 1) if antialias else 1))
-    total = weights.sum(0)
-    covered = (abs(total) > 1000 * float(np.finfo(np.float32).eps)) & (centres >= -0.5) & (centres <= size - 0.5)
-    return jnp.where(covered, weights / total, 0)
+    return jnp.where((centres >= -0.5) & (centres <= size - 0.5), _normalised(weights), 0)
 
 
 def _resampled(x: Array, axis: int, count: int, step: Any, shift: Any, method: ResizeMethod, antialias: bool) -> Array:
