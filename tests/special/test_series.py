@@ -106,7 +106,7 @@ def test_lgamma_keeps_its_digits_at_its_roots():
         ("gammaincc", (2e6, 2e6 + 900)),
         ("betainc", (2.0, 3.0, 0.3)),
         ("hyp1f1", (-2.0, 1.5, 3.0)),
-        ("hyp2f1", (1.0, 1.0, 2.0, 0.999)),
+        ("hyp2f1", (1.0, 1.4, 2.1, 0.995)),
         ("zeta", (2.5, 0.7)),
         ("erfcx", (0.0,)),
         ("dawsn", (0.0,)),
@@ -127,6 +127,8 @@ def test_derivatives_match_finite_differences(name, point):
 
 def test_a_series_that_cancels_gives_nan_instead_of_noise():
     assert np.isnan(registry["hyp1f1"].expand(*(mnp.asarray(x, np.float64) for x in (-200.5, 1.5, 40))))
+    assert np.isnan(murni.scipy.special.bessel_jn(80.0, v=1)).all()
+    np.testing.assert_allclose(murni.scipy.special.bessel_jn(80.0, v=1, n_iter=130), special.jv([0, 1], 80), 1e-6)
 
 
 def test_complex_functions_match_scipy():

@@ -9,7 +9,7 @@ from murni.core.array import Array, as_array
 from murni.core.source import at, user_source
 from murni.core.types import canonical_axis
 from murni.lax._special.series import typed_like
-from murni.numpy._promotion import as_inexact, promote_inexact, widened
+from murni.numpy._promotion import as_inexact, promote_inexact, strong, widened
 from murni.primitives import transcendental
 from murni.primitives.arithmetic import abs_, add, clamp, div, max_, mul, neg, sub
 from murni.primitives.elementwise import and_, convert, ge, gt, lt, select, where
@@ -143,7 +143,7 @@ def silu(x: Any) -> Array:
 
 def gelu(x: Any, approximate: bool = True) -> Array:
     """`x` times the normal distribution function at `x`, or times its usual approximation by tanh."""
-    return _tanh_gelu(x) if approximate else _exact_gelu(x)
+    return strong(_tanh_gelu(x) if approximate else _exact_gelu(x))
 
 
 def mish(x: Any) -> Array:

@@ -130,7 +130,7 @@ def dot_product_attention(
         q, k, v, convert(factor, dtypes.computed_in(q.dtype)), *optional,
         shape=(batch, key_heads, heads // key_heads, length, keys),
         causal=is_causal,
-        window=(local_window_size,) * 2 if isinstance(local_window_size, int) else local_window_size,
+        window=None if local_window_size is None else tuple(np.broadcast_to(local_window_size, 2).tolist()),
         residual=return_residual,
     )  # fmt: skip
     outer = given[0].shape[:-1]

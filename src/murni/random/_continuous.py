@@ -114,7 +114,7 @@ def cauchy(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = 
 
 @compiled_when_large
 def _laplace(key: Array, *, shape: Shape, dtype: DType) -> Array:
-    u = signed_unit(key, shape, dtype)
+    u = signed_unit(key, shape=shape, dtype=dtype)
     return sign(u) * log1p(-abs_(u))
 
 

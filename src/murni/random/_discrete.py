@@ -22,7 +22,7 @@ from murni.primitives.transcendental import log, log1p
 from murni.random._continuous import gumbel_kernel, random_sign, standard_gumbel
 from murni.random._draw import draw, epsilon, result_dtype, result_shape, unit, unsharded
 from murni.random._keys import child, complaint, random_bits, single, static_shape
-from murni.transforms.large import compiled_when_large
+from murni.transforms.large import compiled_when_large, compiled_when_large_or_frequent
 
 
 def floating(value: Any) -> Array:
@@ -47,7 +47,7 @@ def _clipped(bound: Any, low: int, high: int, dtype: DType) -> tuple[Array, Arra
     return convert(clamp(bound, low, high), dtype), gt(bound, high)
 
 
-@compiled_when_large
+@compiled_when_large_or_frequent
 def _integers(key: Array, low: Array, span: Array, *, shape: Shape, dtype: DType) -> Array:
     """Two words of noise, as one long number, modulo `span`. A span of 0 stands for the word's whole range."""
     upper, lower = (rem(random_bits(child(key, i), shape=shape, dtype=span.dtype), span) for i in (0, 1))
@@ -70,7 +70,7 @@ def randint(key: Any, shape: Any, minval: Any, maxval: Any, dtype: Any = None, *
     return _randint(single("randint", key), shape, minval, maxval, result_dtype("randint", dtype, "iu"))
 
 
-@compiled_when_large
+@compiled_when_large_or_frequent
 def _shuffled_positions(key: Array, *, shape: Shape, axis: int) -> Array:
     """For each line along `axis`, a permutation: it is sorted by fresh noise until ties are unlikely to remain."""
     order = None
@@ -139,7 +139,7 @@ def choice(
     return convert(positions, dtypes.default_int()) if array is None else _taken(array, positions, axis)
 
 
-@compiled_when_large
+@compiled_when_large_or_frequent
 def _bernoulli(key: Array, p: Array, *, shape: Shape, mode: str) -> Array:
     if mode == "low":
         return lt(unit(key, shape=shape, dtype=p.dtype), p)

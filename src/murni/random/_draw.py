@@ -16,7 +16,7 @@ from murni.primitives.base import broadcast_shapes
 from murni.primitives.elementwise import bitcast, complex_, convert, or_
 from murni.primitives.transcendental import log1p
 from murni.random._keys import child, complaint, random_bits, single, static_shape
-from murni.transforms.large import Kernel, compiled_when_large
+from murni.transforms.large import Kernel, compiled_when_large, compiled_when_large_or_frequent
 
 _DEFAULTS = {"f": dtypes.float64, "i": dtypes.int64, "u": dtypes.uint64}
 _KIND_NAMES = {"f": "floating", "c": "complex", "i": "signed", "u": "unsigned", "b": "boolean"}
@@ -78,7 +78,7 @@ def epsilon(dtype: DType) -> float:
     return float(ml_dtypes.finfo(dtype).eps)
 
 
-@compiled_when_large
+@compiled_when_large_or_frequent
 def unit(key: Array, *, shape: Shape, dtype: DType) -> Array:
     """Uniform in [0, 1): random bits fill the fraction of a number between 1 and 2."""
     word = dtypes.unsigned(dtype)
@@ -88,14 +88,15 @@ def unit(key: Array, *, shape: Shape, dtype: DType) -> Array:
     return sub(bitcast(or_(fraction, int(np.ones((), dtype).view(word))), dtype), 1)
 
 
-@compiled_when_large
+@compiled_when_large_or_frequent
 def between(key: Array, low: Array, high: Array, *, shape: Shape, dtype: DType) -> Array:
-    # Explicit fmas, so that the bits do not depend on what the compiler fuses. JAX rounds bfloat16 twice.
+    # Explicit fmas, so that the bits do not depend on what the compiler fuses. JAX rounds half types twice.
     u, width = unit(key, shape=shape, dtype=dtype), sub(high, low)
-    return max_(low, fma(fma(u, width, 0), 1, low) if dtype == dtypes.bfloat16 else fma(u, width, low))
+    return max_(low, fma(fma(u, width, 0), 1, low) if dtype in dtypes.HALVES else fma(u, width, low))
 
 
-def signed_unit(key: Array, shape: Shape, dtype: DType) -> Array:
+@compiled_when_large_or_frequent
+def signed_unit(key: Array, *, shape: Shape, dtype: DType) -> Array:
     """Uniform in (-1, 1)."""
     return add(mul(unit(key, shape=shape, dtype=dtype), 2), epsilon(dtype) / 2 - 1)
 
@@ -108,8 +109,9 @@ def positive_unit(key: Array, shape: Shape, dtype: DType) -> Array:
 @compiled_when_large
 def standard_normal(key: Array, *, shape: Shape, dtype: DType) -> Array:
     if dtypes.kind(dtype) == "f":
-        return mul(erf_inv_p(signed_unit(key, shape, dtype)), math.sqrt(2))
-    return complex_(*(erf_inv_p(signed_unit(child(key, i), shape, dtypes.real_part(dtype))) for i in (0, 1)))
+        return mul(erf_inv_p(signed_unit(key, shape=shape, dtype=dtype)), math.sqrt(2))
+    parts = (signed_unit(child(key, i), shape=shape, dtype=dtypes.real_part(dtype)) for i in (0, 1))
+    return complex_(*map(erf_inv_p, parts))
 
 
 @compiled_when_large

@@ -155,4 +155,6 @@ def _ball(key: Array, p: Array, *, shape: Shape, dtype: DType) -> Array:
 
 def ball(key: Any, d: int, p: Any = 2, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Uniform points in the unit ball of the `p`-norm, along a last axis of length `d` that follows `shape`."""
+    if as_array(p).ndim:
+        raise complaint(ValueError, "ball", f"p must be one number, not {as_array(p).type}. For many, use vmap.")
     return draw("ball", _ball, key, (*static_shape("ball", shape), d), dtype, out_sharding, p)

@@ -2,7 +2,6 @@
 
 import math
 import operator
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from murni.primitives.arithmetic import shift_left, shift_right_logical, threefr
 from murni.primitives.elementwise import bitcast, convert, or_, xor
 from murni.primitives.shapes import full, iota, reshape
 from murni.primitives.slicing import concatenate, slice_axis
-from murni.transforms.large import compiled_when_large
+from murni.transforms.large import compiled_when_large_or_frequent
 
 _ALGORITHM = "threefry2x32"
 
@@ -28,8 +27,7 @@ def complaint(error: type[Exception], name: str, message: str) -> Exception:
 
 def static_shape(name: str, shape: Any) -> Shape:
     try:
-        sizes = shape if isinstance(shape, Iterable) and getattr(shape, "ndim", 1) else (shape,)
-        sizes = tuple(map(operator.index, sizes))
+        sizes = tuple(map(operator.index, shape if isinstance(shape, tuple) or np.iterable(shape) else [shape]))
     except ConcretizationTypeError:
         raise
     except TypeError:
@@ -57,8 +55,8 @@ def _raw(packed: Array) -> Array:
     return convert(concatenate([shift_right_logical(column, 32), column], packed.ndim), uint32)
 
 
-def _in_style_of(key: Any, packed: Array) -> Array:
-    return bitcast(packed, dtypes.key) if key.dtype == dtypes.key else _raw(packed)
+def _keys(packed: Array, typed: bool) -> Array:
+    return bitcast(packed, dtypes.key) if typed else _raw(packed)
 
 
 def single(name: str, key: Any) -> Array:
@@ -75,13 +73,13 @@ def child(key: Array, number: int) -> Array:
     return threefry(key, number)
 
 
-@compiled_when_large
+@compiled_when_large_or_frequent
 def children(key: Array, *, shape: Shape) -> Array:
     counters = reshape(iota(uint64, (math.prod(shape),), 0), shape) if shape else full((), 0, uint64)
     return threefry(key, counters)
 
 
-@compiled_when_large
+@compiled_when_large_or_frequent
 def random_bits(key: Array, *, shape: Shape, dtype: DType) -> Array:
     """For the shape (), `key` may be a batch, which gives one value each."""
     words = children(key, shape=shape)
@@ -152,10 +150,20 @@ def clone(key: Any) -> Array:
     return as_array(key)
 
 
+@compiled_when_large_or_frequent
+def _split(key: Array, *, shape: Shape, typed: bool) -> Array:
+    return _keys(children(key, shape=shape), typed)
+
+
+@compiled_when_large_or_frequent
+def _fold_in(key: Array, counter: Array, *, typed: bool) -> Array:
+    return _keys(threefry(key, counter), typed)
+
+
 def split(key: Any, num: Any = 2) -> Array:
     """`num` independent keys; `num` may be a shape."""
-    packed = children(single("split", key), shape=static_shape("split", num))
-    return _in_style_of(key, packed)
+    shape = static_shape("split", num)
+    return _split(single("split", key), shape=shape, typed=key.dtype == dtypes.key)
 
 
 def fold_in(key: Any, data: Any) -> Array:
@@ -166,5 +174,4 @@ def fold_in(key: Any, data: Any) -> Array:
         counter: Array = scalar(data, uint64)
     else:
         counter = convert(convert(_one_integer("fold_in", "the data", data), uint32), uint64)
-    packed = threefry(single("fold_in", key), counter)
-    return _in_style_of(key, packed)
+    return _fold_in(single("fold_in", key), counter, typed=key.dtype == dtypes.key)

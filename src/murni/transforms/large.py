@@ -1,46 +1,64 @@
-"""Library functions that compile themselves outside `jit`, when their work is large enough to repay it."""
+"""Library functions that compile themselves outside `jit`, when there is enough work to repay it.
+
+Each is a kernel `function(*arrays, **options)`, whose options are static and hashable. An array may be None.
+"""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from murni.core import settings
 from murni.core.array import Array
 from murni.core.primitive import context
-from murni.core.static import Static
 from murni.core.tracing import EAGER
 from murni.transforms.jit import jit
 
 LARGE = 2**17  # Elements. Below this, a composite function costs NumPy much less than one compilation.
+FREQUENT = 64  # Calls with one signature. By then NumPy's overhead has cost about as much as a compilation.
+_REMEMBERED = 512
 
 Kernel = Callable[..., Any]
 
 
-def compiled_when_large(function: Kernel) -> Kernel:
-    """Runs `function(*arrays, **options)` through `jit` if no transformation is in progress and the work is large.
+def always_compiled(function: Kernel) -> Kernel:
+    """Runs a kernel through `jit`. For those that hold loops, which would be traced again at every call."""
 
-    The options are static. The work is the size of the largest array, or of the option `shape`.
-    """
+    @functools.lru_cache(_REMEMBERED)
+    def specialised(**options: Any) -> Kernel:
+        return jit(functools.partial(function, **options))
+
+    return functools.wraps(function)(lambda *arrays, **options: specialised(**options)(*arrays))
+
+
+def _is_large(*arrays: Array | None, shape: tuple[int, ...] = (), **_: Any) -> bool:
+    return math.prod(shape) >= LARGE or any(x is not None and x.type.size >= LARGE for x in arrays)
+
+
+def _compiled_if(function: Kernel, repays: Callable[..., bool]) -> Kernel:
     compiled = always_compiled(function)
 
     @functools.wraps(function)
     def call(*arrays: Array | None, **options: Any) -> Any:
-        if context.trace is EAGER and not settings.current().disable_jit:
-            work = max([math.prod(options.get("shape", ())), *(x.type.size for x in arrays if x is not None)])
-            if work >= LARGE:
-                return compiled(*arrays, **options)
-        return function(*arrays, **options)
+        chosen = compiled if context.trace is EAGER and repays(*arrays, **options) else function
+        return chosen(*arrays, **options)
 
     return call
 
 
-def always_compiled(function: Kernel) -> Kernel:
-    """Runs `function(*arrays, **options)` through `jit`, with static options. For functions that hold loops."""
+def compiled_when_large(function: Kernel) -> Kernel:
+    """Runs a kernel through `jit` if no transformation is in progress, and an array or the option `shape` is large."""
+    return _compiled_if(function, _is_large)
 
-    @functools.wraps(function)
-    def with_options(options: Static, *arrays: Any) -> Any:
-        return function(*arrays, **options.value)
 
-    jitted = jit(with_options)
-    return functools.wraps(function)(lambda *arrays, **options: jitted(Static(options), *arrays))
+def compiled_when_large_or_frequent(function: Kernel) -> Kernel:
+    """Also compiles a kernel that is called often. Only for exact ones: no result may depend on earlier calls."""
+
+    @functools.lru_cache(_REMEMBERED)
+    def calls(*types: Any, **options: Any) -> Iterator[int]:
+        return itertools.count()
+
+    def repays(*arrays: Array, **options: Any) -> bool:
+        return next(calls(*[x.type for x in arrays], **options)) >= FREQUENT or _is_large(*arrays, **options)
+
+    return _compiled_if(function, repays)

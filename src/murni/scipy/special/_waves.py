@@ -76,11 +76,12 @@ def _bessel_jn(z: Array, *, v: int, start: int) -> Array:
     ratios = scan(step, like(x, 0), iota(x.dtype, (start,), 0) + 1, reverse=True)[1]
     relative = cumulative(pad_axis(ratios, 1, 0, 1, 0), "prod", 0)
     total = 2 * reduce(slice_axis(relative, 0, 0, start + 1, 2), "sum", [0]) - 1
-    return convert(slice_axis(relative, 0, 0, v + 1) / total, z.dtype)
+    too_short = (abs_(x) > start) | (abs_(relative[-1] / total) > 1e-4)  # The last function must be negligible.
+    return convert(select(too_short, math.nan, slice_axis(relative, 0, 0, v + 1) / total), z.dtype)
 
 
 def bessel_jn(z: Any, *, v: int, n_iter: int = 50) -> Array:
-    """The Bessel functions J0 to Jv of a real `z`, along a new first axis. `n_iter` must be well above |z|."""
+    """The Bessel functions J0 to Jv of a real `z`, along a new first axis. NaN unless `n_iter` is well above |z|."""
     (z,), v = promote_inexact(z), operator.index(v)
     if v < 0 or dtypes.kind(z.dtype) == "c":
         raise ValueError(f"bessel_jn: it needs real values and v >= 0, not {z.type} and {v}.{at(user_source())}")

@@ -1,6 +1,7 @@
 """Continuous distributions of one variable, each in its standard form: location 0 and scale 1."""
 
 import math
+from typing import Any
 
 from murni import numpy as mnp
 from murni.core.array import Array
@@ -27,7 +28,7 @@ def _log_one_minus_exp(x: Array) -> Array:
     return where(x > -math.log(2), log(-expm1(x)), log1p(-exp(x)))
 
 
-def _tails(low: float, high: float, lower: Formula, upper: Formula) -> dict[str, Formula]:
+def _tails(low: float, high: float, lower: Formula, upper: Formula) -> dict[str, Any]:
     """The distribution and survival functions and their logarithms, from formulas that hold on the support."""
 
     def log_tail(own: Formula, other: Formula) -> Formula:
@@ -45,7 +46,7 @@ def _tails(low: float, high: float, lower: Formula, upper: Formula) -> dict[str,
     }
 
 
-def _from_log_survival(low: float, log_survival: Formula) -> dict[str, Formula]:
+def _from_log_survival(low: float, log_survival: Formula) -> dict[str, Any]:
     tails = _tails(low, INF, lambda *operands: -expm1(log_survival(*operands)), exponential(log_survival))
     return tails | {"logsf": _within(low, INF, 0, -INF, log_survival)}
 

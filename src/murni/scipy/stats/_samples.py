@@ -17,7 +17,7 @@ from murni.primitives.slicing import pad_axis
 
 class ModeResult(NamedTuple):
     mode: Array
-    count: Array
+    count: Array  # type: ignore[assignment]
 
 
 def _check(name: str, what: str, value: str, *accepted: str) -> None:
