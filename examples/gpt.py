@@ -5,6 +5,7 @@ import codecs
 import hashlib
 import sys
 import time
+import unicodedata
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -130,7 +131,7 @@ def sample(model, window, keys):
 
 
 def read_text(path, shortest):
-    """The text of a UTF-8 file, or a UTF-16 or UTF-32 one with a byte-order mark, with plain line ends."""
+    """The text of a UTF-8 file, or a UTF-16 or UTF-32 one with a byte-order mark, in one form of line ends and accents."""
     try:
         raw = path.read_bytes()
     except OSError as error:
@@ -144,7 +145,7 @@ def read_text(path, shortest):
         sys.exit(f"{path} cannot be decoded: byte {error.start} is not valid {encoding.upper()}. {remedy}")
     if "\0" in text:
         sys.exit(f"{path} cannot be decoded: it holds zero bytes, as binary files and unmarked UTF-16 do. {remedy}")
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         sys.exit(f"{path} is empty. Give a text of at least {shortest} characters.")
     if len(text) < shortest:

@@ -92,7 +92,7 @@ def test_gpt_reads_every_encoding_and_line_end(gpt, tmp_path):
     marks = {"utf-8": codecs.BOM_UTF8, "utf-16-le": codecs.BOM_UTF16_LE, "utf-16-be": codecs.BOM_UTF16_BE}
     for encoding, mark in [("utf-8", b""), *marks.items(), ("utf-32", b"")]:
         for end in ("\n", "\r\n", "\r"):
-            path.write_bytes(mark + text.replace("\n", end).encode(encoding))
+            path.write_bytes(mark + text.replace("\n", end).replace("ï", "i\u0308").encode(encoding))
             assert gpt["read_text"](path, 10) == text
 
 

@@ -131,6 +131,18 @@ def test_static_values_compare_by_type_and_value():
     assert traces == ["0", "0.0", "False", "[0]", "[False]"]
 
 
+def test_functions_that_one_line_makes_are_equal_unless_they_can_differ():
+    def structure(slope):
+        functions = [lambda x, slope=slope: x * slope, functools.partial(nn.leaky_relu, negative_slope=slope)]
+        return tree.structure([nn.Sequential([nn.Identity(), *functions]), *map(nn.Lambda, functions)])
+
+    def closure(slope):
+        return tree.structure(nn.Lambda(lambda x: x * slope))
+
+    assert structure(0.1) == structure(0.1) != structure(0.2)
+    assert closure(0.1) != closure(0.2)
+
+
 def test_a_jitted_call_notices_edits():
     call, model = murni.jit(lambda model: (model, model(X))), Everything()
     for _ in range(3):
@@ -173,7 +185,7 @@ def test_mistakes_in_init():
     with pytest.raises(TypeError, match="`colour: str`"):
         Everything(colour="red")
     layer = nn.Linear(3, 3, key=KEY)
-    for hidden in (layer.__call__, functools.partial(layer, key=None), [layer, layer.__call__]):
+    for hidden in (layer.__call__, functools.partial(layer, key=None), [layer, layer.__call__], lambda x: layer(x)):
         with pytest.raises(TypeError, match="no gradient would reach"):
             Everything(name=hidden)
 

@@ -3,14 +3,17 @@
 Inside a Module they become subclasses whose static items are no leaves, so a model's leaves are its arrays alone.
 """
 
-from collections.abc import Iterable
+import contextlib
+import functools
+import types
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
 
 from murni.core import tree
 from murni.core.array import Array
-from murni.core.static import Static
+from murni.core.static import Static, static_key
 from murni.transforms.shapes import ShapeDtypeStruct
 
 ARRAYS = (Array, np.ndarray, ShapeDtypeStruct)
@@ -18,6 +21,29 @@ ARRAYS = (Array, np.ndarray, ShapeDtypeStruct)
 
 class Node:
     """A pytree node that is never a static value, even when it holds no array."""
+
+
+def content_key(value: Any) -> Hashable:
+    """`static_key`, except that the partials and lambdas that one line makes for each new layer are equal."""
+    if type(value) in (list, tuple):
+        return type(value), tuple(map(content_key, value))
+    if type(value) is dict:
+        return dict, tuple((static_key(key), content_key(item)) for key, item in value.items())
+    with contextlib.suppress(TypeError):  # An argument that is not hashable leaves only the function's identity.
+        if type(value) is functools.partial:
+            return functools.partial, content_key((value.func, value.args, value.keywords))
+        if type(value) is types.FunctionType and value.__closure__ is None:
+            return value.__code__, id(value.__globals__), content_key((value.__defaults__, value.__kwdefaults__))
+    return static_key(value)
+
+
+class _StaticItems(Static):
+    @functools.cached_property
+    def key(self) -> Hashable:
+        return content_key(self.value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _StaticItems, (self.value,)
 
 
 class MixedList(list[Any]):
@@ -69,7 +95,10 @@ def _register(cls: type) -> None:
     def flatten(node: Any) -> tuple[list[Any], Any]:
         contents, hidden = items(node), node.static_places
         statics = {place: item for place, item in contents.items() if place in hidden}
-        return [item for place, item in contents.items() if place not in hidden], (tuple(contents), Static(statics))
+        return [item for place, item in contents.items() if place not in hidden], (
+            tuple(contents),
+            _StaticItems(statics),
+        )
 
     def unflatten(data: Any, children: Iterable[Any]) -> Any:
         places, statics, rest = data[0], data[1].value, iter(children)

@@ -6,6 +6,7 @@ reading it reaches `_Field`, which stops its gradient and fills in the tie.
 """
 
 import abc
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -20,9 +21,8 @@ import numpy as np
 from murni.core import dtypes, tree
 from murni.core.array import Array, Concrete
 from murni.core.source import at, user_source
-from murni.core.static import static_key
 from murni.nn import _paths as paths
-from murni.nn._containers import ARRAYS, MIXED, Node, hide_statics, is_dynamic, items, mixed
+from murni.nn._containers import ARRAYS, MIXED, Node, content_key, hide_statics, is_dynamic, items, mixed
 from murni.primitives.elementwise import stop_gradient
 
 _STORED = "stored "
@@ -47,7 +47,7 @@ class Layout:
 
     @functools.cached_property
     def key(self) -> Hashable:
-        return self.cls, self.children, static_key(self.statics), self.frozen, self.ties
+        return self.cls, self.children, content_key(self.statics), self.frozen, self.ties
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Layout) and self.key == other.key)
@@ -198,7 +198,7 @@ _KIND = tree.NodeKind(
 
 
 def _finished(draft: Any) -> Any:
-    """Seal a Module whose `__init__` has just ended."""
+    """The immutable Module that holds what `__init__` has just set on `draft`."""
     cls, given, values = type(draft), draft.__dict__, {}
     for field in dataclasses.fields(cls):
         if field.name not in given and callable(field.default_factory):
@@ -217,18 +217,20 @@ def _finished(draft: Any) -> Any:
     module = _from_fields(Layout(cls, (), {}), values, [name for name, value in values.items() if is_dynamic(value)])
     for target, source in cls._ties.items():
         module = tied(module, target, source)
-    given.clear()  # Keeps the identity of `self`, which closures made in `__init__` may hold.
-    given.update(module.__dict__)
-    return draft
+    return module
 
 
 def _refuse_hidden_weights(cls: type, name: str, value: Any) -> None:
-    owner = value.__self__ if isinstance(value, types.MethodType) else None
-    held = [owner, value.func, value.args, value.keywords] if isinstance(value, functools.partial) else [owner]
-    if is_dynamic(held):
+    held = [value.__self__] if isinstance(value, types.MethodType) else []
+    if isinstance(value, functools.partial) and tree.kind_of(type(value)) is None:
+        held = [getattr(value.func, "__self__", value.func), *value.args, *value.keywords.values()]
+    for cell in (value.__closure__ or ()) if isinstance(value, types.FunctionType) else ():
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            held.append(cell.cell_contents)
+    if any(map(_is_module, held)):
         raise TypeError(
-            f"{cls.__name__}.{name} is a function bound to a Module or an array, which no gradient would reach. "
-            f"Keep that in a field of its own, and use it in a method.{at(user_source())}"
+            f"{cls.__name__}.{name} is a function that holds a Module, whose weights no gradient would reach. "
+            f"Keep the Module in a field of its own, and call it from a method.{at(user_source())}"
         )
 
 
