@@ -70,6 +70,8 @@ class Rewriter(StagingTrace):
             value = repeated.operands[0]
         if type(value) is not Concrete or not value.size:
             return None
+        if not value.ndim:
+            return value
         first = value.buffer.reshape(-1)[:1]
         same = value.size == 1 or value.buffer.tobytes() == first.tobytes() * value.size
         return Concrete(first.reshape(()), value.type.with_shape(())) if same else None

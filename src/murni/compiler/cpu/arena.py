@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from murni.compiler.cpu.nests import Buffer, Control, Kernel, Loop, Routine, Step, all_steps
 from murni.compiler.cpu.sorting import scratch_bytes
@@ -21,7 +21,12 @@ class Arena(NamedTuple):
 
 def plan_arena(steps: Sequence[Step]) -> Arena:
     lifetimes: dict[Buffer, list[int]] = {}
-    _walk(steps, itertools.count(), lifetimes)
+    loops: list[tuple[int, int, set[Buffer]]] = []
+    _walk(steps, itertools.count(), lifetimes, loops)
+    for start, end, buffers in loops:  # What is used both inside a loop and outside it lasts through all its steps.
+        for life in (lifetimes[buffer] for buffer in buffers if buffer.temporary):
+            if life[0] <= start or life[1] > end:
+                life[:] = min(life[0], start), max(life[1], end)
     offsets, size = _place(lifetimes)
     tile_offsets, scratch = {}, 0
     for step in all_steps(steps):
@@ -43,19 +48,17 @@ def _touch(lifetimes: dict[Buffer, list[int]], buffers: Iterable[Buffer], time: 
             lifetimes.setdefault(buffer, [time, time])[1] = time
 
 
-def _walk(steps: Sequence[Step], clock: "itertools.count[int]", lifetimes: dict[Buffer, list[int]]) -> None:
+def _walk(steps: Sequence[Step], clock: "itertools.count[int]", lifetimes: dict[Buffer, list[int]], loops: list[Any]) -> None:
     for step in steps:
         start = next(clock)
         if not isinstance(step, Control):
             _touch(lifetimes, step.reads | step.writes, start)
             continue
-        held = [*filter(None, [step.selector]), *(buffer for pair in getattr(step, "swaps", ()) for buffer in pair)]
-        _touch(lifetimes, held, start)
+        _touch(lifetimes, step.held, start)
         for block in step.bodies:
-            _walk(block, clock, lifetimes)
-        if isinstance(step, Loop):  # What comes from outside is needed again in the next step.
-            outer = [b for b in step.reads | step.writes if b in lifetimes and lifetimes[b][0] <= start]
-            _touch(lifetimes, outer, next(clock))
+            _walk(block, clock, lifetimes, loops)
+        if isinstance(step, Loop):
+            loops.append((start, next(clock), step.reads | step.writes))
 
 
 def _rounded(size: int) -> int:

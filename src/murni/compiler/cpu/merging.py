@@ -14,17 +14,13 @@ _TINY = 64  # Nests of this few points merge even if they share nothing, as each
 def merge_nests(program: Program) -> None:
     steps = everywhere(_merge_block, program.steps)
     while True:
-        read = {b for step in all_steps(steps) for b in (_own_reads(step) if isinstance(step, Control) else step.reads)}
+        read = {b for step in all_steps(steps) for b in (step.held if isinstance(step, Control) else step.reads)}
         if not any(
             isinstance(s, Nest) and any(b.temporary and b not in read for b in s.writes) for s in all_steps(steps)
         ):
             break
         steps = everywhere(functools.partial(_without_dead_stores, read), steps)
     program.steps = everywhere(lambda block: [normalised(s) if isinstance(s, Nest) else s for s in block], steps)
-
-
-def _own_reads(step: Control) -> list[Buffer]:
-    return [*filter(None, [step.selector]), *(buffer for pair in getattr(step, "swaps", ()) for buffer in pair)]
 
 
 def _without_dead_stores(read: set[Buffer], block: list[Step]) -> list[Step]:

@@ -221,6 +221,11 @@ class Control(Step):
     def ordered(self) -> bool:  # type: ignore[override]
         return any(isinstance(step, Routine | Control) and step.ordered for block in self.bodies for step in block)
 
+    @property
+    def held(self) -> list[Buffer]:
+        """The buffers that this step uses itself, apart from its blocks."""
+        return [self.selector] if self.selector else []
+
     def transformed(self, change: Callable[[list[Step]], list[Step]]) -> "Control":
         return replace(self, bodies=[change(block) for block in self.bodies])
 
@@ -253,6 +258,10 @@ class Loop(Control):
 
     def renamed(self, name: Callable[[Buffer], Buffer]) -> Control:
         return replace(super().renamed(name), carries=[*map(name, self.carries)])  # type: ignore[call-arg]
+
+    @property
+    def held(self) -> list[Buffer]:
+        return super().held + [buffer for pair in self.swaps for buffer in pair]
 
     @property
     def trips(self) -> int:

@@ -50,7 +50,7 @@ def remove_copies(program: Program, donated: Sequence[bool]) -> dict[int, int]:
 
 def _own_buffers(step: Step) -> set[Buffer]:
     if isinstance(step, Control):
-        return {step.selector} if step.selector else set()
+        return set(step.held)
     return step.reads | step.writes
 
 

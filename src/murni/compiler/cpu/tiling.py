@@ -54,7 +54,7 @@ def form_kernels(program: Program, target: Target) -> None:
     users: Counter[Buffer] = Counter()
     for step in all_steps(program.steps):
         if isinstance(step, Control):
-            users.update([*filter(None, [step.selector]), *(b for pair in getattr(step, "swaps", ()) for b in pair)])
+            users.update(step.held)
         else:
             users.update(step.reads | step.writes)
     program.steps = everywhere(_Tiler(program, target, users).block, program.steps)
