@@ -131,7 +131,7 @@ def sample(model, window, keys):
 
 
 def read_text(path, shortest):
-    """The text of a UTF-8 file, or a UTF-16 or UTF-32 one with a byte-order mark, in one form of line ends and accents."""
+    """The normalised text of a UTF-8 file, or of a UTF-16 or UTF-32 one with a byte-order mark."""
     try:
         raw = path.read_bytes()
     except OSError as error:
@@ -184,8 +184,8 @@ def digest(chunks):
 def main():
     options = parse_options()
     sys.stdout.reconfigure(errors="backslashreplace")
-    # Some topics repeat, and held-out text must be new.
-    documentation = "\n".join(dict.fromkeys(topics.values()))
+    # Topics share paragraphs, and held-out text must be new.
+    documentation = "\n\n".join(dict.fromkeys(part for topic in topics.values() for part in topic.split("\n\n")))
     text = read_text(options.text, 10 * (options.context + 1)) if options.text else documentation
     alphabet, tokens = np.unique(np.frombuffer(text.encode("utf-32-le"), "<u4"), return_inverse=True)
     training, held_out = np.split(tokens.astype(np.int32), [len(tokens) - len(tokens) // 10])
