@@ -27,7 +27,7 @@ CASES = [
     *(special(name, ANY) for name in ("gamma", "gammaln", "gammasgn", "digamma", "i0", "i0e", "i1", "i1e")),
     *(special(name, UNIT) for name in ("erfinv", "logit", "ndtri")),
     *(special(name, POSITIVE) for name in ("entr", "exp1", "expi", "factorial", "loggamma", "sici")),
-    special("spence", np.float32([0.3, 1.3, 2.5, 7])),
+    special("spence", np.float32([0.3, 0.8, 2.5, 7])),
     *(special(name, 2.5, OTHER) for name in ("gammainc", "gammaincc")),
     *(special(name, POSITIVE, OTHER) for name in ("beta", "betaln", "kl_div", "rel_entr")),
     *(special(name, POSITIVE, UNIT) for name in ("boxcox", "boxcox1p", "poch", "xlogy", "xlog1py")),
