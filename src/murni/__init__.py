@@ -5,8 +5,9 @@ from typing import Any
 
 from murni import config, errors, lax, numpy, tree, tree_util
 from murni._callbacks import check, io_callback, pure_callback
-from murni._devices import Device, block_until_ready, device_get, device_put, devices
+from murni._devices import block_until_ready, device_get, device_put
 from murni.core.array import Array
+from murni.core.devices import Device, devices
 from murni.core.errors import CheckError
 from murni.transforms.autodiff import grad, jvp, linear_transpose, linearize, value_and_grad, vjp
 from murni.transforms.checkpoint import checkpoint

@@ -1,7 +1,9 @@
 """The ordered list of passes, from a closed graph to machine code."""
 
+import contextlib
+import gc
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from murni.compiler.cpu import expressions, rewrites
@@ -9,6 +11,7 @@ from murni.compiler.cpu.complexes import split_complex
 from murni.compiler.cpu.emitting import Module, emit
 from murni.compiler.cpu.lowering import lower
 from murni.compiler.cpu.merging import merge_nests
+from murni.compiler.cpu.ordering import advance_results
 from murni.compiler.cpu.packing import pack_operands
 from murni.compiler.cpu.planning import remove_copies
 from murni.compiler.cpu.target import Target
@@ -39,9 +42,17 @@ def graph_passes(target: Target) -> list[tuple[str, Callable[[Graph], Graph]]]:
 
 
 def translate(
-    graph: Graph, constants: int, donated: Sequence[bool], target: Target, observe: Observer = lambda *_: None
+    graph: Graph,
+    constants: int,
+    donated: Sequence[bool],
+    target: Target,
+    publish: Callable[[str], None],
+    observe: Observer = lambda *_: None,
 ) -> tuple[Module, dict[int, int]]:
-    """The LLVM module, and the outputs that reuse donated inputs. `observe` sees the program after each stage."""
+    """Give `publish` the program's LLVM modules, and `observe` the program after each stage.
+
+    Also says which outputs reuse which donated inputs.
+    """
     for name, run in graph_passes(target):
         graph = run(graph)
         if os.environ.get("MURNI_VERIFY"):
@@ -53,16 +64,30 @@ def translate(
         observe("lower", program)
         reused = remove_copies(program, donated)
         observe("remove copies", program)
+        advance_results(program)
         merge_nests(program)
         observe("merge nests", program)
         pack_operands(program, target)
         observe("pack operands", program)
         form_kernels(program, target)
         observe("form kernels", program)
-        return emit(program, target), reused
+        return emit(program, target, publish), reused
 
 
 def build(graph: Graph, constants: int, donated: Sequence[bool], target: Target) -> Image:
-    module, reused = translate(graph, constants, donated, target)
-    code, arena = loader.object_code(module.text, target.processor), module.arena
-    return Image(code, module.frame_slots, arena.size, arena.scratch, module.cycles > _GIL_CYCLES, list(reused.items()))
+    with _without_collection(), loader.Assembler(target.processor) as assembler:
+        module, reused = translate(graph, constants, donated, target, assembler.add)
+        objects, arena = assembler.finish(), module.arena
+    return Image(objects, module.frame_slots, arena.size, arena.scratch, module.cycles > _GIL_CYCLES, [*reused.items()])
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Compiling makes many objects and frees few, so Python's collector would only slow it."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -36,7 +36,9 @@ class Rules:
 
         def make() -> Graph:
             with Rewriter(self) as rewriter:
-                result = pruned(rewriter.finish(graph(*map(rewriter.new_input, graph.input_types)))[0])
+                rewriter.old_uses = use_counts(graph.ops, graph.outputs)
+                results = graph.run([*map(rewriter.new_input, graph.input_types)], rewriter.replay)
+                result = pruned(rewriter.finish(results)[0])
             return result.derived(self, lambda: result)
 
         return graph.derived(self, make)
@@ -57,7 +59,20 @@ class Rewriter(StagingTrace):
         self.primitive: Primitive  # The one whose rule is running.
         self.producers: dict[Var, Made] = {}
         self.closed: set[Var] = set()  # Variables that depend on no input.
+        self.old_uses: dict[Var, int] = {}
+        self._uses: dict[Var, int] = defaultdict(int)
         self._shared: dict[Any, Any] = {}
+
+    def replay(self, op: Op, operands: list[Array]) -> Sequence[Array]:
+        results = op.apply(operands)
+        for old, new in zip(op.outputs, results):
+            if type(new) is Staged:
+                self._uses[new.variable] += self.old_uses[old]
+        return results
+
+    def used_once(self, value: Array) -> bool:
+        """Whether `value` had one use before this pass. That is a guide to what pays, not a fact to rely on."""
+        return type(value) is Staged and self._uses[value.variable] == 1
 
     def made(self, value: Array, *primitives: Primitive) -> Made | None:
         """How `value` was computed, if by one of `primitives` (or by any, if none is named)."""

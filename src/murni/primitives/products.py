@@ -1,6 +1,7 @@
 """Contractions: the general product of two arrays, and convolution."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from murni.primitives.base import Batched, common_dtype
 from murni.primitives.cotangents import Cotangent, Mask
 from murni.primitives.elementwise import in_float32_if_half, where
 from murni.primitives.shapes import broadcast, move_axis, reshape, reverse, total, transpose, zeros
-from murni.primitives.slicing import evaluate_pad, evaluate_window, pad, window
+from murni.primitives.slicing import concatenate, evaluate_pad, evaluate_window, pad, slice_, window
 
 Ints = tuple[int, ...]
 Labels = tuple[Ints, Ints, Ints]  # Of the left operand, the right operand and the result.
@@ -122,6 +123,7 @@ dot_p: Primitive = Primitive(
 
 # For each spatial axis: stride, padding before, padding after, spacing of the input, spacing of the kernel.
 Geometry = tuple[tuple[int, int, int, int, int], ...]
+_MAX_PHASES = 16
 
 
 def conv(x: Array, kernel: Array, geometry: Sequence[Sequence[int]]) -> Array:
@@ -171,7 +173,38 @@ def _expand_conv(x: Array, kernel: Array, geometry: Geometry) -> Array:
     result = _infer_conv(x.type, kernel.type, geometry)
     if not result.size:
         return zeros(result)
+    spaced = [(stride, dilation) for stride, _, _, spacing, dilation in geometry if spacing > 1]
+    if set(spaced) == {(1, 1)} and x.size and math.prod(axis[3] for axis in geometry) <= _MAX_PHASES:
+        return _by_phases(x, kernel, geometry, result)
     return _as_product(x, kernel, geometry, lambda x, p: pad(x, 0, p), window, lambda x, y, labels: dot(x, y, *labels))
+
+
+def _by_phases(x: Array, kernel: Array, geometry: Geometry, result: ArrayType) -> Array:
+    """With an input spaced by s, every s-th output meets the same taps and the rest meet only the gaps.
+
+    Each such phase is a small dense convolution, so no zero is multiplied.
+    """
+    sizes, taps, spacings = result.shape[2:-1], kernel.shape[1:-2], [axis[3] for axis in geometry]
+    counts, padding, plans = [-(-size // spacing) for size, spacing in zip(sizes, spacings)], [], []
+    for size, length, count, (stride, before, _, spacing, dilation) in zip(x.shape[2:], taps, counts, geometry):
+        firsts = [min((before - phase) % spacing, length) for phase in range(spacing)]
+        starts = [(phase + first - before) // spacing for phase, first in enumerate(firsts)]
+        spans = [_span(count, stride) + _span(len(range(first, length, spacing)), dilation) - 1 for first in firsts]
+        low, high = min(starts), max(start + span for start, span in zip(starts, spans))
+        padding.append((max(-low, 0), max(high - size, 0), 0))
+        plans.append([(first, start - min(low, 0), start - min(low, 0) + span) for first, start, span in zip(firsts, starts, spans)])
+    x, phases = pad(x, 0, [(0, 0, 0), (0, 0, 0), *padding, (0, 0, 0)]), []
+    shape, dense = (*result.shape[:2], 1, *counts, result.shape[-1]), [(a[0], 0, 0, 1, a[4]) for a in geometry]
+    for plan in itertools.product(*plans):
+        firsts, starts, limits = map(list, zip(*plan))
+        own = slice_(kernel, [0, *firsts, 0, 0], kernel.shape, [1, *spacings, 1, 1])
+        part = slice_(x, [0, 0, *starts, 0], [*x.shape[:2], *limits, x.shape[-1]])
+        phases.append(zeros(result.with_shape(shape)) if 0 in own.shape else reshape(conv(part, own, dense), shape))
+    rank = len(geometry)
+    woven = reshape(concatenate(phases, 2), (*shape[:2], *spacings, *shape[3:]))
+    woven = transpose(woven, (0, 1, *(2 + axis + n for axis in range(rank) for n in (rank, 0)), 2 * rank + 2))
+    woven = reshape(woven, (*shape[:2], *(count * spacing for count, spacing in zip(counts, spacings)), shape[-1]))
+    return slice_(woven, [0] * woven.ndim, result.shape)
 
 
 def _transpose_conv(cotangent: Array, x: Any, kernel: Any, geometry: Geometry) -> list[Array | None]:

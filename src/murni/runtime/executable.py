@@ -1,6 +1,7 @@
 """A compiled program: its stored form, and running it."""
 
 import ctypes
+import itertools
 import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ class Site(NamedTuple):
 class Image(NamedTuple):
     """Machine code and what it needs. It holds no address and no source line, so any process can use it."""
 
-    code: bytes
+    objects: Sequence[bytes]
     frame_slots: int
     arena_bytes: int
     scratch_bytes: int  # For each thread.
@@ -35,12 +36,13 @@ class Image(NamedTuple):
     reused: Sequence[Sequence[int]]  # (output, the donated input whose memory it takes)
 
     def to_bytes(self) -> bytes:
-        return json.dumps(self[1:]).encode() + b"\n" + self.code
+        return json.dumps([[*map(len, self.objects)], *self[1:]]).encode() + b"\n" + b"".join(self.objects)
 
     @staticmethod
     def from_bytes(data: bytes) -> "Image":
         header, _, code = data.partition(b"\n")
-        return Image(code, *json.loads(header))
+        sizes, *fields = json.loads(header)
+        return Image([code[end - size : end] for size, end in zip(sizes, itertools.accumulate(sizes))], *fields)
 
 
 class Loaded:
@@ -49,7 +51,7 @@ class Loaded:
     def __init__(self, image: Image) -> None:
         runtime = native.runtime()
         self.image, self.enter = image, runtime.enter
-        self.library = loader.load(image.code, runtime.services, ["murni_main"])
+        self.library = loader.load(image.objects, runtime.services, ["murni_main"])
         words = [
             self.library["murni_main"],
             image.frame_slots,

@@ -70,9 +70,10 @@ class Runtime:
         text = source(processor)
         key = hashlib.sha256(repr((text, processor, loader.llvm_version())).encode()).hexdigest()
         if (code := cache.read(key)) is None:
-            cache.write(key, code := loader.object_code(text, processor))
-        self.library = loader.load(
-            code, {}, [*_SERVICES, *(f"murni_{name}" for name in ("enter", "worker", *_GLOBALS))]
+            with loader.Assembler(processor) as assembler:
+                assembler.add(text)
+                cache.write(key, code := assembler.finish()[0])
+        self.library = loader.load([code], {}, [*_SERVICES, *(f"murni_{name}" for name in ("enter", "worker", *_GLOBALS))]
         )
         # Worker threads run this code until the process ends, so it must never be unloaded.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))

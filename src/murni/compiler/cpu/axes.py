@@ -106,4 +106,4 @@ def by_stride(axes: Sequence[Node], offset: Node) -> list[Node]:
 
 def footprint(x: Node, axes: Sequence[Node]) -> int:
     """At how many points of `axes` the value of `x` can differ."""
-    return math.prod(axis.extent for axis in axes if axis in x.axes)
+    return math.prod([axis.high + 1 for axis in axes if axis in x.axes])

@@ -1,11 +1,11 @@
-"""The whole program as one LLVM module: a function for each distinct nest, one for each kernel's task, and `main`.
+"""The whole program as LLVM IR: a function for each distinct nest, one for each kernel's task, and `main`.
 
 Every function reaches its buffers through the call's frame (see `murni.runtime.native`), so the code holds no address.
 """
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from murni.compiler.cpu.arena import Arena, plan_arena
@@ -21,11 +21,11 @@ from murni.runtime import native
 
 _POLL_CYCLES = 50_000_000  # About how long a loop may run before it looks for Ctrl-C.
 _CALLS_PER_FUNCTION = 256  # LLVM's time grows faster than the length of a function.
+_MODULE_CHARACTERS = 20_000
 _SORT_TASK = 8192  # Keys
 
 
 class Module(NamedTuple):
-    text: str
     frame_slots: int
     arena: Arena
     cycles: float
@@ -46,26 +46,25 @@ class Parameter(NamedTuple):
         return f"p{self.number}"
 
 
-def emit(program: Program, target: Target) -> Module:
-    writer = _ModuleWriter(program, target)
+def emit(program: Program, target: Target, publish: Callable[[str], None]) -> Module:
+    """Gives `publish` the text of one LLVM module after another, so that each can compile while the next is written."""
+    writer = _ModuleWriter(program, target, publish)
     main = _Caller(writer)
     cycles = main.block(program.steps, runs=1)
-    writer.define("i32 @murni_main(ptr %frame)", [*main.lines, "ret i32 0", "failed:", "ret i32 1"], "")
-    wide = target.vector_bytes * 8
-    footer = [
-        f'attributes #0 = {{ nounwind "min-legal-vector-width"="{wide}" "prefer-vector-width"="{wide}" }}',
-        '!0 = !{!"branch_weights", i32 1, i32 1000}',
-    ]
-    text = "\n".join([*writer.definitions, *sorted(writer.declarations), *footer])
-    return Module(text, writer.frame_slots, writer.arena, cycles)
+    writer.define("i32 @murni_main(ptr %frame)", [*main.lines, "ret i32 0", "failed:", "ret i32 1"], leaf=False)
+    writer.publish([*writer.callers, *writer.leaves, *writer.published, *writer.literals])
+    return Module(writer.frame_slots, writer.arena, cycles)
 
 
 class _ModuleWriter:
-    def __init__(self, program: Program, target: Target) -> None:
-        self.target, self.arena = target, plan_arena(program.steps)
+    def __init__(self, program: Program, target: Target, sink: Callable[[str], None]) -> None:
+        self.target, self.sink, self.arena = target, sink, plan_arena(program.steps)
         self.arena_slot = native.FIRST_BUFFER + program.slots
         self.frame_slots = self.arena_slot + 1
-        self.definitions: list[str] = []
+        self.callers: list[str] = []
+        self.leaves: list[str] = []  # Functions that call no other of ours, and so can go in any module.
+        self.published: list[str] = []  # The declarations of those that have gone.
+        self.literals: dict[str, None] = {}
         self.declarations = set(native.DECLARATIONS)
         self.functions: dict[Any, str] = {}
         self.moving: dict[Buffer, int] = {}  # The frame slots of buffers that the enclosing loops swap.
@@ -75,22 +74,32 @@ class _ModuleWriter:
         self.frame_slots += count
         return self.frame_slots - count
 
-    def define(self, signature: str, lines: Sequence[str], linkage: str = "internal ") -> None:
-        self.definitions.append(
-            "\n".join([f"define {linkage}{signature} #0 {{", "%discarded = alloca i64", *lines, "}"])
-        )
+    def publish(self, definitions: Sequence[str]) -> None:
+        wide = self.target.vector_bytes * 8
+        footer = [
+            f'attributes #0 = {{ nounwind "min-legal-vector-width"="{wide}" "prefer-vector-width"="{wide}" }}',
+            '!0 = !{!"branch_weights", i32 1, i32 1000}',
+        ]
+        self.sink("\n".join([*definitions, *sorted(self.declarations), *footer]))
 
-    def function(self, key: Any, parameters: str, body: Any, result: str = "void") -> str:
+    def define(self, signature: str, lines: Sequence[str], leaf: bool) -> None:
+        if sum(map(len, self.leaves)) > _MODULE_CHARACTERS:
+            self.publish(self.leaves)
+            self.published += [text[: text.index(" {")].replace("define", "declare", 1) for text in self.leaves]
+            self.leaves = []
+        text = "\n".join([f"define {signature} #0 {{", "%discarded = alloca i64", *lines, "}"])
+        (self.leaves if leaf else self.callers).append(text)
+
+    def function(self, key: Any, parameters: str, body: Callable[[], Sequence[str]], result: str = "void") -> str:
         """The name of the function for `key`, which is defined from `body()` the first time."""
         if key not in self.functions:
-            lines = body()
             self.functions[key] = name = f"@f{len(self.functions)}"
-            self.define(f"{result} {name}({parameters})", lines)
+            self.define(f"{result} {name}({parameters})", body(), leaf="%frame" not in parameters)
         return self.functions[key]
 
     def literal(self, buffer: Buffer) -> str:
         data = "".join(f"\\{byte:02X}" for byte in buffer.contents or b"")
-        self.declarations.add(f'@{buffer} = private constant [{buffer.nbytes} x i8] c"{data}", align 64')
+        self.literals[f'@{buffer} = private constant [{buffer.nbytes} x i8] c"{data}", align 64'] = None
         return f"@{buffer}"
 
     def nest_function(self, nest: Nest, runs: int) -> tuple[str, list[Buffer], list[Node]]:

@@ -4,7 +4,9 @@ Nodes are interned, so equal expressions are one object. An index has no dtype, 
 sum of scaled atoms with known bounds, which is what proves accesses contiguous, local to a tile or in range.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -14,6 +16,7 @@ from murni.core import dtypes
 from murni.core.dtypes import DType
 
 _EMPTY: frozenset["Node"] = frozenset()
+_NUMBER = operator.attrgetter("number")
 
 
 class Node:
@@ -33,10 +36,10 @@ class Node:
         return self.high + 1
 
     def __add__(self, other: "Node | int") -> "Node":
-        return affine([(self, 1)], other) if isinstance(other, int) else affine([(self, 1), (other, 1)])
+        return _shifted(self, other) if isinstance(other, int) else affine([(self, 1), (other, 1)])
 
     def __sub__(self, other: "Node | int") -> "Node":
-        return affine([(self, 1)], -other) if isinstance(other, int) else affine([(self, 1), (other, -1)])
+        return _shifted(self, -other) if isinstance(other, int) else affine([(self, 1), (other, -1)])
 
     def __mul__(self, factor: int) -> "Node":
         return affine([(self, factor)])
@@ -66,6 +69,7 @@ _interned: dict[Any, Node] = {}
 def forget() -> None:
     """Drop every node. A compilation starts with this, so that its result depends on its program alone."""
     _interned.clear()
+    _divide.cache_clear()
 
 
 def node(op: str, args: tuple[Node, ...], dtype: Any, data: Any = None, bounds: tuple[int, int] | None = None) -> Node:
@@ -124,16 +128,27 @@ def affine(parts: Iterable[tuple[Node, int]], constant: int = 0) -> Node:
             if quotient.op != "affine" and scales.get(quotient) == scale * atom.data:
                 del scales[atom], scales[quotient]
                 return affine([*scales.items(), (atom.args[0], scale)], constant)
-    atoms = sorted([atom for atom, scale in scales.items() if scale], key=lambda atom: atom.number)
-    if len(atoms) == 1 and not constant and scales[atoms[0]] == 1:
+    atoms = tuple(sorted([atom for atom, scale in scales.items() if scale], key=_NUMBER))
+    return _sum(atoms, tuple([scales[atom] for atom in atoms]), constant)
+
+
+def _sum(atoms: tuple[Node, ...], scales: tuple[int, ...], constant: int) -> Node:
+    if scales == (1,) and not constant:
         return atoms[0]
+    if found := _interned.get(("affine", atoms, None, (scales, constant))):
+        return found
     low = high = constant
-    for atom in atoms:
-        ends = atom.low * scales[atom], atom.high * scales[atom]
-        low, high = low + min(ends), high + max(ends)
-    return node("affine", tuple(atoms), None, (tuple([scales[atom] for atom in atoms]), constant), (low, high))
+    for atom, scale in zip(atoms, scales):
+        low += scale * (atom.low if scale > 0 else atom.high)
+        high += scale * (atom.high if scale > 0 else atom.low)
+    return node("affine", atoms, None, (scales, constant), (low, high))
 
 
+def _shifted(x: Node, by: int) -> Node:
+    return _sum(x.args, x.data[0], x.data[1] + by) if x.op == "affine" else _sum((x,), (1,), by)
+
+
+@functools.cache
 def _divide(x: Node, n: int) -> tuple[Node, Node]:
     """Floor division and its remainder."""
     whole = affine([(atom, scale // n) for atom, scale in terms(x) if scale % n == 0], offset_of(x) // n)
@@ -161,21 +176,25 @@ def clamp(x: Node, low: int, high: int) -> Node:
     if low <= x.low and x.high <= high:
         return x
     low, high = min(max(x.low, low), high), max(min(x.high, high), low)
-    return index(low) if low == high else node("clamp", (x,), None, (low, high), (low, high))
+    inner = x.args[0] if x.op == "clamp" else x
+    return index(low) if low == high else node("clamp", (inner,), None, (low, high), (low, high))
 
 
 def stride(x: Node, along: Node) -> int | None:
     """How much `x` grows with each step `along` an axis, or None if that varies."""
     if along not in x.axes:
         return 0
-    if any(along in atom.axes and atom is not along for atom, _ in terms(x)):
-        return None
-    return next(scale for atom, scale in terms(x) if atom is along)
+    found = None
+    for atom, scale in terms(x):
+        if atom is along:
+            found = scale
+        elif along in atom.axes:
+            return None
+    return found
 
 
 def constant(value: Any, dtype: DType) -> Node:
-    with np.errstate(all="ignore"):
-        array = np.asarray(value, dtype)
+    array = np.asarray(value, dtype)
     return node("const", (), dtype, array.tobytes(), (int(array),) * 2 if dtype in _RANGES else None)
 
 

@@ -202,6 +202,8 @@ class FunctionWriter:
             return self.load(x, build)
         if x.op == "value":
             return self.resized(first, build, element_type(x.dtype))
+        if x.op == "across":
+            return self.value(first)
         if x.op == "active":
             return self.lane_mask(first.extent, self.lanes)
         if x.op == "horizontal":
@@ -266,7 +268,7 @@ class FunctionWriter:
 
     def mask(self, build: Instructions, lane: Node, guard: Node | None) -> str | None:
         active = self.lane_mask(lane.extent, self.lanes) if lane.extent < self.lanes else None
-        if guard is None or (guard.op == "const" and guard.low):
+        if guard is None:
             return active
         allowed = self.operand(guard, True)
         return build.write(f"and {build.of('i1')} {allowed}, {active}") if active else allowed

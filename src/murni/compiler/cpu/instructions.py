@@ -1,5 +1,6 @@
 """LLVM instructions for single operations. None may trap or be undefined, whatever its operands hold."""
 
+import functools
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,15 +18,17 @@ _FLOAT_INTRINSICS = {
 }
 _FLOAT_COMPARISONS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole"}
 _SHIFTS = {"shift_left": "shl", "shift_right_logical": "lshr", "shift_right_arithmetic": "ashr"}
+_ELEMENT_TYPES = {d: f"i{8 * d.itemsize}" for d in dtypes.KINDS} | {dtypes.float32: "float", dtypes.float64: "double"}
 
 
 def element_type(dtype: DType, in_memory: bool = False) -> str:
     """Half floats and keys only move, so they are integers here."""
-    if dtype == dtypes.bool_ and not in_memory:
+    if dtype.kind == "b" and not in_memory:
         return "i1"
-    return {"float32": "float", "float64": "double"}.get(dtype.name) or f"i{8 * dtype.itemsize}"
+    return _ELEMENT_TYPES[dtype]
 
 
+@functools.lru_cache(maxsize=1024)
 def literal(data: bytes, dtype: DType) -> str:
     if element_type(dtype) in ("float", "double"):  # LLVM spells both as the bits of a double.
         with np.errstate(all="ignore"):

@@ -154,7 +154,7 @@ class LoopBuilder:
                         offset = change(out.offset)
                         if out.mode is Mode.UPDATE and out.combine:
                             value = ex.apply(out.combine, reload(out.buffer, offset), value)
-                        writes.append(Write(out.buffer, offset, value, out.guard and change(out.guard)))
+                        writes.append(Write(out.buffer, offset, value, _unless_true(out.guard and change(out.guard))))
                 statements += [Store(writes)] * bool(writes)
         return statements
 
@@ -181,9 +181,8 @@ class LoopBuilder:
                     across: copies[across][0] + ex.lane(len(copies[across])),
                 }
                 first, apart = ex.substituter(corner)(x.args[0]), ex.stride(x.args[0], vector)
-                found[x] = _transposed_block(x.data, first, apart, lane.extent, lanes)[
-                    copies[across].index(values[across])
-                ]
+                block = _transposed_block(x.data, first, apart, lane.extent, lanes)
+                found[x] = _across(block[copies[across].index(values[across])], lane)
         return found
 
 
@@ -197,6 +196,17 @@ def _transposed_block(buffer: Any, first: Node, apart: int, count: int, lanes: i
             ex.node("shuffle", pair, buffer.dtype, pattern) for pair in zip(rows, rows[half:]) for pattern in patterns
         ]
     return rows
+
+
+def _across(x: Node, lane: Node) -> Node:
+    """A vector from a transposed block, whose lanes now run along `lane` and no longer along the rows it came from."""
+    result = ex.node("across", (x, lane), x.dtype)
+    result.axes = frozenset(axis for axis in x.axes if axis.op != "lane") | {lane}
+    return result
+
+
+def _unless_true(guard: Node | None) -> Node | None:
+    return None if guard is ex.constant(True, dtypes.bool_) else guard
 
 
 def lane_of(x: Node) -> Node:

@@ -125,7 +125,7 @@ class Nest(Step):
     def writes(self) -> set[Buffer]:  # type: ignore[override]
         return {out.buffer for out in self.outputs}
 
-    @property
+    @functools.cached_property
     def points(self) -> int:
         return math.prod(axis.extent for axis in self.axes)
 

@@ -19,6 +19,7 @@ SHUFFLED_STRIDE = 4  # Up to this stride, one wide load and a shuffle replace a 
 _MAX_TERMS = 2048  # No accumulator adds more terms than this in a row, which bounds rounding error.
 _STREAMED_ROWS = 16  # How many distant rows the hardware prefetches well at once.
 _TRANSPOSED_BODY = 12  # The largest expression that is worth repeating for every row of a transposed block.
+_UNROLLED_BODY = 64  # Instructions. A longer loop body keeps the processor busy by itself.
 _CYCLES_PER_INSTRUCTION_COMPILED = 3
 
 
@@ -57,7 +58,7 @@ def _contiguous_axis(nest: Nest, x: Node, lanes: int) -> Node | None:
 
 
 def choose_vector(nest: Nest, target: Target, pack_share: Callable[[Node], float] = lambda _: math.inf) -> Node | None:
-    """The axis along which vectors cost least, if any. `pack_share` is the part of repacking a load that one run pays."""
+    """The axis along which vectors cost least, if any. One run pays `pack_share` of the cost of packing a load."""
     width, mode = full_width(nest, target), nest.outputs[0].mode
     arithmetic = max(1, sum(costs.of_node(x) for x in nest.nodes if x.dtype is not None))
 
@@ -67,16 +68,13 @@ def choose_vector(nest: Nest, target: Target, pack_share: Callable[[Node], float
         total = nest.points * per_point * arithmetic
         for x in nest.loads:
             step = lane_stride(x.args[0], axis, lanes) if axis in x.axes else 0
-            vectors = (footprint(x, nest.axes) if nest.factors and step == 1 else nest.points) * per_point
+            distinct, every = footprint(x, nest.axes) * per_point, nest.points * per_point
+            reads = distinct if nest.factors else every  # A product's register tile shares its loads.
             if step not in (0, 1):
                 each = 2 * abs(step) if step and abs(step) <= SHUFFLED_STRIDE and len(x.args) == 1 else 2 * lanes
                 each = min(each, 6) if step and _contiguous_axis(nest, x, lanes) else each
-                total += min(
-                    vectors * each,
-                    vectors * (not nest.factors) + footprint(x, nest.axes) * per_point * 12 * pack_share(x),
-                )
-            else:
-                total += vectors * (step or not nest.factors)
+                reads = min(every * each, reads + distinct * 12 * pack_share(x))
+            total += 0 if nest.factors and step == 0 else reads
         for out in nest.outputs:
             written = footprint(out.offset, nest.axes) if out.mode is Mode.REDUCE else nest.points
             if axis in nest.serial and out.mode is Mode.REDUCE:
@@ -124,10 +122,13 @@ def _register_tile(nest: Nest, vector: Node | None, lanes: int, target: Target, 
     fused = sum(out.mode is Mode.REDUCE and out.value.op == "mul" and target.has_fma for out in nest.outputs)
     work = [(x.axes, costs.of_node(x), (x.op == "load") * (1.5 if vector in x.axes else 1)) for x in inner]
     work.append((frozenset(nest.axes), len(nest.outputs) - fused, 0))
+    body = sum(operations for _, operations, _ in work)
     spare = target.registers - (1 if nest.factors else 8)
 
     def cost(axes: list[Node], factors: tuple[int, ...]) -> float:
         if sums * math.prod(factors) + (min(factors[:2]) + 1) * bool(nest.factors) > spare + 1 and max(factors) > 1:
+            return math.inf
+        if not nest.factors and math.prod(factors) > max(1, min(8, _UNROLLED_BODY // (body + 1))):
             return math.inf
         outside, total = math.prod(n for axis, n in steps.items() if axis not in axes), 0.0
         for tile in itertools.product(*(_pieces(steps[axis], factor) for axis, factor in zip(axes, factors))):
@@ -153,7 +154,7 @@ def _register_tile(nest: Nest, vector: Node | None, lanes: int, target: Target, 
             before = grouped.get(key := tuple(axis in depends for axis in axes), (0, 0))
             grouped[key] = (before[0] + operations, before[1] + memory)
         options = [
-            (1, 2, 4) if a in deepest else (1, 2, 3, 4, 8) if a is vector else (1, 2, 3, 4, 5, 6, 8, 12, 16)
+            (1, 2, 4) if a in deepest else (1, 2, 3, 4, 8) if a is vector else (1, 2, 3, 4, 5, 6, 8, 12)
             for a in axes
         ]
         for factors in itertools.product(*([n for n in own if n <= steps[a]] for own, a in zip(options, axes))):

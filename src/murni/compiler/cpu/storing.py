@@ -21,6 +21,7 @@ _INDEX_MAPS = (*VIEWS, gather_p, pad_p)
 _UNROLLED_TERMS = 4  # A sum of this few terms is an elementwise expression.
 _MAX_DEPTH, _MAX_OPERATIONS = 48, 128  # Of one fused expression. They bound recursion and compile time.
 _CACHED_BYTES = 256 << 10  # A larger array costs a trip to memory, which is worth more arithmetic.
+_NEARBY = 6  # In unfusible operations.
 _CHEAP_IN_CACHE, _CHEAP_IN_MEMORY, _CHEAP_REPEATED = 4, 36, 1
 
 
@@ -44,6 +45,7 @@ class _Use(NamedTuple):
     path: Any
     repeated: bool = False  # Each element is evaluated several times.
     hot: bool = False  # In the innermost loop of a product, or in every step of a loop.
+    when: int = 0  # How many unfusible operations come after it.
 
 
 class _Cone(NamedTuple):
@@ -97,14 +99,19 @@ def _is_cheap(var: Var, cone: _Cone, use: _Use) -> bool:
         return cost <= _CHEAP_IN_CACHE
     if use.repeated:
         return cost <= _CHEAP_REPEATED
+    if not cone.leaves:
+        return cost <= 2 * _CHEAP_IN_CACHE
+    # A value that is used again soon stays in a tile; only a distant use would fetch it from memory.
+    from_memory = size * 4 > _CACHED_BYTES and use.when > _NEARBY
     read = sum(min(leaf.type.size, size) for leaf in cone.leaves)
-    if not cone.leaves and cost <= 2 * _CHEAP_IN_CACHE:
-        return True
-    return read < 2 * size and cost <= (_CHEAP_IN_MEMORY if size * 4 > _CACHED_BYTES else _CHEAP_IN_CACHE)
+    return read < 2 * size and cost <= (_CHEAP_IN_MEMORY if from_memory else _CHEAP_IN_CACHE)
 
 
 def _needed_twice(graph: Graph) -> tuple[set[Var], dict[Var, _Use]]:
-    """The values that must be stored, and those that fusion would evaluate more than once."""
+    """The values that must be stored, and those that fusion would evaluate more than once.
+
+    For the second kind, `when` is the distance to the last use.
+    """
     required, shared = set(variables(graph.outputs)), {}
     updated = {
         op.inputs[0]
@@ -112,8 +119,10 @@ def _needed_twice(graph: Graph) -> tuple[set[Var], dict[Var, _Use]]:
         if op.primitive in (dynamic_update_slice_p, scatter_p) and type(op.inputs[0]) is Var
     }
     uses: dict[Var, set[_Use]] = {}
+    clock = 0
     for op in reversed(graph.ops):
-        own = {_Use(op)}
+        clock += not can_fuse(op)
+        own = {_Use(op, when=clock)}
         if can_fuse(op):
             var, found = op.output, uses.pop(op.output, set())
             # A small piece of an array that is updated in place is read now, or the update would need a copy.
@@ -124,18 +133,20 @@ def _needed_twice(graph: Graph) -> tuple[set[Var], dict[Var, _Use]]:
                 and 4 * var.type.size <= op.inputs[0].type.size
             ):
                 required.add(var)
-            summary = _Use(None, any(use.repeated for use in found), any(use.hot for use in found))
+            last = min((use.when for use in found), default=clock)
+            summary = _Use(None, any(use.repeated for use in found), any(use.hot for use in found), last)
             if var in required:
                 pass
             elif op.primitive in VIEWS:
                 own = found if len(found) <= 2 else {summary._replace(path=(op, 0)), summary._replace(path=(op, 1))}
             elif len(found) > 1 or summary.repeated:
-                shared[var] = summary
+                shared[var] = summary._replace(when=clock - last)
+                own = {_Use(op, when=last)}
             else:
                 own = found
         for position, atom in enumerate(op.inputs):
             if type(atom) is Var:
-                uses.setdefault(atom, set()).update(_through(op, position, use) for use in own)
+                uses.setdefault(atom, set()).update(_through(op, position, use)._replace(when=use.when) for use in own)
     return required, shared
 
 

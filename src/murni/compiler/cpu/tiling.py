@@ -5,6 +5,7 @@ epilogue and attention fuse. Tiles are also the unit of parallel work. They depe
 order of every sum, whatever the number of threads.
 """
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -33,7 +34,7 @@ from murni.compiler.cpu.target import Target
 _TASK_CYCLES = 12_000  # Less work than this does not repay waking a thread.
 _ENOUGH_TASKS = 16  # Fusion may not leave a kernel with fewer tasks than this, unless its parts had fewer.
 _MAX_PARTIALS = 1 << 20  # Elements of partial sums that one reduction may keep.
-_SMALL_RESULT = 64 << 10  # A product is split along its sum only if its result has at most this many bytes.
+_SMALL_RESULT = 256 << 10  # A product is split along its sum only if its result has at most this many bytes.
 _WINDOW, _MAX_MEMBERS, _MAX_MOVED = 24, 48, 6
 
 
@@ -79,6 +80,11 @@ def _local_rows(access: Access, axes: Sequence[Node]) -> int:
     return rows
 
 
+@functools.lru_cache(maxsize=256)
+def _divisors(count: int) -> list[int]:
+    return sorted({d for n in range(1, min(math.isqrt(count), 1 << 16) + 1) if count % n == 0 for d in (n, count // n)})
+
+
 class _Group(Step):
     def __init__(self, members: list[_Member], rows: int, target: Target) -> None:
         self.members, self.rows = members, rows
@@ -100,10 +106,9 @@ class _Group(Step):
         ideal = max(least, math.ceil(rows / max(by_work, by_cache)))
         if 2 * least > rows or ideal >= rows:
             return rows
-        divisors = {d for n in range(1, math.isqrt(rows) + 1) if rows % n == 0 for d in (n, rows // n)}
         near = [
             d
-            for d in sorted(divisors)
+            for d in _divisors(rows)
             if max(least, ideal / 2) <= d <= min(1.6 * ideal, rows / 2) and d % multiple == 0
         ]
         return (
@@ -139,6 +144,7 @@ class _Tiler:
         ):
             multiple = full_width(nest, self.target)
             least = 4 * multiple if nest.factors or axes[-1].extent >= 64 * multiple else multiple
+            least = max(least, 2 * multiple) if nest.outputs[0].mode is Mode.UPDATE else least
         if axes and summed:
             least = max(
                 least,
@@ -157,7 +163,7 @@ class _Tiler:
         for x in nest.factors:
             own = [axis for axis in axes if axis not in x.axes]
             if own:
-                shared = footprint(x, nest.axes) // footprint(x, axes) * x.dtype.itemsize
+                shared = footprint(x, nest.axes) // footprint(x, axes[: axes.index(own[0])]) * x.dtype.itemsize
                 wanted = 64 if 2 * shared > self.target.l2_bytes else 8
                 # Axes within a row that the shared operand also ignores already repay it.
                 reuse = math.prod(a.extent for a in nest.axes if a not in x.axes and a not in axes)
@@ -166,16 +172,26 @@ class _Tiler:
         return need
 
     def alone(self, nest: Nest) -> _Group:
-        """The rows that suit a nest by itself: the first choice that gives the most tasks."""
+        """The rows that suit a nest by itself: they give enough tasks, and then move the least data."""
+        if _cycles(nest, self.target) < _TASK_CYCLES:
+            return _Group([member := self.member(nest, nest.axes)], member.rows, self.target)
         parallel, serial = [a for a in nest.axes if a not in nest.serial], [a for a in nest.axes if a in nest.serial]
-        choices = [list(nest.axes), parallel, serial]
-        if nest.factors:
-            larger = max(nest.factors, key=lambda x: footprint(x, nest.axes))
-            streams = 2 * larger.data.nbytes > self.target.l2_bytes
-            choices.insert(0, [a for a in parallel if a in larger.axes] if streams else parallel)
-        members = [self.member(nest, axes) for axes in choices]
+        choices = [list(nest.axes), parallel, serial, *([a for a in parallel if a in x.axes] for x in nest.factors)]
+        members = [self.member(nest, axes) for axes in dict.fromkeys(map(tuple, choices))]
         groups = [_Group([member], member.rows, self.target) for member in members]
-        return max(groups, key=lambda group: min(group.tasks, _ENOUGH_TASKS // 4))
+        return min(groups, key=lambda group: (-min(group.tasks, _ENOUGH_TASKS // 4), self.traffic(group)))
+
+    def traffic(self, group: _Group) -> float:
+        """The bytes that a product's tasks move again and again, because each needs all of them."""
+        nest, axes = group.members[0][:2]
+        if not nest.factors or not axes:
+            return 0
+        total = 0.0
+        for access in nest.accesses:
+            if axes[0] not in access.offset.axes:
+                size = min(access.buffer.size, footprint(access.offset, nest.axes)) * access.buffer.dtype.itemsize
+                total += size * group.tasks * (3 if access.writes else 2 * size > self.target.l2_bytes)
+        return total
 
     def join_upward(self, steps: list[Step], alone: _Group) -> bool:
         """Join the nearest group that it depends on and fits. What it needs from in between moves ahead of that."""
@@ -183,11 +199,13 @@ class _Tiler:
         for position in range(len(steps) - 1, max(len(steps) - _WINDOW, 0) - 1, -1):
             step = steps[position]
             if not any(map(step.conflicts, needed)):
-                if not step.conflicts(alone):
-                    continue
-                if isinstance(step, _Group) and (joined := self.joined(step, alone)):
+                # A neighbour that only reads the same data is worth joining too.
+                related = step.conflicts(alone) or (position == len(steps) - 1 and step.reads & alone.reads)
+                if related and isinstance(step, _Group) and (joined := self.joined(step, alone)):
                     steps[position:] = [*needed[::-1], joined, *(s for s in steps[position + 1 :] if s not in needed)]
                     return True
+                if not step.conflicts(alone):
+                    continue
             if not isinstance(step, _Group) or len(needed) >= _MAX_MOVED:
                 break
             needed.append(step)
@@ -196,6 +214,7 @@ class _Tiler:
     def joined(self, group: _Group, alone: _Group) -> _Group | None:
         nest = alone.members[0].nest
         shared = (group.writes & (nest.reads | nest.writes)) | (nest.writes & group.reads)
+        shared = shared or {max((a.buffer for a in nest.accesses if a.buffer in group.reads), key=lambda b: b.nbytes)}
         accesses = [access for access in nest.accesses if access.buffer in shared]
         link = max(accesses, key=lambda access: access.buffer.nbytes).offset
         member = self.member(nest, by_stride([axis for axis in nest.axes if axis in link.axes], link))

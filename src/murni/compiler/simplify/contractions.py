@@ -6,7 +6,7 @@ sum over i,j of (x[i] * y[j])**2  ->  sum(x**2) * sum(y**2)
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from murni.compiler.rewriting import Rewriter, Rules
 from murni.compiler.simplify.views import unbroadcast
@@ -16,6 +16,7 @@ from murni.primitives.arithmetic import div, mul
 from murni.primitives.products import Labels, dot, dot_p
 from murni.primitives.reductions import reduce, reduce_p
 from murni.primitives.shapes import broadcast, broadcast_p, reshape, transpose, transpose_p, zeros
+from murni.primitives.slicing import slice_, slice_p
 
 RULES = Rules()
 
@@ -70,6 +71,20 @@ def smaller_operands(rewriter: Rewriter, x: Array, y: Array, labels: Labels) -> 
     if not changed or any(label not in factors[0].labels + factors[1].labels for label in summed):
         return None
     return _contract(factors[0], factors[1], labels[2], type.shape)
+
+
+@RULES.on(slice_p)
+def slice_before_product(rewriter: Rewriter, x: Array, **params: Any) -> Array | None:
+    """Rows and columns that are cut off at once need not be computed."""
+    if not (made := rewriter.made(x, dot_p)) or not rewriter.used_once(x):
+        return None
+    *sides, result = made.params["labels"]
+    bounds = dict(zip(result, zip(params["starts"], params["limits"], params["strides"])))
+    left, right = (
+        slice_(operand, *zip(*(bounds.get(label, (0, size, 1)) for label, size in zip(own, operand.shape)))) if own else operand
+        for operand, own in zip(made.operands, sides)
+    )
+    return dot_p.bind(left, right, **made.params)
 
 
 def _factors(rewriter: Rewriter, whole: Factor) -> list[Factor] | None:
