@@ -150,6 +150,8 @@ def test_a_jitted_call_notices_edits():
     assert_allclose(call(nn.replace(model, "double", False))[1], before / 2)
     with pytest.raises(dataclasses.FrozenInstanceError, match=r"nn\.replace"):
         model.double = False
+    with pytest.raises(AttributeError):
+        model.doubel = False
 
 
 def test_generated_init_and_inheritance():
@@ -180,9 +182,15 @@ def test_mistakes_in_init():
         def __init__(self):
             pass
 
+    class Hasty(nn.Module):
+        def __init__(self):
+            tree.leaves(self)
+
+    with pytest.raises(TypeError, match="until its __init__ has ended"):
+        Hasty()
     with pytest.raises(TypeError, match="did not set the field size"):
         Forgetful()
-    with pytest.raises(TypeError, match="`colour: str`"):
+    with pytest.raises(AttributeError, match="`colour: its type`"):
         Everything(colour="red")
     layer = nn.Linear(3, 3, key=KEY)
     for hidden in (layer.__call__, functools.partial(layer, key=None), [layer, layer.__call__], lambda x: layer(x)):

@@ -22,8 +22,10 @@ ARRAYS = (Array, np.ndarray, ShapeDtypeStruct)
 class Node:
     """A pytree node that is never a static value, even when it holds no array."""
 
+    __slots__ = ()
 
-def content_key(value: Any) -> Hashable:
+
+def content_key(value: Any) -> Any:
     """`static_key`, except that the partials and lambdas that one line makes for each new layer are equal."""
     if type(value) in (list, tuple):
         return type(value), tuple(map(content_key, value))

@@ -1,8 +1,7 @@
 """`Module`: an immutable dataclass that is a pytree of its arrays.
 
-An instance's `__dict__` holds its children and its `Layout`, nothing else, which lets `jit` read and build it directly.
-Static fields live in the layout. A child that is frozen or has a tied part is stored under another name, so that
-reading it reaches `_Field`, which stops its gradient and fills in the tie.
+An instance is two slots, a tuple of children and a `Layout` with all the rest, so that `jit` takes it apart and builds
+it quickly. Fields are descriptors that read those, stop the gradients of what is frozen, and fill in ties.
 """
 
 import abc
@@ -12,6 +11,8 @@ import dataclasses
 import functools
 import inspect
 import math
+import operator
+import re
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -25,7 +26,6 @@ from murni.nn import _paths as paths
 from murni.nn._containers import ARRAYS, MIXED, Node, content_key, hide_statics, is_dynamic, items, mixed
 from murni.primitives.elementwise import stop_gradient
 
-_STORED = "stored "
 _MISSING: Any = dataclasses.MISSING
 
 
@@ -38,12 +38,6 @@ class Layout:
     statics: dict[str, Any]
     frozen: frozenset[str] = frozenset()  # Paths of arrays that lie in no Module further down.
     ties: tuple[tuple[str, str], ...] = ()  # (target, source) paths.
-
-    @functools.cached_property
-    def stored(self) -> tuple[str, ...]:
-        """Where in `__dict__` each child is."""
-        viewed = {path.partition(".")[0] for path in (*self.cls._buffers, *self.frozen, *dict(self.ties))}
-        return tuple(_STORED + name if name in viewed else name for name in self.children)
 
     @functools.cached_property
     def key(self) -> Hashable:
@@ -76,18 +70,29 @@ class Tied(Node):
 tree.register(Tied, tree.NodeKind(lambda node: ((), node.source), lambda source, _: Tied(source)))
 
 
-class _Field:
-    """Answers for a field that an instance's `__dict__` lacks."""
+class _Draft:
+    """Stands in for a Module's children while its `__init__` runs."""
 
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+
+    def __iter__(self) -> Iterator[Any]:
+        raise TypeError(
+            f"A Module is not a pytree until its __init__ has ended. Pass its fields, not self.{at(user_source())}"
+        )
+
+
+class _Field:
     def __init__(self, name: str, default: Any) -> None:
         self.name, self.default = name, default
 
     def __get__(self, module: Any, owner: type) -> Any:
-        layout = None if module is None else module.__dict__.get(tree.STATIC_DATA)
+        layout = None if module is None else module._layout
         if layout is None:
-            if self.default is _MISSING:
+            value = self.default if module is None else module._children.values.get(self.name, self.default)
+            if value is _MISSING:
                 raise AttributeError(f"{owner.__name__}.{self.name} has no value yet.")
-            return self.default
+            return value
         if self.name in layout.statics:
             return layout.statics[self.name]
         value = _with_stopped_gradients(module, self.name)
@@ -96,6 +101,16 @@ class _Field:
                 value = _put(value, target.split(".")[1:], _tie_source(module, source))
         return value
 
+    def __set__(self, module: Any, value: Any) -> None:
+        if module._layout is not None:
+            self.__delete__(module)
+        module._children.values[self.name] = value
+
+    def __delete__(self, module: Any) -> None:
+        raise dataclasses.FrozenInstanceError(
+            f"A {type(module).__name__} is immutable. Make an edited copy: nn.replace(module, {self.name!r}, value)."
+        )
+
 
 def buffer(**options: Any) -> Any:
     """Declare a field whose arrays are saved with the model but never trained. Takes `dataclasses.field`'s options."""
@@ -103,8 +118,20 @@ def buffer(**options: Any) -> Any:
 
 
 class _ModuleType(abc.ABCMeta):
+    def __new__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **options: Any) -> Any:
+        # With no `__dict__`, an attribute that is not a field cannot be set, and so cannot be lost.
+        return super().__new__(cls, name, bases, {"__slots__": (), **namespace}, **options)
+
     def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
-        return _finished(super().__call__(*args, **kwargs))
+        draft: Any = object.__new__(cls)  # type: ignore[arg-type]
+        draft._children, draft._layout = _Draft(), None
+        try:
+            draft.__init__(*args, **kwargs)
+        except AttributeError as error:
+            if found := re.match(rf"'{re.escape(cls.__name__)}' object has no attribute '(\w+)'", str(error)):
+                error.add_note(f"If {found[1]} is meant as a field, declare it in the class: `{found[1]}: its type`.")
+            raise
+        return _finished(draft)
 
     @property
     def __signature__(cls) -> inspect.Signature:
@@ -120,6 +147,9 @@ class Module(Node, metaclass=_ModuleType):
     `class Model(Module, ties={"head.weight": "embedding.weight"})`.
     """
 
+    __slots__ = ("__weakref__", "_children", "_layout")
+    _children: tuple[Any, ...]
+    _layout: Layout
     _buffers: ClassVar[frozenset[str]] = frozenset()
     _ties: ClassVar[Mapping[str, str]] = {}
     _writes_init: ClassVar[bool] = False
@@ -141,21 +171,8 @@ class Module(Node, metaclass=_ModuleType):
             setattr(cls, field.name, _Field(field.name, getattr(cls, field.name, _MISSING)))
         tree.register(cls, _KIND)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if tree.STATIC_DATA in self.__dict__:
-            if name == "__orig_class__":  # Set by `typing` on instances of generic classes.
-                return
-            raise dataclasses.FrozenInstanceError(
-                f"A {type(self).__name__} cannot be changed. Make an edited copy: nn.replace(module, {name!r}, value)."
-            )
-        self.__dict__[name] = value
-
-    def __delattr__(self, name: str) -> None:
-        raise dataclasses.FrozenInstanceError(f"A {type(self).__name__} cannot be changed, so {name} cannot go.")
-
     def __reduce__(self) -> tuple[Any, ...]:
-        children, layout = _flatten(self)
-        return assemble, (layout, children)
+        return assemble, (self._layout, self._children)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         # Static values are shared, so that the copy has an equal structure even where they compare by identity.
@@ -166,50 +183,38 @@ class Module(Node, metaclass=_ModuleType):
 
 
 def layout_of(module: Module) -> Layout:
-    try:
-        return module.__dict__[tree.STATIC_DATA]
-    except KeyError:
-        raise TypeError(
-            f"This {type(module).__name__} is not a pytree until its __init__ has ended. "
-            f"Pass its fields instead of self.{at(user_source())}"
-        ) from None
+    iter(module._children)  # A draft refuses.
+    return module._layout
 
 
-def _flatten(module: Module) -> tuple[list[Any], Layout]:
-    layout, attributes = layout_of(module), module.__dict__
-    return [attributes[name] for name in layout.stored], layout
-
-
-def assemble(layout: Layout, children: Iterable[Any]) -> Any:
+def assemble(layout: Layout, children: tuple[Any, ...]) -> Any:
     module = object.__new__(layout.cls)
-    module.__dict__.update(zip(layout.stored, children))
-    module.__dict__[tree.STATIC_DATA] = layout
+    module._children, module._layout = children, layout
     return module
 
 
 def with_layout(module: Module, **changes: Any) -> Any:
-    children, layout = _flatten(module)
-    return assemble(dataclasses.replace(layout, **changes), children)
+    return assemble(dataclasses.replace(layout_of(module), **changes), module._children)
 
 
 _KIND = tree.NodeKind(
-    _flatten, assemble, lambda module: map(tree.GetAttrKey, layout_of(module).children), lambda data: (data.stored, {})
+    operator.attrgetter("_children", "_layout"), assemble, lambda module: map(tree.GetAttrKey, module._layout.children)
 )
 
 
 def _finished(draft: Any) -> Any:
     """The immutable Module that holds what `__init__` has just set on `draft`."""
-    cls, given, values = type(draft), draft.__dict__, {}
+    cls, given, values = type(draft), draft._children.values, {}
     for field in dataclasses.fields(cls):
         if field.name not in given and callable(field.default_factory):
             given[field.name] = field.default_factory()
         if not hasattr(draft, field.name):
             raise TypeError(f"{cls.__name__}.__init__ did not set the field {field.name}.{at(user_source())}")
         values[field.name] = hide_statics(getattr(draft, field.name))
-    for name in sorted(given.keys() - values.keys()):
+    for name in getattr(draft, "__dict__", ()):  # Only a base class that is no Module gives it a `__dict__`.
         raise TypeError(
             f"{cls.__name__}.__init__ set {name}, which is not a field. "
-            f"Declare it in the class: `{name}: {type(given[name]).__name__}`.{at(user_source())}"
+            f"Declare it in the class: `{name}: its type`.{at(user_source())}"
         )
     for name, value in values.items():
         for path, part in walk(value, name) if is_dynamic(value) else [(name, value)]:
@@ -241,14 +246,14 @@ def _is_module(value: Any) -> bool:
 def _from_fields(layout: Layout, values: dict[str, Any], children: Iterable[str]) -> Any:
     children = tuple(children)
     statics = {name: value for name, value in values.items() if name not in children}
-    return assemble(dataclasses.replace(layout, children=children, statics=statics), map(values.get, children))
+    return assemble(dataclasses.replace(layout, children=children, statics=statics), tuple(map(values.get, children)))
 
 
 def parts(node: Any) -> dict[str, Any]:
     """What a node stores, static values too, by path segment. A leaf has no parts."""
     if isinstance(node, Module):
-        children, layout = _flatten(node)
-        values = layout.statics | dict(zip(layout.children, children))
+        layout = layout_of(node)
+        values = layout.statics | dict(zip(layout.children, node._children))
         return {field.name: values[field.name] for field in dataclasses.fields(node)}  # type: ignore[arg-type]
     if isinstance(node, MIXED):
         return {str(place): item for place, item in items(node).items()}
@@ -315,9 +320,11 @@ def _stopped(leaf: Any) -> Any:
 
 
 def _with_stopped_gradients(module: Module, name: str) -> Any:
-    value, frozen = parts(module)[name], layout_of(module).frozen
+    value, frozen = module._children[module._layout.children.index(name)], module._layout.frozen
     if name in module._buffers:
         return tree.tree_map(_stopped, value)
+    if not frozen:
+        return value
     return map_own_leaves(lambda path, leaf: _stopped(leaf) if path in frozen else leaf, value, name)
 
 
@@ -390,7 +397,7 @@ def _describe(node: Any, path: str, frozen: frozenset[str]) -> str:
     if isinstance(node, ARRAYS):
         return f"{dtypes.name(node.dtype)}[{','.join(map(str, node.shape))}]" + " (frozen)" * (path in frozen)
     if isinstance(node, Module):
-        if tree.STATIC_DATA not in node.__dict__:
+        if node._layout is None:
             return f"<unfinished {type(node).__name__}>"
         frozen, (trained, total) = layout_of(node).frozen, _sizes(node)
         entries = [
