@@ -47,12 +47,9 @@ class NodeKind(NamedTuple):
     flatten: Callable[[Any], tuple[Iterable[Any], Any]]  # node -> (children, static data)
     unflatten: Callable[[Any, Any], Any]  # (static data, children) -> node
     keys: Callable[[Any], Iterable[Any]] | None = None  # node -> the path entry of each child
-    # For a node that is nothing but its `__dict__`: static data -> (the children's names, the other attributes).
-    # `jit` then builds it directly, and leaves the static data under STATIC_DATA to recognise it by next time.
-    attributes: Callable[[Any], tuple[Sequence[str], dict[str, Any]]] | None = None
-
-
-STATIC_DATA = "_static_data"
+    # For a node that is nothing but two slots, the names of its tuple of children and its static data.
+    # `jit` then reads and builds it directly, and knows it by its static data alone, which must include its class.
+    slots: tuple[str, str] | None = None
 
 
 def _sorted_keys(mapping: Any) -> tuple[Any, ...]:

@@ -197,8 +197,9 @@ def with_layout(module: Module, **changes: Any) -> Any:
     return assemble(dataclasses.replace(layout_of(module), **changes), module._children)
 
 
+_SLOTS = "_children", "_layout"
 _KIND = tree.NodeKind(
-    operator.attrgetter("_children", "_layout"), assemble, lambda module: map(tree.GetAttrKey, module._layout.children)
+    operator.attrgetter(*_SLOTS), assemble, lambda m: map(tree.GetAttrKey, m._layout.children), _SLOTS
 )
 
 

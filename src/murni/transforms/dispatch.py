@@ -50,20 +50,19 @@ class _Writer:
             return
         kind = tree.kind_of(cls)
         assert kind is not None
-        self.require(f"type({node}) is {self.name(cls)}" + (f" and len({node}) == {count}" if cls is dict else ""))
+        if not kind.slots:
+            self.require(f"type({node}) is {self.name(cls)}" + (f" and len({node}) == {count}" if cls is dict else ""))
         if cls is dict:
             children = [self.variable(f"{node}[{self.name(key)}]") for key in data]
         elif cls in (tuple, list) or kind is tree.NAMEDTUPLE:
             children = self.unpack(node, count)
         elif cls is type(None):
             children = []
-        elif kind.attributes:
-            attributes, known = self.variable(f"{node}.__dict__"), self.name(data)
-            slow = f"{self.name(kind.flatten)}({node})[1] == {known}"
-            self.require(f"{attributes}.get({self.name(tree.STATIC_DATA)}) is {known} or {slow}")
-            children = [self.variable(f"{attributes}[{self.name(name)}]") for name in kind.attributes(data)[0]]
         else:
-            found, found_data = self.unpack(f"{self.name(kind.flatten)}({node})", 2)
+            if kind.slots:
+                found, found_data = (f"{node}.{slot}" for slot in kind.slots)
+            else:
+                found, found_data = self.unpack(f"{self.name(kind.flatten)}({node})", 2)
             self.require(f"{found_data} is {self.name(data)} or {found_data} == {self.name(data)}")
             children = self.unpack(found, count)
         for child, subtree in zip(children, structure.subtrees):
@@ -80,12 +79,10 @@ class _Writer:
             return self.variable({tuple: f"({items})", list: f"[{items}]"}.get(cls, "None"))
         if cls is dict:
             return self.variable(f"{{{self._entries(data, children)}}}")
-        if not kind.attributes:
+        if not kind.slots:
             return self.variable(f"{self.name(kind.unflatten)}({self.name(data)}, ({items}))")
-        (names, fixed), node = kind.attributes(data), self.variable(f"new({self.name(cls)})")
-        attributes = self.variable(f"{node}.__dict__")
-        self.lines.append(f"{attributes} |= {self.name({**fixed, tree.STATIC_DATA: data})}")
-        self.lines += [f"{attributes}[{self.name(name)}] = {child}" for name, child in zip(names, children)]
+        node = self.variable(f"new({self.name(cls)})")
+        self.lines.append(f"{node}.{kind.slots[0]} = ({items}); {node}.{kind.slots[1]} = {self.name(data)}")
         return node
 
     def _entries(self, keys: Sequence[Any], values: Sequence[str]) -> str:
