@@ -13,6 +13,7 @@ import numpy as np
 
 from murni.compiler.cpu import expressions as ex
 from murni.compiler.cpu.expressions import Node
+from murni.compiler.cpu.target import Target
 from murni.core import dtypes
 from murni.primitives.arithmetic import THREEFRY_PARITY, THREEFRY_ROTATIONS
 
@@ -111,9 +112,14 @@ def _pieces(value: Fraction, bits: int, count: int) -> list[float]:
     return [*map(float, parts), float(value)]
 
 
+def _shifter(dtype: Any) -> float:
+    """Adding this rounds to an integer, and leaves it in the low bits."""
+    return 1.5 * 2.0 ** np.finfo(dtype).nmant
+
+
 def _reduced(x: X, period: Fraction, bits: int, count: int) -> tuple[X, X]:
     """x = n * period + r, with n the nearest integer. Gives r, and a word whose low bits are n's."""
-    shifter = 1.5 * 2.0 ** np.finfo(x.dtype).nmant
+    shifter = _shifter(x.dtype)
     shifted = x.multiply_add(float(1 / period), shifter)
     for piece in _pieces(period, bits, count):
         x = (shifted - shifter).multiply_add(-piece, x)
@@ -133,8 +139,16 @@ def _exp_parts(x: X) -> tuple[X, X]:
 
 
 def _scaled(value: X, n: X) -> X:
-    """value * 2**n, in two steps, so that results near overflow and below the normal range are right."""
+    return X(ex.node("scale", (value.node, n.node), value.dtype))
+
+
+def _scale_in_two_steps(value: X, n: X) -> X:
+    """value * 2**n, such that results near overflow and below the normal range are right."""
     return value * _power_of_two(n >> 1, value.dtype) * _power_of_two(n - (n >> 1), value.dtype)
+
+
+def _scale_by_instruction(value: X, n: X) -> X:
+    return value.op("scalef", n.read_as(value.dtype) - _shifter(value.dtype))
 
 
 def exp(x: X) -> X:
@@ -352,13 +366,17 @@ _FLOAT32: dict[str, Callable[..., X]] = {
 }
 
 
-def expanded(x: Node, converts_float16: bool) -> Node | None:
+def expanded(x: Node, target: Target, lanes: int) -> Node | None:
     """`x` in simpler operations, if it is not one that LLVM has."""
     function = _ANY_FLOAT.get(x.op) or (_FLOAT32.get(x.op) if x.dtype == dtypes.float32 else None)
     if function or x.op == "threefry":
         return (function or threefry)(*map(X, x.args)).node
+    if x.op == "scale":
+        whole_registers = target.vector_bytes == 64 and x.vector and lanes * x.dtype.itemsize >= 64
+        return (_scale_by_instruction if whole_registers else _scale_in_two_steps)(*map(X, x.args)).node
     if x.op != "convert":
         return None
+    converts_float16 = target.converts_float16
     source = X(x.args[0])
     if source.dtype in dtypes.HALVES:
         return _widen_half(source, converts_float16).to(x.dtype).node

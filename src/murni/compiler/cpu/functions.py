@@ -8,7 +8,7 @@ from murni.compiler.cpu import expressions as ex
 from murni.compiler.cpu.elementary import expanded
 from murni.compiler.cpu.expressions import Node
 from murni.compiler.cpu.instructions import Instructions, element_type, literal
-from murni.compiler.cpu.loops import Assign, For, Statement, Store, Write, lane_of
+from murni.compiler.cpu.loops import Assign, For, Prefetch, Statement, Store, Write, lane_of
 from murni.compiler.cpu.scheduling import SHUFFLED_STRIDE
 from murni.compiler.cpu.target import Target
 from murni.core import dtypes
@@ -43,6 +43,9 @@ class FunctionWriter:
                 self.loop(statement)
             elif isinstance(statement, Assign):
                 self.registers[statement.register] = self.operand(statement.value, statement.register.vector)
+            elif isinstance(statement, Prefetch):
+                arguments = [("ptr", self.address(*statement)), ("i32", "0"), ("i32", "3"), ("i32", "1")]
+                self.builder(self.scopes[-1], False).call("void", "llvm.prefetch.p0", arguments)
             else:
                 self.store(statement)
 
@@ -119,7 +122,7 @@ class FunctionWriter:
             return self.registers[x]
         scope = self.scope_of(x)
         if x not in scope.known:
-            if (simpler := expanded(x, self.target.converts_float16)) is not None:
+            if (simpler := expanded(x, self.target, self.lanes)) is not None:
                 scope.known[x] = self.operand(simpler, x.vector)
             else:
                 self.prepare(x)
@@ -217,7 +220,7 @@ class FunctionWriter:
             case "bitcast":
                 return build.write(f"bitcast {build.type(first.dtype)} {operands[0]} to {type}")
             case "shuffle":
-                return self.shuffle(build, type, operands[0], operands[1], x.data)
+                return build.shuffle(type, operands[0], operands[1], x.data)
             case "widen_float16":
                 half = build.write(f"bitcast {build.of('i16')} {operands[0]} to {build.of('half')}")
                 return build.write(f"fpext {build.of('half')} {half} to {type}")
@@ -230,16 +233,12 @@ class FunctionWriter:
         plain = last.op == "const" and ex.constant_value(last) == ex.constant_value(last)
         return build.operation(x.op, first.dtype, operands, plain)
 
-    def shuffle(self, build: Instructions, type: str, x: str, y: str, pattern: Sequence[int]) -> str:
-        picks = ", ".join(f"i32 {n}" for n in pattern)
-        return build.write(f"shufflevector {type} {x}, {type} {y}, <{len(pattern)} x i32> <{picks}>")
-
     def horizontal(self, x: Node, scope: _Scope) -> str:
         """Combine the lanes by halves, in a fixed order."""
         value, build, element = self.operand(x.args[0], True), self.builder(scope, True), element_type(x.dtype)
         while (width := build.lanes) > 2:
             type, build.lanes = build.of(element), width // 2
-            halves = [self.shuffle(build, type, value, "poison", range(n, n + width // 2)) for n in (0, width // 2)]
+            halves = [build.shuffle(type, value, "poison", range(n, n + width // 2)) for n in (0, width // 2)]
             value = build.operation(x.data, x.dtype, halves, False)
         pair = [build.write(f"extractelement {build.of(element)} {value}, i32 {n}") for n in (0, 1)]
         return self.builder(scope, False).operation(x.data, x.dtype, pair, False)
@@ -306,7 +305,7 @@ class FunctionWriter:
                 address = self.address(buffer, offset - lane * step - last * (step < 0))
                 row = self.masked_load(wide, element, (f"ptr {align}", address), self.lane_mask(last + 1, wide.lanes))
                 picks = [min(n, lane.high) * step + last * (step < 0) for n in range(self.lanes)]
-                result = self.shuffle(build, wide.of(element), row, "poison", picks)
+                result = build.shuffle(wide.of(element), row, "poison", picks)
             else:
                 mask = self.mask(build, lane, guard) or "splat (i1 1)"
                 result = self.masked_load(build, element, self.pointers(build, buffer, offset), mask)

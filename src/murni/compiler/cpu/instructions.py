@@ -129,6 +129,8 @@ class Instructions:
             return self.write(f"fadd {type} {self.write(f'fmul {type} {x}, {operands[1]}')}, {y}")
         if op in _FLOAT_INTRINSICS or op == "multiply_add":
             return self.intrinsic(_FLOAT_INTRINSICS.get(op, "fma"), dtype, *operands)
+        if op == "scalef":
+            return self._scalef(dtype, x, y)
         if op == "neg":
             return self.write(f"fneg {type} {x}")
         if op in ("max", "min"):  # A NaN on either side wins.
@@ -138,6 +140,20 @@ class Instructions:
             unit = self.intrinsic("copysign", dtype, self.number(1, dtype), x)
             return self.select(self.write(f"fcmp one {type} {x}, zeroinitializer"), type, unit, x)
         return self.library(op, dtype, operands)
+
+    def shuffle(self, type: str, x: str, y: str, pattern: Sequence[int]) -> str:
+        picks = ", ".join(f"i32 {n}" for n in pattern)
+        return self.write(f"shufflevector {type} {x}, {type} {y}, <{len(pattern)} x i32> <{picks}>")
+
+    def _scalef(self, dtype: DType, x: str, n: str) -> str:
+        """AVX-512's x * 2**n, a register at a time."""
+        type, half = self.type(dtype), Instructions(self.write, self.declarations, self.lanes // 2, self.has_fma)
+        if self.lanes * dtype.itemsize == 64:
+            name = f"llvm.x86.avx512.mask.scalef.{'ps' if dtype == dtypes.float32 else 'pd'}.512"
+            return self.call(type, name, [(type, x), (type, n), (type, x), (f"i{self.lanes}", "-1"), ("i32", "4")])
+        parts = [range(start, start + half.lanes) for start in (0, half.lanes)]
+        low, high = (half._scalef(dtype, *(self.shuffle(type, v, "poison", part) for v in (x, n))) for part in parts)
+        return self.shuffle(half.type(dtype), low, high, range(self.lanes))
 
     def _integer(self, op: str, dtype: DType, x: str, y: str, plain_second: bool) -> str:
         type, sign, bits = self.type(dtype), "s" if dtype.kind == "i" else "u", 8 * dtype.itemsize

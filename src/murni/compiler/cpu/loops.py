@@ -36,7 +36,12 @@ class Store(NamedTuple):
     writes: list[Write]
 
 
-Statement = For | Assign | Store
+class Prefetch(NamedTuple):
+    buffer: Any
+    offset: Node  # It may be out of range.
+
+
+Statement = For | Assign | Store | Prefetch
 Copies = dict[Node, list[Node]]  # For each axis so far: its value in each unrolled copy.
 
 
@@ -62,6 +67,8 @@ def format_loops(statements: Sequence[Statement], indent: str = "") -> str:
             ]
         elif isinstance(statement, Assign):
             lines.append(f"{indent}{statement.register} = {statement.value}")
+        elif isinstance(statement, Prefetch):
+            lines.append(f"{indent}prefetch {statement.buffer}[{statement.offset}]")
         else:
             lines += [
                 f"{indent}{w.buffer}[{w.offset}] = {w.value}{f' if {w.guard}' if w.guard else ''}"
@@ -139,7 +146,7 @@ class LoopBuilder:
         return statements
 
     def step(self, sums: dict[Any, Node], copies: Copies) -> list[Statement]:
-        statements: list[Statement] = []
+        statements: list[Statement] = [*self.prefetches(copies)]
         for chain, inner in self.points(self.serial, copies):
             for place, values in self.points(self.schedule.order, copies):
                 change, writes = ex.substituter(values | inner | self.transposed(copies, values)), []
@@ -157,6 +164,13 @@ class LoopBuilder:
                         writes.append(Write(out.buffer, offset, value, _unless_true(out.guard and change(out.guard))))
                 statements += [Store(writes)] * bool(writes)
         return statements
+
+    def prefetches(self, copies: Copies) -> Iterator[Prefetch]:
+        """Ask early for what a later step will read from a distant row, at both ends of the register tile."""
+        for x, steps in self.schedule.prefetched:
+            ends = [{axis: values[end] for axis, values in copies.items()} for end in (0, -1)]
+            ahead = (ex.substituter(end | {self.serial[-1]: end[self.serial[-1]] + steps})(x.args[0]) for end in ends)
+            yield from (Prefetch(x.data, offset) for offset in dict.fromkeys(ahead))
 
     def accumulate(self, out: Output, total: Node, value: Node, position: Node | None) -> Node:
         if out.combine == "add" and value.op == "mul" and value.dtype.kind == "f" and total.dtype == value.dtype:

@@ -16,6 +16,7 @@ from murni.compiler.cpu.target import Target
 
 _REUSE_TO_GATHER = 4  # Reads of each element that repay making it contiguous.
 _REUSE_TO_COMPACT = 48  # Reads that repay packing what is contiguous already, but in distant rows.
+_CROWDING_BYTES = 2048
 _SPREAD_BYTES = 32 << 10
 
 
@@ -82,6 +83,9 @@ class _Packer:
             for x in reuse
             if vector in x.axes and self.pays(nest, x, vector, lanes, reuse[x])
         }
+        for x in nest.factors:
+            if vector not in x.axes and reuse.get(x, 0) >= _REUSE_TO_COMPACT and (across := _crowded(nest, x)):
+                packed[x] = self.copy(nest, x, across, lanes_for(across, full_width(nest, self.target)))
         return split_at_divisions(nest.mapped(ex.substituter(packed))) if packed else nest
 
     def panel(self, nest: Nest, x: Node, lanes: int) -> int:
@@ -116,6 +120,15 @@ class _Packer:
             )
             scope.copies[x, offset] = buffer, _buffers(x)
         return ex.load(scope.copies[x, offset][0], offset)
+
+
+def _crowded(nest: Nest, x: Node) -> Node | None:
+    """If the steps of a sum read rows of `x` that all fall in a few cache sets: the axis along those rows."""
+    inner = [axis for axis in nest.axes if axis in nest.serial][-1]
+    apart = (ex.stride(x.args[0], inner) or 0) * x.dtype.itemsize
+    if not apart or apart % _CROWDING_BYTES or inner.extent < 128:
+        return None
+    return next((axis for axis in nest.axes if axis not in nest.serial and ex.stride(x.args[0], axis) == 1), None)
 
 
 def _buffers(x: Node) -> set[Buffer]:

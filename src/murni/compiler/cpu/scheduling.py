@@ -5,7 +5,7 @@ A matrix product is not special here. Its register kernel is what these rules ma
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from murni.compiler.cpu import costs
@@ -17,8 +17,10 @@ from murni.compiler.cpu.target import Target
 
 SHUFFLED_STRIDE = 4  # Up to this stride, one wide load and a shuffle replace a gather.
 _MAX_TERMS = 2048  # No accumulator adds more terms than this in a row, which bounds rounding error.
+_DISTANT_BYTES, _PREFETCHED_STEPS = 512, 24
 _STREAMED_ROWS = 16  # How many distant rows the hardware prefetches well at once.
-_TRANSPOSED_BODY = 12  # The largest expression that is worth repeating for every row of a transposed block.
+_TRANSPOSED_BODY = 16  # The largest expression that is worth repeating for every row of a transposed block.
+_LONG_CHAIN, _WORTH_INTERLEAVING = 16, 1 << 15  # Instructions; points in a call.
 _UNROLLED_BODY = 64  # Instructions. A longer loop body keeps the processor busy by itself.
 _CYCLES_PER_INSTRUCTION_COMPILED = 3
 
@@ -30,6 +32,7 @@ class Schedule(NamedTuple):
     order: list[Node]  # The independent axes, outermost first. Serial axes run inside them.
     block: int | None = None  # The outermost serial axis is cut into blocks of this length, run outermost.
     transposed: Node | None = None  # Loads that are contiguous along this axis are read in blocks and transposed.
+    prefetched: Sequence[tuple[Node, int]] = ()  # Loads, and how many innermost steps ahead to ask for them.
 
 
 def full_width(nest: Nest, target: Target) -> int:
@@ -91,13 +94,12 @@ def choose_vector(nest: Nest, target: Target, pack_share: Callable[[Node], float
 def schedule(nest: Nest, target: Target, runs: int) -> Schedule:
     """`runs` says how often the nest runs in one call, and so how much code it deserves."""
     vector = choose_vector(nest, target)
-    lanes = lanes_for(vector, full_width(nest, target)) if vector else 1
+    lanes = lanes_for(vector, full_width(nest, target) * _interleaving(nest, vector, target, runs)) if vector else 1
     parallel = [axis for axis in nest.axes if axis not in nest.serial]
     if any(out.mode is Mode.REDUCE for out in nest.outputs) and nest.serial:
         unroll = _register_tile(nest, vector, lanes, target, runs)
-        return Schedule(
-            vector, lanes, unroll, _reuse_order(nest, parallel, vector), _block(nest, vector, lanes, unroll, target)
-        )
+        order, block = _reuse_order(nest, parallel, vector), _block(nest, vector, lanes, unroll, target)
+        return Schedule(vector, lanes, unroll, order, block, prefetched=_prefetched(nest, vector))
     order = by_stride(parallel, nest.outputs[0].offset)
     order.sort(key=lambda axis: axis is vector)
     if nest.serial:  # Independent chains side by side hide the latency of each.
@@ -107,6 +109,16 @@ def schedule(nest: Nest, target: Target, runs: int) -> Schedule:
         if vector and ex.stride(x.args[0], vector) not in (None, 0, 1) and (across := _contiguous_axis(nest, x, lanes)):
             return Schedule(vector, lanes, {across: lanes}, order, transposed=across)
     return Schedule(vector, lanes, {}, order)
+
+
+def _interleaving(nest: Nest, vector: Node, target: Target, runs: int) -> int:
+    """A long chain of arithmetic waits on itself. Vectors two registers wide run two chains in step."""
+    width, depth = full_width(nest, target), max(map(costs.of_node, nest.nodes))
+    if not _LONG_CHAIN <= depth < costs.LIBRARY_CALL or nest.points * runs < _WORTH_INTERLEAVING:
+        return 1
+    if any(lane_stride(access.offset, vector, width) not in (0, 1) for access in nest.accesses):
+        return 1
+    return 2 if vector.extent % (2 * width) == 0 or vector.extent > 16 * width else 1
 
 
 def _pieces(count: int, unroll: int) -> Iterator[tuple[int, int]]:
@@ -122,7 +134,7 @@ def _register_tile(nest: Nest, vector: Node | None, lanes: int, target: Target, 
     fused = sum(out.mode is Mode.REDUCE and out.value.op == "mul" and target.has_fma for out in nest.outputs)
     work = [(x.axes, costs.of_node(x), (x.op == "load") * (1.5 if vector in x.axes else 1)) for x in inner]
     work.append((frozenset(nest.axes), len(nest.outputs) - fused, 0))
-    body = sum(operations for _, operations, _ in work)
+    body = sum(operations for _, operations, _ in work) * max(1, lanes // full_width(nest, target))
     spare = target.registers - (1 if nest.factors else 8)
 
     def cost(axes: list[Node], factors: tuple[int, ...]) -> float:
@@ -170,6 +182,13 @@ def _reuse_order(nest: Nest, parallel: list[Node], vector: Node | None) -> list[
         return parallel
     held = max(nest.factors, key=lambda x: (vector in x.axes, footprint(x, nest.axes)))
     return sorted(parallel, key=lambda axis: (axis not in held.axes, axis is vector))
+
+
+def _prefetched(nest: Nest, vector: Node | None) -> list[tuple[Node, int]]:
+    """The scalar operand of a product, if each step takes it from another row of a large array."""
+    inner = [axis for axis in nest.axes if axis in nest.serial][-1]
+    distant = [x for x in nest.factors if abs(ex.stride(x.args[0], inner) or 0) * x.dtype.itemsize >= _DISTANT_BYTES]
+    return [(x, _PREFETCHED_STEPS) for x in distant if vector not in x.axes and inner.extent >= 64 and inner is not vector]
 
 
 def _block(nest: Nest, vector: Node | None, lanes: int, unroll: dict[Node, int], target: Target) -> int | None:

@@ -141,7 +141,7 @@ def _needed_twice(graph: Graph) -> tuple[set[Var], dict[Var, _Use]]:
                 own = found if len(found) <= 2 else {summary._replace(path=(op, 0)), summary._replace(path=(op, 1))}
             elif len(found) > 1 or summary.repeated:
                 shared[var] = summary._replace(when=clock - last)
-                own = {_Use(op, when=last)}
+                own = own if summary.hot or summary.repeated else {_Use(op, when=last)}
             else:
                 own = found
         for position, atom in enumerate(op.inputs):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from murni.compiler.cpu import costs
 from murni.compiler.cpu import expressions as ex
-from murni.compiler.cpu.axes import by_stride, footprint, normalised, numbered, typical_stride, unflattened
+from murni.compiler.cpu.axes import by_stride, footprint, normalised, numbered, row_major, typical_stride, unflattened
 from murni.compiler.cpu.expressions import Node
 from murni.compiler.cpu.nests import (
     Access,
@@ -49,6 +49,15 @@ class _Member(NamedTuple):
     @property
     def rows(self) -> int:
         return math.prod(axis.extent for axis in self.axes)
+
+    @property
+    def inner_sizes(self) -> list[int]:
+        """How many rows one step along each axis but the last spans."""
+        return row_major([axis.extent for axis in self.axes])[:-1]
+
+    def cuts_cleanly(self, height: int) -> bool:
+        """Whether tiles of this many rows are boxes, whose indices need no division inside them."""
+        return all(height % size == 0 or size % height == 0 for size in self.inner_sizes)
 
 
 def form_kernels(program: Program, target: Target) -> None:
@@ -106,14 +115,14 @@ class _Group(Step):
         ideal = max(least, math.ceil(rows / max(by_work, by_cache)))
         if 2 * least > rows or ideal >= rows:
             return rows
-        near = [
-            d
-            for d in _divisors(rows)
-            if max(least, ideal / 2) <= d <= min(1.6 * ideal, rows / 2) and d % multiple == 0
-        ]
-        return (
-            min(near, key=lambda d: abs(math.log(d / ideal))) if near else min(rows, -(-ideal // multiple) * multiple)
-        )
+        close = [d for d in _divisors(rows) if max(least, ideal / 2) <= d <= min(1.6 * ideal, rows / 2)]
+        if even := [d for d in close if d % multiple == 0 and all(m.cuts_cleanly(d * m.rows // rows) for m in members)]:
+            return min(even, key=lambda d: abs(math.log(d / ideal)))
+        for member in members:  # A ragged tile is made of whole inner axes, so that vectors never straddle two rows.
+            scale = member.rows // rows
+            whole = max((n for n in member.inner_sizes if n <= 2 * ideal * scale), default=min(member.inner_sizes, default=1))
+            multiple = math.lcm(multiple, whole // math.gcd(whole, scale))
+        return min(rows, -(-ideal // multiple) * multiple)
 
 
 class _Tiler:
@@ -138,13 +147,13 @@ class _Tiler:
             count = 0
         axes = tuple(candidates[:count])
         rows, least, multiple = math.prod(axis.extent for axis in axes), 1, 1
-        widest = max(nest.accesses, key=lambda access: footprint(access.offset, nest.axes))
-        if axes and any(
-            typical_stride(a.offset, axes[-1]) == 1 for a in (widest, nest.accesses[0]) if axes[-1] in a.offset.axes
-        ):
-            multiple = full_width(nest, self.target)
-            least = 4 * multiple if nest.factors or axes[-1].extent >= 64 * multiple else multiple
-            least = max(least, 2 * multiple) if nest.outputs[0].mode is Mode.UPDATE else least
+        for position, axis in enumerate(axes):  # A tile keeps whole vectors along any axis that is contiguous.
+            large = (a for a in nest.accesses if a.writes or 8 * footprint(a.offset, nest.axes) > nest.points)
+            if multiple == 1 and any(axis in a.offset.axes and typical_stride(a.offset, axis) == 1 for a in large):
+                width = min(full_width(nest, self.target), axis.extent)
+                vectors = 4 if nest.factors or axis.extent >= 64 * width else 1 + (nest.outputs[0].mode is Mode.UPDATE)
+                multiple = width * math.prod(inner.extent for inner in axes[position + 1 :])
+                least = multiple * min(vectors, axis.extent // width)
         if axes and summed:
             least = max(
                 least,

@@ -73,6 +73,14 @@ def smaller_operands(rewriter: Rewriter, x: Array, y: Array, labels: Labels) -> 
     return _contract(factors[0], factors[1], labels[2], type.shape)
 
 
+@RULES.on(transpose_p)
+def transposed_product(rewriter: Rewriter, x: Array, order: tuple[int, ...]) -> Array | None:
+    if x.ndim != 2 or not (made := rewriter.made(x, dot_p)) or not rewriter.used_once(x):
+        return None
+    left, right, result = made.params["labels"]
+    return dot(made.operands[0], made.operands[1], left, right, result[::-1])
+
+
 @RULES.on(slice_p)
 def slice_before_product(rewriter: Rewriter, x: Array, **params: Any) -> Array | None:
     """Rows and columns that are cut off at once need not be computed."""
