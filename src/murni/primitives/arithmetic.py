@@ -182,7 +182,7 @@ def _evaluate_fma(x: NumpyArray, y: NumpyArray, z: NumpyArray) -> NumpyArray:
     return np.where(np.isfinite(small) & (small != 0), total + small, x.astype(np.longdouble) * y + z)
 
 
-# x * y + z with one rounding. Only the compiler makes it.
+# x * y + z with one rounding.
 fma = elementwise(
     "fma", _evaluate_fma, "f", tangents=[lambda t, _, x, y, z: mul(t, y), lambda t, _, x, y, z: mul(t, x), _same]
 )

@@ -192,7 +192,12 @@ def _by_phases(x: Array, kernel: Array, geometry: Geometry, result: ArrayType) -
         spans = [_span(count, stride) + _span(len(range(first, length, spacing)), dilation) - 1 for first in firsts]
         low, high = min(starts), max(start + span for start, span in zip(starts, spans))
         padding.append((max(-low, 0), max(high - size, 0), 0))
-        plans.append([(first, start - min(low, 0), start - min(low, 0) + span) for first, start, span in zip(firsts, starts, spans)])
+        plans.append(
+            [
+                (first, start - min(low, 0), start - min(low, 0) + span)
+                for first, start, span in zip(firsts, starts, spans)
+            ]
+        )
     x, phases = pad(x, 0, [(0, 0, 0), (0, 0, 0), *padding, (0, 0, 0)]), []
     shape, dense = (*result.shape[:2], 1, *counts, result.shape[-1]), [(a[0], 0, 0, 1, a[4]) for a in geometry]
     for plan in itertools.product(*plans):

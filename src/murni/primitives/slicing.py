@@ -233,6 +233,10 @@ def _transpose_window(cotangent: Array, x: Linear, axis: int, size: int, stride:
     count, length, is_mask = cotangent.shape[axis], x.type.shape[axis], cotangent.dtype == dtypes.bool_
     if not count:
         return [zeros(x.type.with_dtype(cotangent.dtype))]
+    if size <= stride and dilation == 1:  # The windows do not overlap, so they only need laying end to end.
+        spaced = move_axis(pad_axis(cotangent, 0, x.type.ndim, 0, stride - size), x.type.ndim, axis + 1)
+        joined = reshape(spaced, (*x.type.shape[:axis], count * stride, *x.type.shape[axis + 1 :]))
+        return [pad_axis(joined, 0, axis, 0, length - count * stride)]
     if size > _UNROLLED_WINDOW:
         grid = (count, size)
         positions = add(mul(iota(dtypes.int32, grid, 0), stride), mul(iota(dtypes.int32, grid, 1), dilation))

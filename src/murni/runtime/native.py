@@ -73,7 +73,8 @@ class Runtime:
             with loader.Assembler(processor) as assembler:
                 assembler.add(text)
                 cache.write(key, code := assembler.finish()[0])
-        self.library = loader.load([code], {}, [*_SERVICES, *(f"murni_{name}" for name in ("enter", "worker", *_GLOBALS))]
+        self.library = loader.load(
+            [code], {}, [*_SERVICES, *(f"murni_{name}" for name in ("enter", "worker", *_GLOBALS))]
         )
         # Worker threads run this code until the process ends, so it must never be unloaded.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))

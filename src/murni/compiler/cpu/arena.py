@@ -48,7 +48,9 @@ def _touch(lifetimes: dict[Buffer, list[int]], buffers: Iterable[Buffer], time: 
             lifetimes.setdefault(buffer, [time, time])[1] = time
 
 
-def _walk(steps: Sequence[Step], clock: "itertools.count[int]", lifetimes: dict[Buffer, list[int]], loops: list[Any]) -> None:
+def _walk(
+    steps: Sequence[Step], clock: "itertools.count[int]", lifetimes: dict[Buffer, list[int]], loops: list[Any]
+) -> None:
     for step in steps:
         start = next(clock)
         if not isinstance(step, Control):

@@ -149,7 +149,8 @@ class _Block:
         if value.op == "const" and combine in ("and", "or", "max", "min"):
             return [Value(type, lambda _: value)]
         order = _reading_order(index + position, value)
-        if op.primitive.name == "dot":
+        # A product's result keeps the order of its labels, unless both operands are contiguous along one of them.
+        if op.primitive.name == "dot" and not any(_is_contiguous_in_all(value, axis) for axis in index[:-1]):
             order = index + [axis for axis in order if axis in position]
         return [
             self._into_new_buffer(
@@ -292,6 +293,10 @@ class _Block:
 
 def _buffers(values: Sequence[Value]) -> list[Buffer]:
     return [value.buffer for value in values if value.buffer]
+
+
+def _is_contiguous_in_all(value: Node, axis: Node) -> bool:
+    return axis.extent >= 8 and all(x.op == "load" and ex.stride(x.args[0], axis) == 1 for x in value.args)
 
 
 def _row(x: Value, step: Node, index: Index) -> Node:

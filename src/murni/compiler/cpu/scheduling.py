@@ -138,7 +138,8 @@ def _register_tile(nest: Nest, vector: Node | None, lanes: int, target: Target, 
     spare = target.registers - (1 if nest.factors else 8)
 
     def cost(axes: list[Node], factors: tuple[int, ...]) -> float:
-        if sums * math.prod(factors) + (min(factors[:2]) + 1) * bool(nest.factors) > spare + 1 and max(factors) > 1:
+        held = min(factors[1:] if len(factors) == 3 and not deepest else factors[:2])  # Operands kept in registers.
+        if sums * math.prod(factors) + (held + 1) * bool(nest.factors) > spare + 1 and max(factors) > 1:
             return math.inf
         if not nest.factors and math.prod(factors) > max(1, min(8, _UNROLLED_BODY // (body + 1))):
             return math.inf
@@ -159,15 +160,16 @@ def _register_tile(nest: Nest, vector: Node | None, lanes: int, target: Target, 
     deepest = [axis for axis in nest.axes if axis in nest.serial][-1:] if vector not in nest.serial else []
     others = [axis for axis in nest.axes if axis not in nest.serial and axis is not vector][-3:]
     best: tuple[float, dict[Node, int]] = (math.inf, {})
-    for other in [[axis] for axis in reversed(others)] or [[]]:
+    # With vectors along the sum, both operands of a product are shared by unrolling an axis of each.
+    pairs = itertools.combinations(others, 2) if nest.factors and vector in nest.serial else ()
+    for other in [*([axis] for axis in reversed(others)), *map(list, pairs)] or [[]]:
         axes = [*filter(None, [vector]), *other, *deepest]
         grouped: dict[tuple[bool, ...], tuple[float, float]] = {}
         for depends, operations, memory in work:
             before = grouped.get(key := tuple(axis in depends for axis in axes), (0, 0))
             grouped[key] = (before[0] + operations, before[1] + memory)
         options = [
-            (1, 2, 4) if a in deepest else (1, 2, 3, 4, 8) if a is vector else (1, 2, 3, 4, 5, 6, 8, 12)
-            for a in axes
+            (1, 2, 4) if a in deepest else (1, 2, 3, 4, 8) if a is vector else (1, 2, 3, 4, 5, 6, 8, 12) for a in axes
         ]
         for factors in itertools.product(*([n for n in own if n <= steps[a]] for own, a in zip(options, axes))):
             splits_needlessly = deepest and factors[-1] > 1 and math.prod(factors) > 2 * costs.LATENCY
@@ -188,7 +190,9 @@ def _prefetched(nest: Nest, vector: Node | None) -> list[tuple[Node, int]]:
     """The scalar operand of a product, if each step takes it from another row of a large array."""
     inner = [axis for axis in nest.axes if axis in nest.serial][-1]
     distant = [x for x in nest.factors if abs(ex.stride(x.args[0], inner) or 0) * x.dtype.itemsize >= _DISTANT_BYTES]
-    return [(x, _PREFETCHED_STEPS) for x in distant if vector not in x.axes and inner.extent >= 64 and inner is not vector]
+    return [
+        (x, _PREFETCHED_STEPS) for x in distant if vector not in x.axes and inner.extent >= 64 and inner is not vector
+    ]
 
 
 def _block(nest: Nest, vector: Node | None, lanes: int, unroll: dict[Node, int], target: Target) -> int | None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from murni.compiler.cpu.nests import Routine
 
 _INSERTED = 48  # Up to this many results are kept in order as the row goes by.
+_BLOCK = 16
 _DIGIT_BITS = 8
 
 
@@ -60,9 +61,8 @@ def sort_rows(key_bytes: int, length: int, count: int) -> list[str]:
 
             def larger_before(j: str) -> str:
                 before = w(f"call i64 @llvm.usub.sat.i64(i64 {j}, i64 1)")
-                return w(
-                    f"select i1 {w(f'icmp ne i64 {j}, 0')}, i1 {w(f'icmp ugt {key} {w.read(key, kept, before)}, {new}')}, i1 0"
-                )
+                is_larger = w(f"icmp ugt {key} {w.read(key, kept, before)}, {new}")
+                return w(f"select i1 {w(f'icmp ne i64 {j}, 0')}, i1 {is_larger}, i1 0")
 
             def shift(j: str) -> str:
                 before = w(f"sub i64 {j}, 1")
@@ -74,7 +74,17 @@ def sort_rows(key_bytes: int, length: int, count: int) -> list[str]:
             w.write(key, kept, place, new)
             w.write("i32", positions, place, w(f"trunc i64 {i} to i32"))
 
-        w.each(length, insert)
+        def insert_block(number: str) -> None:
+            """Most blocks of a long row hold nothing below the largest key that is kept."""
+            start = w(f"add i64 {w(f'mul i64 {number}, {_BLOCK}')}, {head}")
+            block = w(f"load <{_BLOCK} x {key}>, ptr {w(f'getelementptr {key}, ptr {keys}, i64 {start}')}, align 1")
+            least = w(f"call {key} @llvm.vector.reduce.umin.v{_BLOCK}{key}(<{_BLOCK} x {key}> {block})")
+            matters = w(f"icmp ult {key} {least}, {w.read(key, kept, str(count - 1))}")
+            w.each(w(f"select i1 {matters}, i64 {_BLOCK}, i64 0"), lambda i: insert(w(f"add i64 {start}, {i}")))
+
+        blocks = (length - count) // _BLOCK
+        w.each(head := length - blocks * _BLOCK, insert)
+        w.each(blocks, insert_block)
         w.each(count, lambda i: w.write("i32", result, i, w.read("i32", positions, i)))
 
     def radix_pass(number: int, keys: str) -> None:
@@ -106,7 +116,7 @@ def sort_rows(key_bytes: int, length: int, count: int) -> list[str]:
     def sort_row(row: str) -> None:
         keys = w(f"getelementptr [{length} x {key}], ptr %keys, i64 {row}")
         result = w(f"getelementptr [{count} x i32], ptr %result, i64 {row}")
-        if count <= _INSERTED:
+        if count <= _INSERTED or count * count <= min(length // 4, 1 << 16):
             return insertion(keys, result)
         for number in range(8 * key_bytes // _DIGIT_BITS):
             radix_pass(number, key_copies[(number + 1) % 2] if number else keys)

@@ -35,6 +35,7 @@ _TASK_CYCLES = 12_000  # Less work than this does not repay waking a thread.
 _ENOUGH_TASKS = 16  # Fusion may not leave a kernel with fewer tasks than this, unless its parts had fewer.
 _MAX_PARTIALS = 1 << 20  # Elements of partial sums that one reduction may keep.
 _SMALL_RESULT = 256 << 10  # A product is split along its sum only if its result has at most this many bytes.
+_STREAMED_BYTES = 2048
 _WINDOW, _MAX_MEMBERS, _MAX_MOVED = 24, 48, 6
 
 
@@ -115,12 +116,14 @@ class _Group(Step):
         ideal = max(least, math.ceil(rows / max(by_work, by_cache)))
         if 2 * least > rows or ideal >= rows:
             return rows
-        close = [d for d in _divisors(rows) if max(least, ideal / 2) <= d <= min(1.6 * ideal, rows / 2)]
+        close = [d for d in _divisors(rows) if max(least, ideal / 3) <= d <= min(3.2 * ideal, rows / 2)]
         if even := [d for d in close if d % multiple == 0 and all(m.cuts_cleanly(d * m.rows // rows) for m in members)]:
-            return min(even, key=lambda d: abs(math.log(d / ideal)))
+            return min(even, key=lambda d: abs(math.log(d / ideal)) + 0.3 * (rows // d % 2))
         for member in members:  # A ragged tile is made of whole inner axes, so that vectors never straddle two rows.
             scale = member.rows // rows
-            whole = max((n for n in member.inner_sizes if n <= 2 * ideal * scale), default=min(member.inner_sizes, default=1))
+            whole = max(
+                (n for n in member.inner_sizes if n <= 2 * ideal * scale), default=min(member.inner_sizes, default=1)
+            )
             multiple = math.lcm(multiple, whole // math.gcd(whole, scale))
         return min(rows, -(-ideal // multiple) * multiple)
 
@@ -188,7 +191,7 @@ class _Tiler:
         choices = [list(nest.axes), parallel, serial, *([a for a in parallel if a in x.axes] for x in nest.factors)]
         members = [self.member(nest, axes) for axes in dict.fromkeys(map(tuple, choices))]
         groups = [_Group([member], member.rows, self.target) for member in members]
-        return min(groups, key=lambda group: (-min(group.tasks, _ENOUGH_TASKS // 4), self.traffic(group)))
+        return min(groups, key=lambda group: (-min(group.tasks, _ENOUGH_TASKS // 2), self.traffic(group)))
 
     def traffic(self, group: _Group) -> float:
         """The bytes that a product's tasks move again and again, because each needs all of them."""
@@ -197,9 +200,12 @@ class _Tiler:
             return 0
         total = 0.0
         for access in nest.accesses:
+            itemsize = access.buffer.dtype.itemsize
+            size = min(access.buffer.size, footprint(access.offset, nest.axes)) * itemsize
             if axes[0] not in access.offset.axes:
-                size = min(access.buffer.size, footprint(access.offset, nest.axes)) * access.buffer.dtype.itemsize
                 total += size * group.tasks * (3 if access.writes else 2 * size > self.target.l2_bytes)
+            elif typical_stride(access.offset, axes[0]) == 1 and group.tile * itemsize < _STREAMED_BYTES:
+                total += size  # Short runs from distant rows defeat the prefetcher.
         return total
 
     def join_upward(self, steps: list[Step], alone: _Group) -> bool:

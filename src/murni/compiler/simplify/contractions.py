@@ -89,7 +89,9 @@ def slice_before_product(rewriter: Rewriter, x: Array, **params: Any) -> Array |
     *sides, result = made.params["labels"]
     bounds = dict(zip(result, zip(params["starts"], params["limits"], params["strides"])))
     left, right = (
-        slice_(operand, *zip(*(bounds.get(label, (0, size, 1)) for label, size in zip(own, operand.shape)))) if own else operand
+        slice_(operand, *zip(*(bounds.get(label, (0, size, 1)) for label, size in zip(own, operand.shape))))
+        if own
+        else operand
         for operand, own in zip(made.operands, sides)
     )
     return dot_p.bind(left, right, **made.params)

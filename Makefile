@@ -1,0 +1,48 @@
+# Every target makes the environment that it needs. PYTHON must be 3.11 or later.
+PYTHON ?= python3
+BIN := .venv/bin
+# JAX 0.12 needs Python 3.12 or later, so as a peer it gets an environment of its own.
+NEWER_PYTHON ?= $(shell for p in python3.14 python3.13 python3.12 $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python; \
+	do $$p -c '' 2>/dev/null && echo $$p && break; done)
+PEERS := murni=$(BIN)/python jax=$(BIN)/python $(if $(NEWER_PYTHON),jax-0.12=.venv-jax/bin/python) torch=$(BIN)/python
+# Settings that hold OpenBLAS to an older processor would flatter Murni.
+FAIR := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
+
+.PHONY: train test check bench sweep conformance bytecode
+
+train: .venv/examples
+	$(BIN)/python examples/gpt.py $(ARGS)
+
+test: bytecode
+	$(BIN)/python -m pytest -q -n auto --dist worksteal $(ARGS)
+
+check: .venv/test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: bytecode $(if $(NEWER_PYTHON),.venv-jax/jax)
+	$(FAIR) $(BIN)/python benchmarks/race.py $(PEERS) torch-compile=$(BIN)/python $(ARGS)
+
+sweep: bytecode
+	$(FAIR) $(BIN)/python benchmarks/sweep.py murni=$(BIN)/python jax=$(BIN)/python numpy=$(BIN)/python torch=$(BIN)/python $(ARGS)
+
+conformance: bytecode
+	$(BIN)/python conformance/optax_suite.py --jobs 2 $(ARGS)
+
+# An editable install has none, and tests and benchmarks start many processes.
+bytecode: .venv/test
+	$(BIN)/python -m compileall -q src
+
+.venv/examples .venv/test: .venv/%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[$*]'
+	touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv-jax/jax:
+	$(NEWER_PYTHON) -m venv .venv-jax
+	.venv-jax/bin/python -m pip install -q 'jax==0.12.*'
+	touch $@
