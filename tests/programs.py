@@ -230,7 +230,10 @@ class Program:
     def order(self, x):
         if not x.ndim:
             return None
-        axis, keys = self.axis(x), el.convert(self.positions(x.shape), self.random.choice([dtypes.uint32, dtypes.uint64]))
+        axis, keys = (
+            self.axis(x),
+            el.convert(self.positions(x.shape), self.random.choice([dtypes.uint32, dtypes.uint64])),
+        )
         order = reductions.argsort(shapes.move_axis(keys, axis, x.ndim - 1), self.random.randint(0, x.shape[axis]))
         return reductions.take_along(x, shapes.move_axis(order, x.ndim - 1, axis), axis)
 

@@ -6,10 +6,10 @@ import importlib
 import jax
 import numpy as np
 import pytest
+from table import families, floats
 
 import murni
 from murni.core.array import as_array
-from table import families, floats
 
 CASES = [
     pytest.param(case, id=f"{family}-{case.name}-{number}")

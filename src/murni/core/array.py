@@ -205,7 +205,12 @@ def is_array_like(value: Any) -> bool:
     """Whether `value` is an array or a number. Every other leaf of a tree is static."""
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype in dtypes.KINDS or value.dtype.newbyteorder() in dtypes.KINDS
-    return isinstance(value, Array | int | float | complex)
+    return isinstance(value, Array | int | float | complex) or _is_foreign_array(value)
+
+
+def _is_foreign_array(value: Any) -> bool:
+    """Such as a PyTorch tensor. As a static value it would go stale, and its own library would do the computing."""
+    return hasattr(type(value), "__dlpack__") and hasattr(type(value), "__array__")
 
 
 def as_array(value: Any) -> Array:
@@ -216,6 +221,8 @@ def as_array(value: Any) -> Array:
         return from_numpy(value)
     if isinstance(value, int | float | complex):
         return scalar(value, dtypes.of_python_scalar(value), type(value) in (int, float, complex))
+    if _is_foreign_array(value):
+        return from_numpy(value)
     if hasattr(value, "__jax_array__"):
         return as_array(value.__jax_array__())
     remedy = " Convert it with murni.numpy.array first." if isinstance(value, list | tuple) else ""

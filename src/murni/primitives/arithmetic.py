@@ -45,7 +45,7 @@ def _evaluate_div(x: NumpyArray, y: NumpyArray) -> NumpyArray:
     """Integers divide toward zero; dividing one by zero sets every bit."""
     if not dtypes.is_integer(x.dtype):
         return np.true_divide(x, y)
-    return np.where(y == 0, ~np.zeros((), x.dtype), np.floor_divide(x - np.fmod(x, y), y))
+    return np.where(y == 0, np.invert(np.zeros((), x.dtype)), np.floor_divide(x - np.fmod(x, y), y))
 
 
 def _evaluate_rem(x: NumpyArray, y: NumpyArray) -> NumpyArray:
@@ -108,7 +108,7 @@ abs_ = elementwise("abs", np.abs, NUMBERS, dtype=dtypes.real_part, tangents=[_ab
 sign = elementwise("sign", in_float32_if_half(_evaluate_sign), NUMBERS)
 floor = elementwise("floor", np.floor, "f")
 ceil = elementwise("ceil", np.ceil, "f")
-round_ = elementwise("round", np.rint, "f")  # Halves go to the even neighbour.
+round_: Elementwise = elementwise("round", np.rint, "f")  # Halves go to the even neighbour.
 
 
 def is_finite(x: Array) -> Array:

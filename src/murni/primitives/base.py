@@ -76,8 +76,8 @@ def same_dtype(*operands: Any) -> Sequence[Array]:
     else:
         return operands
     arrays = [operand if is_python_scalar(operand) else as_array(operand) for operand in operands]
-    dtype = next((array for array in arrays if isinstance(array, Array)), None)
-    dtype = (as_array(arrays[0]) if dtype is None else dtype).dtype
+    first = next((array for array in arrays if isinstance(array, Array)), None)
+    dtype = (as_array(arrays[0]) if first is None else first).dtype
     return [array if isinstance(array, Array) else scalar(array, dtype, dtype != dtypes.bool_) for array in arrays]
 
 

@@ -25,7 +25,7 @@ def _check_types(what: str, found: Sequence[ArrayType], expected: Sequence[Array
 
 
 def _holder(name: str, infer: Rule, evaluate: Rule, **rules: Any) -> Primitive:
-    return Primitive(name, infer, evaluate, multiple=True, **{"factors": whole_factors(infer)} | rules)
+    return Primitive(name, infer, evaluate, factors=whole_factors(infer), multiple=True, **rules)
 
 
 def _infer_call(*operands: ArrayType, body: Graph, **_: Any) -> list[ArrayType]:
@@ -115,6 +115,11 @@ def _jvp_barrier(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[lis
     return barrier(*primals), spread(present(tangents), barrier(*keep(tangents, present(tangents))))
 
 
+def _barrier_factors(*types: ArrayType) -> Factors:
+    labels = [[(position, axis) for axis in range(type.ndim)] for position, type in enumerate(types)]
+    return Factors(labels, labels)
+
+
 barrier_p = Primitive(
     "barrier",
     infer=lambda *types: list(types),
@@ -123,6 +128,6 @@ barrier_p = Primitive(
     transpose=lambda cotangents, *xs: [c if isinstance(x, Linear) else None for c, x in zip(cotangents, xs)],
     masked_transpose=lambda cotangents, *xs: [c if isinstance(x, Linear) else None for c, x in zip(cotangents, xs)],
     batch=lambda operands, batched: (barrier(*operands), batched),
-    factors=lambda *types: Factors(*[[[(i, axis) for axis in range(t.ndim)] for i, t in enumerate(types)]] * 2),
+    factors=_barrier_factors,
     multiple=True,
 )

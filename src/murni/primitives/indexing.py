@@ -221,7 +221,7 @@ def _batch_scatter(operands: Sequence[Array], batched: Batched, axes: Axes, **pa
 
 
 def _scatter_factors(x: ArrayType, updates: ArrayType, *indices: ArrayType, axes: Axes, **_: Any) -> Factors:
-    whole, _, selected = _selection_labels(x, indices, axes)
+    whole, selected = _selection_labels(x, indices, axes)[::2]
     selected = [label if label in whole else None for label in selected]
     return Factors([whole, selected, *([None] * index.ndim for index in indices)], [whole])
 

@@ -124,7 +124,7 @@ def evaluate_pad(x: NumpyArray, value: NumpyArray, padding: Padding) -> NumpyArr
 
 def _jvp_pad(primals: Sequence[Array], tangents: Sequence[Array | None], padding: Padding) -> tuple[Array, Array]:
     x, value = (instantiate(tangent, primal.type) for primal, tangent in zip(primals, tangents))
-    return pad(*primals, padding), pad(x, value, padding)  # type: ignore[call-arg]
+    return pad(primals[0], primals[1], padding), pad(x, value, padding)
 
 
 def _transpose_pad(cotangent: Array, x: Any, value: Any, padding: Padding) -> list[Array | None]:

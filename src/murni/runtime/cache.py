@@ -1,4 +1,4 @@
-"""The disk cache of machine code. It is only ever a shortcut: whatever goes wrong here, the program is compiled again."""
+"""The disk cache of machine code. It is only a shortcut: whatever goes wrong here, the program compiles again."""
 
 import contextlib
 import hashlib

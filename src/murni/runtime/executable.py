@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from murni.core.array import Concrete, NumpyArray
+from murni.core.array import Array, Concrete, NumpyArray
 from murni.core.errors import DonatedArrayError
 from murni.core.primitive import Primitive
 from murni.core.tracing import EAGER, Params, under
@@ -106,17 +106,17 @@ class Executable:
             return memory.new_arena(self.loaded.arena_bytes)
         except MemoryError:
             raise MemoryError(
-                f"This jitted function needs {self.loaded.arena_bytes / 2**30:.1f} GiB for its intermediate values, which "
+                f"This jitted function needs {self.loaded.arena_bytes / 2**30:.1f} GiB for intermediate values, which "
                 "the system refused. Use a smaller batch, lax.map in place of vmap, or murni.checkpoint."
             ) from None
 
-    def run_donating(self, arrays: Sequence[Concrete]) -> list[NumpyArray]:
+    def run_donating(self, arrays: Sequence[Array]) -> list[NumpyArray]:
         """Run, giving up the donated arrays. One whose memory something else can see is copied first."""
         holders = [[array.buffer] for array in arrays]
         for array, donated in zip(arrays, self.donated):
             if donated:
                 array.delete()
-        taken = dict(map(tuple, self.loaded.image.reused))  # type: ignore[arg-type]
+        taken = {pair[0]: pair[1] for pair in self.loaded.image.reused}
         for position in taken.values():
             if not memory.is_unshared(holders[position]):
                 copy = memory.allocate(arrays[position].type)
@@ -133,15 +133,17 @@ class Executable:
         primitive, params, operand_types, result_types = self.sites[number]
         count, types = len(operand_types), [*operand_types, *result_types]
         pointers = (ctypes.c_size_t * len(types)).from_address(addresses)
-        views = [
-            np.ndarray(t.shape, t.dtype, (ctypes.c_char * t.nbytes).from_address(p)) for t, p in zip(types, pointers)
-        ]
+        views = [_view(address, type) for address, type in zip(pointers, types)]
         # The arena will be reused, and the Python side might keep what it is given.
         operands = [Concrete(view.copy(), type) for view, type in zip(views[:count], types)]
         with under(EAGER):
             results = primitive.bind(*operands, **params)
         for view, result in zip(views[count:], results if primitive.multiple else [results], strict=True):
             view[...] = result.buffer
+
+
+def _view(address: int, type: ArrayType) -> NumpyArray:
+    return np.ndarray(type.shape, type.dtype, memoryview((ctypes.c_char * type.nbytes).from_address(address)))
 
 
 def _retyped(buffer: NumpyArray, type: ArrayType) -> NumpyArray:
@@ -154,4 +156,4 @@ def _usable(buffer: NumpyArray | None) -> NumpyArray:
             "An argument of this jitted function has been deleted or donated. "
             "Use the result of the call that it was donated to, or do not donate it."
         )
-    return np.require(buffer, requirements="CAE")
+    return np.require(buffer, requirements=["C", "A", "E"])

@@ -99,7 +99,7 @@ def packed_types(types: Sequence[ArrayType], forms: Sequence[Form]) -> list[Arra
 
 def pack(cotangents: Cotangents, types: Sequence[ArrayType], forms: Sequence[Form]) -> list[Array]:
     """Cotangents as a flat list of arrays, in `forms`."""
-    arrays = []
+    arrays: list[Array] = []
     for cotangent, type, form in zip(cotangents, types, forms, strict=True):
         if cotangent is None:
             arrays += map(zeros, packed_types([type], [form]))

@@ -76,7 +76,7 @@ class _Writer:
         items, kind = "".join(f"{child}, " for child in children), tree.kind_of(cls)
         assert kind is not None
         if cls in (tuple, list, type(None)):
-            return self.variable({tuple: f"({items})", list: f"[{items}]"}.get(cls, "None"))
+            return self.variable(f"({items})" if cls is tuple else f"[{items}]" if cls is list else "None")
         if cls is dict:
             return self.variable(f"{{{self._entries(data, children)}}}")
         if not kind.slots:

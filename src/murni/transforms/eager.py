@@ -25,9 +25,7 @@ def _run_compiled(primitive: Primitive, buffers: Any, **params: Any) -> Any:
 def _affordable_steps(*graphs: Graph) -> float:
     if settings.current().disable_jit:
         return float("inf")
-    return _INTERPRETED_OPS / (
-        1 + sum(graph.derived("size", lambda g=graph: len(list(all_ops(g)))) for graph in graphs)
-    )  # type: ignore[misc]
+    return _INTERPRETED_OPS / (1 + sum(1 for graph in graphs for _ in all_ops(graph)))
 
 
 def _call(*buffers: NumpyArray, body: Graph, name: str) -> Any:

@@ -80,7 +80,8 @@ class Jitted:
         leaves, arguments = split_leaves((args, kwargs))
         arrays = _as_arrays(leaves)
         signature = (arguments, tuple([array.type for array in arrays]), current, named_axes())
-        trace, captured = self._traces.get(signature), []
+        trace = self._traces.get(signature)
+        captured: list[Array] = []
         if trace is None or not all(binding.holds() for binding in trace.bindings):
             trace, captured = self._trace(arguments, signature[1])
             if not captured:  # A trace that holds another transformation's values is good for one call only.
@@ -145,7 +146,7 @@ def jit(
     `inline` and `keep_unused` need no action: inner calls are always inlined, and every argument is passed.
     """
     if fun is None:
-        options = {"static_argnums": static_argnums, "static_argnames": static_argnames}
+        options: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": static_argnames}
         return functools.partial(jit, **options, donate_argnums=donate_argnums, donate_argnames=donate_argnames)
     if not callable(fun):
         raise TypeError(f"jit needs a function, but got {fun!r:.80}. Pass it without calling it.")

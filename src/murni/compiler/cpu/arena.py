@@ -28,7 +28,8 @@ def plan_arena(steps: Sequence[Step]) -> Arena:
             if life[0] <= start or life[1] > end:
                 life[:] = min(life[0], start), max(life[1], end)
     offsets, size = _place(lifetimes)
-    tile_offsets, scratch = {}, 0
+    tile_offsets: dict[Buffer, int] = {}
+    scratch = 0
     for step in all_steps(steps):
         if isinstance(step, Kernel) and step.scratch:
             within: dict[Buffer, list[int]] = {}

@@ -69,7 +69,8 @@ def _reshape(op: Op, index: Index, x: Value, shape: Shape) -> Node:
     """Only runs of axes that really merge or split go through a flat position."""
     old, new, result = list(x.type.shape), list(zip(index, shape)), []
     while old:
-        sizes, run = [old.pop(0)], []
+        sizes = [old.pop(0)]
+        run: list[tuple[Node, int]] = []
         while (have := math.prod(size for _, size in run)) != math.prod(sizes):
             if have < math.prod(sizes):
                 run.append(new.pop(0))

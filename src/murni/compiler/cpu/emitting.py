@@ -249,9 +249,8 @@ class _Caller:
         self.poll(name, cycles)
         self.lines += [f"br label %{name}", f"{name}.end:"]
         for carry, _ in loop.swaps:  # After an odd number of steps the carry is away from home.
-            size = self.write(
-                f"select i1 {self.write(f'icmp eq ptr {self.address(carry)}, {homes[carry]}')}, i64 0, i64 {carry.nbytes}"
-            )
+            at_home = self.write(f"icmp eq ptr {self.address(carry)}, {homes[carry]}")
+            size = self.write(f"select i1 {at_home}, i64 0, i64 {carry.nbytes}")
             self.lines.append(
                 f"call void @llvm.memmove.p0.p0.i64(ptr {homes[carry]}, ptr {self.address(carry)}, i64 {size}, i1 0)"
             )

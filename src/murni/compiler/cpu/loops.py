@@ -154,7 +154,12 @@ class LoopBuilder:
                     value = change(out.value)
                     if total := sums.get((out, place, chain)):
                         statements.append(
-                            Assign(total, self.accumulate(out, total, value, inner.get(self.schedule.vector)))
+                            Assign(
+                                total,
+                                self.accumulate(
+                                    out, total, value, self.schedule.vector and inner.get(self.schedule.vector)
+                                ),
+                            )
                         )  # type: ignore[arg-type]
                         value = ex.apply("convert", total, dtype=out.buffer.dtype)
                     if out.mode is not Mode.REDUCE:

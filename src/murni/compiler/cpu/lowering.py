@@ -65,7 +65,7 @@ class _Block:
             )
             operands = [read(atom) for atom in op.inputs]
             if not can_fuse(op):
-                handler = getattr(self, f"_lower_{op.primitive.name}", self._unknown)
+                handler: Any = getattr(self, f"_lower_{op.primitive.name}", self._unknown)
                 results = handler(op, *operands, **op.params)
             elif (value := fused(op, operands)).buffer or op.output not in keep or not value.type.size:
                 results, lines[op.output] = [value], self.sources

@@ -300,5 +300,8 @@ def _one_tile(
         return (tiles[buffer], offset - task * tiles[buffer].size) if buffer in tiles else (buffer, offset)
 
     change = ex.substituter({}, lambda buffer, args: ex.load(*moved(buffer, args[0]), *args[1:]))
-    outputs = [Output(*moved(out.buffer, out.offset), *out[2:]) for out in nest.mapped(change).outputs]
+    places = [moved(out.buffer, out.offset) for out in nest.outputs]
+    outputs = [
+        out._replace(buffer=buffer, offset=offset).mapped(change) for out, (buffer, offset) in zip(nest.outputs, places)
+    ]
     return normalised(Nest(nest.axes, tuple(outputs), nest.serial, nest.sources))

@@ -99,7 +99,8 @@ def slice_before_product(rewriter: Rewriter, x: Array, **params: Any) -> Array |
 
 def _factors(rewriter: Rewriter, whole: Factor) -> list[Factor] | None:
     """`whole` as a product of much smaller arrays, if it is one."""
-    found, pending = [], [whole]
+    found: list[Factor] = []
+    pending = [whole]
     while pending:
         if len(found) + len(pending) > _MAX_FACTORS:
             return None

@@ -196,7 +196,8 @@ def _summed_products(
     """If `new` is `old` plus products that are larger than their operands: each product, and the views of it."""
     found, pending, seen = [], [new], False
     while pending:
-        atom, views = pending.pop(), []
+        atom = pending.pop()
+        views: list[Op] = []
         if not isinstance(atom, Var) or uses[atom] != 1 or atom.type is not old.type:
             return []
         if atom is old:

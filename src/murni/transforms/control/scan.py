@@ -193,7 +193,8 @@ def _transpose(
     linear_fixed, linear_sequences = backward.linear_flags(fixed), backward.linear_flags(sequences)
     fixed_types, state_types, slice_types = cut(body.input_types, constants, carries)
     sum_types, y_types = keep(fixed_types, linear_fixed), body.output_types[carries:]
-    forms, result_forms = backward.forms_of(cotangents[carries:]), []
+    forms = backward.forms_of(cotangents[carries:])
+    result_forms: list[backward.Form] = []
     groups = [drop(fixed_types, linear_fixed), sum_types, state_types, drop(slice_types, linear_sequences)]
 
     def step(*values: Array) -> list[Array]:
