@@ -83,7 +83,10 @@ class Executable:
             for t in output_types
         ]
 
-    def run(self, inputs: Sequence[Any], outputs: list[NumpyArray] | None = None) -> list[NumpyArray]:
+    def run(
+        self, inputs: Sequence[Any], owners: Sequence[Array] = (), outputs: list[NumpyArray] | None = None
+    ) -> list[NumpyArray]:
+        """An input that is a strided view must be copied. Its Array among `owners` keeps the copy for next time."""
         loaded = self.loaded
         if outputs is None:
             outputs = [make(*arguments) for make, arguments in self._makers]  # type: ignore[operator]
@@ -96,7 +99,10 @@ class Executable:
             arena = self._new_arena()
         try:
             if loaded.enter((loaded.header, self._serve, *inputs, *self.constants, *outputs, arena)):
-                loaded.enter((loaded.header, self._serve, *map(_usable, inputs), *self.constants, *outputs, arena))
+                inputs = [_usable(buffer) for buffer in inputs]
+                for owner, buffer in zip(owners, inputs):
+                    owner._buffer = buffer  # type: ignore[attr-defined]
+                loaded.enter((loaded.header, self._serve, *inputs, *self.constants, *outputs, arena))
         finally:
             memory.arenas.append(arena)
         return outputs
@@ -126,7 +132,7 @@ class Executable:
             _retyped(holders[taken[position]][0], type) if position in taken else memory.allocate(type)
             for position, type in enumerate(self.output_types)
         ]
-        return self.run([holder[0] for holder in holders], outputs)
+        return self.run([holder[0] for holder in holders], (), outputs)
 
     def _serve(self, number: int, addresses: int) -> None:
         """Do one call that native code has asked Python for."""
@@ -147,7 +153,8 @@ def _view(address: int, type: ArrayType) -> NumpyArray:
 
 
 def _retyped(buffer: NumpyArray, type: ArrayType) -> NumpyArray:
-    return buffer if buffer.shape == type.shape else buffer.reshape(type.shape)
+    same = buffer.shape == type.shape and buffer.dtype == type.dtype
+    return buffer if same else buffer.reshape(-1).view(type.dtype).reshape(type.shape)
 
 
 def _usable(buffer: NumpyArray | None) -> NumpyArray:

@@ -102,7 +102,7 @@ def fast_call(
     leaves: Sequence[Any],
     types: Sequence[ArrayType],
     bindings: Sequence[Binding],
-    run: Callable[[tuple[Any, ...]], Sequence[Any]],
+    run: Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[Any]],
     results: Skeleton,
     result_types: Sequence[ArrayType],
 ) -> FastCall:
@@ -129,8 +129,8 @@ def fast_call(
     writer.lines.append(f"buffers = ({''.join(f'{name}._buffer, ' for name in arrays)})")
     checks, writer.lines = writer.lines, []
 
-    outputs = []
-    for buffer, array_type in zip(writer.unpack(f"{writer.name(run)}(buffers)", len(result_types)), result_types):
+    outputs, call = [], f"{writer.name(run)}(buffers, ({''.join(f'{name}, ' for name in arrays)}))"
+    for buffer, array_type in zip(writer.unpack(call, len(result_types)), result_types):
         outputs.append(array := writer.variable("new(Concrete)"))
         writer.lines.append(f"{array}._buffer = {buffer}; {array}.type = {writer.name(array_type)}")
     for position, static in results.statics:

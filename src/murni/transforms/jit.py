@@ -99,7 +99,7 @@ class Jitted:
             donated = tuple(arguments.at_arrays(flags))
             buffers = compiler.executable(graph, donated).run_donating(arrays)
         else:
-            buffers = compiler.executable(graph).run(tuple([array.buffer for array in arrays]))
+            buffers = compiler.executable(graph).run([array.buffer for array in arrays], arrays)
             self._remember(trace, arguments, leaves, current)
         return trace.results.fill(map(Concrete, buffers, graph.output_types))
 

@@ -81,6 +81,8 @@ class LoopBuilder:
     def __init__(self, nest: Nest, schedule: Schedule) -> None:
         self.nest, self.schedule = nest, schedule
         self.serial = [axis for axis in nest.axes if axis in nest.serial]
+        # Going along the longer side of a tile outermost, only the shorter side's operands wait in registers.
+        self.sides = sorted(schedule.order, key=lambda axis: -schedule.unroll.get(axis, 1))
         self.names = (f"r{number}" for number in itertools.count())
 
     def build(self) -> list[Statement]:
@@ -120,7 +122,7 @@ class LoopBuilder:
 
     def tile(self, outer: Copies, start: Node | None = None, length: int = 0) -> list[Statement]:
         """One register tile: its accumulators start, the serial loops run, and the sums are stored."""
-        order, schedule = self.schedule.order, self.schedule
+        order, schedule = self.sides, self.schedule
         chains = [range(schedule.unroll.get(axis, 1)) for axis in self.serial]
         sums = {
             (out, place, chain): register(
@@ -148,7 +150,7 @@ class LoopBuilder:
     def step(self, sums: dict[Any, Node], copies: Copies) -> list[Statement]:
         statements: list[Statement] = [*self.prefetches(copies)]
         for chain, inner in self.points(self.serial, copies):
-            for place, values in self.points(self.schedule.order, copies):
+            for place, values in self.points(self.sides, copies):
                 change, writes = ex.substituter(values | inner | self.transposed(copies, values)), []
                 for out in self.nest.outputs:
                     value = change(out.value)

@@ -241,12 +241,9 @@ class _Tiler:
         if rows == 1 or len(members) > _MAX_MEMBERS:
             return None
         own_rows = alone.members[0].axes
-        if (
-            nest.factors
-            and own_rows
-            and any(member.axes[0] in x.axes and own_rows[0] not in x.axes for x in nest.factors)
-        ):
-            return None  # A product does not turn from its rows to its columns just to follow a packed operand.
+        minor = nest.factors or 8 * max(a.buffer.nbytes for a in accesses) < max(a.buffer.nbytes for a in nest.accesses)
+        if minor and alone.tasks > 1 and member.axes[0] is not own_rows[0] and own_rows[0] not in link.axes:
+            return None  # A nest does not turn from its rows to its columns just to follow one operand.
         result = _Group(members, rows, self.target)
         needed = min(_ENOUGH_TASKS, max(group.tasks, alone.tasks))
         return result if result.tasks >= needed else None

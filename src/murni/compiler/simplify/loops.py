@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from murni.compiler.closing import host_p
 from murni.compiler.rewriting import Rewriter, Rules, use_counts
 from murni.core import dtypes
 from murni.core.array import Array, Concrete
-from murni.core.graph import Atom, Graph, Op, Var, between, pruned, variables
+from murni.core.graph import Atom, Graph, Op, Var, all_ops, between, pruned, variables
 from murni.core.lists import cut, drop, keep, merge
 from murni.core.staging import graph_of
 from murni.primitives.arithmetic import add, mul
@@ -99,6 +100,8 @@ def hoist_invariants(rewriter: Rewriter, *operands: Array, body: Graph, constant
     primitive, invariant, hoisted = rewriter.primitive, set(body.inputs[:constants]), set()
     for op in body.ops:
         if not op.ordered and invariant.issuperset(variables(op.inputs)):
+            if primitive is while_p and _may_not_return(op):
+                continue  # The loop might take no step, and then this must not run.
             invariant.update(op.outputs)
             if op.primitive not in _FREE:
                 hoisted.add(op)
@@ -112,6 +115,10 @@ def hoist_invariants(rewriter: Rewriter, *operands: Array, body: Graph, constant
     outside = between(body, body.inputs[:constants], values)(*operands[:constants])
     body = Graph(values + body.inputs, inner.ops, inner.outputs)
     return primitive.bind(*outside, *operands, body=body, constants=constants + len(values), **params)
+
+
+def _may_not_return(op: Op) -> bool:
+    return any(inner.primitive in (while_p, host_p) for inner in all_ops(Graph([], [op], [])))
 
 
 @RULES.on(scan_p)
