@@ -1,5 +1,6 @@
 """Sorting and selection, by way of unsigned integers that are in the same order as the elements."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +10,14 @@ from murni.core.array import Array, as_array
 from murni.core.types import canonical_axis
 from murni.lax._bits import infinity_bits, sign_bit
 from murni.lax._common import ArrayLike, require
+from murni.primitives import reductions
 from murni.primitives.arithmetic import add, shift_left, sub
-from murni.primitives.elementwise import and_, bitcast, convert, ge, gt, imag, not_, or_, real, select, xor
+from murni.primitives.elementwise import and_, bitcast, convert, ge, gt, imag, ne, not_, or_, real, select, xor
 from murni.primitives.indexing import take_along
 from murni.primitives.reductions import argsort
 from murni.primitives.shapes import move_axis
+from murni.transforms.autodiff import jvp
+from murni.transforms.custom import custom_jvp
 
 
 def _order_key(x: Array, total: bool = False) -> Array:
@@ -45,16 +49,36 @@ def _sorting_order(operands: Sequence[Array]) -> Array:
     return order
 
 
+def _by_order(x: Array) -> Array:
+    return take_along(x, _sorting_order([x]), x.ndim - 1)
+
+
+@custom_jvp
+def _sorted_values(x: Array) -> Array:
+    """The elements themselves, read back from their sorted keys, which is quicker than finding their positions."""
+    kind, unsigned, sign = dtypes.kind(x.dtype), dtypes.unsigned(x.dtype), sign_bit(x.dtype)
+    numbers = select(ne(x, x), math.nan, x) if kind == "f" else x  # Without its sign, every NaN comes last.
+    bits = convert(reductions.sort(_order_key(numbers, total=True)), unsigned)
+    if kind == "f":
+        bits = select(ge(bits, sign), xor(bits, sign), not_(bits))
+    return convert(bitcast(xor(bits, sign) if kind == "i" else bits, x.dtype), x.dtype, x.type.weak)
+
+
+_sorted_values.defjvp(lambda primals, tangents: jvp(_by_order, primals, tangents))
+
+
 def sort(operand: Any, dimension: int = -1, is_stable: bool = True, num_keys: int = 1) -> Any:
     """An array sorted along `dimension`, NaN last; or several, all in the order of the first `num_keys`.
 
-    The sort is always stable.
+    The sort is always stable, except that an array sorted alone has its negative zeros before its positive ones.
     """
     several = isinstance(operand, tuple | list)
     arrays = [as_array(x) for x in (operand if several else [operand])]
     require(1 <= num_keys <= len(arrays), f"num_keys must be from 1 to {len(arrays)}, not {num_keys}.", ValueError)
     require(len({x.shape for x in arrays}) == 1, f"sort needs arrays of one shape, not {[x.type for x in arrays]}.")
     axis, last = canonical_axis(dimension, arrays[0].ndim), arrays[0].ndim - 1
+    if not several and dtypes.kind(arrays[0].dtype) in "iuf":
+        return move_axis(_sorted_values(move_axis(arrays[0], axis, last)), last, axis)
     order = move_axis(_sorting_order([move_axis(x, axis, last) for x in arrays[:num_keys]]), last, axis)
     results = tuple(take_along(x, order, axis) for x in arrays)
     return results if several else results[0]

@@ -190,3 +190,23 @@ argsort_p: Primitive = Primitive(
     batch=lambda xs, batched, count: argsort(xs[0], count),
     factors=lambda keys, count: untouched_axes(keys, keys, [keys.ndim - 1]),
 )
+
+
+def sort(keys: Array) -> Array:
+    """uint32 or uint64 keys in order along the last axis."""
+    return sort_p.bind(keys)
+
+
+def _infer_sort(keys: ArrayType) -> ArrayType:
+    _infer_argsort(keys, 0)
+    return keys
+
+
+sort_p: Primitive = Primitive(
+    "sort",
+    infer=_infer_sort,
+    evaluate=np.sort,
+    jvp=constant_jvp(lambda: sort_p),
+    batch=lambda xs, batched: sort(xs[0]),
+    factors=lambda keys: untouched_axes(keys, keys, [keys.ndim - 1]),
+)

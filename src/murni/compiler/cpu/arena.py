@@ -38,7 +38,7 @@ def plan_arena(steps: Sequence[Step]) -> Arena:
             placed, needed = _place(within)
             tile_offsets |= placed
             scratch = max(scratch, needed)
-        elif isinstance(step, Routine) and step.site is None:
+        elif isinstance(step, Routine) and step.name == "argsort":
             scratch = max(scratch, _rounded(scratch_bytes(step)))
     return Arena(offsets, size, tile_offsets, scratch)
 

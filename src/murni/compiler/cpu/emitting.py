@@ -13,6 +13,7 @@ from murni.compiler.cpu.expressions import Node
 from murni.compiler.cpu.functions import FunctionWriter
 from murni.compiler.cpu.loops import LoopBuilder
 from murni.compiler.cpu.nests import Branch, Buffer, Kernel, Loop, Nest, Program, Routine, Step
+from murni.compiler.cpu.networks import sort_network
 from murni.compiler.cpu.scheduling import schedule
 from murni.compiler.cpu.sorting import sort_rows
 from murni.compiler.cpu.target import Target
@@ -171,7 +172,7 @@ class _Caller:
             elif isinstance(step, Branch):
                 cycles += self.branch(step, runs)
             elif isinstance(step, Routine):
-                cycles += self.sort(step) if step.site is None else self.host(step, step.site)
+                cycles += self.host(step) if step.name == "host" else self.sort(step)
         return cycles
 
     def outlined(self, steps: Sequence[Step], runs: int) -> float:
@@ -266,26 +267,34 @@ class _Caller:
         ]
         self.leave_if_failed("call i32 @murni_poll(ptr %frame)")
 
-    def host(self, step: Routine, site: int) -> float:
+    def host(self, step: Routine) -> float:
         buffers = [*step.inputs, *step.results]
         first = self.module.new_slots(len(buffers))
         for slot, buffer in enumerate(buffers, first):
             self.keep(slot, self.address(buffer))
-        self.leave_if_failed(f"call i32 @murni_host(ptr %frame, i64 {site}, ptr {self.slot(first)})")
+        self.leave_if_failed(f"call i32 @murni_host(ptr %frame, i64 {step.number}, ptr {self.slot(first)})")
         return 1000
 
     def sort(self, step: Routine) -> float:
         (keys, result), task = step.types, _Caller(self.module)
         length, count, rows = keys.shape[-1], result.shape[-1], math.prod(keys.shape[:-1])
-        key, height = ("sort", keys.dtype.itemsize, length, count), -(-_SORT_TASK // length)
+        width, height = keys.dtype.itemsize, -(-_SORT_TASK // length)
+
+        def body() -> list[str]:
+            if step.name == "argsort":
+                return [*sort_rows(width, length, count), "ret void"]
+            return [*sort_network(width, length, step.number, self.module.target), "ret void"]
+
         parameters = "ptr %keys, ptr %result, ptr %scratch, i64 %rows"
-        name = self.module.function(key, parameters, lambda: [*sort_rows(*key[1:]), "ret void"])
+        name = self.module.function((step.name, width, length, count, step.number), parameters, body)
         first = task.write(f"mul i64 %task, {height}")
         own = task.write(f"call i64 @llvm.umin.i64(i64 {task.write(f'sub i64 {rows}, {first}')}, i64 {height})")
         source = task.write(
             f"getelementptr [{length * keys.dtype.itemsize} x i8], ptr {task.address(step.inputs[0])}, i64 {first}"
         )
-        target = task.write(f"getelementptr [{count} x i32], ptr {task.address(step.results[0])}, i64 {first}")
+        target = task.write(
+            f"getelementptr [{count * result.dtype.itemsize} x i8], ptr {task.address(step.results[0])}, i64 {first}"
+        )
         task.lines.append(f"call void {name}(ptr {source}, ptr {target}, ptr %scratch, i64 {own})")
         self.in_parallel(task, -(-rows // height))
         return 20.0 * keys.size

@@ -219,14 +219,17 @@ class _Block:
         )
         return [result]
 
-    def _routine(self, name: str, op: Op, operands: Sequence[Value], site: int | None = None) -> list[Value]:
+    def _routine(self, name: str, op: Op, operands: Sequence[Value], number: int = 0) -> list[Value]:
         types = [var.type for var in op.outputs]
         inputs, results = [self.in_memory(operand) for operand in operands], [self.new(type) for type in types]
-        self.steps.append(Routine(name, inputs, results, [x.type for x in operands] + types, site, op.ordered))
+        self.steps.append(Routine(name, inputs, results, [x.type for x in operands] + types, number, op.ordered))
         return list(map(stored, types, results))
 
     def _lower_argsort(self, op: Op, keys: Value, count: int) -> list[Value]:
         return self._routine("argsort", op, [keys])
+
+    def _lower_network(self, op: Op, keys: Value, used: int) -> list[Value]:
+        return self._routine("network", op, [keys], used)
 
     def _lower_host(self, op: Op, *operands: Value, site: int, types: Any) -> list[Value]:
         return self._routine("host", op, operands, site)

@@ -182,7 +182,7 @@ class Routine(Step):
     inputs: list[Buffer]
     results: list[Buffer]
     types: list[ArrayType]  # Of the inputs and then the results.
-    site: int | None = None
+    number: int = 0  # For a call of Python, its site; for a sorting network, how many elements are no padding.
     ordered: bool = False
 
     reads = property(lambda self: set(self.inputs))  # type: ignore[assignment]

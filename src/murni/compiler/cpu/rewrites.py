@@ -2,20 +2,24 @@
 
 from typing import Any
 
+from murni.compiler.cpu.networks import network_p
+from murni.compiler.cpu.sorting import selects_few
 from murni.compiler.rewriting import Rewriter, Rules, use_counts
 from murni.core import dtypes
 from murni.core.array import Array, Concrete
 from murni.core.graph import Graph, Op, Var, all_ops, map_subgraphs, pruned
-from murni.primitives.arithmetic import add, fma, mul, neg, sub
+from murni.primitives.arithmetic import add, fma, mul, neg, shift_left, sub
 from murni.primitives.base import zero
-from murni.primitives.elementwise import ELEMENTWISE, bitcast_p, convert, convert_p, select, select_p
-from murni.primitives.indexing import dynamic_update_slice_p, scatter_p
+from murni.primitives.elementwise import ELEMENTWISE, bitcast_p, convert, convert_p, or_, select, select_p
+from murni.primitives.indexing import dynamic_update_slice_p, scatter_p, take_along
 from murni.primitives.products import Labels, dot_p
-from murni.primitives.reductions import cumulative_p, reduce_p
-from murni.primitives.shapes import full, reshape, transpose
-from murni.primitives.slicing import pad
+from murni.primitives.reductions import argsort, argsort_p, cumulative_p, reduce_p, sort, sort_p
+from murni.primitives.shapes import full, iota, reshape, transpose
+from murni.primitives.slicing import pad, pad_axis, slice_axis
 
 RULES = Rules()
+
+_LONGEST_NETWORK = 1 << 20  # A network takes n log² n steps, so beyond this a radix sort wins.
 
 
 @RULES.on(*(ELEMENTWISE - {select_p, bitcast_p, convert_p}), reduce_p, cumulative_p, dot_p)
@@ -61,6 +65,25 @@ def large_static_update(rewriter: Rewriter, x: Array, update: Array, *starts: An
     return select(pad(full(update.shape, True, dtypes.bool_), False, padding), pad(update, filler, padding), x)
 
 
+@RULES.on(sort_p)
+def sort_by_network(rewriter: Rewriter, keys: Array) -> Array:
+    length, last = keys.shape[-1], keys.ndim - 1
+    if length > _LONGEST_NETWORK:
+        return take_along(keys, argsort(keys), last)
+    padded = pad_axis(keys, dtypes.highest(keys.dtype), last, 0, (1 << max(length - 1, 1).bit_length()) - length)
+    return slice_axis(network_p.bind(padded, used=length), last, 0, length)
+
+
+@RULES.on(argsort_p)
+def sort_with_positions(rewriter: Rewriter, keys: Array, count: int) -> Array | None:
+    """A narrow key and its position fit in one word, and sorting those is stable."""
+    length, last = keys.shape[-1], keys.ndim - 1
+    if keys.dtype != dtypes.uint32 or length > _LONGEST_NETWORK // 8 or selects_few(length, count):
+        return None
+    words = or_(shift_left(convert(keys, dtypes.uint64), 32), iota(dtypes.uint64, (length,), 0))
+    return convert(slice_axis(sort(words), last, 0, count), dtypes.int32)
+
+
 def choose_multiply_adds(graph: Graph) -> Graph:
     """`a * b + c` becomes one operation where nothing else needs `a * b`."""
     uses, ops = use_counts(graph.ops, graph.outputs), []
@@ -94,6 +117,8 @@ def suit_cpu(graph: Graph) -> Graph:
     def may_fire(op: Op) -> bool:
         if op.primitive is dot_p and set(op.params["labels"][0]) <= set(op.params["labels"][2]):
             return True
-        return op.primitive is dynamic_update_slice_p or any(atom.type.dtype in dtypes.HALVES for atom in op.inputs)
+        return op.primitive in (dynamic_update_slice_p, sort_p, argsort_p) or any(
+            atom.type.dtype in dtypes.HALVES for atom in op.inputs
+        )
 
     return RULES(graph) if any(map(may_fire, all_ops(graph))) else graph

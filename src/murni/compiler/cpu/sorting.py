@@ -5,9 +5,14 @@ from collections.abc import Callable
 
 from murni.compiler.cpu.nests import Routine
 
-_INSERTED = 48  # Up to this many results are kept in order as the row goes by.
+_INSERTED = 48  # Rows this short are sorted by insertion.
 _BLOCK = 16
 _DIGIT_BITS = 8
+
+
+def selects_few(length: int, count: int) -> bool:
+    """Whether keeping the `count` least in order as a row goes by is quicker than sorting it."""
+    return count * count <= min(length // 4, 1 << 16)
 
 
 def scratch_bytes(step: Routine) -> int:
@@ -16,7 +21,9 @@ def scratch_bytes(step: Routine) -> int:
     return 2 * (keys.shape[-1] + 1) * (keys.dtype.itemsize + 4) + (4 << _DIGIT_BITS) + 64
 
 
-class _Writer:
+class ScalarWriter:
+    """Writes the instructions of a routine that is no loop nest."""
+
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.numbers = itertools.count()
@@ -25,11 +32,12 @@ class _Writer:
         self.lines.append(f"{(name := f'%s{next(self.numbers)}')} = {text}")
         return name
 
-    def read(self, type: str, base: str, index: str) -> str:
-        return self(f"load {type}, ptr {self(f'getelementptr {type}, ptr {base}, i64 {index}')}")
+    def read(self, type: str, base: str, index: str, align: int = 4) -> str:
+        return self(f"load {type}, ptr {self(f'getelementptr {type}, ptr {base}, i64 {index}')}, align {align}")
 
-    def write(self, type: str, base: str, index: str, value: str) -> None:
-        self.lines.append(f"store {type} {value}, ptr {self(f'getelementptr {type}, ptr {base}, i64 {index}')}")
+    def write(self, type: str, base: str, index: str, value: str, align: int = 4) -> None:
+        address = self(f"getelementptr {type}, ptr {base}, i64 {index}")
+        self.lines.append(f"store {type} {value}, ptr {address}, align {align}")
 
     def loop(self, first: str, going: Callable[[str], str], body: Callable[[str], str]) -> str:
         """A while loop over one i64, whose last value it gives."""
@@ -47,7 +55,7 @@ class _Writer:
 
 def sort_rows(key_bytes: int, length: int, count: int) -> list[str]:
     """The body of a function of (ptr %keys, ptr %result, ptr %scratch, i64 %rows)."""
-    w, key = _Writer(), f"i{8 * key_bytes}"
+    w, key = ScalarWriter(), f"i{8 * key_bytes}"
     key_copies = ["%scratch", w(f"getelementptr {key}, ptr %scratch, i64 {length + 1}")]
     first_positions = w(f"getelementptr {key}, ptr %scratch, i64 {2 * length + 2}")
     position_copies = [first_positions, w(f"getelementptr i32, ptr {first_positions}, i64 {length + 1}")]
@@ -116,7 +124,7 @@ def sort_rows(key_bytes: int, length: int, count: int) -> list[str]:
     def sort_row(row: str) -> None:
         keys = w(f"getelementptr [{length} x {key}], ptr %keys, i64 {row}")
         result = w(f"getelementptr [{count} x i32], ptr %result, i64 {row}")
-        if count <= _INSERTED or count * count <= min(length // 4, 1 << 16):
+        if length <= _INSERTED or selects_few(length, count):
             return insertion(keys, result)
         for number in range(8 * key_bytes // _DIGIT_BITS):
             radix_pass(number, key_copies[(number + 1) % 2] if number else keys)
