@@ -88,7 +88,7 @@ class _ModuleWriter:
             self.publish(self.leaves)
             self.published += [text[: text.index(" {")].replace("define", "declare", 1) for text in self.leaves]
             self.leaves = []
-        text = "\n".join([f"define {signature} #0 {{", "%discarded = alloca i64", *lines, "}"])
+        text = "\n".join([f"define {signature} #0 {{", *lines, "}"])
         (self.leaves if leaf else self.callers).append(text)
 
     def function(self, key: Any, parameters: str, body: Callable[[], Sequence[str]], result: str = "void") -> str:

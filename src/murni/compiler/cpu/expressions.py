@@ -225,7 +225,21 @@ def within(x: Node, start: int, stop: int) -> Node:
     """Whether start <= x < stop."""
     dtype = holder(min(x.low, start), max(x.high, stop))
     value = as_value(x, dtype)
+    if start == 0 and x.low < 0 and x.high >= stop and x.op == "index":  # Read as unsigned, negatives are too large.
+        return apply("lt", _unsigned(value), constant(stop, dtypes.unsigned(dtype)))
     return apply("and", apply("le", constant(start, dtype), value), apply("lt", value, constant(stop, dtype)))
+
+
+def _unsigned(x: Node) -> Node:
+    return apply("bitcast", x, dtype=dtypes.unsigned(x.dtype))
+
+
+def confined(x: Node, stop: int) -> Node:
+    """`x` where 0 <= x < stop, and otherwise any such index. It takes fewer instructions than `clamp`."""
+    if x.op != "index" or x.low >= 0 or stop >= 2**31:
+        return clamp(x, 0, stop - 1)
+    value = _unsigned(as_value(x, holder(x.low, x.high)))
+    return as_index(apply("min", value, constant(stop - 1, value.dtype)))
 
 
 def load(buffer: Any, offset: Node, guard: Node | None = None) -> Node:
@@ -278,6 +292,8 @@ def _fold_integers(op: str, args: tuple[Node, ...], dtype: DType) -> Node | None
         always = {"lt": low > 0, "le": low >= 0, "eq": low == high == 0, "ne": low > 0 or high < 0}
         never = {"lt": high <= 0, "le": high < 0, "eq": always["ne"], "ne": always["eq"]}
         return constant(always[op], dtype) if always[op] or never[op] else None
+    if op == "min" and dtype.kind == "u":
+        return node(op, args, dtype, None, (0, min(x.high, y.high)))
     if dtype not in _INDEX_TYPES:
         return None
     if x.dtype not in _INDEX_TYPES:

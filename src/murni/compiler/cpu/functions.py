@@ -330,18 +330,15 @@ class FunctionWriter:
             self.write(write, value)
 
     def write(self, write: Write, value: str) -> None:
-        buffer, offset, guard = write.buffer, write.offset, write.guard
+        buffer, offset = write.buffer, write.offset
         build, element = self.builder(self.scopes[-1], offset.vector), element_type(buffer.dtype, in_memory=True)
         type, align = build.of(element), f"align {buffer.dtype.itemsize}"
         if buffer.dtype == dtypes.bool_:
             value = build.resize(value, 1, 8, False)
         if not offset.vector:
-            address = self.address(buffer, offset)
-            if guard:
-                address = build.select(self.value(guard), "ptr", address, "%discarded")
-            build.write(f"store {type} {value}, ptr {address}, {align}")
+            build.write(f"store {type} {value}, ptr {self.address(buffer, offset)}, {align}")
             return
-        mask = self.mask(build, lane := lane_of(offset), guard)
+        mask = self.mask(build, lane := lane_of(offset), None)
         if ex.stride(offset, lane) != 1:
             name, where = f"scatter.{build.suffix(element)}.{build.suffix('ptr')}", self.pointers(build, buffer, offset)
         elif mask:

@@ -27,7 +27,6 @@ class Write(NamedTuple):
     buffer: Any
     offset: Node
     value: Node
-    guard: Node | None = None
 
 
 class Store(NamedTuple):
@@ -55,26 +54,6 @@ def register(name: str, dtype: Any, *lanes: Node) -> Node:
 def reload(buffer: Any, offset: Node) -> Node:
     """A load that sees earlier stores of the same nest."""
     return ex.node("reload", (offset, register("memory", dtypes.bool_)), buffer.dtype, buffer)
-
-
-def format_loops(statements: Sequence[Statement], indent: str = "") -> str:
-    lines = []
-    for statement in statements:
-        if isinstance(statement, For):
-            lines += [
-                f"{indent}for {statement.counter} < {statement.counter.extent}:",
-                format_loops(statement.body, indent + "  "),
-            ]
-        elif isinstance(statement, Assign):
-            lines.append(f"{indent}{statement.register} = {statement.value}")
-        elif isinstance(statement, Prefetch):
-            lines.append(f"{indent}prefetch {statement.buffer}[{statement.offset}]")
-        else:
-            lines += [
-                f"{indent}{w.buffer}[{w.offset}] = {w.value}{f' if {w.guard}' if w.guard else ''}"
-                for w in statement.writes
-            ]
-    return "\n".join(lines)
 
 
 class LoopBuilder:
@@ -166,9 +145,11 @@ class LoopBuilder:
                         value = ex.apply("convert", total, dtype=out.buffer.dtype)
                     if out.mode is not Mode.REDUCE:
                         offset = change(out.offset)
-                        if out.mode is Mode.UPDATE and out.combine:
-                            value = ex.apply(out.combine, reload(out.buffer, offset), value)
-                        writes.append(Write(out.buffer, offset, value, _unless_true(out.guard and change(out.guard))))
+                        if out.guard:  # The place is clamped into range, so a dropped update writes back what is there.
+                            old = reload(out.buffer, offset)
+                            value = ex.apply(out.combine, old, value) if out.combine else value
+                            value = ex.apply("select", change(out.guard), value, old)
+                        writes.append(Write(out.buffer, offset, value))
                 statements += [Store(writes)] * bool(writes)
         return statements
 
@@ -224,10 +205,6 @@ def _across(x: Node, lane: Node) -> Node:
     result = ex.node("across", (x, lane), x.dtype)
     result.axes = frozenset(axis for axis in x.axes if axis.op != "lane") | {lane}
     return result
-
-
-def _unless_true(guard: Node | None) -> Node | None:
-    return None if guard is ex.constant(True, dtypes.bool_) else guard
 
 
 def lane_of(x: Node) -> Node:

@@ -209,7 +209,7 @@ class _Block:
         inside = functools.reduce(
             functools.partial(ex.apply, "and"), (ex.within(i, 0, n) for i, n in zip(place, x.type.shape))
         )
-        offset = _strided(result.strides, 0, [ex.clamp(i, 0, size - 1) for i, size in zip(place, x.type.shape)])
+        offset = _strided(result.strides, 0, [ex.confined(i, size) for i, size in zip(place, x.type.shape)])
         output = Output(
             result.buffer, offset, updates.at(index), Mode.UPDATE, None if combine == "set" else combine, inside
         )

@@ -49,7 +49,7 @@ class Output(NamedTuple):
     value: Node
     mode: Mode = Mode.STORE
     combine: str | None = None  # The elementwise operation that merges two values; None replaces.
-    guard: Node | None = None
+    guard: Node | None = None  # For an update: whether it happens.
 
     def mapped(self, change: Callable[[Node], Node]) -> "Output":
         return self._replace(

@@ -14,8 +14,6 @@ from murni.core.primitive import Primitive
 # Sorts rows whose length is a power of two, of which all but the first `used` elements are padding.
 network_p = Primitive("network", lambda keys, used: keys, lambda keys, used: np.sort(keys))
 
-_HELD = 8  # Vectors that are sorted together in registers.
-
 
 def _halvings(distance: int, last: int = 1) -> list[int]:
     return [distance >> n for n in range(distance.bit_length()) if distance >> n >= last]
@@ -25,7 +23,7 @@ def sort_network(key_bytes: int, length: int, used: int, target: Target) -> list
     """The body of a function of (ptr %keys, ptr %result, ptr %scratch, i64 %rows)."""
     w, key, lanes = ScalarWriter(), f"i{8 * key_bytes}", min(length, target.vector_bytes // key_bytes)
     type, vectors = f"<{lanes} x {key}>", length // lanes
-    held = min(_HELD, vectors)
+    held = min(target.registers // 2, vectors)  # The vectors that are sorted together in registers.
     block = held * lanes
     blocks = -(-used // block)
 

@@ -17,6 +17,7 @@ from murni.compiler.cpu.target import Target
 
 SHUFFLED_STRIDE = 4  # Up to this stride, one wide load and a shuffle replace a gather.
 _MAX_TERMS = 2048  # No accumulator adds more terms than this in a row, which bounds rounding error.
+_L1_BYTES = 32 << 10
 _DISTANT_BYTES, _PREFETCHED_STEPS = 512, 24
 _STREAMED_ROWS = 16  # How many distant rows the hardware prefetches well at once.
 _TRANSPOSED_BODY = 16  # The largest expression that is worth repeating for every row of a transposed block.
@@ -183,6 +184,8 @@ def _reuse_order(nest: Nest, parallel: list[Node], vector: Node | None) -> list[
     if not nest.factors:
         return parallel
     held = max(nest.factors, key=lambda x: (vector in x.axes, footprint(x, nest.axes)))
+    if footprint(held, nest.axes) * held.dtype.itemsize <= _L1_BYTES:  # It stays there in any order.
+        return parallel
     return sorted(parallel, key=lambda axis: (axis not in held.axes, axis is vector))
 
 

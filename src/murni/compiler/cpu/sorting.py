@@ -56,6 +56,7 @@ class ScalarWriter:
 def sort_rows(key_bytes: int, length: int, count: int) -> list[str]:
     """The body of a function of (ptr %keys, ptr %result, ptr %scratch, i64 %rows)."""
     w, key = ScalarWriter(), f"i{8 * key_bytes}"
+    total = w("alloca i32")
     key_copies = ["%scratch", w(f"getelementptr {key}, ptr %scratch, i64 {length + 1}")]
     first_positions = w(f"getelementptr {key}, ptr %scratch, i64 {2 * length + 2}")
     position_copies = [first_positions, w(f"getelementptr i32, ptr {first_positions}, i64 {length + 1}")]
@@ -105,9 +106,9 @@ def sort_rows(key_bytes: int, length: int, count: int) -> list[str]:
             return w(f"zext i32 {slot} to i64")
 
         def running_total(digit: str) -> None:
-            own, before = w.read("i32", counts, digit), w("load i32, ptr %discarded")
+            own, before = w.read("i32", counts, digit), w(f"load i32, ptr {total}")
             w.write("i32", counts, digit, before)
-            w.write("i32", "%discarded", "0", w(f"add i32 {before}, {own}"))
+            w.write("i32", total, "0", w(f"add i32 {before}, {own}"))
 
         def move(i: str) -> None:
             slot = take_slot(value := w.read(key, keys, i))
@@ -117,7 +118,7 @@ def sort_rows(key_bytes: int, length: int, count: int) -> list[str]:
 
         w.each(1 << _DIGIT_BITS, lambda digit: w.write("i32", counts, digit, "0"))
         w.each(length, lambda i: take_slot(w.read(key, keys, i)))
-        w.write("i32", "%discarded", "0", "0")
+        w.write("i32", total, "0", "0")
         w.each(1 << _DIGIT_BITS, running_total)
         w.each(length, move)
 

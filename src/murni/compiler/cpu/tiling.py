@@ -75,7 +75,9 @@ def _cycles(nest: Nest, target: Target) -> float:
     width = min(full_width(nest, target), max((axis.extent for axis in nest.axes), default=1))
     instructions = 1 if nest.factors else sum(map(costs.of_node, nest.nodes)) + len(nest.accesses)
     moved = sum(footprint(access.offset, nest.axes) * access.buffer.dtype.itemsize for access in nest.accesses)
-    return max(nest.points / width * instructions / costs.ISSUE, moved / costs.BYTES_PER_CYCLE)
+    # A product's weights usually come from afar. Other small operands are in this core's cache, and best left there.
+    rate = target.vector_bytes if moved <= target.l2_bytes and not nest.factors else costs.BYTES_PER_CYCLE
+    return max(nest.points / width * instructions / costs.ISSUE, moved / rate)
 
 
 def _local_rows(access: Access, axes: Sequence[Node]) -> int:
@@ -113,7 +115,7 @@ class _Group(Step):
         by_cache = max(member.row_bytes * member.rows for member in members) / (target.l2_bytes / 4)
         least = max(-(-member.least // (member.rows // rows)) for member in members)
         multiple = max(member.multiple // math.gcd(member.multiple, member.rows // rows) for member in members)
-        ideal = max(least, math.ceil(rows / max(by_work, by_cache)))
+        ideal = max(least, math.ceil(rows / max(by_work, by_cache * (by_work > 1))))
         if 2 * least > rows or ideal >= rows:
             return rows
         close = [d for d in _divisors(rows) if max(least, ideal / 3) <= d <= min(3.2 * ideal, rows / 2)]
@@ -160,7 +162,7 @@ class _Tiler:
         if axes and summed:
             least = max(
                 least,
-                32 if nest.factors else 8 * results // 4 * rows // nest.points,
+                min(max(rows // _ENOUGH_TASKS, 32), 256) if nest.factors else 8 * results // 4 * rows // nest.points,
                 rows * results // 4 // _MAX_PARTIALS,
             )
         elif axes and nest.factors:
