@@ -18,6 +18,13 @@ def initializer(name, *args, shape=(3, 4, 5), **kwargs):
     return case(f"nn.initializers.{name}", KEY, via=via)
 
 
+def block_scaled(function, library, x, y, x_scales, y_scales):
+    """JAX runs `scaled_matmul` only on a GPU, so its side states the meaning."""
+    if library.__name__ == "jax":
+        return (x * x_scales.repeat(4, -1)) @ (y * y_scales.repeat(4, -1)).mT
+    return function(x, y, x_scales, y_scales)
+
+
 CASES = [
     *(case(f"nn.{name}", POINTS) for name in ACTIVATIONS.split()),
     case("nn.relu", ints(5, low=-5)),
@@ -47,6 +54,7 @@ CASES = [
         local_window_size=(1, 2),
         return_residual=True,
     ),
+    case("nn.scaled_matmul", floats(2, 3, 8), floats(2, 5, 8), floats(2, 3, 2), floats(2, 5, 2), via=block_scaled),
     case("nn.scaled_dot_general", floats(2, 3, 4), floats(2, 5, 4), (((2,), (2,)), ((0,), (0,)))),
     *(initializer(name) for name in f"{SCALED} xavier_normal xavier_uniform normal uniform truncated_normal".split()),
     *(case(f"nn.initializers.{name}", KEY, (2, 3)) for name in ("zeros", "ones")),
