@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from murni.core import dtypes
-from murni.core.array import Array
+from murni.core.array import Array, type_of
 from murni.core.skeleton import Skeleton, split
+from murni.core.tree import tree_map
 from murni.primitives.arithmetic import add
 from murni.primitives.elementwise import convert, eq
-from murni.primitives.shapes import iota, reshape
+from murni.primitives.shapes import iota, reshape, zeros
 from murni.primitives.slicing import slice_axis
 from murni.transforms.arguments import Function, like
 from murni.transforms.autodiff import focus, jvp, require_inexact, vjp
@@ -47,6 +48,10 @@ def _require_kind(arrays: Sequence[Array], holomorphic: bool, name: str, what: s
                 f"{name} with holomorphic={holomorphic} requires {'complex' if holomorphic else 'real floating'} "
                 f"{what}, but got {array.type}. Convert it, or use jvp or vjp."
             )
+
+
+def _is_float0(value: Any) -> bool:
+    return getattr(value, "dtype", None) is dtypes.float0
 
 
 def jacfwd(
@@ -90,7 +95,11 @@ def jacrev(
         outputs, results = split(value)
         _require_kind(outputs, holomorphic, "jacrev", "outputs")
         starts = _starts(outputs)
-        rows = vmap(pull, axis_size=starts[-1])(_basis(outputs, results))
+
+        def row(cotangent: Any) -> Any:  # As in JAX, the blocks of an integer input are zeros of its own dtype.
+            return tree_map(lambda x, g: zeros(type_of(x)) if _is_float0(g) else g, chosen, pull(cotangent))
+
+        rows = vmap(row if allow_int else pull, axis_size=starts[-1])(_basis(outputs, results))
         inputs, skeleton = split(rows[0] if isinstance(argnums, int) else rows)
         blocks = results.fill(
             (
