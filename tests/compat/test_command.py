@@ -77,6 +77,7 @@ def test_children_get_the_alias_and_its_strictness(python, method):
 
 def test_what_is_missing_says_so_and_the_real_jax_stays_unloaded(python):
     script = """
+        import importlib.metadata
         import sys
         import pytest
         import murni.compat
@@ -85,6 +86,8 @@ def test_what_is_missing_says_so_and_the_real_jax_stays_unloaded(python):
         import jax
         from murni.compat._modules import MODULES
 
+        assert {"jax.nn", "jax.ops", "jax.random", "murni.random"} <= set(sys.modules)
+        assert importlib.metadata.version("jax") == jax.__version__
         for name in MODULES:
             __import__(name)
         for module in (jax, jax.numpy, jax.scipy.special, jax.config):

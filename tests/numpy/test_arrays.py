@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import types
 
 import jax
 import numpy as np
@@ -58,6 +59,15 @@ def test_exports_share_memory_and_are_read_only():
     assert mnp.from_dlpack(jax.numpy.arange(3)).tolist() == jax.numpy.from_dlpack(mnp.arange(3)).tolist() == [0, 1, 2]
     with pytest.raises(ValueError, match="without a copy"):
         mnp.asarray(np.ones(2), copy=False)
+
+
+def test_bfloat16_passes_through_dlpack():
+    values = [1.5, -3.0, 2.0**100]
+    theirs, ours = jax.numpy.array(values, "bfloat16"), mnp.array(values, mnp.bfloat16)
+    versioned = types.SimpleNamespace(__dlpack__=lambda **_: ours.__dlpack__(max_version=(1, 0)))
+    for passed in (mnp.from_dlpack(theirs), jax.numpy.from_dlpack(ours), mnp.from_dlpack(versioned)):
+        assert (passed.dtype, passed.tolist()) == (ours.dtype, values)
+    assert mnp.from_dlpack(np.ones(2, np.uint16)).dtype == np.uint16
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), mnp.copy])

@@ -4,8 +4,10 @@ import functools
 import importlib
 import importlib.abc
 import importlib.machinery
+import importlib.metadata
 import importlib.util
 import multiprocessing.spawn
+import pathlib
 import sys
 import types
 from collections.abc import Mapping
@@ -13,7 +15,7 @@ from typing import Any
 
 from murni.compat._attributes import add_attributes
 from murni.compat._config import read_environment
-from murni.compat._modules import MIRRORED, MODULES, Source
+from murni.compat._modules import LOADED_WITH_JAX, MIRRORED, MODULES, RELEASE, Source
 from murni.compat._sharding import taking_out_sharding
 from murni.core import settings
 
@@ -58,6 +60,16 @@ def _submodule_or_error(module: str, name: str) -> types.ModuleType:
     return importlib.import_module(f"{module}.{name}")
 
 
+class _Distribution(importlib.metadata.Distribution):
+    """What `importlib.metadata.version("jax")` reads."""
+
+    def read_text(self, filename: str) -> str | None:
+        return f"Name: jax\nVersion: {RELEASE}\n" if filename == "METADATA" else None
+
+    def locate_file(self, path: Any) -> Any:
+        return pathlib.Path(__file__).parent / path
+
+
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
         if name.partition(".")[0] != "jax":
@@ -75,7 +87,13 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             elif name in ("jax.lax", "jax.random"):
                 names[key] = taking_out_sharding(value)
         public = [key for key in names if not key.startswith("_")]
-        vars(module).update(names, __all__=public, __getattr__=functools.partial(_submodule_or_error, name))
+        missing = functools.partial(_submodule_or_error, name)
+        vars(module).update(names, __all__=public, __getattr__=missing, __file__=__file__)
+        for submodule in LOADED_WITH_JAX if name == "jax" else ():
+            importlib.import_module(f"jax.{submodule}")
+
+    def find_distributions(self, context: Any = None) -> list[_Distribution]:
+        return [_Distribution()] if getattr(context, "name", None) == "jax" else []
 
 
 _FINDER = _Finder()

@@ -35,7 +35,14 @@ MIRRORED = frozenset(
         "tree_util",
     ]
 )
-_VERSION = {"__version__": "0.10.2", "__version_info__": (0, 10, 2)}  # The release whose interface this is.
+# What `import jax` loads, so that it costs a program's first call nothing.
+LOADED_WITH_JAX = (
+    "core", "custom_derivatives", "debug", "dlpack", "dtypes", "errors", "image", "lax", "lax.linalg", "nn",
+    "nn.initializers", "numpy", "numpy.fft", "numpy.linalg", "ops", "random", "scipy", "sharding", "stages", "tree",
+    "tree_util", "typing",
+)  # fmt: skip
+RELEASE = "0.10.2"  # The one whose interface this is.
+_VERSION = {"__version__": RELEASE, "__version_info__": tuple(map(int, RELEASE.split(".")))}
 
 
 class TypePromotionError(ValueError):
@@ -56,6 +63,10 @@ def _named_scope(name: str) -> Iterator[None]:
     yield
 
 
+def _backend(platform: str | None = None) -> Any:
+    return types.SimpleNamespace(platform=murni.devices(platform)[0].platform, devices=murni.devices)
+
+
 _TOP = {
     **_pick(murni, "Array Device ShapeDtypeStruct block_until_ready device_get devices disable_jit eval_shape"),
     **_pick(murni, "grad hessian jacfwd jacrev jvp linear_transpose linearize value_and_grad vjp vmap"),
@@ -70,6 +81,8 @@ _TOP = {
     "default_backend": lambda: murni.devices()[0].platform,
     "effects_barrier": _nothing_pending,
     "float0": dtypes.float0,
+    "host_count": lambda backend=None: 1,
+    "host_id": lambda backend=None: 0,
     "jacobian": murni.jacrev,
     "local_device_count": _sharding.device_count,
     "named_call": lambda fun, *, name=None: fun,
@@ -93,8 +106,14 @@ MODULES: dict[str, list[Source]] = {
         _pick(_callbacks, "io_callback"),
         {"enable_x64": SWITCHES["enable_x64"], "disable_x64": lambda: SWITCHES["enable_x64"](False)},
     ],
+    "jax.experimental.compilation_cache": [],
+    "jax.experimental.compilation_cache.compilation_cache": [
+        {"set_cache_dir": lambda path: config.update("jax_compilation_cache_dir", path)}
+    ],
+    "jax.experimental.mesh_utils": [_pick(_sharding, "create_device_mesh")],
     "jax.experimental.ode": ["murni.scipy.integrate:odeint"],
     "jax.extend": [],
+    "jax.extend.backend": [{"get_backend": _backend}],
     "jax.extend.core": [_core, _pick(_primitives, "Primitive")],
     "jax.interpreters": [],
     "jax.interpreters.ad": [
@@ -115,6 +134,11 @@ MODULES: dict[str, list[Source]] = {
     ],
     "jax.nn": ["murni.nn.functions"],
     "jax.nn.initializers": ["murni.nn.initializers"],
+    # These only label a profile, and none can be started.
+    "jax.profiler": [
+        dict.fromkeys(("StepTraceAnnotation", "TraceAnnotation"), lambda name, **labels: _named_scope(name)),
+        {"annotate_function": lambda func, name=None, **labels: func},
+    ],
     "jax.sharding": [_sharding, {name: _TOP[name] for name in ("reshard", "set_mesh")}],
     "jax.stages": [_stages],
     "jax.test_util": ["murni.testing"],

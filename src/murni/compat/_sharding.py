@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import inspect
 import math
 import types
 from collections.abc import Sequence
@@ -110,6 +111,11 @@ def make_mesh(
     return Mesh(np.reshape(np.asarray(devices or murni.devices(), object), axis_shapes), axis_names, kinds)
 
 
+def create_device_mesh(mesh_shape: Sequence[int], devices: Any = None, **_: Any) -> Any:
+    """The further options choose among arrangements, and one device has only one."""
+    return make_mesh(mesh_shape, [str(axis) for axis in range(len(mesh_shape))], devices=devices).devices
+
+
 def check_placements(placements: Any, what: str) -> None:
     """Raise unless each leaf says where an array goes. All of them then mean the one device."""
     for leaf in tree.leaves(placements):
@@ -119,7 +125,7 @@ def check_placements(placements: Any, what: str) -> None:
 
 def taking_out_sharding(value: Any) -> Any:
     """`value` itself, unless it is a function with the option `out_sharding`: that then accepts these shardings."""
-    if not isinstance(value, types.FunctionType) or "out_sharding" not in (value.__kwdefaults__ or ()):
+    if not isinstance(value, types.FunctionType) or "out_sharding" not in (inspect.unwrap(value).__kwdefaults__ or ()):
         return value
 
     @functools.wraps(value)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from murni.core import dtypes
+from murni.core import dlpack, dtypes
 from murni.core.dtypes import DType
 from murni.core.errors import DonatedArrayError
 from murni.core.types import ArrayType, Shape
@@ -117,7 +117,7 @@ class Concrete(Array):
         # Only DLPack 1.0 can mark memory as read-only; an older consumer gets a copy.
         can_protect = (options.get("max_version") or (0,))[0] >= 1
         exported = self.__array__(copy=not can_protect or min(self.buffer.strides, default=0) < 0)
-        return exported.__dlpack__(**options)
+        return dlpack.export(exported, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.buffer.__dlpack_device__()
@@ -157,7 +157,7 @@ class Concrete(Array):
         return int(self._scalar())
 
     def __format__(self, spec: str) -> str:
-        if not spec:
+        if not spec and (self.ndim or self._buffer is None or self.dtype == dtypes.key):
             return str(self)
         return format(self.buffer if self.ndim else self.item(), spec)
 

@@ -16,6 +16,9 @@ class Device:
     def __repr__(self) -> str:
         return f"{self.platform.capitalize()}Device(id={self.id})"
 
+    def __str__(self) -> str:
+        return f"{self.platform}:{self.id}"
+
 
 CPU = Device()
 
@@ -31,4 +34,4 @@ def check_placement(*placements: Any) -> None:
     """Refuse a `device=` or `out_sharding=` argument that asks for anything but the CPU."""
     for placement in placements:
         if placement is not None and placement != CPU and getattr(placement, "device_set", None) != {CPU}:
-            raise ValueError(f"An array cannot be placed on {placement!r}. Pass {CPU} or None.")
+            raise ValueError(f"An array cannot be placed on {placement!r}. Pass {CPU!r} or None.")

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from murni.core import dtypes
+from murni.core import dlpack, dtypes
 from murni.core.array import Array, Concrete, adopt, as_array, from_numpy, is_python_scalar
 from murni.core.devices import check_placement
 from murni.core.dtypes import DType
@@ -133,7 +133,7 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
         return asarray(x, copy=copy, device=device)
     if not hasattr(x, "__dlpack__"):
         raise TypeError(f"A {type(x).__name__} has no __dlpack__ method. Convert it with asarray instead.")
-    return asarray(np.from_dlpack(x), copy=copy, device=device)
+    return asarray(dlpack.view(x), copy=copy, device=device)
 
 
 def frombuffer(buffer: Any, dtype: Any = float, count: int = -1, offset: int = 0) -> Array:

@@ -129,3 +129,17 @@ def submodules():
     weights = jax.nn.initializers.lecun_normal()(jax.random.PRNGKey(1), (2, 2))
     typed = isinstance(decay, jax.typing.ArrayLike), isinstance(decay, jax.Array), isinstance(decay, jax.core.Tracer)
     return decay, weights, typed, norm.logpdf(X), jax.scipy.special.gammaln(X + 2), jax.dlpack.from_dlpack(X)
+
+
+def what_scripts_print_and_ask_about_their_machine():
+    from jax.experimental import mesh_utils
+    from jax.extend.backend import get_backend
+
+    x = jnp.asarray(X) / 8
+    with jax.profiler.StepTraceAnnotation("step", step_num=1):
+        text = f"{x} {x[0] + 0.1} {x[1]:.2f} {x.argmax()} {x.device} {get_backend().platform}"
+    return text, mesh_utils.create_device_mesh((1, 1)).shape, x.addressable_shards[0].data
+
+
+def a_jacobian_with_an_integer_input():
+    return jax.jacrev(lambda x, n: x[:2] * n["a"].sum(), (0, 1), allow_int=True)(X, {"a": jnp.arange(4)})
