@@ -88,7 +88,8 @@ def measure(contender, expressions, seconds):
             else f"lambda: ({expression}).block_until_ready()",
             names,
         )
-        call()
+        for _ in range(1 if expression in LARGE else 100):  # Both frameworks compile what is called often.
+            call()
         times[expression] = measuring.median_seconds(call, seconds)
     return times
 

@@ -8,6 +8,7 @@ from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.source import at, user_source
 from murni.core.types import canonical_axis
+from murni.lax._replay import replayed
 from murni.lax._special.series import typed_like
 from murni.numpy._promotion import as_inexact, promote_inexact, strong, widened
 from murni.primitives import transcendental
@@ -100,16 +101,19 @@ def identity(x: Any) -> Array:
     return as_array(x)
 
 
+@replayed
 def relu(x: Any) -> Array:
     """max(x, 0). Its slope at 0 is 0."""
     return _relu(_number(x))
 
 
+@replayed
 def relu6(x: Any) -> Array:
     """`x` confined to [0, 6]. Its slope at both ends is 0."""
     return _relu6(as_inexact(x))
 
 
+@replayed
 def leaky_relu(x: Any, negative_slope: Any = 0.01) -> Array:
     """`x` from 0 on, and `negative_slope * x` below."""
     x, slope = promote_inexact(x, negative_slope)
@@ -126,32 +130,38 @@ def tanh(x: Any, /) -> Array:
     return transcendental.tanh(as_inexact(x))
 
 
+@replayed
 def softplus(x: Any) -> Array:
     """log(1 + exp(x)), without overflow."""
     return _softplus(x)
 
 
+@replayed
 def log_sigmoid(x: Any) -> Array:
     """log(sigmoid(x)), without underflow."""
     return neg(_softplus(neg(as_inexact(x))))
 
 
+@replayed
 def silu(x: Any) -> Array:
     """x * sigmoid(x)."""
     return _silu(x)
 
 
+@replayed
 def gelu(x: Any, approximate: bool = True) -> Array:
     """`x` times the normal distribution function at `x`, or times its usual approximation by tanh."""
     return strong(_tanh_gelu(x) if approximate else _exact_gelu(x))
 
 
+@replayed
 def mish(x: Any) -> Array:
     """x * tanh(softplus(x))."""
     x = as_inexact(x)
     return mul(x, transcendental.tanh(_softplus(x)))
 
 
+@replayed
 def elu(x: Any, alpha: Any = 1.0) -> Array:
     """`x` above 0, and `alpha * (exp(x) - 1)` below."""
     x, alpha = promote_inexact(x, alpha)
@@ -159,6 +169,7 @@ def elu(x: Any, alpha: Any = 1.0) -> Array:
     return select(positive, x, mul(alpha, expm1(select(positive, 0, x))))
 
 
+@replayed
 def celu(x: Any, alpha: Any = 1.0) -> Array:
     """`x` above 0, and `alpha * (exp(x / alpha) - 1)` below."""
     x, alpha = promote_inexact(x, alpha)
@@ -166,11 +177,13 @@ def celu(x: Any, alpha: Any = 1.0) -> Array:
     return select(positive, x, mul(alpha, expm1(div(select(positive, 0, x), alpha))))
 
 
+@replayed
 def selu(x: Any) -> Array:
     """`elu`, with the constants that keep a layer's mean at 0 and its variance at 1 (Klambauer et al., 2017)."""
     return mul(elu(x, 1.6732632423543772), 1.0507009873554805)
 
 
+@replayed
 def glu(x: Any, axis: int = -1) -> Array:
     """The first half of `x` along `axis`, times the sigmoid of the second."""
     x = as_inexact(x)
@@ -181,6 +194,7 @@ def glu(x: Any, axis: int = -1) -> Array:
     return mul(slice_axis(x, axis, 0, half), logistic(slice_axis(x, axis, half, 2 * half)))
 
 
+@replayed
 def hard_tanh(x: Any) -> Array:
     """`x` confined to [-1, 1]. Its slope at both ends is 1."""
     x = _number(x)
@@ -188,23 +202,27 @@ def hard_tanh(x: Any) -> Array:
     return x if dtypes.kind(x.dtype) == "u" else select(lt(x, -1), -1, x)
 
 
+@replayed
 def hard_sigmoid(x: Any) -> Array:
     """relu6(x + 3) / 6."""
     return div(_relu6(add(as_inexact(x), 3)), 6)
 
 
+@replayed
 def hard_silu(x: Any) -> Array:
     """x * hard_sigmoid(x)."""
     x = as_inexact(x)
     return mul(x, hard_sigmoid(x))
 
 
+@replayed
 def soft_sign(x: Any) -> Array:
     """x / (1 + |x|)."""
     x = as_inexact(x)
     return div(x, add(abs_(x), 1))
 
 
+@replayed
 def sparse_plus(x: Any) -> Array:
     """0 below -1, `x` above 1, and the parabola (x + 1) ** 2 / 4 between."""
     x = as_inexact(x)
@@ -212,11 +230,13 @@ def sparse_plus(x: Any) -> Array:
     return select(lt(x, 1), mul(mul(shifted, shifted), 0.25), x)
 
 
+@replayed
 def sparse_sigmoid(x: Any) -> Array:
     """The slope of `sparse_plus`: (x + 1) / 2, confined to [0, 1]."""
     return mul(clamp(add(as_inexact(x), 1), 0, 2), 0.5)
 
 
+@replayed
 def squareplus(x: Any, b: Any = 4) -> Array:
     """(x + sqrt(x ** 2 + b)) / 2."""
     x, b = promote_inexact(x, b)
@@ -226,6 +246,7 @@ def squareplus(x: Any, b: Any = 4) -> Array:
     return typed_like(mul(where(negative, div(offset, sub(root, wide)), add(wide, root)), 0.5), x)
 
 
+@replayed
 def log1mexp(x: Any) -> Array:
     """log(1 - exp(-x)), accurate for all positive `x`."""
     x = as_inexact(x)

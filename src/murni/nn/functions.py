@@ -8,6 +8,7 @@ from murni.core import dtypes
 from murni.core.array import Array
 from murni.core.source import at, user_source
 from murni.core.types import canonical_axis
+from murni.lax._replay import replayed
 from murni.lax._special.series import typed_like
 from murni.nn._activations import (
     celu,
@@ -84,16 +85,19 @@ __all__ = [
 swish, hard_swish = silu, hard_silu
 
 
+@replayed
 def softmax(x: Any, axis: Any = -1, where: Any = None) -> Array:
     """exp(x) over its sum along `axis`. Elements outside the mask `where` do not count, and become 0."""
     return masked_softmax(x, axis, where, in_logs=False)
 
 
+@replayed
 def log_softmax(x: Any, axis: Any = -1, where: Any = None) -> Array:
     """The logarithm of `softmax`, without its underflow. Elements outside the mask `where` become -inf."""
     return masked_softmax(x, axis, where, in_logs=True)
 
 
+@replayed
 def logmeanexp(x: Any, axis: Any = None, where: Any = None, keepdims: bool = False) -> Array:
     """log(mean(exp(x))) along `axis`, over the elements in the mask `where`, without overflow."""
     x = as_inexact(x)
@@ -101,6 +105,7 @@ def logmeanexp(x: Any, axis: Any = None, where: Any = None, keepdims: bool = Fal
     return typed_like(logsumexp(widened(x), axis, keepdims=keepdims, where=where) - log(count), x)
 
 
+@replayed
 def standardize(
     x: Any,
     axis: Any = -1,
@@ -132,6 +137,7 @@ def standardize(
     return typed_like(centred * rsqrt(promote_inexact(wide, variance + epsilon)[1]), x)
 
 
+@replayed
 def one_hot(x: Any, num_classes: int, *, dtype: Any = None, axis: Any = -1) -> Array:
     """1 at position `x` along a new `axis`, and 0 elsewhere; all 0 where `x` is out of range.
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, Concrete, as_array
+from murni.lax._replay import replayed
 from murni.numpy._arguments import refuse_out
 from murni.numpy._logic import greater, isinf, isnan
 from murni.numpy._promotion import (
@@ -125,11 +126,13 @@ def _truncated_rest(x1: Array, x2: Array) -> Array:
     return ar.rem(x1, x2 if is_safe else ew.select(ew.eq(x2, 0), 1, x2))
 
 
+@replayed
 def fmod(x1: Any, x2: Any, /) -> Array:
     """The remainder of division toward zero, which has the sign of `x1`."""
     return _truncated_rest(*_division_operands("fmod", x1, x2))
 
 
+@replayed
 def remainder(x1: Any, x2: Any, /) -> Array:
     """x1 % x2, which has the sign of `x2`. An integer modulo zero is zero."""
     x1, x2 = _division_operands("remainder", x1, x2)
@@ -137,6 +140,7 @@ def remainder(x1: Any, x2: Any, /) -> Array:
     return rest if kind(rest) == "u" else ew.select(_rounds_up(rest, x2), ar.add(rest, x2), rest)
 
 
+@replayed
 def floor_divide(x1: Any, x2: Any, /) -> Array:
     """x1 // x2, elementwise. An integer divided by zero is zero."""
     x1, x2 = _division_operands("floor_divide", x1, x2)
@@ -204,12 +208,14 @@ def minimum(x: Any, y: Any, /) -> Array:
     return ew.select(ew.or_(greater(y, x), isnan(x)), x, y) if kind(x) == "c" else ar.min_.bind(x, y)
 
 
+@replayed
 def fmax(x1: Any, x2: Any) -> Array:
     """The larger of each pair. NaN loses."""
     x1, x2 = promote_pair(x1, x2)
     return ew.where(ew.or_(greater(x1, x2), isnan(x2)), x1, x2)
 
 
+@replayed
 def fmin(x1: Any, x2: Any) -> Array:
     """The smaller of each pair. NaN loses."""
     x1, x2 = promote_pair(x1, x2)
@@ -231,6 +237,7 @@ def ceil(x: Any, /) -> Array:
     return _rounded(ar.ceil, x)
 
 
+@replayed
 def trunc(x: Any) -> Array:
     """Each element rounded toward zero."""
     x = as_array(x)
@@ -243,6 +250,7 @@ def rint(x: Any, /) -> Array:
     return round(x) if kind(x) in "fc" else ew.convert(x, dtypes.float64 if x.itemsize == 8 else dtypes.default_float())
 
 
+@replayed
 def round(a: Any, decimals: int = 0, out: None = None) -> Array:
     """Each element rounded to `decimals` places, with halves to even."""
     refuse_out("round", out)
@@ -314,6 +322,7 @@ def conjugate(x: Any, /) -> Array:
     return ew.conj(as_array(x))
 
 
+@replayed
 def heaviside(x1: Any, x2: Any, /) -> Array:
     """0 where `x1` is negative, 1 where it is positive, and `x2` where it is zero."""
     x1, x2 = inexact_pair(x1, x2)

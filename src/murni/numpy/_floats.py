@@ -9,6 +9,7 @@ import numpy as np
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.dtypes import DType
+from murni.lax._replay import replayed
 from murni.numpy._logic import isinf, isnan
 from murni.numpy._promotion import as_inexact, cast, inexact_pair, kind, require_real, widened
 from murni.primitives import arithmetic as ar
@@ -31,6 +32,7 @@ def signbit(x: Any, /) -> Array:
     return ew.lt(float_bits(x) if kind(x) == "f" else x, 0)
 
 
+@replayed
 def copysign(x1: Any, x2: Any, /) -> Array:
     """The magnitude of `x1` with the sign of `x2`."""
     x1, x2 = inexact_pair(x1, x2)
@@ -40,6 +42,7 @@ def copysign(x1: Any, x2: Any, /) -> Array:
     )
 
 
+@replayed
 def nextafter(x: Any, y: Any, /) -> Array:
     """The representable number next to `x` in the direction of `y`."""
     x, y = inexact_pair(x, y)
@@ -55,6 +58,7 @@ def nextafter(x: Any, y: Any, /) -> Array:
     return ew.convert(ew.select(ew.or_(isnan(x), isnan(y)), math.nan, ew.bitcast(moved, x.dtype)), x.dtype, weak)
 
 
+@replayed
 def spacing(x: Any, /) -> Array:
     """The signed distance from each element to its neighbour away from zero."""
     require_real("spacing", x := ew.stop_gradient(as_inexact(x)))
@@ -72,6 +76,7 @@ def _scaled(x: Array, exponent: Array) -> Array:
     return x
 
 
+@replayed
 def ldexp(x1: Any, x2: Any, /) -> Array:
     """x1 * 2 ** x2, for integers `x2`."""
     x1, x2 = as_inexact(x1), as_array(x2)
@@ -94,6 +99,7 @@ def frexp(x: Any, /) -> tuple[Array, Array]:
     return ew.convert(_scaled(wide, ar.neg(exponent)), x.dtype), exponent
 
 
+@replayed
 def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Array:
     """`x` with NaN and infinities replaced, by default with zero and the extreme finite numbers."""
     x = as_array(x)

@@ -6,6 +6,7 @@ from typing import Any
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.dtypes import DType
+from murni.lax._replay import replayed
 from murni.numpy._arguments import canonical_axes, refuse_out
 from murni.numpy._logic import isnan
 from murni.numpy._promotion import cast, joined_type, kind, promote_pair
@@ -37,6 +38,7 @@ def _mean(a: Array, axes: Axes, keepdims: bool, where: Any) -> Array:
     return ar.div.bind(*promote_pair(reduced(a, "sum", axes, keepdims, None, where), _count(a, axes, keepdims, where)))
 
 
+@replayed
 def mean(
     a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False, *, where: Any = None
 ) -> Array:
@@ -65,9 +67,8 @@ def _variance(a: Any, axis: Any, dtype: Any, ddof: Any, keepdims: bool, where: A
     else:
         freedom = ar.sub(count, cast(ddof, squares.dtype))
         freedom = ew.select(ew.gt(freedom, 0), freedom, math.nan)
-    return ar.div(reduced(squares, "sum", axes, keepdims), freedom), dtypes.real_part(
-        result
-    ) if dtype is None else result
+    variance = ar.div(reduced(squares, "sum", axes, keepdims), freedom)
+    return variance, dtypes.real_part(result) if dtype is None else result
 
 
 def _degrees(ddof: Any, correction: Any) -> Any:
@@ -76,6 +77,7 @@ def _degrees(ddof: Any, correction: Any) -> Any:
     return ddof if correction is None else correction
 
 
+@replayed
 def var(
     a: Any,
     axis: Any = None,
@@ -93,6 +95,7 @@ def var(
     return ew.convert(*_variance(a, axis, dtype, _degrees(ddof, correction), keepdims, where, mean))
 
 
+@replayed
 def std(
     a: Any,
     axis: Any = None,
@@ -116,6 +119,7 @@ def _not_nan(a: Any, where: Any) -> Array:
     return present if where is None else ew.and_(present, as_mask(where, present))
 
 
+@replayed
 def nanmean(
     a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False, where: Any = None
 ) -> Array:
@@ -123,6 +127,7 @@ def nanmean(
     return mean(a, axis, dtype, out, keepdims, where=_not_nan(a, where))
 
 
+@replayed
 def nanvar(
     a: Any,
     axis: Any = None,
@@ -137,6 +142,7 @@ def nanvar(
     return var(a, axis, dtype, out, ddof, keepdims, where=_not_nan(a, where), mean=mean)
 
 
+@replayed
 def nanstd(
     a: Any,
     axis: Any = None,
@@ -160,6 +166,7 @@ def _aligned(weights: Array, a: Array, axis: Any) -> Array:
     return shapes.broadcast(shapes.transpose(weights, shapes.inverse(axes)), a.shape, sorted(axes))
 
 
+@replayed
 def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = False, keepdims: bool = False) -> Any:
     """The weighted mean over `axis`, and the sum of the weights if `returned`."""
     if weights is None:

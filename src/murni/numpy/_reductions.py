@@ -5,6 +5,7 @@ from typing import Any
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.dtypes import DType
+from murni.lax._replay import replayed
 from murni.numpy._arguments import canonical_axes, refuse_out
 from murni.numpy._arithmetic import add, maximum, minimum, multiply, subtract
 from murni.numpy._logic import isnan
@@ -135,11 +136,13 @@ def any(a: Any, axis: Any = None, out: None = None, keepdims: bool = False, *, w
     return reduced(as_bool(a), "or", axis, keepdims, None, where)
 
 
+@replayed
 def ptp(a: Any, axis: Any = None, out: None = None, keepdims: bool = False) -> Array:
     """The largest element less the smallest, over `axis`."""
     return subtract(max(a, axis, out, keepdims), min(a, axis, out, keepdims))
 
 
+@replayed
 def count_nonzero(a: Any, axis: Any = None, keepdims: bool = False) -> Array:
     """The number of nonzero elements over `axis`."""
     return sum(as_bool(a), axis, keepdims=keepdims)
@@ -155,11 +158,13 @@ def _position(how: str, a: Any, axis: int | None, out: None, keepdims: bool | No
     return with_axes_kept(position, a, canonical_axes(axis, a.ndim), keepdims)
 
 
+@replayed
 def argmax(a: Any, axis: int | None = None, out: None = None, keepdims: bool | None = None) -> Array:
     """The position of the first largest element along `axis`, or in the flattened array."""
     return _position("max", a, axis, out, keepdims)
 
 
+@replayed
 def argmin(a: Any, axis: int | None = None, out: None = None, keepdims: bool | None = None) -> Array:
     """The position of the first smallest element along `axis`, or in the flattened array."""
     return _position("min", a, axis, out, keepdims)
@@ -171,6 +176,7 @@ def running(a: Array, how: str, axis: int | None) -> Array:
     return cumulative(strong(a), _ON_BOOLEANS.get(how, how) if kind(a) == "b" else how, axis)
 
 
+@replayed
 def cumsum(a: Any, axis: int | None = None, dtype: Any = None, out: None = None) -> Array:
     """The running sum along `axis`, or over the flattened array."""
     refuse_out("cumsum", out)
@@ -206,6 +212,7 @@ def _without_nans(a: Any, how: str) -> Array:
     return ew.where(isnan(a), identity(how, a.dtype), a) if kind(a) in "fc" else a
 
 
+@replayed
 def nansum(
     a: Any,
     axis: Any = None,
@@ -250,6 +257,7 @@ def _nan_extreme(how: str, a: Array, axis: Any, out: None, keepdims: bool, initi
     return ew.select(all(isnan(a), axis, keepdims=keepdims), float("nan"), result)
 
 
+@replayed
 def nanmax(
     a: Any, axis: Any = None, out: None = None, keepdims: bool = False, initial: Any = None, where: Any = None
 ) -> Array:
@@ -257,6 +265,7 @@ def nanmax(
     return _nan_extreme("max", as_array(a), axis, out, keepdims, initial, where)
 
 
+@replayed
 def nanmin(
     a: Any, axis: Any = None, out: None = None, keepdims: bool = False, initial: Any = None, where: Any = None
 ) -> Array:
@@ -271,11 +280,13 @@ def _nan_position(how: str, a: Array, axis: int | None, out: None, keepdims: boo
     return ew.select(any(found, axis, keepdims=bool(keepdims)), argmax(found, axis, out, keepdims), -1)
 
 
+@replayed
 def nanargmax(a: Any, axis: int | None = None, out: None = None, keepdims: bool | None = None) -> Array:
     """`argmax`, skipping NaN. It is -1 where there is nothing else."""
     return _nan_position("max", as_array(a), axis, out, keepdims)
 
 
+@replayed
 def nanargmin(a: Any, axis: int | None = None, out: None = None, keepdims: bool | None = None) -> Array:
     """`argmin`, skipping NaN. It is -1 where there is nothing else."""
     return _nan_position("min", as_array(a), axis, out, keepdims)

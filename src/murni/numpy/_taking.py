@@ -6,6 +6,7 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array
+from murni.lax._replay import replayed
 from murni.numpy._arguments import refuse_out
 from murni.numpy._arithmetic import remainder
 from murni.numpy._indexing import read
@@ -35,6 +36,7 @@ def _position(indices: Any, size: int, axis: int, mode: Any, wrap: bool = True) 
     return position(indices, size, axis, mode, wrap), mode
 
 
+@replayed
 def take(
     a: Any,
     indices: Any,
@@ -65,6 +67,7 @@ def _paired(arr: Array, found: Position, axis: int) -> Selection:
     return Selection(items, grid, (), 0)
 
 
+@replayed
 def take_along_axis(
     arr: Any,
     indices: Any,

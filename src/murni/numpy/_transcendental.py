@@ -8,6 +8,7 @@ import numpy as np
 
 from murni import lax
 from murni.core.array import Array, NumpyArray
+from murni.lax._replay import replayed
 from murni.numpy._arithmetic import imag, real
 from murni.numpy._floats import float_bits
 from murni.numpy._logic import greater_equal, isinf
@@ -101,6 +102,7 @@ def _narrowed(result: Array, like: Array) -> Array:
     return ew.convert(result, like.dtype, result.type.weak)
 
 
+@replayed
 def hypot(x1: Any, x2: Any, /) -> Array:
     """sqrt(x1 ** 2 + x2 ** 2), without overflow or underflow on the way. Its gradient at the origin is zero."""
     x1, x2 = inexact_pair(x1, x2)
@@ -131,11 +133,13 @@ def _add_exponentials(x1: Any, x2: Any, log_of_base: float) -> Array:
     return _narrowed(result, x1)
 
 
+@replayed
 def logaddexp(x1: Any, x2: Any, /) -> Array:
     """log(exp(x1) + exp(x2)), without overflow."""
     return _add_exponentials(x1, x2, 1)
 
 
+@replayed
 def logaddexp2(x1: Any, x2: Any, /) -> Array:
     """log2(2 ** x1 + 2 ** x2), without overflow."""
     return _add_exponentials(x1, x2, math.log(2))
@@ -151,6 +155,7 @@ def _even_function(x: Array, coefficient: Callable[[int], float], formula: Calla
     return ew.select(near, series, formula(ew.select(near, 1, x)))
 
 
+@replayed
 def sinc(x: Any, /) -> Array:
     """sin(pi x) / (pi x), which is 1 at zero."""
     x = as_inexact(x)
@@ -159,6 +164,7 @@ def sinc(x: Any, /) -> Array:
     return _narrowed(value, x)
 
 
+@replayed
 def i0(x: Any) -> Array:
     """The modified Bessel function of the first kind and order zero."""
     require_real("i0", x := as_inexact(x))

@@ -9,6 +9,7 @@ from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.dtypes import DType
 from murni.core.types import Shape
+from murni.lax._replay import replayed
 from murni.lax._special.quantiles import erf_inv_p, ndtri_p
 from murni.primitives.arithmetic import abs_, clamp, clz, fma, max_, neg, shift_left, shift_right_logical, sign
 from murni.primitives.elementwise import convert, select, stop_gradient, where
@@ -30,6 +31,7 @@ from murni.random._keys import child, complaint, random_bits, static_shape
 from murni.transforms.large import Kernel, compiled_when_large
 
 
+@replayed
 def uniform(
     key: Any, shape: Any = (), dtype: Any = None, minval: Any = 0.0, maxval: Any = 1.0, *, out_sharding: Any = None
 ) -> Array:
@@ -39,11 +41,13 @@ def uniform(
     return draw("uniform", between, key, shape, dtype, out_sharding, minval, maxval)
 
 
+@replayed
 def normal(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Normal values of mean 0 and variance 1, real or complex."""
     return draw("normal", standard_normal, key, shape, dtype, out_sharding, kinds="fc")
 
 
+@replayed
 def exponential(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Exponential values of rate 1."""
     return draw("exponential", standard_exponential, key, shape, dtype, out_sharding)
@@ -64,6 +68,7 @@ def _truncated_normal(key: Array, lower: Array, upper: Array, *, shape: Shape, d
     return clamp(convert(value, dtype), *inside)
 
 
+@replayed
 def truncated_normal(
     key: Any, lower: Any, upper: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None
 ) -> Array:
@@ -96,6 +101,7 @@ def gumbel_kernel(name: str, mode: str | None) -> Kernel:
     return functools.partial(standard_gumbel, mode=mode or "low")
 
 
+@replayed
 def gumbel(key: Any, shape: Any = (), dtype: Any = None, mode: str | None = None, *, out_sharding: Any = None) -> Array:
     """Gumbel values. The modes "high" and "highest" spend twice the bits to reach further into the tails."""
     return draw("gumbel", gumbel_kernel("gumbel", mode), key, shape, dtype, out_sharding)

@@ -12,6 +12,7 @@ from murni.core import dtypes
 from murni.core.array import Array, as_array, scalar
 from murni.core.dtypes import DType
 from murni.core.types import Shape, canonical_axis
+from murni.lax._replay import replayed
 from murni.primitives.arithmetic import add, clamp, floor, min_, mul, rem, sub
 from murni.primitives.elementwise import bitcast, convert, gt, le, lt, select, stop_gradient
 from murni.primitives.indexing import gather, take_along
@@ -64,6 +65,7 @@ def _randint(key: Array, shape: Any, minval: Any, maxval: Any, dtype: DType) -> 
     return _integers(key, low, span, shape=shape, dtype=dtype)
 
 
+@replayed
 def randint(key: Any, shape: Any, minval: Any, maxval: Any, dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Uniform integers in [minval, maxval). An empty range gives `minval`."""
     unsharded("randint", out_sharding)
@@ -147,6 +149,7 @@ def _bernoulli(key: Array, p: Array, *, shape: Shape, mode: str) -> Array:
     return lt(mul(fine, epsilon(p.dtype)), sub(p, coarse))
 
 
+@replayed
 def bernoulli(key: Any, p: Any = 0.5, shape: Any = None, mode: str = "low", *, out_sharding: Any = None) -> Array:
     """Booleans that are true with probability `p`. The mode "high" spends twice the bits, for very small `p`."""
     unsharded("bernoulli", out_sharding)
@@ -162,6 +165,7 @@ def _gumbel_argmax(key: Array, logits: Array, *, shape: Shape, axis: int, mode: 
     return arg_extreme(scores, "max", axis, dtypes.default_int())
 
 
+@replayed
 def categorical(
     key: Any,
     logits: Any,

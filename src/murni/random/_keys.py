@@ -12,6 +12,7 @@ from murni.core.dtypes import DType, uint32, uint64
 from murni.core.errors import ConcretizationTypeError
 from murni.core.source import at, user_source
 from murni.core.types import Shape
+from murni.lax._replay import replayed
 from murni.primitives.arithmetic import shift_left, shift_right_logical, threefry
 from murni.primitives.elementwise import bitcast, convert, or_, xor
 from murni.primitives.shapes import full, iota, reshape
@@ -160,6 +161,7 @@ def _fold_in(key: Array, counter: Array, *, typed: bool) -> Array:
     return _keys(threefry(key, counter), typed)
 
 
+@replayed
 def split(key: Any, num: Any = 2) -> Array:
     """`num` independent keys; `num` may be a shape."""
     shape = static_shape("split", num)

@@ -8,6 +8,7 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array
+from murni.lax._replay import replayed
 from murni.numpy._conversion import asarray
 from murni.numpy._more._applying import apply_along_axis
 from murni.numpy._more._common import known, require_choice
@@ -95,6 +96,7 @@ def _constant(x: Array, widths: list[list[int]], values: Any) -> Array:
     return x
 
 
+@replayed
 def pad(array: Any, pad_width: Any, mode: str | Callable[..., Any] = "constant", **kwargs: Any) -> Array:
     """`array` extended by `pad_width`, (before, after) for each axis, with NumPy's modes and their options.
 

@@ -9,6 +9,7 @@ from murni import lax
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.lax import linalg
+from murni.lax._replay import replayed
 from murni.numpy._conversion import asarray
 from murni.numpy._creation import eye
 from murni.numpy._joining import concatenate
@@ -64,6 +65,7 @@ def roots(p: Any, *, strip_zeros: bool = True) -> Array:
     return select(counting(degree) < degree - skipped, found, complex(math.nan, math.nan))
 
 
+@replayed
 def polyval(p: Any, x: Any, *, unroll: int = 16) -> Array:
     """The polynomial at `x`, by Horner's rule. One with more than `unroll` coefficients becomes a loop."""
     p, x = promote(p, x)
@@ -146,6 +148,7 @@ def polyint(p: Any, m: int = 1, k: Any = None) -> Array:
     return p
 
 
+@replayed
 def vander(x: Any, N: int | None = None, increasing: bool = False) -> Array:
     """The Vandermonde matrix: each row holds the powers of one of `x`, from `N - 1` down to 0 unless `increasing`."""
     x = as_array(x)

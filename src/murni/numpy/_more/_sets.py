@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.types import canonical_axis
+from murni.lax._replay import replayed
 from murni.numpy._more._common import counting, require_choice
 from murni.numpy._more._selecting import masked_rows
 from murni.numpy._more._sorting import lexsort, searchsorted, sort
@@ -100,6 +101,7 @@ def unique_values(x: Any, /, *, size: int | None = None, fill_value: Any = None)
     return unique(x, equal_nan=False, size=size, fill_value=fill_value)
 
 
+@replayed
 def isin(
     element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False, *, method: str = "auto"
 ) -> Array:

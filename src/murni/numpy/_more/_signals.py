@@ -11,6 +11,7 @@ from murni import lax
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.types import canonical_axis
+from murni.lax._replay import replayed
 from murni.numpy._arguments import canonical_axes
 from murni.numpy._conversion import asarray
 from murni.numpy._joining import concatenate
@@ -23,6 +24,7 @@ from murni.primitives.indexing import gather
 from murni.primitives.shapes import broadcast_to, full, iota, move_axis
 
 
+@replayed
 def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Array:
     """The `n`th differences of neighbours along `axis`, after `prepend` and `append` have been joined on."""
     a = as_array(a)
@@ -78,6 +80,7 @@ def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int | None = N
     return results[0] if len(results) == 1 else results
 
 
+@replayed
 def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Array:
     """The integral along `axis` by the trapezoidal rule, over the coordinates `x` or in steps of `dx`."""
     y, steps = promote_inexact(y, dx if x is None else x)
@@ -102,6 +105,7 @@ def unwrap(p: Any, discont: Any = None, axis: int = -1, period: Any = 2 * math.p
     return moveaxis(concatenate([rows[..., :1], rows[..., 1:] + corrections.cumsum(-1)], -1), -1, axis)
 
 
+@replayed
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Array:
     """The piecewise linear function through the points (xp, fp), at `x`. `xp` must rise, unless there is a `period`.
 
@@ -144,11 +148,13 @@ def _convolve(name: str, a: Any, v: Any, mode: str, preferred_element_type: Any)
     return lax.conv_general_dilated(long[None, None], short[None, None, ::-1], (1,), padding)[0, 0]
 
 
+@replayed
 def convolve(a: Any, v: Any, mode: str = "full", *, precision: Any = None, preferred_element_type: Any = None) -> Array:
     """The convolution of two vectors: "full", the "same" length as the longer, or only its "valid" part."""
     return _convolve("convolve", a, v, mode, preferred_element_type)
 
 
+@replayed
 def correlate(
     a: Any, v: Any, mode: str = "valid", *, precision: Any = None, preferred_element_type: Any = None
 ) -> Array:

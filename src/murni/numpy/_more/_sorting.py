@@ -6,6 +6,7 @@ from murni import lax
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.types import canonical_axis
+from murni.lax._replay import replayed
 from murni.numpy._more._common import require_choice, require_vector
 from murni.numpy._promotion import promote
 from murni.primitives.elementwise import convert, select, stop_gradient
@@ -23,6 +24,7 @@ def _sortable(name: str, a: Any, axis: int | None, kind: Any, order: Any) -> tup
     return (a.ravel(), 0) if axis is None else (a, canonical_axis(axis, a.ndim))
 
 
+@replayed
 def sort(
     a: Any,
     axis: int | None = -1,
@@ -37,6 +39,7 @@ def sort(
     return reverse(lax.sort(a, axis, stable), [axis] * descending)
 
 
+@replayed
 def argsort(
     a: Any,
     axis: int | None = -1,
@@ -84,12 +87,14 @@ def _cut_after(ordered: Array, kth: int, axis: int) -> tuple[Array, Array, int]:
     return slice_axis(ordered, axis, 0, kth % size + 1), slice_axis(ordered, axis, kth % size + 1, size), axis
 
 
+@replayed
 def partition(a: Any, kth: int, axis: int = -1) -> Array:
     """`a` with its `kth` smallest element in place, none larger before it, and none smaller after it."""
     low, high, axis = _cut_after(sort(a, axis), kth, axis)
     return concatenate([low, reverse(high, [axis])], axis)
 
 
+@replayed
 def argpartition(a: Any, kth: int, axis: int = -1) -> Array:
     """Positions that partition `a` around its `kth` smallest element."""
     low, high, axis = _cut_after(argsort(a, axis, dtype=dtypes.int32), kth, axis)
@@ -103,6 +108,7 @@ def _precedes(x: Array, y: Array) -> Array:
     return (x < y) | ((y != y) & (x == x)) if dtypes.is_inexact(x.dtype) else x < y
 
 
+@replayed
 def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None, *, method: str = "scan") -> Array:
     """Where each of `v` would go in the sorted vector `a`: before its equals, or after them if `side` is "right"."""
     require_choice(side, ("left", "right"), "searchsorted's side")
@@ -123,6 +129,7 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None, *, meth
     return position
 
 
+@replayed
 def digitize(x: Any, bins: Any, right: bool = False, *, method: str | None = None) -> Array:
     """The number of the bin that holds each of `x`. The edges may rise or fall; `right` closes bins on that side."""
     bins, side, method = as_array(bins), "left" if right else "right", method or "scan"

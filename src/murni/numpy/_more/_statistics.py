@@ -6,6 +6,7 @@ from typing import Any
 from murni import lax
 from murni.core import dtypes, settings
 from murni.core.array import Array, as_array, is_python_scalar
+from murni.lax._replay import replayed
 from murni.numpy._arguments import canonical_axes, refuse_out
 from murni.numpy._conversion import asarray
 from murni.numpy._joining import concatenate
@@ -122,6 +123,7 @@ percentile = _quantile_function("percentile", 100, skip_nan=False)
 nanpercentile = _quantile_function("nanpercentile", 100, skip_nan=True)
 
 
+@replayed
 def median(a: Any, axis: Any = None, out: None = None, overwrite_input: bool = False, keepdims: bool = False) -> Array:
     """The middle element along `axis`, or the mean of the middle two."""
     return quantile(a, 0.5, axis, out, overwrite_input, "midpoint", keepdims)
@@ -149,6 +151,7 @@ def _observation_weights(given: Any, name: str, x: Array) -> Array:
     return convert(abs(weights), dtypes.real_part(x.dtype))
 
 
+@replayed
 def cov(
     m: Any,
     y: Any = None,
@@ -177,6 +180,7 @@ def cov(
     return convert((centred @ weighted.T.conj() / freedom).squeeze(), dtype)
 
 
+@replayed
 def corrcoef(x: Any, y: Any = None, rowvar: bool = True, dtype: Any = None) -> Array:
     """The matrix of Pearson's correlation coefficients; the arguments are those of `cov`."""
     c = cov(x, y, rowvar, dtype=dtype)

@@ -7,6 +7,7 @@ import murni.numpy as mnp
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.types import canonical_axis
+from murni.lax._replay import replayed
 from murni.lax.linalg import _matrices as mx
 from murni.numpy.linalg._decompositions import svd, svdvals
 from murni.numpy.linalg._operands import epsilon, inexact, stack_of
@@ -60,6 +61,7 @@ def _norm(measure: Any, x: Array, order: Any, axis: Any, keepdims: bool) -> Arra
     return reshape(result, [1 if i in axes else size for i, size in enumerate(x.shape)]) if keepdims else result
 
 
+@replayed
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Array:
     """The vector norm along one axis, or the matrix norm over two. By default, the length of all elements."""
     x = as_array(x)
@@ -69,6 +71,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     return _norm(_of_matrices if count == 2 else _of_vectors, x, ord, axis, keepdims)
 
 
+@replayed
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Array:
     """The norm of the elements along `axis`, which may be several axes or all."""
     return _norm(_of_vectors, as_array(x), ord, axis, keepdims)

@@ -8,6 +8,7 @@ from typing import Any
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.types import canonical_axis
+from murni.lax._replay import replayed
 from murni.lax._special.series import typed_like
 from murni.numpy._promotion import as_inexact, promote_inexact, widened
 from murni.primitives.arithmetic import abs_, add, div, is_finite, mul, sign, sub
@@ -76,11 +77,13 @@ def masked_softmax(x: Any, axis: Any, where: Any, in_logs: bool) -> Array:
     return (_log_softmax if in_logs else _softmax)(x, keep, axes=reduction_axes(axis, x.ndim))
 
 
+@replayed
 def softmax(x: Any, /, *, axis: Any = None) -> Array:
     """exp(x) over its sum along `axis`, by default over all axes."""
     return masked_softmax(x, axis, None, in_logs=False)
 
 
+@replayed
 def log_softmax(x: Any, /, *, axis: Any = None) -> Array:
     """The logarithm of `softmax`, without its underflow."""
     return masked_softmax(x, axis, None, in_logs=True)
@@ -104,6 +107,7 @@ def _logsumexp(a: Array, b: Array | None, keep: Array | None, *, axes: Axes, kee
     return typed_like(add(log(abs_(total)), peak), a), typed_like(sign(total), a)
 
 
+@replayed
 def logsumexp(
     a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, return_sign: bool = False, where: Any = None
 ) -> Any:

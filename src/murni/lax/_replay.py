@@ -1,0 +1,147 @@
+"""Replaying composite functions on small arrays, where dispatch costs more than the arithmetic.
+
+A function that is often called outside any transformation, with one signature, is recorded as a graph. Later calls
+run that graph's NumPy evaluations in a straight line. Its leading operations that do not round are compiled if they
+are many or slow. Either way the results have the bits of a first call.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from murni import compiler
+from murni.core import dtypes, settings
+from murni.core.array import Array, Concrete
+from murni.core.graph import Atom, Graph, Op, Var, pruned, variables
+from murni.core.primitive import context
+from murni.core.staging import StagingTrace
+from murni.core.tracing import EAGER
+from murni.transforms.large import FREQUENT
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_SMALL = 4096  # Elements.
+_REMEMBERED = 256  # Signatures of one function.
+_MOVES = {"bitcast", "broadcast", "concatenate", "gather", "reshape", "reverse", "select", "slice", "transpose"}
+_SLOW_IN_NUMPY = {"argsort", "gather", "threefry"}
+_MANY = 6
+
+
+def replayed(function: F) -> F:
+    """For a pure function of Arrays and static options, which does the same whether or not the Arrays are traced."""
+    known: dict[tuple[Any, ...], Any] = {}  # By signature: the calls so far, then the replay or None.
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if context.trace is not EAGER:
+            return function(*args, **kwargs)
+        parts, buffers = [settings.current(), *kwargs], []
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            cls = type(value)
+            if cls is Concrete:
+                parts.append(value.type)
+                buffers.append(value.buffer)
+            elif cls is int or value is None or (cls is tuple and set(map(type, value)) <= {int}):
+                parts.append(value)
+            elif cls is bool or cls is str or cls is float or isinstance(value, type | np.dtype):
+                parts.append((cls, value.hex() if cls is float else value))
+            else:
+                return function(*args, **kwargs)
+        state = known.get(signature := tuple(parts), 0)
+        if state is not None and type(state) is not int:
+            return state(*buffers)
+        result = function(*args, **kwargs)
+        if state is not None:
+            if len(known) > _REMEMBERED:
+                known.clear()
+            known[signature] = state + 1 if state < FREQUENT else _record(function, args, kwargs)
+        return result
+
+    return cast(F, call)
+
+
+class _Recording(StagingTrace):
+    def process_custom(self, call: Any, operands: Sequence[Array]) -> list[Array]:
+        return call.function(*operands)  # Nothing differentiates a replay.
+
+
+def _record(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[..., Array] | None:
+    values = [*args, *kwargs.values()]
+
+    try:
+        with _Recording() as trace:
+            given = [trace.new_input(value.type) if type(value) is Concrete else value for value in values]
+            result = function(*given[: len(args)], **dict(zip(kwargs, given[len(args) :])))
+            if not isinstance(result, Array):
+                return None
+            graph = pruned(trace.finish([result])[0])
+    except (TypeError, ValueError, IndexError):  # It needs the values, as when an array serves as an axis or a size.
+        return None
+    plain = graph.ops and not graph.effects and not any(op.primitive.multiple for op in graph.ops)
+    if not plain or any(var.type.size > _SMALL for var in [*graph.inputs, *(op.output for op in graph.ops)]):
+        return None
+    return _straight_line(_folded(graph))
+
+
+def _folded(graph: Graph) -> Graph:
+    """`graph` with the operations on constants alone done now."""
+    done: dict[Any, Atom] = {}
+
+    def resolved(atoms: Sequence[Atom]) -> list[Atom]:
+        return [done.get(atom, atom) if type(atom) is Var else atom for atom in atoms]
+
+    ops = []
+    for op in graph.ops:
+        if variables(inputs := resolved(op.inputs)):
+            ops.append(Op(op.primitive, inputs, op.params, op.outputs, None))
+        else:
+            done[op.output] = op.primitive.bind(*inputs, **op.params)
+    return Graph(graph.inputs, ops, resolved(graph.outputs))
+
+
+def _is_exact(op: Op) -> bool:
+    found = {atom.type.dtype for atom in [*op.inputs, op.output]}
+    return found.isdisjoint(dtypes.HALVES) and (op.primitive.name in _MOVES or not any(map(dtypes.is_inexact, found)))
+
+
+def _worth_compiling(graph: Graph) -> list[Op]:
+    """The exact operations that depend on no other kind, if compiling them saves time."""
+    ready, ops = set(graph.inputs), []
+    for op in graph.ops:
+        if _is_exact(op) and ready.issuperset(variables(op.inputs)):
+            ready.add(op.output)
+            ops.append(op)
+    repays = len(ops) >= _MANY or any(op.primitive.name in _SLOW_IN_NUMPY for op in ops)
+    return ops if repays and not settings.current().disable_jit else []
+
+
+def _straight_line(graph: Graph) -> Callable[..., Array]:
+    """A Python function from the buffers of the inputs to the result. Its text holds generated names only."""
+    names: dict[int, str] = {}
+    scope: dict[str, Any] = {"asarray": np.asarray, "Concrete": Concrete}
+
+    def name(value: Any) -> str:
+        found = names.setdefault(id(value), f"v{len(names)}")
+        if type(value) is not Var:
+            scope[found] = value.buffer if type(value) is Concrete else value
+        return found
+
+    def listed(atoms: Sequence[Atom]) -> str:
+        return "".join(f"{name(atom)}, " for atom in atoms)
+
+    lines, compiled, (result,) = [f"def replay({listed(graph.inputs)}):"], _worth_compiling(graph), graph.outputs
+    rest = [op for op in graph.ops if op not in compiled]
+    if compiled:
+        used = set(variables([result, *(atom for op in rest for atom in op.inputs)]))
+        outputs = [op.output for op in compiled if op.output in used]
+        run = compiler.executable(Graph(graph.inputs, compiled, outputs)).run
+        lines.append(f"{listed(outputs)}= {name(run)}(({listed(graph.inputs)}))")
+    for op in rest:
+        evaluate = functools.partial(op.primitive.evaluate, **op.params) if op.params else op.primitive.evaluate
+        value = f"{name(evaluate)}({listed(op.inputs)})"
+        lines.append(f"{name(op.output)} = asarray({value}, {name(op.output.type.dtype)})")
+    lines.append(f"return Concrete({name(result)}, {name(result.type)})")
+    exec(compile("\n    ".join(lines), "<murni replay>", "exec"), scope)
+    return np.errstate(all="ignore")(scope["replay"]) if rest else scope["replay"]
