@@ -1,0 +1,120 @@
+"""Products and sums: awkward sizes against NumPy, the accuracy of long sums, and bits that no thread count changes."""
+
+import numpy as np
+import pytest
+from compiler.harness import array, assert_close, normal, output_of, run_for, runnable, start_python
+
+import murni.numpy as mnp
+from murni import jit
+from murni.core import dtypes
+
+SIZES = [
+    (1, 1, 1),
+    (1, 700, 257),
+    (513, 301, 1),
+    (3, 5, 1025),
+    (7, 70_001, 9),
+    (2049, 6, 17),
+    (97, 2500, 65),
+    (250, 249, 251),
+]
+
+
+def whole_numbers(shape, dtype, seed):
+    """Small enough that every order of summation gives the same result, so one wrong term shows."""
+    rng = np.random.default_rng([seed, *shape])
+    values = rng.integers(-3, 4, shape)
+    return (values + 1j * rng.integers(-3, 4, shape) if np.dtype(dtype).kind == "c" else values).astype(dtype)
+
+
+@pytest.mark.parametrize("cpu", ["host", "avx2"])
+@pytest.mark.parametrize(("m", "k", "n"), SIZES)
+def test_awkward_sizes_in_every_transposed_form(m, k, n, cpu):
+    a, b = whole_numbers((m, k), np.float32, 0), whole_numbers((k, n), np.float32, 1)
+
+    def forms(a, b, at, bt):
+        return a @ b, at.T @ b, a @ bt.T, at.T @ bt.T, (bt @ a.T).T
+
+    for found in run_for(runnable(cpu), forms, *(array(x.copy()) for x in (a, b, a.T, b.T))):
+        np.testing.assert_array_equal(found, a @ b)
+
+
+@pytest.mark.parametrize("dtype", [d for d in dtypes.KINDS if d not in (dtypes.key, dtypes.bool_)], ids=str)
+def test_every_dtype(dtype):
+    a, b = whole_numbers((67, 301), dtype, 0), whole_numbers((45, 301), dtype, 1)
+    wide = np.float32 if dtype in dtypes.HALVES else dtype  # Half types are rounded only once, at the end.
+    assert_close(jit(lambda a, b: a @ b.T)(array(a), array(b)), (a.astype(wide) @ b.T.astype(wide)).astype(dtype), 0)
+
+
+@pytest.mark.parametrize(
+    "signature",
+    ["bik,bkj->bij", "ibk,jkb->jbi", "bik,kj->bij", "bik,bij->kj", "bik,bik->b", "kib,bjk->ij", "bik,k->ib"],
+)
+def test_batched_contractions_with_an_epilogue(signature):
+    sizes = {"b": 5, "i": 131, "j": 70, "k": 93}
+    sides = signature.split("->")[0].split(",")
+    a, b = (whole_numbers([sizes[c] for c in side], np.float32, n) for n, side in enumerate(sides))
+    found = jit(lambda a, b: mnp.maximum(mnp.einsum(signature, a, b[::-1]), 0) + 1)(a, b)
+    np.testing.assert_array_equal(found, np.maximum(np.einsum(signature, a, b[::-1]), 0) + 1)
+
+
+LONG_SUMS = {
+    "all": lambda x: x.sum(),
+    "squares": lambda x: x @ x,
+    "few columns": lambda x: x.reshape(-1, 3).sum(0),
+    "many columns": lambda x: x.reshape(-1, 48).sum(0),
+    "few rows": lambda x: x.reshape(2, -1).sum(1),
+    "ragged": lambda x: x.reshape(2, 3, -1)[:, :, 1:].sum((0, 2)),
+    "middle": lambda x: x.reshape(2, -1, 16).sum(1),
+    "product": lambda x: x.reshape(-1, 6).T @ x.reshape(-1, 6),
+    "running": lambda x: x.cumsum()[::100_000],
+}
+
+
+@pytest.mark.parametrize("name", LONG_SUMS)
+def test_long_sums_keep_their_digits(name):
+    """Equal terms are the worst case, as their rounding errors do not cancel. One accumulator is off by percents."""
+    x = np.full(3 << 21, 0.1, np.float32)
+    np.testing.assert_allclose(jit(LONG_SUMS[name])(x), LONG_SUMS[name](x.astype(np.float64)), rtol=4e-5)
+
+
+def test_a_long_sum_of_halves_does_not_stall():
+    for half in dtypes.HALVES:
+        assert jit(mnp.sum)(array(np.ones(2**15, half))) == 2**15
+
+
+def test_a_recomputed_value_equals_the_maximum_of_its_row():
+    def matches(x, w, b):
+        y = mnp.tanh(x * w + b) * w - b
+        return (y == y.max(1, keepdims=True)).any(1).all(), (y == y.max(0)).any(0).all()
+
+    assert all(jit(matches)(normal(700, 301), normal(301), normal(700, 1)))
+
+
+TRAINING = """
+    import hashlib, murni.nn, murni.random
+    from compiler.harness import normal
+    from programs import Program
+
+    def loss(weights, tokens):
+        table, w, kernel = weights
+        x = table[tokens]
+        x = murni.nn.softmax(x @ x.mT / 8) @ x
+        x = lax.conv(x.reshape(4, 4, 129, 96), kernel, (1, 1), "SAME").reshape(-1, 96)
+        x = lax.scan(lambda h, _: (mnp.tanh(h @ w / 10), None), x - x.mean(0), length=3)[0]
+        return (mnp.cumsum(mnp.sort(x), 0) ** 2).mean()
+
+    weights, tokens = (normal(50, 96), normal(96, 96), normal(4, 4, 3, 3)), np.arange(16 * 129).reshape(16, -1) % 50
+    results = [jit(murni.value_and_grad(loss))(weights, tokens), jit(lambda x: (x.sum(), x.T @ x))(normal(100_003, 7))]
+    results += [jit(program)(*program.arguments()) for program in (Program(seed, large=True) for seed in range(4))]
+    digests = [hashlib.sha256(x.tobytes()).hexdigest() for x in murni.tree.leaves(results)]
+    print(murni.runtime.native.runtime().threads, *digests)
+"""
+
+
+def test_the_same_bits_with_any_number_of_threads():
+    """Without the disk cache, so that each count compiles for itself."""
+    children = [start_python(TRAINING, MURNI_NUM_THREADS=count, MURNI_CACHE_DIR="") for count in (1, 2, 5)]
+    counts, *digests = zip(*(output_of(child).split() for child in children), strict=True)
+    assert counts == ("1", "2", "5")
+    assert [len(set(digest)) for digest in digests] == [1] * 22

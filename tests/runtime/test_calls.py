@@ -1,0 +1,204 @@
+"""Compiled code among the rest of a process: threads, forks, callbacks, signals, memory and the exit."""
+
+import concurrent.futures
+import os
+import sys
+
+import numpy as np
+import pytest
+from compiler.harness import array, assert_close, normal, python
+
+import murni
+import murni.numpy as mnp
+from murni import jit, lax
+from murni.core.array import Concrete
+from murni.core.errors import DonatedArrayError
+from murni.core.types import ArrayType
+
+
+def busy(x):
+    """Large enough for the pool, the arena and the scratch space."""
+    y = mnp.tanh(x @ x.T / 100)
+    return (y - y.mean(0)) @ x
+
+
+def test_python_threads_may_compile_and_call_at_once():
+    shared, inputs = jit(busy), [normal(200 + seed % 2, 100, seed=seed) for seed in range(6)]
+
+    def calls(x):
+        return {shared(x).tobytes() for _ in range(40)}
+
+    with concurrent.futures.ThreadPoolExecutor(len(inputs)) as pool:
+        found = list(pool.map(calls, inputs))
+    assert found == [{shared(x).tobytes()} for x in inputs]
+    assert_close(shared(inputs[0]), busy(inputs[0]))
+
+
+def test_a_callback_may_call_jit_and_even_its_own_caller():
+    @jit
+    def descend(x, depth):
+        def deeper(x, depth):
+            return descend(x, depth - 1) if depth else x
+
+        return busy(x) + murni.pure_callback(deeper, x, x / 2, depth)
+
+    x = normal(200, 100)
+    assert_close(descend(x, 2), busy(x) + busy(x / 2) + busy(x / 4) + x / 8)
+
+
+def test_a_callback_may_keep_its_operands_and_may_raise():
+    kept = []
+
+    def keep(row):
+        if len(kept) == 3:
+            raise KeyError("full")
+        kept.append(row)
+
+    run = jit(lambda x: lax.scan(lambda c, _: (c[::-1] + 1, murni.io_callback(keep, None, c)), x, length=5)[0])
+    with pytest.raises(KeyError, match="full"):
+        run(mnp.zeros(1000))
+    assert_close(jit(busy)(normal(200, 100)), busy(normal(200, 100)))
+    np.testing.assert_array_equal(kept, np.arange(3)[:, None] * np.ones(1000))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_forked_while_other_threads_work_can_call_and_compile():
+    code = """
+        import os, signal, threading
+        from compiler.harness import PATIENCE, normal
+        f, x, done = jit(lambda x: mnp.tanh(x @ x).sum(0)), normal(300, 300), threading.Event()
+        expected = f(x).tobytes()
+
+        def work():
+            while not done.is_set():
+                f(x)
+
+        threading.Thread(target=work).start()
+        for n in range(3):
+            if not os.fork():
+                signal.alarm(PATIENCE)
+                right = f(x).tobytes() == expected and jit(lambda x: (x * n).sum())(mnp.ones(10**6)) == n * 10**6
+                os._exit(0 if right else 1)
+            print(os.wait()[1], f(x).tobytes() == expected, flush=True)
+        done.set()
+    """
+    assert python(code, MURNI_NUM_THREADS=3).split() == ["0", "True"] * 3
+
+
+def test_ctrl_c_stops_endless_loops_and_leaves_the_process_usable():
+    code = """
+        import os, signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        def tiny(x, n):
+            return lax.while_loop(lambda i: i < n, lambda i: i % 1000 + 1, 0)
+
+        def threaded(x, n):
+            return lax.fori_loop(0, n, lambda _, x: mnp.tanh(x @ x), x)
+
+        def counted(x, n):
+            inner = lambda _, v: lax.fori_loop(0, 2**30, lambda _, v: mnp.sin(v), v)
+            return lax.cond(n > 1, lambda v: lax.fori_loop(0, 2**30, inner, v), lambda v: v, x[0, 0])
+
+        for function in map(jit, (tiny, threaded, counted)):
+            before = function(mnp.eye(300), 1)
+            try:
+                threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+                function(mnp.eye(300), 2**31 - 1)
+            except KeyboardInterrupt:
+                print(bool((function(mnp.eye(300), 1) == before).all()))
+    """
+    assert python(code).split() == ["True"] * 3
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: mnp.cumsum(x[:, None, None] * x[:, None] + x, 0)[::-1].max(), "GiB for .*checkpoint"),
+        (lambda x: x[:, None, None] * x[:, None] + x, "allocate|GiB"),
+    ],
+)
+def test_too_much_memory_is_an_error_and_not_the_end(function, message):
+    compiled = jit(function)
+    with pytest.raises(MemoryError, match=message):
+        compiled(mnp.ones(2**19))  # More than any address space.
+    assert_close(compiled(normal(5)), function(normal(5)))
+
+
+def test_arguments_of_any_layout():
+    data = np.arange(4800, dtype=np.float32).reshape(60, 80)
+    unaligned = np.frombuffer(b"." + data[:30, :40].tobytes(), np.float32, offset=1).reshape(30, 40)
+    views = [data[:30, :40].copy(), data[::2, ::2], data[:40, :30].T, data[29::-1, :39:-1], unaligned]
+    views.append(np.broadcast_to(data[0, :40], (30, 40)))
+    plain, donating = jit(lambda x: x * 2), jit(lambda x: x * 2, donate_argnums=0)
+    for view in views * 2:  # The second round takes the fast path.
+        expected, held = view * 2, Concrete(view, ArrayType(view.shape, view.dtype))
+        for function in (plain, donating):
+            for argument in (Concrete(view, ArrayType(view.shape, view.dtype)), view, view.astype(">f4")):
+                assert_close(function(argument), expected, 0)
+        assert_close(jit(lambda constant=held: constant * 2)(), expected, 0)
+    np.testing.assert_array_equal(data.ravel(), np.arange(4800))
+
+
+@pytest.mark.parametrize("donated", [(), (0,), (1,)])
+def test_a_deleted_argument_is_refused_and_costs_no_other(donated):
+    add = jit(mnp.add, donate_argnums=donated)
+    for warm in range(3):
+        gone, other = normal(10), normal(10)
+        gone.delete()
+        with pytest.raises(DonatedArrayError, match="deleted or donated"):
+            add(other, gone)
+        assert_close(other, normal(10))
+        assert add(mnp.ones(10), mnp.full(10, warm, float))[0] == 1 + warm
+
+
+def test_a_result_outlives_its_function_and_later_calls():
+    views = [np.asarray(jit(lambda x, n=n: x + n)(array(np.zeros(50_000, np.float32))))[1:] for n in range(4)]
+    assert [set(view) for view in views] == [{n} for n in range(4)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_ten_thousand_calls_leak_nothing():
+    code = """
+        import gc, sys
+        step = jit(lambda x, i: (mnp.tanh(x - x.mean()), x[i]))
+        donating = jit(lambda x: murni.pure_callback(np.negative, x[:2], x[:2]).sum() * 0 + x[::-1], donate_argnums=0)
+
+        def usage(calls, x=mnp.ones(10_000)):
+            for n in range(calls):
+                x = donating(step(x, 3)[0])
+                if n % 10 == 0:
+                    try:
+                        step(x, 10**6)
+                    except IndexError:
+                        pass
+            gc.collect()
+            return np.array([int(open("/proc/self/statm").read().split()[1]), sys.getallocatedblocks()])
+
+        before = usage(300)
+        print(*usage(10_000) - before)
+    """
+    pages, objects = map(int, python(code).split())
+    assert pages < 256
+    assert objects < 500
+
+
+def test_the_interpreter_exits_whatever_compiled_code_is_doing():
+    code = """
+        import atexit, threading
+        started = threading.Barrier(3)
+
+        def wait():
+            started.wait()
+
+        @jit
+        def endless(x):
+            murni.io_callback(wait, None)
+            return lax.while_loop(lambda x: x[0, 0] < 2, lambda x: mnp.tanh(x @ x), x)
+
+        for size in (2, 300):
+            threading.Thread(target=endless, args=[mnp.eye(size)], daemon=True).start()
+        started.wait()
+        atexit.register(lambda: print(int(jit(lambda x: (x + 2).sum())(mnp.ones(10**5)))))
+    """
+    assert python(code, MURNI_NUM_THREADS=3, MURNI_CACHE_DIR="") == "300000"
