@@ -126,7 +126,7 @@ def _add_exponentials(x1: Any, x2: Any, log_of_base: float) -> Array:
     if log_of_base == 1:
         result = ar.add(high, tr.log1p(tr.exp(gap)))
     else:
-        result = ar.add(high, ar.mul(tr.log1p(exp2(gap)), 1 / log_of_base))
+        result = ar.add(high, ar.div(tr.log1p(exp2(gap)), log_of_base))  # Exact for equal operands.
     if kind(result) == "c":
         turn, phase = 2 * math.pi / log_of_base, ew.imag(result)
         result = ew.complex_(ew.real(result), ar.sub(phase, ar.mul(ar.round_(ar.div(phase, turn)), turn)))
