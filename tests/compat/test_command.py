@@ -78,6 +78,7 @@ def test_children_get_the_alias_and_its_strictness(python, method):
 def test_what_is_missing_says_so_and_the_real_jax_stays_unloaded(python):
     script = """
         import importlib.metadata
+        import pickle
         import sys
         import pytest
         import murni.compat
@@ -105,6 +106,8 @@ def test_what_is_missing_says_so_and_the_real_jax_stays_unloaded(python):
             jax.make_mesh((2,), ("data",))
         with pytest.raises(TypeError, match="sharding"):
             jax.jit(abs, in_shardings="data")
+        for function in (jax.numpy.add, jax.numpy.var, jax.random.normal, jax.nn.relu):
+            assert pickle.loads(pickle.dumps(function)) is function
         assert "jaxlib" not in sys.modules
     """
     assert python("script.py", script=script) == (0, "", "")

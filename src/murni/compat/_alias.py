@@ -85,7 +85,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             if isinstance(value, types.ModuleType) and _sources(f"{name}.{key}") is not None:
                 del names[key]  # Left to `__getattr__`, so that it too is an alias.
             elif name in ("jax.lax", "jax.random"):
-                names[key] = taking_out_sharding(value)
+                names[key] = taking_out_sharding(value, name)
         public = [key for key in names if not key.startswith("_")]
         missing = functools.partial(_submodule_or_error, name)
         vars(module).update(names, __all__=public, __getattr__=missing, __file__=__file__)

@@ -123,7 +123,7 @@ def check_placements(placements: Any, what: str) -> None:
             raise TypeError(f"{what} must be a device, a sharding or None, not {leaf!r:.80}.")
 
 
-def taking_out_sharding(value: Any) -> Any:
+def taking_out_sharding(value: Any, module: str) -> Any:
     """`value` itself, unless it is a function with the option `out_sharding`: that then accepts these shardings."""
     if not isinstance(value, types.FunctionType) or "out_sharding" not in (inspect.unwrap(value).__kwdefaults__ or ()):
         return value
@@ -134,6 +134,7 @@ def taking_out_sharding(value: Any) -> Any:
             check_placements(out_sharding, "out_sharding")
         return value(*args, **kwargs)
 
+    placed.__module__ = module  # Where pickle looks for it.
     return placed
 
 

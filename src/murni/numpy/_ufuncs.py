@@ -58,6 +58,10 @@ class ufunc:
     def __repr__(self) -> str:
         return f"<murni.numpy.ufunc '{self.__name__}'>"
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """This module's own are pickled by name, like functions."""
+        return self.__name__ if globals().get(self.__name__) is self else super().__reduce_ex__(protocol)
+
     def __call__(self, *args: Any, out: None = None, where: None = None) -> Any:
         if out is not None or where is not None:
             raise NotImplementedError(f"{self.__name__} takes no out= or where=. Apply where() to its result.")
