@@ -151,7 +151,7 @@ def test_clipping_each_gradient_needs_no_gradient_for_each_example():
 @pytest.mark.parametrize(("steps", "checked"), [(99, False), (100, True)])
 def test_index_checks_on_loop_counters_vanish_if_they_cannot_fail(steps, checked):
     translation = translated(lambda x: lax.fori_loop(0, steps, lambda i, s: s + x[i] * x[i + 1], 0.0), floats(100))
-    assert bool(translation.steps(Routine)) == bool(translation.steps(Branch)) == checked
+    assert calls_python(translation) == bool(translation.steps(Branch)) == checked
 
 
 def test_checkpoint_lowers_the_arena():
@@ -186,6 +186,10 @@ def test_donation_reuses_memory_only_if_no_view_holds_it(size, hold):
     np.testing.assert_array_equal(result, normal(size) + 1 + 1)
 
 
+def calls_python(translation):
+    return any(re.search(r"call \w+ @murni_host", text) for text in translation.texts)
+
+
 def test_an_ordinary_program_calls_no_python():
     def ordinary(x, seed):
         noise = murni.random.normal(murni.random.key(seed), x.shape)
@@ -194,15 +198,15 @@ def test_an_ordinary_program_calls_no_python():
         return mnp.cumsum(lax.top_k(image, 3)[0]).sum() + lax.lgamma(solved).sum() + mnp.exp(1j * x).real.max()
 
     translation = translated(murni.value_and_grad(ordinary), floats(32, 32), array(np.uint32(0)))
-    assert all(step.site is None for step in translation.steps(Routine))
-    assert not any(re.search(r"call \w+ @murni_host", text) for text in translation.texts)
+    assert not calls_python(translation)
 
 
 def test_a_check_calls_python_only_when_it_fails():
     translation = translated(lambda x, i: x[i], floats(10), mnp.zeros(3, dtypes.int32))
     (branch,) = translation.steps(Branch)
+    assert calls_python(translation)
     assert not branch.bodies[0]
-    assert translation.steps(Routine, branch.bodies[1]) == translation.steps(Routine) != []
+    assert translation.steps(Routine, branch.bodies[1]) == translation.steps(Routine)
 
 
 def test_equal_layers_share_their_functions():
