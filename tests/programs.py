@@ -179,6 +179,10 @@ class Program:
         if not x.ndim:
             return None
         axis = self.axis(x)
+        if self.random.random() < 0.4:
+            cut = self.random.randint(0, x.shape[axis])
+            ends = slicing.slice_axis(x, axis, cut, x.shape[axis]), slicing.slice_axis(x, axis, 0, cut)
+            return slicing.concatenate(self.random.choice([ends, [ends[0], x, ends[1]]]), axis)
         other = self.like((*x.shape[:axis], self.size(), *x.shape[axis + 1 :]), x.dtype)
         return slicing.concatenate(self.random.choice([[x, other], [other, x, x]]), axis)
 

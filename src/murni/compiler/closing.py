@@ -69,7 +69,7 @@ class _Closer(StagingTrace):
         place = (buffer.__array_interface__["data"][0], buffer.strides, value.type.strong)
         if place not in self.numbers:
             self.numbers[place] = len(self.tables.constants), buffer  # Holding it keeps its address unique.
-            self.tables.constants.append(np.require(buffer, requirements=["C", "A"]))
+            self.tables.constants.append(np.require(buffer, requirements=["C", "A", "E"]))
         return self.record(constant_p, (), {"number": self.numbers[place][0], "type": value.type.strong})
 
     def process(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:

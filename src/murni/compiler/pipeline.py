@@ -19,6 +19,7 @@ from murni.compiler.cpu.tiling import form_kernels
 from murni.compiler.rewriting import Rules
 from murni.compiler.simplify import algebra, contractions, loops, views
 from murni.compiler.simplify.pruning import prune
+from murni.core.errors import VerificationError
 from murni.core.graph import Graph
 from murni.core.verify import verify
 from murni.runtime import loader
@@ -53,8 +54,11 @@ def translate(
 
     Also says which outputs reuse which donated inputs.
     """
+    sizes = [type.nbytes for type in graph.output_types]
     for name, run in graph_passes(target):
         graph = run(graph)
+        if sizes != [type.nbytes for type in graph.output_types]:  # Native code would write outside its results.
+            raise VerificationError(f"The pass {name!r} changed the results to {graph.output_types}.")
         if os.environ.get("MURNI_VERIFY"):
             verify(graph)
         observe(name, graph)

@@ -220,6 +220,8 @@ def convert(x: Array, dtype: DType, weak: bool = False) -> Array:
 def _infer_convert(x: ArrayType, dtype: DType, weak: bool) -> ArrayType:
     if dtypes.key in (x.dtype, dtype):
         raise TypeError("a random key is not a number. Use murni.random.key_data or wrap_key_data.")
+    if dtypes.kind(x.dtype) == "c" != dtypes.kind(dtype):
+        raise TypeError(f"{x} has no value in {dtypes.name(dtype)}. Take its real part first.")
     return x.with_dtype(dtype, weak)
 
 

@@ -47,14 +47,18 @@ def read(key: str) -> bytes | None:
 def write(key: str, data: bytes) -> None:
     if (directory := folder()) is None:
         return
-    with contextlib.suppress(OSError):
+    temporary = None
+    try:
         descriptor, temporary = tempfile.mkstemp(_SUFFIX, "partial-", directory)
         with open(descriptor, "wb") as file:
             file.write(_checksum(key, data) + data)
         os.replace(temporary, directory / (key + _SUFFIX))
-        # Listing the folder is slow, so it is done once in about every 1/64 of the limit written.
-        if int(key[:8], 16) < 2**32 * 64 * len(data) / _MAX_BYTES:
-            trim(directory, _MAX_BYTES)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary or "")
+    # Listing the folder is slow, so it is done once in about every 1/64 of the limit written.
+    if int(key[:8], 16) < 2**32 * 64 * len(data) / _MAX_BYTES:
+        trim(directory, _MAX_BYTES)
 
 
 def trim(directory: Path, limit: int) -> None:

@@ -102,7 +102,8 @@ class Executable:
                 inputs = [_usable(buffer) for buffer in inputs]
                 for owner, buffer in zip(owners, inputs):
                     owner._buffer = buffer  # type: ignore[attr-defined]
-                loaded.enter((loaded.header, self._serve, *inputs, *self.constants, *outputs, arena))
+                if loaded.enter((loaded.header, self._serve, *inputs, *self.constants, *outputs, arena)):
+                    raise RuntimeError("Compiled code was given an array that it cannot read: a fault in Murni.")
         finally:
             memory.arenas.append(arena)
         return outputs

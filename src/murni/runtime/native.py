@@ -18,7 +18,6 @@ from murni.runtime import cache, loader
 from murni.runtime.threads import MAX_THREADS, thread_count
 
 SPENT, FIRST_BUFFER = 2, 5
-UNUSABLE_ARRAY = 2
 DECLARATIONS = (
     "declare void @murni_parallel(ptr, ptr, i64)",
     "declare i32 @murni_poll(ptr)",

@@ -93,6 +93,18 @@ def _pad(op: Op, index: Index, x: Value, value: Value, padding: Any) -> Node:
     return ex.apply("select", inside, ex.guarded(x.at(inner), inside), value.at(()))
 
 
+def _concatenate(op: Op, index: Index, *pieces: Value, axis: int) -> Node:
+    start, result = 0, None
+    for piece in pieces:
+        inside = ex.within(index[axis], start, start + piece.type.shape[axis])
+        if inside.op != "const" or inside.low or (result is None and piece is pieces[-1]):
+            value = ex.guarded(piece.at([i - start if a == axis else i for a, i in enumerate(index)]), inside)
+            result = value if result is None else ex.apply("select", inside, value, result)
+        start += piece.type.shape[axis]
+    assert result is not None
+    return result
+
+
 def _window(op: Op, index: Index, x: Value, axis: int, size: int, stride: int, dilation: int) -> Node:
     return x.at([i * stride + index[-1] * dilation if a == axis else i for a, i in enumerate(index[:-1])])
 
@@ -156,6 +168,7 @@ _RULES: dict[str, Callable[..., Node]] = {
     ),
     "slice": lambda op, index, x, starts, limits, strides: x.at([i * s + n for i, n, s in zip(index, starts, strides)]),
     "pad": _pad,
+    "concatenate": _concatenate,
     "window": _window,
     "dynamic_slice": _dynamic_slice,
     "gather": _gather,

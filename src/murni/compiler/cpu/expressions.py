@@ -20,7 +20,7 @@ _NUMBER = operator.attrgetter("number")
 
 
 class Node:
-    __slots__ = ("args", "axes", "data", "dtype", "high", "low", "number", "op", "vector")
+    __slots__ = ("args", "axes", "data", "depth", "dtype", "high", "low", "number", "op", "vector")
     op: str
     args: tuple["Node", ...]
     dtype: Any  # None for an index.
@@ -30,6 +30,7 @@ class Node:
     low: int  # For an integer: bounds on its value, both included.
     high: int
     number: int
+    depth: int
 
     @property
     def extent(self) -> int:
@@ -79,7 +80,9 @@ def node(op: str, args: tuple[Node, ...], dtype: Any, data: Any = None, bounds: 
         found = _interned[key] = Node()
         found.op, found.args, found.dtype, found.data, found.number = op, args, dtype, data, len(_interned)
         found.axes, found.vector = frozenset([found]) if op in ("axis", "lane") else _EMPTY, op == "lane"
+        found.depth = 0
         for arg in args:
+            found.depth = max(found.depth, arg.depth + 1)
             found.axes = found.axes if arg.axes <= found.axes else found.axes | arg.axes
             found.vector |= arg.vector
         found.vector &= op != "horizontal"

@@ -13,6 +13,8 @@ from murni.compiler.cpu.scheduling import SHUFFLED_STRIDE
 from murni.compiler.cpu.target import Target
 from murni.core import dtypes
 
+_NEARBY = 1024  # Elements
+
 
 class _Scope:
     def __init__(self, lines: list[str]) -> None:
@@ -293,7 +295,11 @@ class FunctionWriter:
         else:
             step = ex.stride(offset, lane := lane_of(x))
             if step == 1:
-                address, mask = self.address(buffer, offset - lane), self.mask(build, lane, guard)
+                first = offset - lane
+                if guard and (first.low < -_NEARBY or first.high > buffer.size + _NEARBY):
+                    # Even a masked load is very slow on an unmapped page, so one that reads nothing stays near.
+                    first = ex.clamp(first, -self.lanes, buffer.size - 1)
+                address, mask = self.address(buffer, first), self.mask(build, lane, guard)
                 result = (
                     self.masked_load(build, element, (f"ptr {align}", address), mask)
                     if mask

@@ -13,13 +13,15 @@ from murni.compiler.cpu.axes import by_stride, flat_index, footprint, numbered, 
 from murni.compiler.cpu.elements import COMBINERS, Index, Value, block_starts, fused, selected, stored, summation
 from murni.compiler.cpu.expressions import Node
 from murni.compiler.cpu.nests import Branch, Buffer, Copy, Fence, Loop, Mode, Nest, Output, Program, Routine, Step
-from murni.compiler.cpu.storing import can_fuse, stored_values
+from murni.compiler.cpu.storing import fusible_ops, stored_values
 from murni.core import dtypes
 from murni.core.array import Concrete
 from murni.core.graph import Atom, Graph, Op, Var
 from murni.core.lists import cut
 from murni.core.source import Source, at
 from murni.core.types import ArrayType
+
+_SHORT_AXIS = 4
 
 
 def lower(graph: Graph, constants: int) -> Program:
@@ -51,7 +53,8 @@ class _Block:
         self, graph: Graph, arguments: Sequence[Value], defined: Callable[[Var, Value], None] | None = None
     ) -> list[Value]:
         """Lower `graph`. `defined` is told of each variable as soon as it can be read."""
-        values, keep, leaving = dict(zip(graph.inputs, arguments)), stored_values(graph), set(map(id, graph.outputs))
+        values, leaving = dict(zip(graph.inputs, arguments)), set(map(id, graph.outputs))
+        keep = stored_values(graph, fusible := fusible_ops(graph))
         lines: dict[Var, frozenset[Source]] = {}
 
         def read(atom: Atom) -> Value:
@@ -64,7 +67,7 @@ class _Block:
                 *(lines.get(a, ()) for a in op.inputs if type(a) is Var)
             )
             operands = [read(atom) for atom in op.inputs]
-            if not can_fuse(op):
+            if op not in fusible or (op.primitive.name == "concatenate" and op.output in keep):
                 handler: Any = getattr(self, f"_lower_{op.primitive.name}", self._unknown)
                 results = handler(op, *operands, **op.params)
             elif (value := fused(op, operands)).buffer or op.output not in keep or not value.type.size:
@@ -172,8 +175,8 @@ class _Block:
         type, start = op.output.type, 0
         largest = max(pieces, key=lambda piece: piece.type.size)
         probe = [ex.axis(f"i{a}", size) for a, size in enumerate(largest.type.shape)]
-        order = _reading_order(probe, largest.at(probe))
-        order = [probe.index(x) if x.op == "axis" else a for a, x in enumerate(order)]  # type: ignore[misc]
+        walked = iter([probe.index(x) for x in _reading_order(probe, largest.at(probe)) if x.op == "axis"])
+        order = [next(walked) if x.op == "axis" else a for a, x in enumerate(probe)]
         steps = dict(zip(order, row_major([type.shape[a] for a in order])))  # type: ignore[call-overload]
         buffer, strides = self.new(type), [steps[a] for a in range(type.ndim)]  # type: ignore[index]
         for piece in pieces:
@@ -314,6 +317,10 @@ def _reading_order(axes: Index, value: Node) -> list[Node]:
     """`axes` in the memory order of the load that covers most of them, if that is affine."""
     loads = [x for x in ex.walk([value]) if x.op == "load"]
     offset = max(loads, key=lambda x: footprint(x.args[0], axes)).args[0] if loads else None
+    long = [axis for axis in axes if axis.extent > _SHORT_AXIS]
+    if long and (offset is None or not all(ex.stride(offset, axis) for axis in axes if axis.op == "axis")):
+        # No operand dictates a layout, so short axes go outside the last long one, which vectors can then follow.
+        axes = [*(axis for axis in axes if axis is not long[-1]), long[-1]]
     if offset is None or any(ex.stride(offset, axis) is None for axis in axes):
         return list(axes)
     return by_stride(axes, offset)

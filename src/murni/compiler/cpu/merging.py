@@ -1,13 +1,16 @@
 """Fusion, second half: nests over the same points become one with several outputs, and pass values in registers."""
 
 import functools
+import itertools
 
+from murni.compiler.cpu import costs
 from murni.compiler.cpu import expressions as ex
 from murni.compiler.cpu.axes import normalised
 from murni.compiler.cpu.nests import Buffer, Control, Mode, Nest, Program, Step, all_steps, everywhere
 
 _WINDOW = 16  # How many steps back a nest looks for a partner.
 _MAX_NODES, _MAX_OUTPUTS = 200, 8
+_UNROLLED_POINTS, _UNROLLED_COST, _MAX_SCALAR_NODES, _MAX_DEPTH = 4, 24, 400, 100
 _TINY = 64  # Nests of this few points merge even if they share nothing, as each costs a call.
 
 
@@ -39,10 +42,41 @@ def _without_dead_stores(read: set[Buffer], block: list[Step]) -> list[Step]:
 
 def _merge_block(block: list[Step]) -> list[Step]:
     result: list[Step] = []
-    for step in block:
+    for step in map(_unrolled, block):
         if not (isinstance(step, Nest) and _is_mergeable(step) and _merge_upward(result, step)):
             result.append(step)
     return result
+
+
+def _unrolled(step: Step) -> Step:
+    """A nest over a few points becomes scalar code, which merges with such neighbours whatever their shapes."""
+    if not isinstance(step, Nest) or step.serial or step.points > _UNROLLED_POINTS:
+        return step
+    if step.outputs[0].mode is not Mode.STORE or sum(map(costs.of_node, step.nodes)) > _UNROLLED_COST:
+        return step
+    points = itertools.product(*(map(ex.index, range(axis.extent)) for axis in step.axes))
+    copies = (step.mapped(ex.substituter(dict(zip(step.axes, point)))) for point in points)
+    return Nest((), tuple(out for copy in copies for out in copy.outputs), sources=step.sources)
+
+
+def _merged_scalars(first: Nest, second: Nest) -> Nest | None:
+    """Here each access is to one place, so two of them meet exactly if their offsets are equal."""
+    if len(first.nodes) + len(second.nodes) > _MAX_SCALAR_NODES or any(
+        out.mode is not Mode.STORE for out in first.outputs + second.outputs
+    ):
+        return None
+    written = {(out.buffer, out.offset): out for out in first.outputs}
+    for buffer, offset, _ in second.accesses:
+        if buffer in first.writes and any(b is buffer and (place - offset).args for b, place in written):
+            return None
+    forwarded = {x: written[x.data, x.args[0]].value for x in second.loads if (x.data, x.args[0]) in written}
+    later = second.mapped(ex.substituter(forwarded)).outputs
+    merged = Nest(
+        (),
+        tuple((written | {(out.buffer, out.offset): out for out in later}).values()),
+        sources=first.sources | second.sources,
+    )
+    return merged if max(out.value.depth for out in later) <= _MAX_DEPTH else None
 
 
 def _is_mergeable(nest: Nest) -> bool:
@@ -61,6 +95,8 @@ def _merge_upward(steps: list[Step], nest: Nest) -> bool:
 
 
 def _merged(first: Nest, second: Nest) -> Nest | None:
+    if not first.axes and not second.axes:
+        return _merged_scalars(first, second)
     if first.axes != second.axes or (first.serial and second.serial and first.serial != second.serial):
         return None
     if (

@@ -209,7 +209,8 @@ def _block(nest: Nest, vector: Node | None, lanes: int, unroll: dict[Node, int],
         if any(footprint(x, nest.axes) < nest.points for x in swept):
             limit = min(limit, target.l2_bytes // 4 // (width * swept[0].dtype.itemsize))
         elif any(typical_stride(x.args[0], outer) > 2 * width and 2 * x.data.nbytes > target.l2_bytes for x in swept):
-            limit = _STREAMED_ROWS if vector.extent > width and outer.extent <= _STREAMED_ROWS * _MAX_TERMS else limit
+            rows = _STREAMED_ROWS // min(4, len(swept) + len(nest.outputs) - 1)
+            limit = rows if vector.extent > width and outer.extent <= rows * _MAX_TERMS else limit
     count, longest = -(-outer.extent // step), max(1, limit // terms)
     if count <= longest:
         return None

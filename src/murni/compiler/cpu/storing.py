@@ -14,7 +14,7 @@ from murni.primitives.indexing import dynamic_slice_p, dynamic_update_slice_p, g
 from murni.primitives.products import dot_p
 from murni.primitives.reductions import reduce_p
 from murni.primitives.shapes import broadcast_p, iota_p, reshape_p, reverse_p, transpose_p
-from murni.primitives.slicing import pad_p, slice_p, window_p
+from murni.primitives.slicing import concatenate_p, pad_p, slice_p, window_p
 
 VIEWS = (broadcast_p, reshape_p, transpose_p, reverse_p, slice_p, window_p, dynamic_slice_p, iota_p)
 _INDEX_MAPS = (*VIEWS, gather_p, pad_p)
@@ -33,7 +33,21 @@ def summed_terms(op: Op) -> int:
     return math.prod(size for label, size in zip(left, op.inputs[0].type.shape) if label not in result)
 
 
-def can_fuse(op: Op) -> bool:
+def fusible_ops(graph: Graph) -> set[Op]:
+    """The operations whose elements can be computed one by one, wherever they are needed."""
+    fusible = set()
+    bases: dict[Var, Var] = {}
+    for op in graph.ops:
+        sources = {bases.get(var, var) for var in variables(op.inputs[:1] if op.primitive in VIEWS else op.inputs)}
+        if op.primitive in VIEWS and len(sources) == 1:
+            bases[op.output] = sources.pop()
+        # Joining a few views of one array, as a roll or padding with its edges does, is an index map too.
+        if _can_fuse(op) or (op.primitive is concatenate_p and len(op.inputs) <= 3 and len(sources) == 1):
+            fusible.add(op)
+    return fusible
+
+
+def _can_fuse(op: Op) -> bool:
     if op.primitive in (reduce_p, dot_p):
         return summed_terms(op) <= _UNROLLED_TERMS
     return op.primitive in ELEMENTWISE or op.primitive in _INDEX_MAPS
@@ -56,12 +70,14 @@ class _Cone(NamedTuple):
     depth: int
 
 
-def stored_values(graph: Graph) -> set[Var]:
+def stored_values(graph: Graph, fusible: set[Op]) -> set[Var]:
     """The results of fusible operations that get a buffer all the same."""
-    required, shared = _needed_twice(graph)
+    required, shared = _needed_twice(graph, fusible)
     cones: dict[Var, _Cone] = {}
     stored = set()
-    for op in filter(can_fuse, graph.ops):
+    # What enters a loop or a branch is fused further in there, so it must leave room.
+    entering = {var for op in graph.ops if op.primitive in (scan_p, while_p, cond_p) for var in variables(op.inputs)}
+    for op in filter(fusible.__contains__, graph.ops):
         var, parts = op.output, [cones.get(v) or _Cone({}, frozenset([v]), 0) for v in variables(op.inputs)]
         operations, terms = {op: _own_cost(op)}, summed_terms(op) if op.primitive in (reduce_p, dot_p) else 1
         for part in parts:
@@ -72,7 +88,7 @@ def stored_values(graph: Graph) -> set[Var]:
             1 + max((p.depth for p in parts), default=0),
         )
         large = (
-            cone.depth > _MAX_DEPTH
+            cone.depth > (_MAX_DEPTH // 8 if var in entering else _MAX_DEPTH)
             or len(operations) > _MAX_OPERATIONS
             or (terms > 1 and sum(operations.values()) > 400)
         )
@@ -107,7 +123,7 @@ def _is_cheap(var: Var, cone: _Cone, use: _Use) -> bool:
     return read < 2 * size and cost <= (_CHEAP_IN_MEMORY if from_memory else _CHEAP_IN_CACHE)
 
 
-def _needed_twice(graph: Graph) -> tuple[set[Var], dict[Var, _Use]]:
+def _needed_twice(graph: Graph, fusible: set[Op]) -> tuple[set[Var], dict[Var, _Use]]:
     """The values that must be stored, and those that fusion would evaluate more than once.
 
     For the second kind, `when` is the distance to the last use.
@@ -121,9 +137,9 @@ def _needed_twice(graph: Graph) -> tuple[set[Var], dict[Var, _Use]]:
     uses: dict[Var, set[_Use]] = {}
     clock = 0
     for op in reversed(graph.ops):
-        clock += not can_fuse(op)
+        clock += op not in fusible
         own = {_Use(op, when=clock)}
-        if can_fuse(op):
+        if op in fusible:
             var, found = op.output, uses.pop(op.output, set())
             # A small piece of an array that is updated in place is read now, or the update would need a copy.
             if (
@@ -146,11 +162,13 @@ def _needed_twice(graph: Graph) -> tuple[set[Var], dict[Var, _Use]]:
                 own = found
         for position, atom in enumerate(op.inputs):
             if type(atom) is Var:
-                uses.setdefault(atom, set()).update(_through(op, position, use)._replace(when=use.when) for use in own)
+                uses.setdefault(atom, set()).update(
+                    _through(op, position, use, op in fusible)._replace(when=use.when) for use in own
+                )
     return required, shared
 
 
-def _through(op: Op, position: int, use: _Use) -> _Use:
+def _through(op: Op, position: int, use: _Use, fusible: bool) -> _Use:
     """The use of an operand that follows from a use of the result."""
     primitive, size = op.primitive, op.inputs[position].type.size
     if primitive in (scan_p, while_p):
@@ -161,10 +179,10 @@ def _through(op: Op, position: int, use: _Use) -> _Use:
         return _Use((op, position), reads, reads) if reads else _Use(None)
     if primitive is dot_p:
         repeated = op.output.type.size * summed_terms(op) > size
-        return _Use((use.path, op, position), use.repeated or repeated, use.hot or not can_fuse(op))
-    if not can_fuse(op):
+        return _Use((use.path, op, position), use.repeated or repeated, use.hot or not fusible)
+    if not fusible:
         return _Use((op, position))
-    grows = op.output.type.size > size and primitive is not pad_p
+    grows = op.output.type.size > size and primitive not in (pad_p, concatenate_p)
     if primitive in ELEMENTWISE and not grows:
         return use
-    return _Use((use.path, op), use.repeated or (grows and size > 1), use.hot and primitive in VIEWS)
+    return _Use((use.path, op, position), use.repeated or (grows and size > 1), use.hot and primitive in VIEWS)

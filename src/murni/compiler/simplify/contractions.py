@@ -6,16 +6,17 @@ sum over i,j of (x[i] * y[j])**2  ->  sum(x**2) * sum(y**2)
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
-from murni.compiler.rewriting import Rewriter, Rules
+from murni.compiler.rewriting import Rewriter, Rules, identity
 from murni.compiler.simplify.views import unbroadcast
 from murni.core import dtypes
 from murni.core.array import Array
 from murni.primitives.arithmetic import div, mul
 from murni.primitives.products import Labels, dot, dot_p
 from murni.primitives.reductions import reduce, reduce_p
-from murni.primitives.shapes import broadcast, broadcast_p, reshape, transpose, transpose_p, zeros
+from murni.primitives.shapes import broadcast, broadcast_p, reshape, reshape_p, transpose, transpose_p, zeros
 from murni.primitives.slicing import slice_, slice_p
 
 RULES = Rules()
@@ -126,7 +127,45 @@ def _factors(rewriter: Rewriter, whole: Factor) -> list[Factor] | None:
 def sum_of_outer_products(rewriter: Rewriter, x: Array, kind: str, axes: tuple[int, ...]) -> Array | None:
     if kind != "sum" or x.dtype not in (dtypes.float32, dtypes.float64):
         return None
-    found = _factors(rewriter, Factor(x, tuple(range(x.ndim))))
+    kept = tuple(axis for axis in range(x.ndim) if axis not in axes)
+    shape = tuple(x.shape[axis] for axis in kept)
+    if (inner := _reshaped_product(rewriter, x)) is not None and (
+        leading := _leading(inner.shape, shape, kept)
+    ) is not None:
+        return reshape(reduce(inner, "sum", range(leading, inner.ndim)), shape)
+    return _regrouped(_factors(rewriter, Factor(x, tuple(range(x.ndim)))), kept, shape)
+
+
+@RULES.on(dot_p)
+def product_with_outer_product(rewriter: Rewriter, x: Array, y: Array, labels: Labels) -> Array | None:
+    """A weighted sum of outer products: the weights scale one of their factors."""
+    large, small = sorted(map(Factor, (x, y), labels), key=lambda factor: -factor.array.size)
+    if set(small.labels) <= set(labels[2]) or x.dtype not in (dtypes.float32, dtypes.float64):
+        return None
+    found = _factors(rewriter, large) if small.array.size * _WORTHWHILE <= large.array.size else None
+    return _regrouped(found and [*found, small], labels[2], dot_p.infer(x.type, y.type, labels=labels).shape)
+
+
+@RULES.on(mul)
+def square_before_reshape(rewriter: Rewriter, x: Array, y: Array) -> Array | None:
+    inner = _reshaped_product(rewriter, x) if identity(x) == identity(y) else None
+    return None if inner is None else reshape(mul(inner, inner), x.shape)
+
+
+def _reshaped_product(rewriter: Rewriter, x: Array) -> Array | None:
+    """If `x` is a reshaped outer product, such as a flattened gradient of one example: that product."""
+    inner = made.operands[0] if (made := rewriter.made(x, reshape_p)) else None
+    return inner if inner is not None and _factors(rewriter, Factor(inner, tuple(range(inner.ndim)))) else None
+
+
+def _leading(sizes: tuple[int, ...], shape: tuple[int, ...], kept: tuple[int, ...]) -> int | None:
+    """If the kept axes lead, and are a reshape of the first of `sizes`: how many those are."""
+    counts = [n for n in range(len(sizes) + 1) if math.prod(sizes[:n]) == math.prod(shape)]
+    return counts[0] if counts and kept == tuple(range(len(kept))) else None
+
+
+def _regrouped(found: list[Factor] | None, kept: tuple[int, ...], shape: tuple[int, ...]) -> Array | None:
+    """The sum of a product over all labels but `kept`, if its factors make up just two arrays."""
     if not found:
         return None
     factors = sorted((factor.without_units() for factor in found), key=lambda f: (f.divides, -f.array.size))
@@ -148,5 +187,4 @@ def sum_of_outer_products(rewriter: Rewriter, x: Array, kind: str, axes: tuple[i
             functools.reduce(lambda a, f: (div if f.divides else mul)(a, f.aligned(labels)), group[1:], first), labels
         )
 
-    kept = tuple(axis for axis in range(x.ndim) if axis not in axes)
-    return _contract(product(groups[0]), product(groups[1]), kept, tuple(x.shape[axis] for axis in kept))
+    return _contract(product(groups[0]), product(groups[1]), kept, shape)
