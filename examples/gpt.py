@@ -186,7 +186,10 @@ def main():
     sys.stdout.reconfigure(errors="backslashreplace")
     # Topics share paragraphs, and held-out text must be new.
     documentation = "\n\n".join(dict.fromkeys(part for topic in topics.values() for part in topic.split("\n\n")))
-    text = read_text(options.text, 10 * (options.context + 1)) if options.text else documentation
+    shortest = 10 * (options.context + 1)
+    text = read_text(options.text, shortest) if options.text else documentation
+    if len(text) < shortest:
+        sys.exit(f"Python's documentation is too short for --context {options.context}. Lower it, or give --text.")
     alphabet, tokens = np.unique(np.frombuffer(text.encode("utf-32-le"), "<u4"), return_inverse=True)
     training, held_out = np.split(tokens.astype(np.int32), [len(tokens) - len(tokens) // 10])
     held_out = np.lib.stride_tricks.sliding_window_view(held_out, options.context + 1)[:: options.context][:1024]

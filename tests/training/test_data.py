@@ -61,7 +61,12 @@ def test_ragged_data_compiles_once_a_bucket():
 def test_a_pytorch_loader_feeds_a_step():
     dataset = [(np.full(2, i, np.float32), i) for i in range(6)]
     step = murni.jit(lambda x, y: x.sum() + y.sum())
-    assert [step(*batch) for batch in data.from_iterable(torch.utils.data.DataLoader(dataset, 3))] == [9, 36]
+    assert [step(*batch) for batch in torch.utils.data.DataLoader(dataset, 3)] == [9, 36]
+
+
+def test_one_array_alongside_is_not_split_into_its_rows():
+    _, _, labels = data.Buckets([[1], [1, 2]], 2, alongside=np.array([[1, 2], [3, 4]]))[0]
+    assert labels.tolist() == [[1, 2], [3, 4]]
 
 
 MISTAKES = {
@@ -73,6 +78,7 @@ MISTAKES = {
     "no step -1": lambda: data.Batches(np.ones(3), 1)[-1],
     "Sequence 1 has 3 items, more than 2": lambda: data.pad([[1], [1, 2, 3]], 2),
     "Sequence 0 has 9 items": lambda: data.Buckets([range(9)], 2, lengths=[4, 8]),
+    "Sequence 1 is 'text'": lambda: data.Buckets([[1], "text"], 2),
     "-1 does not fit": lambda: data.Buckets([np.ones(2, np.uint8)], 2, value=-1),
     "only along their first axis": lambda: data.Buckets([np.ones((2, 3)), np.ones((2, 1))], 2),
 }

@@ -119,6 +119,10 @@ def test_gpt_trains_on_the_shortest_text_that_it_accepts(tmp_path):
     assert "170 characters, 5 distinct" in run("gpt.py", *SMALL, "--text", tmp_path / "text")
 
 
+def test_gpt_refuses_a_context_that_its_own_text_is_too_short_for():
+    assert "too short for --context" in run("gpt.py", "--context", 10**6, status=1)
+
+
 def test_digits_reach_97_percent():
     assert float(re.search(r"test accuracy (\S+)", run("digits.py"))[1]) >= 0.97
 

@@ -1,12 +1,15 @@
 """What a Module promises as a dataclass and as a pytree, and how it is edited."""
 
+import collections
 import copy
 import dataclasses
 import functools
 import pickle
+import types
 
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import murni
@@ -192,10 +195,37 @@ def test_mistakes_in_init():
         Forgetful()
     with pytest.raises(AttributeError, match="`colour: its type`"):
         Everything(colour="red")
+
+
+def test_a_layer_cannot_hide_in_a_static_value():
     layer = nn.Linear(3, 3, key=KEY)
-    for hidden in (layer.__call__, functools.partial(layer, key=None), [layer, layer.__call__], lambda x: layer(x)):
+    layers = {"all": [layer]}
+    for hidden in (
+        *(layer.__call__, functools.partial(layer, key=None), [layer, layer.__call__], types.SimpleNamespace(a=layer)),
+        *(lambda x: layer(x), lambda x, layer=layer: layer(x), lambda x: layers["all"][0](x)),
+        *(murni.vmap(layer), murni.checkpoint(layer), murni.jit(murni.vmap(layer))),
+    ):
         with pytest.raises(TypeError, match="no gradient would reach"):
             Everything(name=hidden)
+        with pytest.raises(TypeError, match="no gradient would reach"):
+            nn.replace(Everything(), "layers.0", hidden)
+    apply = murni.jit(lambda layer, x: layer(x))
+    assert_array_equal([apply(layer, X) for _ in range(3)][-1], Everything(name=apply).name(layer, X))
+
+
+def test_an_ordered_dict_keeps_its_order_and_its_static_values():
+    model = Everything(extras=collections.OrderedDict(rate=0.5, gain=jnp.ones(3), act=nn.relu))
+    result = pickle.loads(pickle.dumps(trained(model)[0]))
+    assert list(result.extras) == ["rate", "gain", "act"] and repr(result.extras["rate"]) == "0.5"
+    assert nn.parameter_count(result) == 27 and not np.array_equal(result.extras["gain"], np.ones(3))
+
+
+def test_tensors_from_pytorch_are_weights():
+    model = Everything(extras={"gain": torch.ones(3)})
+    assert type(model.extras["gain"]) is type(jnp.ones(3)) and nn.parameter_count(model) == 27
+    assert optim.apply_updates([torch.ones(2)], [jnp.ones(2)])[0].tolist() == [2, 2]
+    differentiated = optim.mixed_value_and_grad(lambda w, x: ((w * x).sum(), x), has_aux=True)
+    assert differentiated(jnp.ones(2), torch.ones(2))[0][1].dtype == jnp.bfloat16
 
 
 def test_prints_as_a_tree():

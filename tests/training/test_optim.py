@@ -340,6 +340,8 @@ assert len(tree.leaves(state)) == len(tree.leaves(ours)) == 5
 found, state = train(optax.chain(*pieces(optax, optim)))
 np.testing.assert_allclose(found, expected, 1e-4, 1e-6)
 assert optax.tree.get(state, "count") == 3
+found, _ = train(optax.chain(optim.MultiSteps(optim.chain(*pieces(optim, optax)), 1).gradient_transformation()))
+np.testing.assert_allclose(found, expected, 1e-4, 1e-6)
 """
 
 

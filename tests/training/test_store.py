@@ -1,6 +1,7 @@
 """Checkpoints: what they hold, what they refuse, and what survives a failed save."""
 
 import concurrent.futures
+import enum
 import errno
 import hashlib
 import json
@@ -19,7 +20,7 @@ import murni
 import murni.numpy as jnp
 from murni import nn, optim, random, store, tree
 from murni.core import dtypes
-from murni.store import CheckpointError
+from murni.store import CheckpointError, _format
 
 FIXTURE = pathlib.Path(__file__).with_name("version1.safetensors")
 
@@ -95,6 +96,32 @@ def test_a_cast_changes_no_integer(path):
         store.load(path, jnp.zeros(2, jnp.int8), cast=True)
 
 
+def test_a_cast_does_not_overflow(path):
+    store.save(path, jnp.array([1e4, jnp.inf, jnp.nan]))
+    assert_array_equal(store.load(path, jnp.zeros(3, jnp.float16), cast=True), [1e4, np.inf, np.nan])
+    for saved, like in ((jnp.float32(1e6), jnp.float16(0)), (1e300, jnp.float32(0)), (1 << 70, jnp.int32(0))):
+        store.save(path, saved)
+        with pytest.raises(CheckpointError, match="cannot hold its values"):
+            store.load(path, like, cast=True)
+
+
+def test_enums_and_paths_come_from_the_file(path):
+    phase, level = enum.Enum("phase", "warm main"), enum.IntEnum("level", "low high")
+    saved = [phase.main, level.high, pathlib.Path("shard/7")]
+    store.save(path, saved)
+    assert_identical(store.load(path, [phase.warm, level.low, pathlib.Path()]), saved)
+    with pytest.raises(CheckpointError, match="'0' is a Python int in the file"):
+        store.load(path, [enum.Enum("phase", "warm").warm, level.low, pathlib.Path()])
+
+
+def test_an_unknown_tag_is_refused(path):
+    for tag in ("sparse", "array+scaled"):
+        with open(path, "wb") as file:
+            _format.write(file, {"w": _format.Tensor(np.ones(2), tag)})
+        with pytest.raises(CheckpointError, match=r"'w'.*is unknown"):
+            store.load(path)
+
+
 def test_ties_frozen_weights_and_state_come_back(path):
     def make(seed):
         layers = [*(nn.Linear(2, 2, key=key) for key in random.split(random.key(seed))), nn.BatchNorm(2, "batch")]
@@ -168,13 +195,14 @@ def test_every_truncation_and_every_altered_byte_is_noticed(path):
 
 def test_what_cannot_be_saved_leaves_the_old_file(path):
     store.save(path, 1)
-    for leaf in (np.array(["text"]), {1, 2}, torch.ones(2)):
+    for leaf in (np.array(["text"]), {1, 2}, torch.ones(2), torch.nn.Linear(1, 1), murni.jit(everything()["model"])):
         with pytest.raises(TypeError, match="Cannot save 'x'"):
             store.save(path, {"x": leaf})
     with pytest.raises(TypeError, match="being traced"):
         murni.jit(lambda x: store.save(path, x))(1.0)
-    with pytest.raises(TypeError, match="path first"):
-        store.save({"x": 1}, path)
+    for function in (store.save, store.load):
+        with pytest.raises(TypeError, match="path first"):
+            function({"x": 1}, path)
     with pytest.raises(OSError, match="is a folder"):
         store.save(path.parent, 1)
     assert store.load(path, 0) == 1

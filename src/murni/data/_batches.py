@@ -3,7 +3,7 @@
 import abc
 import itertools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -114,9 +114,3 @@ class Batches(Epochs):
 
 def _as_numpy(leaf: Any) -> Any:
     return np.asarray(leaf) if hasattr(leaf, "__array__") else leaf
-
-
-def from_iterable(batches: Iterable[Any]) -> Iterator[Any]:
-    """The items of any iterable, such as PyTorch's DataLoader, with other libraries' tensors as NumPy arrays."""
-    for batch in batches:
-        yield tree.tree_map(lambda leaf: leaf if isinstance(leaf, Array) else _as_numpy(leaf), batch)

@@ -47,8 +47,8 @@ class Buckets(Epochs):
     """Batches `(padded, mask, *rows)` of sequences of similar length, in one shape for each of `lengths`.
 
     Each sequence is padded to the first of `lengths` that holds it; they default to the powers of two from 8.
-    A bucket's last batch is filled up with repeats whose mask is all false. Each of `alongside` is an array with a
-    row for each sequence, such as its label. With a `key`, every epoch is shuffled anew.
+    A bucket's last batch is filled up with repeats whose mask is all false. `alongside` is an array, or several, with
+    a row for each sequence, such as its label. With a `key`, every epoch is shuffled anew.
     """
 
     def __init__(
@@ -56,14 +56,14 @@ class Buckets(Epochs):
         sequences: Sequence[Any],
         batch_size: int,
         *,
-        alongside: Sequence[Any] = (),
+        alongside: Any = (),
         lengths: Sequence[int] | None = None,
         value: Any = 0,
         key: Array | None = None,
     ) -> None:
         super().__init__(key)
         self._sequences, self._size, self._value = sequences, positive("batch_size", batch_size), value
-        self._alongside = [np.asarray(array) for array in alongside]
+        self._alongside = [np.asarray(array) for array in ([alongside] if hasattr(alongside, "shape") else alongside)]
         if not len(sequences) or any(array.shape[:1] != (len(sequences),) for array in self._alongside):
             raise ValueError(
                 f"Buckets needs some sequences, and a row for each in every array alongside, but got {len(sequences)} "
@@ -72,6 +72,8 @@ class Buckets(Epochs):
         sizes, kinds = np.zeros(len(sequences), int), set()
         for position in range(len(sequences)):
             array = np.asarray(sequences[position])
+            if not array.ndim:
+                raise ValueError(f"Sequence {position} is {sequences[position]!r:.40}. Give a list or an array.")
             sizes[position] = len(array)
             kinds |= {(array.shape[1:], array.dtype)} if len(array) else set()
         samples = pad([np.zeros((1, *shape), dtype) for shape, dtype in kinds] or [[0]], value=value)[0]

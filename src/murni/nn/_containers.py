@@ -6,13 +6,14 @@ Inside a Module they become subclasses whose static items are no leaves, so a mo
 import contextlib
 import functools
 import types
+from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
 
 from murni.core import tree
-from murni.core.array import Array
+from murni.core.array import Array, as_array, is_array_like
 from murni.core.static import Static, static_key
 from murni.transforms.shapes import ShapeDtypeStruct
 
@@ -60,7 +61,11 @@ class MixedDict(dict[Any, Any]):
     static_places: frozenset[Any]
 
 
-_MIXED: dict[type, type] = {list: MixedList, tuple: MixedTuple, dict: MixedDict}
+class MixedOrderedDict(OrderedDict[Any, Any]):
+    static_places: frozenset[Any]
+
+
+_MIXED: dict[type, type] = {list: MixedList, tuple: MixedTuple, dict: MixedDict, OrderedDict: MixedOrderedDict}
 MIXED = tuple(_MIXED.values())
 
 
@@ -69,15 +74,25 @@ def is_dynamic(value: Any) -> bool:
     if type(value) is dict:  # A static dict may have keys that do not sort.
         return any(map(is_dynamic, value.values()))
     kind = tree.kind_of(type(value))
-    return isinstance(value, (Node, *ARRAYS)) or (kind is not None and any(map(is_dynamic, kind.flatten(value)[0])))
+    if kind is None:
+        return isinstance(own_array(value), ARRAYS)
+    return isinstance(value, Node) or any(map(is_dynamic, kind.flatten(value)[0]))
+
+
+def own_array(value: Any) -> Any:
+    """Another library's tensor as an Array, and any other value as it is."""
+    is_own = isinstance(value, (*ARRAYS, np.generic, int, float, complex))
+    return as_array(value) if not is_own and is_array_like(value) else value
 
 
 def items(container: Any) -> dict[Any, Any]:
+    if isinstance(container, OrderedDict):
+        return dict(container)
     return dict(sorted(container.items()) if isinstance(container, dict) else enumerate(container))
 
 
 def mixed(cls: type, contents: dict[Any, Any], static_places: Iterable[Any]) -> Any:
-    container = cls(contents if cls is MixedDict else contents.values())
+    container = cls(contents if issubclass(cls, dict) else contents.values())
     container.static_places = frozenset(static_places)
     return container
 
@@ -85,12 +100,12 @@ def mixed(cls: type, contents: dict[Any, Any], static_places: Iterable[Any]) -> 
 def hide_statics(value: Any) -> Any:
     """A copy of nested lists, tuples and dicts in which those that mix arrays with static values say so."""
     if type(value) not in _MIXED or not is_dynamic(value):
-        return value
+        return own_array(value)
     contents = {place: hide_statics(item) for place, item in items(value).items()}
     static_places = [place for place, item in contents.items() if item is not None and not is_dynamic(item)]
     if static_places:
         return mixed(_MIXED[type(value)], contents, static_places)
-    return contents if type(value) is dict else type(value)(contents.values())
+    return type(value)(contents if isinstance(value, dict) else contents.values())
 
 
 def _register(cls: type) -> None:
@@ -107,7 +122,7 @@ def _register(cls: type) -> None:
         return mixed(cls, {place: statics[place] if place in statics else next(rest) for place in places}, statics)
 
     def keys(node: Any) -> list[Any]:
-        key = tree.DictKey if cls is MixedDict else tree.SequenceKey
+        key = tree.DictKey if issubclass(cls, dict) else tree.SequenceKey
         return [key(place) for place in items(node) if place not in node.static_places]
 
     tree.register(cls, tree.NodeKind(flatten, unflatten, keys))

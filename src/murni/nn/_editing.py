@@ -27,7 +27,10 @@ def modify(model: T, path: str, function: Callable[[Any], Any]) -> T:
             below = paths.join(place, name)
             if matches(below) and not isinstance(part, Tied):
                 hits.append(below)
-                changes[name] = hide_statics(function(part)) if in_module else function(part)
+                changes[name] = function(part)
+                if in_module:
+                    changes[name] = hide_statics(changes[name])
+                    modules.refuse_hidden_weights(below, changes[name])
             elif name in children and (new := visit(part, below, in_module)) is not part:
                 changes[name] = new
         return with_parts(node, changes)

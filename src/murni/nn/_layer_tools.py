@@ -66,5 +66,10 @@ def widened(x: Array) -> Array:
     return x.astype(dtypes.computed_in(dtypes.to_inexact(x.dtype)))
 
 
+def squared(x: Array) -> Array:
+    """The squared magnitude, which is real."""
+    return jnp.real(x * jnp.conj(x)) if dtypes.kind(x.dtype) == "c" else x * x
+
+
 def filled(shape: Sequence[int], value: float, dtype: Any) -> Array:
     return jnp.asarray(np.full(shape, value), weight_dtype(dtype))

@@ -5,7 +5,6 @@ it quickly. Fields are descriptors that read those, stop the gradients of what i
 """
 
 import abc
-import contextlib
 import copy
 import dataclasses
 import functools
@@ -13,7 +12,6 @@ import inspect
 import math
 import operator
 import re
-import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -23,7 +21,8 @@ from murni.core import dtypes, tree
 from murni.core.array import Array, Concrete
 from murni.core.source import at, user_source
 from murni.nn import _paths as paths
-from murni.nn._containers import ARRAYS, MIXED, Node, content_key, hide_statics, is_dynamic, items, mixed
+from murni.nn._containers import ARRAYS, MIXED, Node, content_key, hide_statics, is_dynamic, items, mixed, own_array
+from murni.nn._hidden import held_by
 from murni.primitives.elementwise import stop_gradient
 
 _MISSING: Any = dataclasses.MISSING
@@ -218,26 +217,25 @@ def _finished(draft: Any) -> Any:
             f"Declare it in the class: `{name}: its type`.{at(user_source())}"
         )
     for name, value in values.items():
-        for path, part in walk(value, name) if is_dynamic(value) else [(name, value)]:
-            _refuse_hidden_weights(cls, path, part)
+        refuse_hidden_weights(f"{cls.__name__}.{name}", value)
     module = _from_fields(Layout(cls, (), {}), values, [name for name, value in values.items() if is_dynamic(value)])
     for target, source in cls._ties.items():
         module = tied(module, target, source)
     return module
 
 
-def _refuse_hidden_weights(cls: type, name: str, value: Any) -> None:
-    held = [value.__self__] if isinstance(value, types.MethodType) else []
-    if isinstance(value, functools.partial) and tree.kind_of(type(value)) is None:
-        held = [getattr(value.func, "__self__", value.func), *value.args, *value.keywords.values()]
-    for cell in (value.__closure__ or ()) if isinstance(value, types.FunctionType) else ():
-        with contextlib.suppress(ValueError):  # The variable has no value yet.
-            held.append(cell.cell_contents)
-    if any(map(_is_module, held)):
-        raise TypeError(
-            f"{cls.__name__}.{name} is a function that holds a Module, whose weights no gradient would reach. "
-            f"Keep the Module in a field of its own, and call it from a method.{at(user_source())}"
-        )
+def refuse_hidden_weights(path: str, value: Any) -> None:
+    """Raise if a static part of `value` holds a Module. Those in the Modules further down have been checked."""
+    if not is_dynamic(value):
+        if any(map(_is_module, held_by(value))):
+            raise TypeError(
+                f"{path} is a {'function' if callable(value) else type(value).__name__} that holds a Module, whose "
+                "weights no gradient would reach. Keep the Module in a field of its own, and call or transform it "
+                f"in a method.{at(user_source())}"
+            )
+    elif not _is_module(value):
+        for name, part in parts(value).items():
+            refuse_hidden_weights(paths.join(path, name), part)
 
 
 def _is_module(value: Any) -> bool:
@@ -375,6 +373,7 @@ def untied(module: Module, target: str) -> Any:
 def trainable_flags(node: Any, frozen: frozenset[str] = frozenset(), path: str = "") -> list[bool]:
     """For each leaf, whether it is floating, and neither frozen nor in a buffer."""
     if tree.kind_of(type(node)) is None:
+        node = own_array(node)
         is_array = isinstance(node, (*ARRAYS, np.generic))
         floating = dtypes.is_inexact(node.dtype) if is_array else isinstance(node, float | complex)
         return [floating and path not in frozen]

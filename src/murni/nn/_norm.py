@@ -8,19 +8,15 @@ from murni import lax
 from murni import numpy as jnp
 from murni.core import dtypes
 from murni.core.array import Array, as_array
-from murni.nn._layer_tools import example, filled, invalid, size, weight_dtype, widened
+from murni.nn._layer_tools import example, filled, invalid, size, squared, weight_dtype, widened
 from murni.nn._module import Module
 from murni.nn._state import State, StatefulLayer
 from murni.primitives.axes import named_axes
 
 
-def _squared(x: Array) -> Array:
-    return jnp.real(x * jnp.conj(x)) if dtypes.kind(x.dtype) == "c" else x * x
-
-
 def _standardised(x: Array, eps: float, axis: int | None = None) -> Array:
     centred = x - jnp.mean(x, axis, keepdims=True)
-    return centred * lax.rsqrt(jnp.mean(_squared(centred), axis, keepdims=True) + eps)
+    return centred * lax.rsqrt(jnp.mean(squared(centred), axis, keepdims=True) + eps)
 
 
 def _affine(layer: Any, y: Array, original: Array, per_channel: bool = False) -> Array:
@@ -70,7 +66,7 @@ class RMSNorm(_WholeNorm):
     def __call__(self, x: Any, *, key: Array | None = None) -> Array:
         x = example(self, x, *self.shape)
         wide = widened(x)
-        return _affine(self, wide * lax.rsqrt(jnp.mean(_squared(wide)) + self.eps), x)
+        return _affine(self, wide * lax.rsqrt(jnp.mean(squared(wide)) + self.eps), x)
 
 
 class GroupNorm(Module):
@@ -163,7 +159,7 @@ class BatchNorm(StatefulLayer):
                 raise invalid(self, "training needs more than one value for each channel. Use a larger batch.")
             mean = lax.pmean(jnp.mean(wide, axes), self.axis_name)
             centred = wide - mean[spread]
-            variance = lax.pmean(jnp.mean(_squared(centred), axes), self.axis_name)
+            variance = lax.pmean(jnp.mean(squared(centred), axes), self.axis_name)
             seen = lax.stop_gradient({"running_mean": mean, "running_var": variance * (count / (count - 1))})
             kept = self.momentum
             state = self.write(state, {name: kept * running[name] + (1 - kept) * seen[name] for name in seen})

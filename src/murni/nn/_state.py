@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from murni.core import tree
+from murni.core.array import as_array
 from murni.nn._editing import map_modules
 from murni.nn._layer_tools import invalid
 from murni.nn._module import Module, walk, with_parts
@@ -62,7 +63,8 @@ class StatefulLayer(Module):
 
     def write(self, state: State, value: Any) -> State:
         """`state` with `value`, in the dtypes of the old one, as this layer's part."""
-        return state | {str(self.slot): tree.tree_map(lambda old, new: new.astype(old.dtype), self.read(state), value)}
+        value = tree.tree_map(lambda old, new: as_array(new).astype(old.dtype), self.read(state), value)
+        return state | {str(self.slot): value}
 
 
 def slots(model: Any) -> list[str]:

@@ -9,6 +9,7 @@ from murni.core import dtypes, tree
 from murni.core.array import Array, as_array
 from murni.core.source import at, user_source
 from murni.core.tree import tree_map
+from murni.nn._layer_tools import squared
 from murni.nn._module import trainable_flags
 from murni.nn._paths import named_leaves
 from murni.primitives.elementwise import convert
@@ -73,9 +74,9 @@ def transformation(init: Callable[[Any], Any], update: Callable[..., tuple[Any, 
     return GradientTransformation(lambda params: init(working_copy(params)), whole_update)
 
 
-def stateless(update: Callable[[Any, Any], Any]) -> GradientTransformation:
+def stateless(f: Callable[[Any, Any], Any]) -> GradientTransformation:
     """A transformation from a function of (updates, params) to new updates."""
-    return transformation(lambda _: EmptyState(), lambda updates, state, params, _: (update(updates, params), state))
+    return transformation(lambda _: EmptyState(), lambda updates, state, params, _: (f(updates, params), state))
 
 
 def run(inner: Any, updates: Any, state: Any, params: Any, extra: dict[str, Any]) -> tuple[Any, Any]:
@@ -140,10 +141,6 @@ def incremental_update(new_tensors: T, old_tensors: T, step_size: Any) -> T:
     """`old_tensors` moved the share `step_size` of the way to `new_tensors`: a running average of a model."""
     gaps = tree_map(lambda new, old: step_size * (new - old), working_copy(new_tensors), working_copy(old_tensors))
     return apply_updates(old_tensors, gaps)
-
-
-def squared(x: Array) -> Array:
-    return jnp.real(x * jnp.conj(x)) if dtypes.kind(x.dtype) == "c" else x * x
 
 
 def global_norm(updates: Any) -> Array:

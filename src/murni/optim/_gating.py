@@ -93,6 +93,10 @@ class MultiSteps:
 
         self.init, self.update = transformation(init, update)
 
+    def gradient_transformation(self) -> GradientTransformation:
+        """This object's `init` and `update` as a pair."""
+        return GradientTransformation(self.init, self.update)
+
     def has_updated(self, state: MultiStepsState) -> Array:
         """Whether the call that gave `state` made a real step."""
         return (state.mini_step == 0) & (state.gradient_step > 0)

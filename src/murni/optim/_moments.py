@@ -13,7 +13,8 @@ from murni import numpy as jnp
 from murni.core import dtypes, tree
 from murni.core.array import Array
 from murni.core.tree import tree_map
-from murni.optim._base import GradientTransformation, cast, first_count, next_count, squared, transformation, zeros_like
+from murni.nn._layer_tools import squared
+from murni.optim._base import GradientTransformation, cast, first_count, next_count, transformation, zeros_like
 
 
 class TraceState(NamedTuple):

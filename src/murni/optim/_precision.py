@@ -8,7 +8,7 @@ from murni import numpy as jnp
 from murni.core import dtypes, tree
 from murni.core.array import Array, as_array
 from murni.core.source import at, user_source
-from murni.nn._containers import ARRAYS
+from murni.nn._containers import ARRAYS, own_array
 from murni.nn._state import State
 from murni.optim._base import filled_in, working_copy
 from murni.optim._gating import all_finite
@@ -22,6 +22,7 @@ _ATTEMPTS = 7
 
 def _lowered(values: Any, dtype: Any) -> Any:
     def lower(leaf: Any) -> Any:
+        leaf = own_array(leaf)
         floating = isinstance(leaf, ARRAYS) and dtypes.KINDS.get(leaf.dtype) == "f"
         return as_array(leaf).astype(dtype) if floating else leaf
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from murni import numpy as jnp
 from murni.core.array import Array
 from murni.core.tree import tree_map
+from murni.nn._layer_tools import squared
 from murni.optim._base import (
     GradientTransformation,
     Rate,
@@ -13,7 +14,6 @@ from murni.optim._base import (
     global_norm,
     next_count,
     required,
-    squared,
     stateless,
     transformation,
     zeros_like,

@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from murni.core import tree as trees
 from murni.nn._paths import named_leaves
 from murni.store import _format as container
 from murni.store._atomic import replacing
 from murni.store._format import CheckpointError, Reader
-from murni.store._leaves import decode, describe, encode, fitted, is_static, is_stored
+from murni.store._leaves import convertible, decode, describe, encode, fitted, is_static, is_stored
 
 T = TypeVar("T")
 FilePath = str | os.PathLike[str]
@@ -47,18 +47,27 @@ def _stored_leaves(tree: Any) -> dict[str, tuple[int, Any]]:
     return found
 
 
+def _require_path(function: str, path: Any) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{function} takes the path first and then the tree, but its path is a {type(path).__name__}.")
+
+
+def _open(path: FilePath) -> BinaryIO:
+    _require_path("load", path)
+    return open(path, "rb")
+
+
 def save(path: FilePath, tree: Any) -> None:
     """Write the arrays, keys, numbers and strings of any pytree to one safetensors file.
 
     Whatever happens, even a crash or a full disk, `path` holds either what it held before or the whole new file.
     """
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"save takes the path first and then the tree, but its path is a {type(path).__name__}.")
+    _require_path("save", path)
     for name, leaf in named_leaves(tree):
         if not is_stored(leaf) and not is_static(leaf):
             raise TypeError(
                 f"Cannot save {name or 'the tree'!r}: a {type(leaf).__name__} is no pytree, so its contents would be "
-                "lost. Register its class, or use a dict or an nn.Module."
+                "lost. Save the arrays or Modules that it holds, or register its class."
             )
     tensors = {name: encode(name, leaf) for name, (_, leaf) in _stored_leaves(tree).items()}
     try:
@@ -91,7 +100,7 @@ def _renamed(reader: Reader, rename: Rename) -> dict[str, str]:
 def load_partial(path: FilePath, like: T, *, rename: Rename = None, cast: bool = False) -> tuple[T, LoadReport]:
     """`like` with those leaves of the file that fit it, and a report of all others. Damage is still an error."""
     (leaves, structure), wanted, mismatched = trees.flatten(like), _stored_leaves(like), {}
-    with open(path, "rb") as file:
+    with _open(path) as file:
         reader = Reader(file, os.fspath(path))
         names = _renamed(reader, rename)
         for name, (position, leaf) in wanted.items():
@@ -99,6 +108,7 @@ def load_partial(path: FilePath, like: T, *, rename: Rename = None, cast: bool =
                 saved = _read(reader, names[name])
                 if (value := fitted(saved, leaf, cast)) is None:
                     mismatched[name] = f"is {describe(saved)} in the file, but {describe(leaf)} in the tree"
+                    mismatched[name] += ", which cannot hold its values" * (cast and convertible(saved, leaf))
                 else:
                     leaves[position] = value
     missing = tuple(name for name in wanted if name not in names)
@@ -111,12 +121,12 @@ def load(path: FilePath, like: Any = None, *, rename: Rename = None, cast: bool 
 
     `like` gives the static values, and the shape and dtype that each leaf must have; `eval_shape` can make it.
     `rename` maps each name in the file to a path in `like`, or to None to ignore it. `cast` allows conversions
-    between floating types, and between integer types where no value changes.
+    between floating types where no number overflows, and between integer types where no value changes.
     """
     if like is None:
         if cast:
             raise ValueError("cast=True needs a tree `like` whose dtypes it can convert to.")
-        with open(path, "rb") as file:
+        with _open(path) as file:
             reader = Reader(file, os.fspath(path))
             return {new: _read(reader, old) for new, old in _renamed(reader, rename).items()}
     tree, report = load_partial(path, like, rename=rename, cast=cast)

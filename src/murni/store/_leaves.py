@@ -1,27 +1,45 @@
 """Leaves as tagged tensors, and back. A tag is a kind, followed by `+` and a modifier for each that applies."""
 
 import enum
-import os
+import functools
+import pathlib
+import types
 from typing import Any
 
 import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, Concrete, NumpyArray, adopt, is_array_like, is_python_scalar
+from murni.nn._hidden import held_by
+from murni.nn._module import Module
 from murni.store._format import Tensor
 from murni.transforms.shapes import ShapeDtypeStruct
+
+_KINDS = {"array", "numpy", "python", "str", "bytes", "bigint"}
+_MODIFIERS = {"weak", "complex", "key"}
+
+
+def _plain(leaf: Any) -> Any:
+    """The value of an enum's member, the text of a path, or else the leaf."""
+    return leaf.value if isinstance(leaf, enum.Enum) else str(leaf) if isinstance(leaf, pathlib.PurePath) else leaf
 
 
 def is_stored(leaf: Any) -> bool:
     """Whether a leaf is data that a file holds."""
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype != dtypes.float0
-    return isinstance(leaf, Array | ShapeDtypeStruct | int | float | complex | str | bytes)
+    return isinstance(_plain(leaf), Array | ShapeDtypeStruct | int | float | complex | str | bytes)
 
 
 def is_static(leaf: Any) -> bool:
     """Whether a leaf that is not stored can be taken from the tree that a file is loaded into, with nothing lost."""
-    return callable(leaf) or isinstance(leaf, np.dtype | np.ndarray | enum.Enum | os.PathLike)
+    if not callable(leaf):
+        return isinstance(leaf, np.dtype | np.ndarray)
+    # The arrays that a function refers to are its constants. Those of a callable object are weights.
+    is_function = isinstance(leaf, types.FunctionType | functools.partial) or hasattr(leaf, "__wrapped__")
+    return not any(
+        isinstance(item, Module) or (not is_function and hasattr(type(item), "__dlpack__")) for item in held_by(leaf)
+    )
 
 
 def _text(data: bytes, kind: str) -> Tensor:
@@ -29,6 +47,7 @@ def _text(data: bytes, kind: str) -> Tensor:
 
 
 def encode(name: str, leaf: Any) -> Tensor:
+    leaf = _plain(leaf)
     if isinstance(leaf, str):
         return _text(leaf.encode(errors="surrogatepass"), "str")
     if isinstance(leaf, bytes):
@@ -57,6 +76,8 @@ def encode(name: str, leaf: Any) -> Tensor:
 def decode(tensor: Tensor) -> Any:
     """The leaf as it was saved. Raises ValueError if the tag does not suit the data."""
     data, (kind, *modifiers) = tensor.data, str(tensor.tag).split("+")
+    if kind not in _KINDS or not _MODIFIERS.issuperset(modifiers):
+        raise ValueError(f"the tag {tensor.tag!r} is unknown")
     if kind in ("str", "bytes", "bigint"):
         raw = data.tobytes()
         return raw if kind == "bytes" else int(raw, 16) if kind == "bigint" else raw.decode(errors="surrogatepass")
@@ -65,8 +86,6 @@ def decode(tensor: Tensor) -> Any:
         data = np.asarray(words[..., 0] << np.uint64(32) | words[..., 1]).view(dtypes.key)
     if "complex" in modifiers:
         data = _pairs(data, dtypes.float32, dtypes.float64).view(f"c{2 * data.itemsize}")[..., 0]
-    if kind not in ("array", "numpy", "python"):
-        raise ValueError(f"the tag {tensor.tag!r} is unknown")
     if kind == "array" and data.dtype in dtypes.KINDS:
         return adopt(data, "weak" in modifiers)
     return data.item() if kind == "python" else data
@@ -95,30 +114,45 @@ def _family(value: Any) -> str:
     return dtypes.KINDS.get(dtype, "f").replace("u", "i")  # Only the 8-bit floats are not in the table.
 
 
+def convertible(saved: Any, like: Any) -> bool:
+    """Whether two leaves are numbers of one shape and one family of types."""
+    if any(isinstance(leaf, str | bytes | enum.Enum | pathlib.PurePath) for leaf in (saved, like)):
+        return False
+    return getattr(saved, "shape", ()) == getattr(like, "shape", ()) and _family(saved) == _family(like)
+
+
+def _converted(data: NumpyArray, dtype: Any) -> NumpyArray | None:
+    """`data` in another type of its family, or None if an integer would change or a finite number overflow."""
+    if data.dtype == dtype:
+        return data
+    if data.dtype == object:  # An integer beyond 64 bits.
+        return None
+    with np.errstate(all="ignore"):
+        result = data.astype(dtype)
+        before, after = (data, result) if _family(data) == "i" else (np.isfinite(data), np.isfinite(result))
+    return result if np.array_equal(before, after) else None
+
+
 def fitted(saved: Any, like: Any, cast: bool) -> Any:
     """The saved leaf for the place that `like` holds, or None if it does not fit there.
 
     A Python number has no dtype of its own, so it and the Array that `jit` makes of it are the same leaf.
     """
+    if isinstance(like, enum.Enum | pathlib.PurePath):
+        try:
+            return type(like)(saved)
+        except (ValueError, TypeError):
+            return None
     for text in (str, bytes):
         if isinstance(saved, text) or isinstance(like, text):
             return saved if isinstance(saved, text) and isinstance(like, text) else None
-    if getattr(saved, "shape", ()) != getattr(like, "shape", ()) or _family(saved) != _family(like):
+    if not convertible(saved, like):
         return None
     if is_python_scalar(like):
         return saved
-    if is_python_scalar(saved):
-        try:
-            data = np.array(saved, like.dtype)
-        except OverflowError:
-            return None
-    elif saved.dtype == like.dtype:
-        data = _data_of(saved)
-    elif cast:
-        data = _data_of(saved).astype(like.dtype)
-        if _family(saved) == "i" and not np.array_equal(data, saved):
-            return None
-    else:
+    if not (cast or is_python_scalar(saved) or saved.dtype == like.dtype):
+        return None
+    if (data := _converted(_data_of(saved), like.dtype)) is None:
         return None
     if isinstance(like, np.ndarray | np.generic):
         return data[()] if isinstance(like, np.generic) else data
