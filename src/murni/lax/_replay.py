@@ -1,8 +1,8 @@
 """Replaying composite functions on small arrays, where dispatch costs more than the arithmetic.
 
 A function that is often called outside any transformation, with one signature, is recorded as a graph. Later calls
-run that graph's NumPy evaluations in a straight line. Its leading operations that do not round are compiled if they
-are many or slow. Either way the results have the bits of a first call.
+run that graph's NumPy evaluations in a straight line. Its leading operations whose results IEEE 754 fixes are compiled
+if they are many or slow. Either way the results have the bits of a first call.
 """
 
 import functools
@@ -18,6 +18,7 @@ from murni.core.graph import Atom, Graph, Op, Var, pruned, variables
 from murni.core.primitive import context
 from murni.core.staging import StagingTrace
 from murni.core.tracing import EAGER
+from murni.primitives.arithmetic import uncontracted
 from murni.transforms.large import FREQUENT
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -25,8 +26,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 _SMALL = 4096  # Elements.
 _REMEMBERED = 256  # Signatures of one function.
 _MOVES = {"bitcast", "broadcast", "concatenate", "gather", "reshape", "reverse", "select", "slice", "transpose"}
+_ROUNDED_ALIKE = {"abs", "add", "ceil", "convert", "div", "floor", "mul", "neg", "rem", "round", "stop_gradient", "sub"}
+_ROUNDED_ALIKE |= {"eq", "le", "lt", "ne"}
 _SLOW_IN_NUMPY = {"argsort", "gather", "threefry"}
-_MANY = 6
+_MANY = 5
 
 
 def replayed(function: F) -> F:
@@ -103,7 +106,10 @@ def _folded(graph: Graph) -> Graph:
 
 def _is_exact(op: Op) -> bool:
     found = {atom.type.dtype for atom in [*op.inputs, op.output]}
-    return found.isdisjoint(dtypes.HALVES) and (op.primitive.name in _MOVES or not any(map(dtypes.is_inexact, found)))
+    name = op.primitive.name
+    if name in _ROUNDED_ALIKE or op.params.get("kind") in ("max", "min"):
+        return all(dtype not in dtypes.HALVES and dtype.kind != "c" for dtype in found)
+    return found.isdisjoint(dtypes.HALVES) and (name in _MOVES or not any(map(dtypes.is_inexact, found)))
 
 
 def _worth_compiling(graph: Graph) -> list[Op]:
@@ -136,7 +142,7 @@ def _straight_line(graph: Graph) -> Callable[..., Array]:
     if compiled:
         used = set(variables([result, *(atom for op in rest for atom in op.inputs)]))
         outputs = [op.output for op in compiled if op.output in used]
-        run = compiler.executable(Graph(graph.inputs, compiled, outputs)).run
+        run = compiler.executable(uncontracted(Graph(graph.inputs, compiled, outputs))).run
         lines.append(f"{listed(outputs)}= {name(run)}(({listed(graph.inputs)}))")
     for op in rest:
         evaluate = functools.partial(op.primitive.evaluate, **op.params) if op.params else op.primitive.evaluate

@@ -7,6 +7,7 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, NumpyArray
+from murni.core.graph import Graph, Op, Var, map_subgraphs
 from murni.core.types import ArrayType
 from murni.primitives.base import broadcast_shapes, common_dtype
 from murni.primitives.elementwise import (
@@ -186,6 +187,26 @@ def _evaluate_fma(x: NumpyArray, y: NumpyArray, z: NumpyArray) -> NumpyArray:
 fma = elementwise(
     "fma", _evaluate_fma, "f", tangents=[lambda t, _, x, y, z: mul(t, y), lambda t, _, x, y, z: mul(t, x), _same]
 )
+
+
+# The identity. A product that passes through it is rounded, as the compiler cannot fuse it with a sum.
+rounded: Elementwise = elementwise("rounded", lambda x: x, "fc", tangents=[_same], cotangents=[_same])
+
+
+def uncontracted(graph: Graph) -> Graph:
+    """`graph` such that every copy of it rounds alike, whatever else the copy computes."""
+
+    def make() -> Graph:
+        ops = []
+        for op in graph.ops:
+            if op.primitive in (mul, integer_pow_p) and dtypes.is_inexact(op.output.type.dtype):
+                ops.append(Op(op.primitive, op.inputs, op.params, [Var(op.output.type)], op.source))
+                ops.append(Op(rounded, ops[-1].outputs, {}, op.outputs, op.source))
+            else:
+                ops.append(Op(op.primitive, op.inputs, map_subgraphs(op.params, uncontracted), op.outputs, op.source))
+        return Graph(graph.inputs, ops, graph.outputs)
+
+    return graph.derived("uncontracted", make)
 
 
 def _bits(x: NumpyArray) -> NumpyArray:

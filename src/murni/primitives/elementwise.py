@@ -230,6 +230,8 @@ def _evaluate_convert(x: NumpyArray, dtype: DType, weak: bool) -> NumpyArray:
         x = x.astype(np.float32)
     if not (dtypes.kind(x.dtype) == "f" and dtypes.is_integer(dtype)):
         return x.astype(dtype, copy=False)
+    if dtype.kind == "i" and np.abs(x).max(initial=0) < 2.0 ** (8 * dtype.itemsize - 1):
+        return x.astype(dtype)
     limits = np.iinfo(dtype)
     high, low = x >= float(limits.max + 1), x <= float(limits.min)
     inside = np.where(high | low | np.isnan(x), 0, x).astype(dtype)

@@ -129,15 +129,16 @@ def cumulative(x: Array, kind: str, axis: int, reverse: bool = False) -> Array:
     return cumulative_p.bind(x, kind=kind, axis=axis, reverse=reverse)
 
 
+@functools.lru_cache(maxsize=1024)
 def _infer_cumulative(x: ArrayType, kind: str, axis: int, reverse: bool) -> ArrayType:
     _infer_reduce(x, kind, (axis,))
     return x
 
 
 def _evaluate_cumulative(x: NumpyArray, kind: str, axis: int, reverse: bool) -> NumpyArray:
-    flipped = (axis,) if reverse else ()
-    wide = np.flip(x, flipped).astype(_accumulator(kind, x.dtype))
-    return np.flip(_KINDS[kind][0].accumulate(wide, axis, wide.dtype), flipped)
+    order = (slice(None),) * axis + (slice(None, None, -1 if reverse else 1),)
+    wide = x[order].astype(_accumulator(kind, x.dtype))
+    return _KINDS[kind][0].accumulate(wide, axis, wide.dtype)[order]
 
 
 def _jvp_cumulative(primals: Sequence[Array], tangents: Sequence[Array], kind: str, axis: int, reverse: bool) -> Any:

@@ -17,7 +17,7 @@ from murni.core.staging import stage
 from murni.lax.linalg import _matrices as mx
 from murni.numpy.linalg._operands import epsilon
 from murni.primitives.effects import fail_where
-from murni.primitives.elementwise import convert, select
+from murni.primitives.elementwise import convert, select, stop_gradient
 from murni.scipy._vectors import flat, require_like, unflattener
 from murni.transforms.arguments import user_facing
 from murni.transforms.autodiff import vjp
@@ -82,7 +82,9 @@ def _attempt(field: Field, state: _State, target: Array, control: _Control) -> _
     """One step if its error is small enough, and either way the size of the next."""
     # A shorter step would not advance the time, so this one is taken whatever its error.
     least = 2 * epsilon(target) * mnp.maximum(abs(state.time), epsilon(target) * abs(target))
-    time = state.time + convert(mnp.maximum(mnp.minimum(state.size, control.max_size), least), target.dtype)
+    # The solution does not depend on the sizes of the steps, and their derivatives are mostly rounding noise.
+    planned = stop_gradient(mnp.maximum(mnp.minimum(state.size, control.max_size), least))
+    time = state.time + convert(planned, target.dtype)
     size, slopes = time - state.time, [state.slope]
     for fraction, weights in _STAGES:
         change = size * _weighted(weights, slopes)

@@ -102,7 +102,8 @@ def fast_call(
     leaves: Sequence[Any],
     types: Sequence[ArrayType],
     bindings: Sequence[Binding],
-    run: Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[Any]],
+    run: Callable[..., Sequence[Any]],
+    donating: bool,
     results: Skeleton,
     result_types: Sequence[ArrayType],
 ) -> FastCall:
@@ -126,10 +127,13 @@ def fast_call(
         if not isinstance(leaf, Concrete):
             writer.lines.append(f"{name} = {writer.name(_imported)}({name})")
         writer.require(f"{name}.type is {writer.name(array_type)}")
-    writer.lines.append(f"buffers = ({''.join(f'{name}._buffer, ' for name in arrays)})")
+    if donating:  # A reference to a buffer from here would make it look shared.
+        writer.require(" and ".join(f"type({name}) is Concrete" for name in arrays) or "True")
+    else:
+        writer.lines.append(f"buffers = ({''.join(f'{name}._buffer, ' for name in arrays)})")
     checks, writer.lines = writer.lines, []
 
-    outputs, call = [], f"{writer.name(run)}(buffers, ({''.join(f'{name}, ' for name in arrays)}))"
+    outputs, call = [], f"{writer.name(run)}({'buffers, ' * (not donating)}({''.join(f'{name}, ' for name in arrays)}))"
     for buffer, array_type in zip(writer.unpack(call, len(result_types)), result_types):
         outputs.append(array := writer.variable("new(Concrete)"))
         writer.lines.append(f"{array}._buffer = {buffer}; {array}.type = {writer.name(array_type)}")

@@ -92,15 +92,24 @@ class Jitted:
         graph = trace.graph
         if context.trace is not EAGER or captured or not all(type(array) is Concrete for array in arrays):
             return trace.results.fill(call_p.bind(*captured, *arrays, body=graph, name=name_of(self.__wrapped__)))
-        if self._donated:
-            flags = tree.broadcast_prefix(
-                self._donated.map(lambda _: True, lambda _: False, args, kwargs), (args, kwargs)
+        donated = self._donated_arrays(arguments, args, kwargs)
+        executable = compiler.executable(graph, donated)
+        trace.calls += 1
+        if trace.calls == 2:  # A function that is called once does not repay generating code.
+            run = executable.run_donating if donated else executable.run
+            trace.fast = fast_call(
+                arguments,
+                leaves,
+                graph.input_types,
+                trace.bindings,
+                run,
+                bool(donated),
+                trace.results,
+                graph.output_types,
             )
-            donated = tuple(arguments.at_arrays(flags))
-            buffers = compiler.executable(graph, donated).run_donating(arrays)
-        else:
-            buffers = compiler.executable(graph).run([array.buffer for array in arrays], arrays)
-            self._remember(trace, arguments, leaves, current)
+        if trace.fast and (current, trace.fast) not in self._recent:
+            self._recent = ((current, trace.fast), *self._recent[: _FAST_PATHS - 1])
+        buffers = executable.run_donating(arrays) if donated else executable.run([x.buffer for x in arrays], arrays)
         return trace.results.fill(map(Concrete, buffers, graph.output_types))
 
     def _trace(self, arguments: Skeleton, types: Sequence[Any]) -> tuple[_Trace, list[Array]]:
@@ -109,15 +118,11 @@ class Jitted:
         graph, captured = stage(flat, types, f"jit({name_of(function)})", lambda: argument_paths(function, arguments))
         return _Trace(graph, flat.out, closures.bindings(function)), captured
 
-    def _remember(self, trace: _Trace, arguments: Skeleton, leaves: Sequence[Any], current: settings.Settings) -> None:
-        trace.calls += 1
-        if trace.calls == 2:  # A function that is called once does not repay generating code.
-            graph, run = trace.graph, compiler.executable(trace.graph).run
-            trace.fast = fast_call(
-                arguments, leaves, graph.input_types, trace.bindings, run, trace.results, graph.output_types
-            )
-        if trace.fast and (current, trace.fast) not in self._recent:
-            self._recent = ((current, trace.fast), *self._recent[: _FAST_PATHS - 1])
+    def _donated_arrays(self, arguments: Skeleton, args: Any, kwargs: Any) -> tuple[bool, ...]:
+        if not self._donated:
+            return ()
+        flags = self._donated.map(lambda _: True, lambda _: False, args, kwargs)
+        return tuple(arguments.at_arrays(tree.broadcast_prefix(flags, (args, kwargs))))
 
 
 def _as_arrays(leaves: Sequence[Any]) -> list[Array]:

@@ -8,9 +8,7 @@ _COSTS = {
     "exp": 16, "expm1": 20, "tanh": 24, "logistic": 24, "log": 30, "log1p": 40, "erf": 40,
     "sin": 45, "cos": 45, "tan": 50, "erfc": 90, "pow": 150, "threefry": 130,
 }  # fmt: skip
-LIBRARY_CALL = 600  # Once for each lane.
-_COSTS |= dict.fromkeys(("cbrt", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"), 80)
-_COSTS["rem"] = LIBRARY_CALL
+_COSTS |= dict.fromkeys(("rem", "cbrt", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"), 80)
 
 ISSUE = 2  # Vector instructions, and also loads, that start in one cycle.
 LATENCY = 4  # Cycles until the result of an addition can be added to.

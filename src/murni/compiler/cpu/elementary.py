@@ -286,6 +286,15 @@ def power(x: X, y: X) -> X:
     return undefined.choose(math.nan, odd.choose(result.copysign(x), result))
 
 
+def remainder(x: X, y: X) -> X:
+    """In float64, a quotient below 2**28 truncates rightly and its product with `y` is exact."""
+    wide_x, wide_y = x.abs().to(dtypes.float64), y.abs().to(dtypes.float64)
+    quotient = wide_x / wide_y
+    usual = (wide_x - quotient.floor() * wide_y).to(x.dtype).copysign(x)
+    rare = ((quotient < 2.0**28) & (wide_y < math.inf)).op("not")
+    return X(ex.node("unless_rare", (rare.node, usual.node, x.node, y.node), x.dtype, "rem"))
+
+
 def _in_double(function: Callable[..., X]) -> Callable[..., X]:
     return lambda *operands: function(*(x.to(dtypes.float64) for x in operands)).to(dtypes.float32)
 
@@ -350,6 +359,7 @@ _ANY_FLOAT: dict[str, Callable[..., X]] = {
     **{name: functools.partial(_trigonometric, name) for name in ("sin", "cos", "tan")},
 }
 _FLOAT32: dict[str, Callable[..., X]] = {
+    "rem": remainder,
     "erf": erf,
     "erfc": erfc,
     "pow": _in_double(power),

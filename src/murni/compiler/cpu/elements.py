@@ -13,6 +13,7 @@ from murni.compiler.cpu.nests import Buffer
 from murni.core import dtypes
 from murni.core.graph import Op
 from murni.core.types import ArrayType, Shape
+from murni.primitives.arithmetic import rounded
 from murni.primitives.elementwise import ELEMENTWISE
 from murni.primitives.slicing import surviving
 
@@ -58,6 +59,8 @@ def broadcast_read(x: Value, index: Index) -> Node:
 
 
 def _elementwise(op: Op, index: Index, *operands: Value, **_: Any) -> Node:
+    if op.primitive is rounded:
+        return broadcast_read(operands[0], index)
     return ex.apply(op.primitive.name, *[broadcast_read(x, index) for x in operands], dtype=op.output.type.dtype)
 
 

@@ -245,7 +245,7 @@ class FunctionWriter:
         pair = [build.write(f"extractelement {build.of(element)} {value}, i32 {n}") for n in (0, 1)]
         return self.builder(scope, False).operation(x.data, x.dtype, pair, False)
 
-    def unless_rare(self, x: Node, build: Instructions, scope: _Scope, rare: str, usual: str, operand: str) -> str:
+    def unless_rare(self, x: Node, build: Instructions, scope: _Scope, rare: str, usual: str, *operands: str) -> str:
         """`usual`, except in lanes that are `rare`: those ask the C library, behind a branch."""
         name, type = f"R{next(self.numbers)}", build.type(x.dtype)
         taken = (
@@ -259,7 +259,7 @@ class FunctionWriter:
             f"br i1 {taken}, label %{name}.rare, label %{name}.end, !prof !0",
             f"{name}.rare:",
         ]
-        mended = build.select(rare, type, build.library(x.data, x.dtype, [operand]), usual)
+        mended = build.select(rare, type, build.library(x.data, x.dtype, operands), usual)
         scope.lines += [f"br label %{name}.end", f"{name}.end:"]
         return build.write(f"phi {type} [{usual}, %{name}], [{mended}, %{name}.rare]")
 

@@ -115,7 +115,7 @@ def schedule(nest: Nest, target: Target, runs: int) -> Schedule:
 def _interleaving(nest: Nest, vector: Node, target: Target, runs: int) -> int:
     """A long chain of arithmetic waits on itself. Vectors two registers wide run two chains in step."""
     width, depth = full_width(nest, target), max(map(costs.of_node, nest.nodes))
-    if not _LONG_CHAIN <= depth < costs.LIBRARY_CALL or nest.points * runs < _WORTH_INTERLEAVING:
+    if depth < _LONG_CHAIN or nest.points * runs < _WORTH_INTERLEAVING:
         return 1
     if any(lane_stride(access.offset, vector, width) not in (0, 1) for access in nest.accesses):
         return 1

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from murni.core import settings
+from murni.core import dtypes, settings
 from murni.core.array import Array
 from murni.core.graph import Graph, Op, Var, between, pruned, variables
 from murni.core.lists import Flags, cut, drop, keep, merge, present, spread
@@ -105,13 +105,17 @@ def _jvp(primals: Sequence[Array], tangents: Tangents, body: Graph, constants: i
     return state + ys, spread(flags, moved_state + moved_ys)
 
 
+_STEPS = (arithmetic.floor, arithmetic.ceil, arithmetic.round_, arithmetic.sign, arithmetic.rem)
 _VIEWS = (broadcast_p, reshape_p, transpose_p)
 
 
 def _is_cheap(op: Op) -> bool:
     primitive = op.primitive
     if primitive in ELEMENTWISE:
-        return not primitive.costly  # type: ignore[attr-defined]
+        # A value may be recomputed with other rounding, so a decision that was made of it is kept instead.
+        reads_floats = any(dtypes.is_inexact(atom.type.dtype) for atom in op.inputs)
+        decides = reads_floats and (primitive in _STEPS or not dtypes.is_inexact(op.output.type.dtype))
+        return not (primitive.costly or decides)  # type: ignore[attr-defined]
     return primitive in _VIEWS or primitive is slice_p
 
 

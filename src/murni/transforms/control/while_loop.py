@@ -11,7 +11,7 @@ from murni.core.primitive import Linear
 from murni.core.source import at, user_source
 from murni.core.staging import graph_of, stage
 from murni.core.tracing import concrete_value
-from murni.primitives.arithmetic import add, div, sub
+from murni.primitives.arithmetic import add, div, sub, uncontracted
 from murni.primitives.base import Batched
 from murni.primitives.control import stacked, while_p
 from murni.primitives.elementwise import and_, convert, ge, gt, lt, where
@@ -105,6 +105,8 @@ def _partial(
     trace: PartialTrace, operands: Sequence[Array], unknown: Flags, test: Graph, body: Graph, constants: int
 ) -> Any:
     """The known carries get a loop of their own. The unknown part is the whole loop again, so it has no residuals."""
+    # Reverse mode replays steps, and each replay must take the decisions of the first run.
+    test, body = uncontracted(test), uncontracted(body)
     unknown, split = settle_carries(body, unknown, constants, len(body.outputs))
     known = while_p.bind(
         *drop(operands, unknown),
