@@ -89,6 +89,7 @@ def main():
     measuring.add_contenders(parser)
     parser.add_argument("--only", default="", help="parts of case names, separated by commas")
     parser.add_argument("--seconds", type=float, default=0.1, help="for each case and contender")
+    parser.add_argument("--rounds", type=int, default=3, help="the contenders take turns, and the best time counts")
     parser.add_argument("--each", type=float, default=0, help="required ratio to the fastest peer on every case")
     options = parser.parse_args()
     names = [name for name in CASES if any(part in name for part in options.only.split(","))]
@@ -96,9 +97,11 @@ def main():
         parser.error(f"no case's name contains {options.only}")
     ratios, sound = {}, True
     with tempfile.TemporaryDirectory() as folder:
-        times = {
-            c: measuring.ask(python, __file__, c, names, options.seconds, folder) for c, python in options.contenders
-        }
+        times = {c: {} for c, _ in options.contenders}
+        for c, python in options.contenders * options.rounds:
+            for name, ms in measuring.ask(python, __file__, c, names, options.seconds, folder).items():
+                best = times[c].get(name, ms)
+                times[c][name] = ms and best and min(ms, best)
         print("ms".ljust(26), *(c.rjust(9) for c in times), " against the fastest peer")
         for name in names:
             row = {c: times[c][name] for c in times if name in times[c]}

@@ -118,3 +118,12 @@ def test_the_same_bits_with_any_number_of_threads():
     counts, *digests = zip(*(output_of(child).split() for child in children), strict=True)
     assert counts == ("1", "2", "5")
     assert [len(set(digest)) for digest in digests] == [1] * 22
+
+
+@pytest.mark.parametrize(("rows", "terms", "columns"), [(64, 128, 96), (17, 50, 19), (40, 33, 70), (300, 2048, 20)])
+@pytest.mark.parametrize("spec", ["ik,kj->ij", "ki,jk->ij"])
+def test_bfloat16_products_accumulate_in_float32(rows, terms, columns, spec):
+    sizes, rng = {"i": rows, "k": terms, "j": columns}, np.random.default_rng(0)
+    x, y = (mnp.asarray(rng.normal(size=[*map(sizes.get, own)]), mnp.bfloat16) for own in spec[:5].split(","))
+    found = jit(lambda x, y: mnp.einsum(spec, x, y, preferred_element_type=mnp.float32))(x, y)
+    np.testing.assert_allclose(found, np.einsum(spec, np.asarray(x, "f8"), np.asarray(y, "f8")), atol=2e-4)

@@ -13,6 +13,7 @@ from murni.compiler.cpu.lowering import lower
 from murni.compiler.cpu.merging import merge_nests
 from murni.compiler.cpu.ordering import advance_results
 from murni.compiler.cpu.packing import pack_operands
+from murni.compiler.cpu.pairs import pair_products
 from murni.compiler.cpu.planning import remove_copies
 from murni.compiler.cpu.target import Target
 from murni.compiler.cpu.tiling import form_kernels
@@ -39,6 +40,7 @@ def graph_passes(target: Target) -> list[tuple[str, Callable[[Graph], Graph]]]:
         ("prune again", prune),
         ("suit the CPU", rewrites.suit_cpu),
     ]
+    passes += [("pair bfloat16 products", pair_products)] * target.multiplies_pairs
     return passes + [("choose multiply-adds", rewrites.choose_multiply_adds)] * target.has_fma
 
 

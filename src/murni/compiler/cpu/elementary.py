@@ -339,6 +339,11 @@ def _narrow_to_half(x: X, dtype: Any, natively: bool) -> X:
     return (x.ne(x).choose(0x7E00, finite) | ((x.bits >> 16) & 0x8000)).to(dtypes.uint16).read_as(dtype)
 
 
+def _pair_product(x: X, y: X) -> X:
+    first, second = ([part.read_as(dtypes.float32) for part in (word << 16, word & 0xFFFF0000)] for word in (x, y))
+    return first[0].multiply_add(second[0], first[1] * second[1])
+
+
 def _rounded_to_odd(x: X) -> X:
     """A float64 as a float32 that rounds to a narrower type as the original would."""
     near = x.to(dtypes.float32)
@@ -360,6 +365,7 @@ _ANY_FLOAT: dict[str, Callable[..., X]] = {
 }
 _FLOAT32: dict[str, Callable[..., X]] = {
     "rem": remainder,
+    "pair_product": _pair_product,
     "erf": erf,
     "erfc": erfc,
     "pow": _in_double(power),

@@ -150,7 +150,8 @@ def summation(op: Op, operands: Sequence[Value]) -> tuple[list[int], Callable[[I
 
     def product(index: Index, position: Index) -> Node:
         place = dict(zip([*result, *summed], [*index, *position]))
-        return ex.apply("mul", *(x.at([place[label] for label in own]) for x, own in zip(operands, sides)))
+        factors = [x.at([place[label] for label in own]) for x, own in zip(operands, sides)]
+        return ex.apply("mul" if op.primitive.name == "dot" else "pair_product", *factors, dtype=op.output.type.dtype)
 
     return list(summed.values()), product, "add"
 

@@ -129,6 +129,10 @@ class Instructions:
             return self.write(f"fadd {type} {self.write(f'fmul {type} {x}, {operands[1]}')}, {y}")
         if op in _FLOAT_INTRINSICS or op == "multiply_add":
             return self.intrinsic(_FLOAT_INTRINSICS.get(op, "fma"), dtype, *operands)
+        if op == "add_pair_product":
+            pairs = f"<{2 * self.lanes} x bfloat>"
+            words = [(pairs, self.write(f"bitcast {self.of('i32')} {word} to {pairs}")) for word in operands[1:]]
+            return self.call(type, f"llvm.x86.avx512bf16.dpbf16ps.{32 * self.lanes}", [(type, x), *words])
         if op == "scalef":
             return self._scalef(dtype, x, y)
         if op == "neg":

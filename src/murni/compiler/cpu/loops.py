@@ -163,6 +163,8 @@ class LoopBuilder:
     def accumulate(self, out: Output, total: Node, value: Node, position: Node | None) -> Node:
         if out.combine == "add" and value.op == "mul" and value.dtype.kind == "f" and total.dtype == value.dtype:
             result = ex.apply("multiply_add", *value.args, total)
+        elif value.op == "pair_product" and self.schedule.lanes in (4, 8, 16):
+            result = ex.apply("add_pair_product", total, *value.args)
         else:
             result = ex.apply(out.combine, total, ex.apply("convert", value, dtype=total.dtype))  # type: ignore[arg-type]
         lane = lane_of(position) if position else None

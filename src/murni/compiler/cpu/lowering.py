@@ -153,7 +153,7 @@ class _Block:
             return [Value(type, lambda _: value)]
         order = _reading_order(index + position, value)
         # A product's result keeps the order of its labels, unless both operands are contiguous along one of them.
-        if op.primitive.name == "dot" and not any(_is_contiguous_in_all(value, axis) for axis in index[:-1]):
+        if op.primitive.name != "reduce" and not any(_is_contiguous_in_all(value, axis) for axis in index[:-1]):
             order = index + [axis for axis in order if axis in position]
         return [
             self._into_new_buffer(
@@ -161,7 +161,7 @@ class _Block:
             )
         ]
 
-    _lower_dot = _lower_reduce
+    _lower_dot = _lower_pair_dot = _lower_reduce
 
     def _lower_cumulative(self, op: Op, x: Value, kind: str, axis: int, reverse: bool) -> list[Value]:
         index, buffer = numbered(x.type.shape), self.new(x.type)

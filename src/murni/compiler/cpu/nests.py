@@ -13,6 +13,8 @@ from murni.core.dtypes import DType
 from murni.core.source import Source
 from murni.core.types import ArrayType
 
+PRODUCTS = ("mul", "pair_product")  # What a sum can take in with one instruction.
+
 
 @dataclass(eq=False, repr=False)
 class Buffer:
@@ -133,7 +135,7 @@ class Nest(Step):
     def factors(self) -> tuple[Node, ...]:
         """The two operands, if this is a matrix product in the widest sense: a sum over a reused load."""
         (out, *others), parallel = self.outputs, set(self.axes) - self.serial
-        if others or out.mode is not Mode.REDUCE or out.combine != "add" or out.value.op != "mul":
+        if others or out.mode is not Mode.REDUCE or out.combine != "add" or out.value.op not in PRODUCTS:
             return ()
         is_product = all(x.op == "load" for x in out.value.args) and any(parallel - x.axes for x in out.value.args)
         return out.value.args if is_product else ()

@@ -12,7 +12,7 @@ from murni.compiler.cpu import costs
 from murni.compiler.cpu import expressions as ex
 from murni.compiler.cpu.axes import by_stride, footprint, typical_stride
 from murni.compiler.cpu.expressions import Node
-from murni.compiler.cpu.nests import Mode, Nest
+from murni.compiler.cpu.nests import PRODUCTS, Mode, Nest
 from murni.compiler.cpu.target import Target
 
 SHUFFLED_STRIDE = 4  # Up to this stride, one wide load and a shuffle replace a gather.
@@ -132,14 +132,15 @@ def _register_tile(nest: Nest, vector: Node | None, lanes: int, target: Target, 
     steps = {axis: -(-axis.extent // lanes) if axis is vector else axis.extent for axis in nest.axes}
     inner = [x for x in nest.nodes if x.axes & nest.serial and x.dtype is not None]
     sums = sum(out.mode is Mode.REDUCE for out in nest.outputs)
-    fused = sum(out.mode is Mode.REDUCE and out.value.op == "mul" and target.has_fma for out in nest.outputs)
+    fused = sum(out.mode is Mode.REDUCE and out.value.op in PRODUCTS and target.has_fma for out in nest.outputs)
     work = [(x.axes, costs.of_node(x), (x.op == "load") * (1.5 if vector in x.axes else 1)) for x in inner]
     work.append((frozenset(nest.axes), len(nest.outputs) - fused, 0))
     body = sum(operations for _, operations, _ in work) * max(1, lanes // full_width(nest, target))
     spare = target.registers - (1 if nest.factors else 8)
 
     def cost(axes: list[Node], factors: tuple[int, ...]) -> float:
-        held = min(factors[1:] if len(factors) == 3 and not deepest else factors[:2])  # Operands kept in registers.
+        sides = [n for axis, n in zip(axes, factors) if axis not in nest.serial] or [1]
+        held = min(sides if vector in nest.serial else (sides[0], math.prod(sides[1:])))  # Operands kept in registers.
         if sums * math.prod(factors) + (held + 1) * bool(nest.factors) > spare + 1 and max(factors) > 1:
             return math.inf
         if not nest.factors and math.prod(factors) > max(1, min(8, _UNROLLED_BODY // (body + 1))):
@@ -161,10 +162,11 @@ def _register_tile(nest: Nest, vector: Node | None, lanes: int, target: Target, 
     deepest = [axis for axis in nest.axes if axis in nest.serial][-1:] if vector not in nest.serial else []
     others = [axis for axis in nest.axes if axis not in nest.serial and axis is not vector][-3:]
     best: tuple[float, dict[Node, int]] = (math.inf, {})
-    # With vectors along the sum, both operands of a product are shared by unrolling an axis of each.
-    pairs = itertools.combinations(others, 2) if nest.factors and vector in nest.serial else ()
+    # With vectors along the sum, a product unrolls an axis of each operand. So may two short axes.
+    short = all(axis.extent <= 8 for axis in others)
+    pairs = itertools.combinations(others, 2) if nest.factors and vector and (vector in nest.serial or short) else ()
     for other in [*([axis] for axis in reversed(others)), *map(list, pairs)] or [[]]:
-        axes = [*filter(None, [vector]), *other, *deepest]
+        axes = [*filter(None, [vector]), *other, *deepest * (len(other) < 2)]
         grouped: dict[tuple[bool, ...], tuple[float, float]] = {}
         for depends, operations, memory in work:
             before = grouped.get(key := tuple(axis in depends for axis in axes), (0, 0))
@@ -173,7 +175,7 @@ def _register_tile(nest: Nest, vector: Node | None, lanes: int, target: Target, 
             (1, 2, 4) if a in deepest else (1, 2, 3, 4, 8) if a is vector else (1, 2, 3, 4, 5, 6, 8, 12) for a in axes
         ]
         for factors in itertools.product(*([n for n in own if n <= steps[a]] for own, a in zip(options, axes))):
-            splits_needlessly = deepest and factors[-1] > 1 and math.prod(factors) > 2 * costs.LATENCY
+            splits_needlessly = axes[-1] in deepest and factors[-1] > 1 and math.prod(factors) > 2 * costs.LATENCY
             if not splits_needlessly and (found := cost(axes, factors)) < best[0]:
                 best = (found, dict(zip(axes, factors)))
     return best[1]

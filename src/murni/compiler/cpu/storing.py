@@ -7,6 +7,7 @@ import math
 from typing import Any, NamedTuple
 
 from murni.compiler.cpu import costs
+from murni.compiler.cpu.pairs import pair_dot_p
 from murni.core.graph import Graph, Op, Var, variables
 from murni.primitives.control import cond_p, scan_p, while_p
 from murni.primitives.elementwise import ELEMENTWISE
@@ -177,7 +178,7 @@ def _through(op: Op, position: int, use: _Use, fusible: bool) -> _Use:
         # Only one branch runs, but it may read an operand in any way.
         reads = any(inner.primitive.name != "host_effect" for branch in op.params["branches"] for inner in branch.ops)
         return _Use((op, position), reads, reads) if reads else _Use(None)
-    if primitive is dot_p:
+    if primitive in (dot_p, pair_dot_p):
         repeated = op.output.type.size * summed_terms(op) > size
         return _Use((use.path, op, position), use.repeated or repeated, use.hot or not fusible)
     if not fusible:

@@ -15,6 +15,7 @@ class Target(NamedTuple):
     has_fma: bool
     converts_float16: bool
     l2_bytes: int = 512 << 10
+    multiplies_pairs: bool = False  # One instruction adds two bfloat16 products to each float32 lane.
 
 
 def describe(processor: Processor, l2_bytes: int = 512 << 10) -> Target:
@@ -23,7 +24,8 @@ def describe(processor: Processor, l2_bytes: int = 512 << 10) -> Target:
         return Target(processor, 16, 32, True, True, l2_bytes)
     wide = {"avx512f", "avx512vl", "avx512bw", "avx512dq"} <= features
     vector_bytes = 64 if wide else 32 if "avx" in features else 16
-    return Target(processor, vector_bytes, 32 if wide else 16, "fma" in features, "f16c" in features, l2_bytes)
+    has_fma, converts, pairs = (name in features for name in ("fma", "f16c", "avx512bf16"))
+    return Target(processor, vector_bytes, 32 if wide else 16, has_fma, converts, l2_bytes, wide and pairs)
 
 
 def _l2_bytes() -> int:
