@@ -127,3 +127,13 @@ def test_bfloat16_products_accumulate_in_float32(rows, terms, columns, spec):
     x, y = (mnp.asarray(rng.normal(size=[*map(sizes.get, own)]), mnp.bfloat16) for own in spec[:5].split(","))
     found = jit(lambda x, y: mnp.einsum(spec, x, y, preferred_element_type=mnp.float32))(x, y)
     np.testing.assert_allclose(found, np.einsum(spec, np.asarray(x, "f8"), np.asarray(y, "f8")), atol=2e-4)
+
+
+@pytest.mark.parametrize(("places", "row"), [(7, ()), (1000, (3,)), (20_000, ()), (50, (70,))])
+def test_many_updates_to_few_places(places, row):
+    rng, count = np.random.default_rng(0), 200_000 // max(row, default=1) // 8 * 8
+    table, updates = (rng.integers(-9, 9, (n, *row), np.int32) for n in (places, count))
+    where = rng.integers(0, places + 2, count, np.int32)
+    found = jit(lambda table, where, updates: table.at[where].add(updates, mode="drop"))(table, where, updates)
+    np.add.at(table, where[where < places], updates[where < places])
+    np.testing.assert_array_equal(found, table)

@@ -9,16 +9,17 @@ from murni.core import dtypes
 from murni.core.array import Array, Concrete
 from murni.core.graph import Graph, Op, Var, all_ops, map_subgraphs, pruned
 from murni.primitives.arithmetic import add, fma, mul, neg, shift_left, sub
-from murni.primitives.base import zero
+from murni.primitives.base import shifted, zero
 from murni.primitives.elementwise import ELEMENTWISE, bitcast_p, convert, convert_p, or_, select, select_p
-from murni.primitives.indexing import dynamic_update_slice_p, scatter_p, take_along
+from murni.primitives.indexing import dynamic_update_slice_p, scatter, scatter_p, take_along
 from murni.primitives.products import Labels, dot_p
-from murni.primitives.reductions import argsort, argsort_p, cumulative_p, reduce_p, sort, sort_p
+from murni.primitives.reductions import argsort, argsort_p, cumulative_p, reduce, reduce_p, sort, sort_p
 from murni.primitives.shapes import full, iota, reshape, transpose
 from murni.primitives.slicing import pad, pad_axis, slice_axis
 
 RULES = Rules()
 
+_UPDATES_A_PLACE, _SPLIT_UPDATES, _WIDE_ROW_BYTES = 4, 1 << 17, 256
 _LONGEST_NETWORK = 1 << 20  # A network takes n log² n steps, so beyond this a radix sort wins.
 
 
@@ -39,6 +40,24 @@ def widen_scatter(rewriter: Rewriter, x: Array, updates: Array, *indices: Array,
     return convert(
         scatter_p.bind(convert(x, dtypes.float32), convert(updates, dtypes.float32), *indices, **params), x.dtype
     )
+
+
+@RULES.on(scatter_p)
+def scatter_in_parts(
+    rewriter: Rewriter, x: Array, updates: Array, *indices: Array, axes: Any, combine: str, unique: bool
+) -> Array | None:
+    """Where many updates fall on few places, runs of them fill tables of their own in parallel, to be summed."""
+    count = updates.shape[0] if updates.ndim else 0
+    parts = next((n for n in (8, 4, 2) if updates.size >= max(_UPDATES_A_PLACE * n * x.size, _SPLIT_UPDATES)), 0)
+    if combine != "add" or not parts or count % parts or any(index.shape != (count,) for index in indices):
+        return None
+    if updates.nbytes >= _WIDE_ROW_BYTES * count:  # Threads can share out the columns of such rows instead.
+        return None
+    grid = (parts, count // parts)
+    places = [iota(dtypes.int32, (parts, 1), 0), *(reshape(index, grid) for index in indices)]
+    runs = reshape(updates, grid + updates.shape[1:])
+    tables = scatter(full((parts, *x.shape), 0, x.dtype), runs, places, (0, *shifted(axes)), "add")
+    return add(x, reduce(tables, "sum", [0]))
 
 
 @RULES.on(dot_p)
@@ -117,7 +136,7 @@ def suit_cpu(graph: Graph) -> Graph:
     def may_fire(op: Op) -> bool:
         if op.primitive is dot_p and set(op.params["labels"][0]) <= set(op.params["labels"][2]):
             return True
-        return op.primitive in (dynamic_update_slice_p, sort_p, argsort_p) or any(
+        return op.primitive in (dynamic_update_slice_p, scatter_p, sort_p, argsort_p) or any(
             atom.type.dtype in dtypes.HALVES for atom in op.inputs
         )
 
