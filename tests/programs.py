@@ -238,7 +238,7 @@ class Program:
             self.axis(x),
             el.convert(self.positions(x.shape), self.random.choice([dtypes.uint32, dtypes.uint64])),
         )
-        if self.random.random() < 0.3:
+        if not self.smooth and self.random.random() < 0.3:
             return reductions.sort(keys)
         order = reductions.argsort(shapes.move_axis(keys, axis, x.ndim - 1), self.random.randint(0, x.shape[axis]))
         return reductions.take_along(x, shapes.move_axis(order, x.ndim - 1, axis), axis)

@@ -345,6 +345,12 @@ class FunctionWriter:
             build.write(f"store {type} {value}, ptr {self.address(buffer, offset)}, {align}")
             return
         mask = self.mask(build, lane := lane_of(offset), None)
+        if mask and lane.extent % 2 and element.startswith("i") and ex.stride(offset, lane) == 1:
+            # LLVM 22 drops a truncation that feeds a masked store of one lane, and then writes too many bytes.
+            # With an even number of lanes, no register's share of the store is one lane.
+            last = build.write(f"extractelement {type} {value}, i32 {lane.high}")
+            build.write(f"store {element} {last}, ptr {self.address(buffer, offset - lane + lane.high)}, {align}")
+            mask = self.lane_mask(lane.high, self.lanes)
         if ex.stride(offset, lane) != 1:
             name, where = f"scatter.{build.suffix(element)}.{build.suffix('ptr')}", self.pointers(build, buffer, offset)
         elif mask:
