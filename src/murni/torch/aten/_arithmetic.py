@@ -1,0 +1,155 @@
+"""Elementwise arithmetic."""
+
+from collections.abc import Callable
+
+import murni.numpy as jnp
+from murni import lax
+from murni.core.array import Array
+from murni.scipy import special
+from murni.torch.aten._operands import Operand, Scalar, cast, chosen, computed, is_number, level, promote, require
+from murni.torch.aten._registry import named, operator
+from murni.transforms.custom import custom_jvp
+
+
+def scaled(x: Array, factor: Scalar) -> Array:
+    return x if is_number(factor, 1) else x * cast(factor, x.dtype)
+
+
+@operator(".Tensor", ".Scalar")
+def add(self: Operand, other: Operand, alpha: Scalar = 1) -> Array:
+    return computed(lambda x, y: x + scaled(y, alpha), self, other)
+
+
+@operator(".Tensor", ".Scalar", "subtract.Tensor")
+def sub(self: Operand, other: Operand, alpha: Scalar = 1) -> Array:
+    return computed(lambda x, y: x - scaled(y, alpha), self, other)
+
+
+@operator(".Tensor", ".Scalar")
+def rsub(self: Operand, other: Operand, alpha: Scalar = 1) -> Array:
+    return sub(other, self, alpha)
+
+
+@operator(".Tensor", ".Scalar", "multiply.Tensor")
+def mul(self: Operand, other: Operand) -> Array:
+    return computed(jnp.multiply, self, other)
+
+
+def _truncated_quotient(x: Array, y: Array) -> Array:
+    return jnp.trunc(x / y) if level(x.dtype) == 2 else lax.div(*jnp.broadcast_arrays(x, y))
+
+
+@operator(".Tensor", ".Scalar", ".Tensor_mode", ".Scalar_mode", "divide.Tensor", "true_divide.Tensor")
+def div(self: Operand, other: Operand, *, rounding_mode: str | None = None) -> Array:
+    quotients = {None: jnp.true_divide, "floor": jnp.floor_divide, "trunc": _truncated_quotient}
+    result = computed(chosen("div", "rounding_mode", rounding_mode, quotients), self, other, inexact=not rounding_mode)
+    return lax.stop_gradient(result) if rounding_mode else result
+
+
+@operator(".default", ".Scalar")
+def floor_divide(self: Operand, other: Operand) -> Array:
+    return div(self, other, rounding_mode="floor")
+
+
+@operator(".Tensor_Scalar", ".Tensor_Tensor", ".Scalar")
+def pow(self: Operand, exponent: Operand) -> Array:
+    if isinstance(exponent, int | float) and abs(exponent) <= 64 and exponent == int(exponent):
+        return computed(lambda x, _: lax.integer_pow(x, int(exponent)), self, exponent)
+    if is_number(exponent, 0.5) or is_number(exponent, -0.5):
+        return computed(jnp.sqrt if exponent > 0 else lax.rsqrt, self, inexact=True)
+    return computed(_power, self, exponent)
+
+
+def _power(x: Array, y: Array) -> Array:
+    if level(x.dtype) >= 2:
+        return jnp.power(x, y)
+    return jnp.where((y < 0) & (jnp.abs(x) != 1), 0, jnp.power(x, jnp.abs(y)))
+
+
+def _binary(name: str, function: Callable[..., Array], *overloads: str, inexact: bool = False) -> Callable[..., Array]:
+    def binary(self: Operand, other: Operand) -> Array:
+        return computed(function, self, other, inexact=inexact)
+
+    return named(name, binary, *overloads)
+
+
+_binary("remainder", jnp.remainder, ".Tensor", ".Scalar", ".Scalar_Tensor")
+_binary("fmod", jnp.fmod, ".Tensor", ".Scalar")
+_binary("maximum", jnp.maximum, ".default", "max.other")
+_binary("minimum", jnp.minimum, ".default", "min.other")
+_binary("fmax", lambda x, y: jnp.where((x >= y) | jnp.isnan(y), x, y))
+_binary("fmin", lambda x, y: jnp.where((x <= y) | jnp.isnan(y), x, y))
+_binary("hypot", jnp.hypot, inexact=True)
+_binary("logaddexp", jnp.logaddexp, inexact=True)
+_binary("xlogy", special.xlogy, ".Tensor", ".Scalar_Other", ".Scalar_Self", inexact=True)
+_binary("copysign", lambda x, y: jnp.where(jnp.signbit(y), -1, 1) * magnitude(x), ".Tensor", ".Scalar", inexact=True)
+
+
+def _angle(y: Array, x: Array) -> Array:
+    value = jnp.arctan2(y, x)
+    return jnp.where((x == 0) & (y == 0), lax.stop_gradient(value), value)
+
+
+atan2 = _binary("atan2", _angle, ".default", "arctan2", inexact=True)
+
+
+@operator("atan2.out")
+def atan2_out(self: Array, other: Array, *, out: Array) -> Array:
+    """What PyTorch would write to `out`."""
+    return cast(atan2(self, other), out.dtype)
+
+
+@custom_jvp
+def _real_magnitude(x: Array) -> Array:
+    return jnp.abs(x)
+
+
+_real_magnitude.defjvps(lambda tangent, _, x: tangent * jnp.sign(x))
+
+
+def magnitude(x: Array) -> Array:
+    """|x|, with slope 0 at 0."""
+    return _real_magnitude(x) if level(x.dtype) == 2 else jnp.abs(x)
+
+
+@operator(".default", ".Tensor", "clip", "clip.Tensor")
+def clamp(self: Array, min: Operand = None, max: Operand = None) -> Array:
+    bounds = [bound for bound in (min, max) if bound is not None]
+    require(bounds, "clamp", "it needs `min`, `max` or both.")
+    x, *limits = promote(self, *bounds)
+    if min is not None:
+        x = jnp.where((x < limits[0]) | jnp.isnan(limits[0]), limits[0], x)
+    return x if max is None else jnp.where((x > limits[-1]) | jnp.isnan(limits[-1]), limits[-1], x)
+
+
+@operator(".default", ".Tensor")
+def clamp_min(self: Array, min: Operand) -> Array:
+    return clamp(self, min)
+
+
+@operator(".default", ".Tensor")
+def clamp_max(self: Array, max: Operand) -> Array:
+    return clamp(self, None, max)
+
+
+@operator()
+def addcmul(self: Array, tensor1: Array, tensor2: Array, *, value: Scalar = 1) -> Array:
+    return computed(lambda x, y, z: x + scaled(y, value) * z, self, tensor1, tensor2)
+
+
+@operator()
+def addcdiv(self: Array, tensor1: Array, tensor2: Array, *, value: Scalar = 1) -> Array:
+    return computed(lambda x, y, z: x + scaled(y, value) / z, self, tensor1, tensor2, inexact=True)
+
+
+@operator(".Scalar", ".Tensor")
+def lerp(self: Array, end: Array, weight: Operand) -> Array:
+    def between(x: Array, y: Array, share: Array) -> Array:
+        return jnp.where(jnp.abs(share) < 0.5, x + share * (y - x), y - (y - x) * (1 - share))  # Exact at both ends.
+
+    return computed(between, self, end, weight)
+
+
+@operator()
+def nan_to_num(self: Array, nan: Scalar = None, posinf: Scalar = None, neginf: Scalar = None) -> Array:
+    return jnp.nan_to_num(self, nan=0.0 if nan is None else nan, posinf=posinf, neginf=neginf)

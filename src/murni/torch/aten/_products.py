@@ -1,0 +1,82 @@
+"""Products of matrices and tensors."""
+
+from collections.abc import Sequence
+
+import murni.numpy as jnp
+from murni.core.array import Array
+from murni.torch.aten._arithmetic import mul, scaled
+from murni.torch.aten._operands import Ints, Scalar, is_number, promote
+from murni.torch.aten._registry import operator
+
+
+@operator(".default", "linalg_matmul")
+def matmul(self: Array, other: Array) -> Array:
+    return jnp.matmul(self, other)
+
+
+@operator()
+def mm(self: Array, mat2: Array) -> Array:
+    return jnp.matmul(self, mat2)
+
+
+@operator()
+def bmm(self: Array, mat2: Array) -> Array:
+    return jnp.matmul(self, mat2)
+
+
+@operator()
+def mv(self: Array, vec: Array) -> Array:
+    return jnp.matmul(self, vec)
+
+
+@operator()
+def dot(self: Array, tensor: Array) -> Array:
+    return jnp.matmul(self, tensor)
+
+
+@operator()
+def outer(self: Array, vec2: Array) -> Array:
+    return mul(self[:, None], vec2)
+
+
+@operator()
+def linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
+    product = jnp.matmul(input, weight.T)
+    return product if bias is None else product + bias
+
+
+@operator()
+def bilinear(input1: Array, input2: Array, weight: Array, bias: Array | None = None) -> Array:
+    product = jnp.einsum("...i,oij,...j->...o", input1, weight, input2)
+    return product if bias is None else product + bias
+
+
+@operator()
+def addmm(self: Array, mat1: Array, mat2: Array, *, beta: Scalar = 1, alpha: Scalar = 1) -> Array:
+    product = scaled(jnp.matmul(mat1, mat2), alpha)
+    return product if is_number(beta, 0) else product + scaled(self, beta)  # With no weight, even NaN is ignored.
+
+
+@operator()
+def addmv(self: Array, mat: Array, vec: Array, *, beta: Scalar = 1, alpha: Scalar = 1) -> Array:
+    return addmm(self, mat, vec, beta=beta, alpha=alpha)
+
+
+@operator()
+def baddbmm(self: Array, batch1: Array, batch2: Array, *, beta: Scalar = 1, alpha: Scalar = 1) -> Array:
+    return addmm(self, batch1, batch2, beta=beta, alpha=alpha)
+
+
+@operator()
+def einsum(equation: str, tensors: Sequence[Array], *, path: Ints | None = None) -> Array:
+    return jnp.einsum(equation.replace(" ", ""), *promote(*tensors))
+
+
+@operator()
+def tensordot(self: Array, other: Array, dims_self: Ints, dims_other: Ints) -> Array:
+    return jnp.tensordot(self, other, (tuple(dims_self), tuple(dims_other)))
+
+
+@operator()
+def linalg_cross(self: Array, other: Array, *, dim: int = -1) -> Array:
+    return jnp.cross(self, other, axis=dim)

@@ -1,0 +1,134 @@
+"""Resizing images, one axis at a time. Positions are known while tracing, and are rounded as PyTorch rounds them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import murni.numpy as jnp
+from murni.core import dtypes
+from murni.core.array import Array
+from murni.torch.aten._operands import Ints, along, cast, level, require, wide
+from murni.torch.aten._registry import named
+
+# Resizes an axis of an array to a size, given the scale factor if the caller named one, and whether corners align.
+Resize = Callable[[Array, int, int, float | None, bool], Array]
+
+
+def _step(x: Array, axis: int, size: int, factor: float | None, align_corners: bool) -> Any:
+    """The distance in the input between neighbours in the output."""
+    real = np.float64 if x.dtype == dtypes.float64 else np.float32
+    if align_corners:
+        return real(x.shape[axis] - 1) / real(max(size - 1, 1))
+    return real(1 / factor) if factor else real(x.shape[axis]) / real(size)
+
+
+def _taken(x: Array, axis: int, positions: Any) -> Array:
+    """Slices of `x` at `positions`, which are clamped. Even repetition needs no gather."""
+    size, positions = x.shape[axis], np.clip(positions, 0, x.shape[axis] - 1).astype(np.int32)
+    repeats = len(positions) // size
+    if repeats and np.array_equal(positions, np.arange(size).repeat(repeats)):
+        return jnp.repeat(x, repeats, axis)
+    return jnp.take(x, positions, axis)
+
+
+def _nearest(x: Array, axis: int, size: int, factor: float | None, align_corners: bool, offset: float = 0) -> Array:
+    step = _step(x, axis, size, factor, False)
+    return _taken(x, axis, np.floor((np.arange(size, dtype=step.dtype) + offset) * step))
+
+
+def linear_weights(t: Any) -> list[Any]:
+    return [1 - t, t]
+
+
+def _cubic(distance: Any, a: float, inner: bool) -> Any:
+    """Keys' kernel (1981), at a distance below 1 or from 1 to 2."""
+    if inner:
+        return ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    return a * (((distance - 5) * distance + 8) * distance - 4)
+
+
+def cubic_weights(t: Any) -> list[Any]:
+    """For the neighbours at -1, 0, 1 and 2 of a point at `t`."""
+    return [_cubic(distance, -0.75, i in (1, 2)) for i, distance in enumerate((t + 1, t, 1 - t, 2 - t))]
+
+
+def _interpolated(x: Array, axis: int, size: int, factor: float | None, align_corners: bool, cubic: bool) -> Array:
+    if size == x.shape[axis] and not (cubic and factor):
+        return x
+    step = _step(x, axis, size, factor, align_corners)
+    places = np.arange(size, dtype=step.dtype)
+    source = places * step if align_corners else (places + 0.5) * step - 0.5
+    source = source if cubic else np.maximum(source, 0)
+    below = np.floor(source)
+    weights = (cubic_weights if cubic else linear_weights)(source - below)
+    terms = [_taken(x, axis, below + i) * along(cast(w, x.dtype), axis, x.ndim) for i, w in enumerate(weights, -cubic)]
+    return functools.reduce(jnp.add, terms)
+
+
+def _antialiased(x: Array, axis: int, size: int, factor: float | None, align_corners: bool, cubic: bool) -> Array:
+    if size == x.shape[axis]:
+        return x
+    step = float(_step(x, axis, size, factor, align_corners))
+    distance = np.abs(np.arange(x.shape[axis])[:, None] + 0.5 - (np.arange(size) + 0.5) * step) / max(step, 1)
+    if cubic:
+        weights = np.where(distance < 1, _cubic(distance, -0.5, True), _cubic(np.minimum(distance, 2), -0.5, False))
+    else:
+        weights = np.maximum(1 - distance, 0)
+    return jnp.moveaxis(jnp.moveaxis(x, axis, -1) @ cast(weights / weights.sum(0), x.dtype), -1, axis)
+
+
+def _resized(
+    name: str, resize: Resize, rank: int, x: Array, sizes: Ints | None, factors: Any, align_corners: bool = False
+) -> Array:
+    require(x.ndim == rank + 2, name, f"it needs a batch, channels and {rank} more axes, not {x.type}.")
+    require(len(sizes or factors or ()) == rank, name, f"it needs {rank} output sizes or scale factors.")
+    mixes = "nearest" not in name
+    require(not mixes or level(x.dtype) == 2, name, f"it needs floats. Convert {x.type} first.", NotImplementedError)
+    sizes = sizes or [int(size * factor) for size, factor in zip(x.shape[2:], factors)]
+    result = wide(x) if mixes else x
+    for axis, size, factor in zip(range(2, x.ndim), sizes, factors or [None] * rank):
+        result = resize(result, axis, size, factor, align_corners)
+    return cast(result, x.dtype)
+
+
+def _factors(rank: int, scales: Sequence[float | None], by_name: dict[str, float | None]) -> list[float | None]:
+    names = ["scales"] if rank == 1 else ["scales_d", "scales_h", "scales_w"][-rank:]
+    require(set(by_name) <= set(names[len(scales) :]), "upsample", f"its scales are {names}, not {list(by_name)}.")
+    return [*scales, *map(by_name.get, names[len(scales) :])]
+
+
+def _register_nearest(name: str, rank: int, resize: Resize) -> None:
+    def by_list(input: Array, output_size: Ints | None, scale_factors: Sequence[float] | None = None) -> Array:
+        return _resized(name, resize, rank, input, output_size, scale_factors)
+
+    def by_axis(self: Array, output_size: Ints, *scales: float | None, **by_name: float | None) -> Array:
+        return _resized(name, resize, rank, self, output_size, _factors(rank, scales, by_name))
+
+    named(name, by_list, ".vec")
+    named(f"{name}_default", by_axis, name)
+
+
+def _register_mixing(name: str, rank: int, resize: Resize) -> None:
+    def by_list(
+        input: Array, output_size: Ints | None, align_corners: bool, scale_factors: Sequence[float] | None = None
+    ) -> Array:
+        return _resized(name, resize, rank, input, output_size, scale_factors, align_corners)
+
+    def by_axis(
+        self: Array, output_size: Ints, align_corners: bool, *scales: float | None, **by_name: float | None
+    ) -> Array:
+        return _resized(name, resize, rank, self, output_size, _factors(rank, scales, by_name), align_corners)
+
+    named(name, by_list, ".vec")
+    named(f"{name}_default", by_axis, name)
+
+
+for _rank, _prefix in enumerate(("", "bi", "tri"), 1):
+    _register_nearest(f"upsample_nearest{_rank}d", _rank, _nearest)
+    _register_nearest(f"_upsample_nearest_exact{_rank}d", _rank, functools.partial(_nearest, offset=0.5))
+    _register_mixing(f"upsample_{_prefix}linear{_rank}d", _rank, functools.partial(_interpolated, cubic=False))
+_register_mixing("upsample_bicubic2d", 2, functools.partial(_interpolated, cubic=True))
+_register_mixing("_upsample_bilinear2d_aa", 2, functools.partial(_antialiased, cubic=False))
+_register_mixing("_upsample_bicubic2d_aa", 2, functools.partial(_antialiased, cubic=True))
