@@ -9,10 +9,15 @@ from murni.torch.aten import (  # noqa: F401 (Each family registers its operator
     _activations,
     _arithmetic,
     _attention,
+    _backward,
+    _complex,
     _convolution,
     _creation,
+    _distances,
+    _embedding,
     _indexing,
     _logic,
+    _losses,
     _normalisation,
     _ordering,
     _padding,
@@ -22,10 +27,12 @@ from murni.torch.aten import (  # noqa: F401 (Each family registers its operator
     _recurrent,
     _reductions,
     _resampling,
+    _scattering,
     _shapes,
     _slicing,
     _storage,
     _unary,
+    _warping,
 )
 from murni.torch.aten._registry import BUILT_IN, Operator, lookup, names, register
 

@@ -9,7 +9,6 @@ from murni.core import dtypes
 from murni.core.array import Array
 from murni.torch.aten._operands import axis_of, cast, require
 from murni.torch.aten._registry import operator
-from murni.transforms.custom import custom_jvp
 
 Indices = Sequence[Array | None]
 
@@ -94,24 +93,3 @@ def one_hot(self: Array, num_classes: int = -1) -> Array:
     """Under `jit` it needs `num_classes`."""
     classes = jnp.arange(int(jnp.max(self)) + 1 if num_classes == -1 else num_classes)
     return cast(rows(classes, 0, self)[..., None] == classes, dtypes.int64)  # Reading the classes checks the range.
-
-
-@custom_jvp
-def _with_slope(x: Array, slope: Array) -> Array:
-    return x
-
-
-_with_slope.defjvps(lambda tangent, _, x, slope: tangent * slope, None)
-
-
-@operator()
-def embedding(
-    weight: Array, indices: Array, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
-) -> Array:
-    result = rows(weight, 0, indices)
-    if scale_grad_by_freq:
-        counts = jnp.zeros(weight.shape[0], dtypes.int32).at[indices].add(1)
-        result = _with_slope(result, cast(1 / counts[indices][..., None], weight.dtype))
-    if padding_idx >= 0:
-        result = _with_slope(result, cast(indices[..., None] != padding_idx, weight.dtype))
-    return result
