@@ -2,6 +2,7 @@
 
 import bdb
 import builtins
+import contextlib
 import functools
 import logging
 import pdb
@@ -18,8 +19,18 @@ from murni.core.source import at, is_internal, user_source
 from murni.core.tracing import Tracer
 from murni.primitives.effects import notify
 from murni.transforms.closures import in_progress
+from murni.transforms.nans.watching import watching
 
-__all__ = ["breakpoint", "callback", "log", "print"]
+__all__ = ["breakpoint", "callback", "log", "nans", "print"]
+
+
+def nans(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
+    """A block in which a call that would return a NaN raises FloatingPointError, which says where that was made.
+
+    It names the operation, its line, the step of each loop round it, and the forward or backward pass. A NaN that
+    is discarded before the call returns, as by `where`, is no error. It can also decorate a function.
+    """
+    return watching(bool(enabled))
 
 
 def callback(

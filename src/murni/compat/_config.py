@@ -3,19 +3,15 @@
 import contextlib
 import os
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from murni.core import settings
-from murni.core.source import user_source
-
-_warned: dict[Any, Any] = {}
+from murni.core import errors, settings
+from murni.transforms.nans import watching
 
 
 def warn(message: str) -> None:
-    """A warning at the user's line."""
-    warnings.warn_explicit(message, UserWarning, *(user_source() or ("<unknown>", 0)), registry=_warned)
+    errors.warn(UserWarning, message)
 
 
 class _Option(NamedTuple):
@@ -59,9 +55,9 @@ _OPTIONS = {
     "jax_num_cpu_devices": _Option(-1, _only(-1, 1)),
     "jax_threefry_partitionable": _Option(True, _only(True)),
     "jax_default_prng_impl": _Option("threefry2x32", _only("threefry2x32")),
-    "jax_debug_nans": _diagnostic(False),
+    "jax_debug_nans": _Option(False, _only(False, True), "nans"),
     "jax_debug_infs": _diagnostic(False),
-    "jax_debug_key_reuse": _diagnostic(False),
+    "jax_debug_key_reuse": _Option(False),  # Murni always warns of it.
     "jax_check_tracer_leaks": _diagnostic(False),
     "jax_explain_cache_misses": _diagnostic(False),
     "jax_numpy_rank_promotion": _diagnostic("allow"),
@@ -117,7 +113,9 @@ class Config:
     __getattr__ = read
 
     def update(self, name: str, val: Any) -> None:
-        if setting := _vetted(name, val).setting:
+        if (setting := _vetted(name, val).setting) == "nans":
+            watching.watch_from_now(bool(val))
+        elif setting:
             settings.update(**{setting: bool(val)})
         else:
             _values[name] = val
@@ -134,6 +132,13 @@ class Config:
 config = Config()
 
 
+def _block(setting: str, value: bool) -> contextlib.AbstractContextManager[None]:
+    if setting != "nans":
+        return settings.using(**{setting: value})
+    # While a function is traced the option has no effect in JAX either.
+    return contextlib.nullcontext() if watching.is_transforming() else watching.watching(value)
+
+
 class Switch:
     """Calling it gives a block in which this thread sees another value of one option."""
 
@@ -147,7 +152,7 @@ class Switch:
     @contextlib.contextmanager
     def __call__(self, new_val: Any = True) -> Iterator[None]:
         if setting := _vetted(self.name, new_val).setting:
-            with settings.using(**{setting: bool(new_val)}):
+            with _block(setting, bool(new_val)):
                 yield
             return
         before = dict(vars(_overrides))

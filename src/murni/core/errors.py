@@ -1,9 +1,13 @@
-"""Murni's own exceptions, and the filter that keeps its frames out of users' tracebacks."""
+"""Murni's own exceptions and warnings, and the filter that keeps its frames out of users' tracebacks."""
 
 import os
+import warnings
 from types import TracebackType
+from typing import Any
 
-from murni.core.source import is_internal
+from murni.core.source import Source, is_internal, user_source
+
+_warned: dict[Any, Any] = {}
 
 
 class ConcretizationTypeError(TypeError):
@@ -40,6 +44,19 @@ class CheckError(AssertionError):
 
 class VerificationError(AssertionError):
     """A graph is malformed: a fault in Murni or in a user-defined primitive."""
+
+
+class KeyReuseWarning(UserWarning):
+    """A traced function draws twice from one random key."""
+
+
+class RecompilationWarning(UserWarning):
+    """A jitted function has been traced many times."""
+
+
+def warn(category: type[Warning], message: str, source: Source | None = None) -> None:
+    """A warning at `source`, or else at the user's line."""
+    warnings.warn_explicit(message, category, *(source or user_source() or ("<unknown>", 0)), registry=_warned)
 
 
 def without_internal_frames(error: BaseException) -> BaseException:

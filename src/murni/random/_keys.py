@@ -17,6 +17,7 @@ from murni.primitives.arithmetic import shift_left, shift_right_logical, threefr
 from murni.primitives.elementwise import bitcast, convert, or_, xor
 from murni.primitives.shapes import full, iota, reshape
 from murni.primitives.slicing import concatenate, slice_axis
+from murni.transforms import key_reuse
 from murni.transforms.large import compiled_when_large_or_frequent
 
 _ALGORITHM = "threefry2x32"
@@ -60,12 +61,18 @@ def _keys(packed: Array, typed: bool) -> Array:
     return bitcast(packed, dtypes.key) if typed else _raw(packed)
 
 
-def single(name: str, key: Any) -> Array:
-    """One key as a uint64: the form in which all private functions of this package take keys."""
+def _single(name: str, key: Any) -> Array:
     packed = _packed(name, key)
     if packed.ndim:
         message = f"it takes a single key, not a batch of shape {packed.shape}. Pick one, or map over them with vmap."
         raise complaint(ValueError, name, message)
+    return packed
+
+
+def single(name: str, key: Any) -> Array:
+    """The key of a draw as a uint64: the form in which all private functions of this package take keys."""
+    packed = _single(name, key)
+    key_reuse.note_draw(name, as_array(key))
     return packed
 
 
@@ -146,8 +153,9 @@ def key_dtype(impl_spec: Any = None) -> DType:
 
 
 def clone(key: Any) -> Array:
-    """The same key, for code that wants to show that it reuses one on purpose."""
+    """The same key, which a traced function may now draw from more than once without a warning."""
     _packed("clone", key)
+    key_reuse.note_clone(as_array(key))
     return as_array(key)
 
 
@@ -165,7 +173,7 @@ def _fold_in(key: Array, counter: Array, *, typed: bool) -> Array:
 def split(key: Any, num: Any = 2) -> Array:
     """`num` independent keys; `num` may be a shape."""
     shape = static_shape("split", num)
-    return _split(single("split", key), shape=shape, typed=key.dtype == dtypes.key)
+    return _split(_single("split", key), shape=shape, typed=key.dtype == dtypes.key)
 
 
 def fold_in(key: Any, data: Any) -> Array:
@@ -176,4 +184,4 @@ def fold_in(key: Any, data: Any) -> Array:
         counter: Array = scalar(data, uint64)
     else:
         counter = convert(convert(_one_integer("fold_in", "the data", data), uint32), uint64)
-    return _fold_in(single("fold_in", key), counter, typed=key.dtype == dtypes.key)
+    return _fold_in(_single("fold_in", key), counter, typed=key.dtype == dtypes.key)

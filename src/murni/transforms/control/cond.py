@@ -18,7 +18,7 @@ from murni.primitives.control import cond_p
 from murni.primitives.elementwise import convert, eq, select, stop_gradient, where
 from murni.primitives.indexing import as_position
 from murni.primitives.shapes import zeros
-from murni.transforms import backward
+from murni.transforms import backward, key_reuse
 from murni.transforms.arguments import user_facing
 from murni.transforms.backward import Form
 from murni.transforms.batching import batched_graph, run_batched, with_flags
@@ -63,9 +63,9 @@ def _choose(name: str, index: Array, functions: Sequence[Callable[..., Any]], op
     arrays, arguments = split(tuple(operands))
     flats = [FlatFunction(function, arguments) for function in functions]
     types = [array.type for array in arrays]
-    branches, captured = share_captures(
-        [stage(flat, types, name, lambda: arguments.paths("operands")) for flat in flats]
-    )
+    staged = [stage(flat, types, name, lambda: arguments.paths("operands")) for flat in flats]
+    key_reuse.note_branches([(graph, [*own, *arrays]) for graph, own in staged])
+    branches, captured = share_captures(staged)
     if all(flat.out == flats[0].out for flat in flats):
         joined = [_joined(alternatives) for alternatives in zip(*(branch.output_types for branch in branches))]
         if None not in joined:

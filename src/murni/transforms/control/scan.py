@@ -18,9 +18,10 @@ from murni.primitives.control import scan_p, stacked
 from murni.primitives.elementwise import ELEMENTWISE
 from murni.primitives.shapes import broadcast_p, instantiate, move_axis, reshape, reshape_p, transpose_p, zeros
 from murni.primitives.slicing import concatenate, slice_axis, slice_p
-from murni.transforms import backward
+from murni.transforms import backward, key_reuse
 from murni.transforms.arguments import user_facing
 from murni.transforms.batching import batched_graph, raised, with_flags
+from murni.transforms.control import progress as bars
 from murni.transforms.control.carries import regrouped, settle, trace_body
 from murni.transforms.forward import Tangents, jvp_graph
 from murni.transforms.narrowing import narrowed
@@ -35,13 +36,16 @@ def scan(
     length: int | None = None,
     reverse: bool = False,
     unroll: int | bool = 1,
+    *,
+    progress: bool | str = False,
 ) -> tuple[Any, Any]:
     """Run `carry, y = f(carry, x)` for each `x` along the first axis of `xs`. Gives the last carry and the stacked ys.
 
     `unroll` is a hint about speed that changes no result; a compiled step has no dispatch for it to save.
+    `progress` is True or a label, to show a bar on standard error while the loop runs.
     """
     sequences, skeleton = split(xs)
-    steps = _length(sequences, length, skeleton.paths)
+    steps, bar = _length(sequences, length, skeleton.paths), bars.bar_for("scan", progress)
 
     def step(carry: Any, *slices: Array) -> tuple[Any, Any]:
         result = f(carry, skeleton.fill(slices))
@@ -50,10 +54,15 @@ def scan(
         return result[0], result[1]
 
     if settings.current().disable_jit and steps:
-        return _python_scan(step, init, sequences, steps, reverse)
+        return _python_scan(step, init, sequences, steps, reverse, bar)
     body = trace_body("scan", step, init, [x.type.with_shape(x.shape[1:]) for x in sequences])
-    results = bind_scan(body.graph, body.captured, body.initial, sequences, length=steps, reverse=bool(reverse))
-    carry, ys = cut(results, len(body.initial))
+    if steps > 1:
+        key_reuse.note_loop(body.graph, body.captured, body.initial)
+    graph, count = body.graph, []
+    if bar:
+        graph, count = bars.counting(graph, len(body.captured), bar, steps), [zeros(bars.COUNT)]
+    results = bind_scan(graph, body.captured, count + body.initial, sequences, length=steps, reverse=bool(reverse))
+    _, carry, ys = cut(results, len(count), len(body.initial))
     return body.carry.fill(carry), body.results.fill(ys)
 
 
@@ -70,12 +79,16 @@ def _length(sequences: Sequence[Array], length: int | None, paths: Callable[[str
     return size
 
 
-def _python_scan(step: Callable[..., Any], carry: Any, sequences: Sequence[Array], length: int, reverse: bool) -> Any:
+def _python_scan(
+    step: Callable[..., Any], carry: Any, sequences: Sequence[Array], length: int, reverse: bool, bar: bars.Bar | None
+) -> Any:
     arrays, skeleton = split(carry)
     carry, rows = skeleton.fill(arrays), {}
     for i in reversed(range(length)) if reverse else range(length):
         carry, y = step(carry, *(reshape(slice_axis(x, 0, i, i + 1), x.shape[1:]) for x in sequences))
         rows[i], skeleton = split(y)
+        if bar:
+            bar(len(rows), length)
     columns = zip(*(rows[i] for i in range(length)))
     return carry, skeleton.fill(concatenate([reshape(y, (1, *y.shape)) for y in column], 0) for column in columns)
 
@@ -173,13 +186,23 @@ def _partial(
     again = between(known, invariants + saved, residuals)
     types = [var.type for var in invariants] + keep(body.input_types, unknown) + [var.type for var in saved]
 
+    bar = bars.bar_of(body)
+    counts = [bars.countdown(params["length"], params["reverse"])] if bar else []
+
     def step(*values: Array) -> list[Array]:
-        hoisted, own, slices = cut(values, len(invariants), sum(unknown))
+        hoisted, own, slices, done = cut(values, len(invariants), sum(unknown), len(saved))
+        if bar:  # It needs nothing linear, so the transposed loop runs it as it is.
+            bars.report(bar.backward(), done[0], params["length"])
         return parts.unknown(*again(*hoisted, *slices), *own)
 
     hoisted = between(known, known.inputs[: len(fixed)], invariants)(*fixed)
-    params |= {"body": graph_of(step, types), "constants": len(hoisted) + len(later[0]), "carries": len(later[1])}
-    staged = trace.record(scan_p, [*hoisted, *later[0], *later[1], *later[2], *(stacks[var] for var in saved)], params)
+    params |= {
+        "body": graph_of(step, types + [bars.COUNT] * len(counts)),
+        "constants": len(hoisted) + len(later[0]),
+        "carries": len(later[1]),
+    }
+    sequences = [*later[2], *(stacks[var] for var in saved), *counts]
+    staged = trace.record(scan_p, [*hoisted, *later[0], *later[1], *sequences], params)
     return merge(parts.flags, staged, results)
 
 

@@ -18,10 +18,11 @@ from murni.primitives.elementwise import and_, convert, ge, gt, lt, where
 from murni.primitives.indexing import dynamic_update_slice, gather
 from murni.primitives.reductions import reduce
 from murni.primitives.shapes import instantiate, reshape, zeros
-from murni.transforms import backward
+from murni.transforms import backward, key_reuse
 from murni.transforms.arguments import user_facing
 from murni.transforms.batching import batched_graph, raised, run_batched, with_flags
 from murni.transforms.control.carries import settle, share_captures, trace_body
+from murni.transforms.control.progress import bar_for, report
 from murni.transforms.control.scan import scan
 from murni.transforms.forward import Tangents, jvp_graph
 from murni.transforms.narrowing import PREDICATE, narrowed, run_narrowed
@@ -50,13 +51,26 @@ def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], i
         return [as_array(going)]
 
     staged_test = stage(test, [x.type for x in body.initial], "while_loop", lambda: body.carry.paths("the carry"))
+    key_reuse.note_loop(body.graph, body.captured, body.initial)
     (test_graph, body_graph), fixed = share_captures([staged_test, (body.graph, body.captured)])
     return body.carry.fill(while_p.bind(*fixed, *body.initial, test=test_graph, body=body_graph, constants=len(fixed)))
 
 
 @user_facing
-def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_val: Any, *, unroll: Any = None) -> Any:
-    """Run `carry = body_fun(i, carry)` for i from `lower` up to `upper`. Static bounds make it a `scan`."""
+def fori_loop(
+    lower: Any,
+    upper: Any,
+    body_fun: Callable[[Any, Any], Any],
+    init_val: Any,
+    *,
+    unroll: Any = None,
+    progress: bool | str = False,
+) -> Any:
+    """Run `carry = body_fun(i, carry)` for i from `lower` up to `upper`. Static bounds make it a `scan`.
+
+    `progress` is True or a label, to show a bar on standard error while the loop runs.
+    """
+    bar = bar_for("fori_loop", progress)
     bounds = [as_array(lower), as_array(upper)]
     dtype, weak = dtypes.promote(*((bound.dtype, bound.type.weak) for bound in bounds))
     if not dtypes.is_integer(dtype) or any(bound.ndim for bound in bounds):
@@ -69,9 +83,16 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_
     def step(state: tuple[Array, Any]) -> tuple[Array, Any]:
         return add(state[0], 1), body_fun(*state)
 
+    def reported_step(state: tuple[Array, Any]) -> tuple[Array, Any]:
+        state, origin = step(state), convert(first, dtypes.int64)
+        assert bar
+        report(bar, sub(convert(state[0], origin.dtype), origin), sub(convert(end, origin.dtype), origin))
+        return state
+
     if (start := concrete_value(first)) is None or (stop := concrete_value(end)) is None:
-        return while_loop(lambda state: lt(state[0], end), step, (first, init_val))[1]
-    return scan(lambda state, _: (step(state), None), (first, init_val), length=max(int(stop) - int(start), 0))[0][1]
+        return while_loop(lambda state: lt(state[0], end), reported_step if bar else step, (first, init_val))[1]
+    length, label = max(int(stop) - int(start), 0), bar.label if bar else False
+    return scan(lambda state, _: (step(state), None), (first, init_val), length=length, progress=label)[0][1]
 
 
 def _jvp(primals: Sequence[Array], tangents: Tangents, test: Graph, body: Graph, constants: int) -> Any:

@@ -1,0 +1,148 @@
+"""The warning for a jitted function that keeps compiling, which says what changes between its calls."""
+
+import functools
+import inspect
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from murni.core.errors import RecompilationWarning, warn
+from murni.core.skeleton import Skeleton
+from murni.core.source import PACKAGE, Source, is_internal, user_source
+from murni.core.staging import StagingTrace
+from murni.core.static import Static
+from murni.core.tree import children_with_keys, keystr
+from murni.core.types import ArrayType
+from murni.transforms.arguments import Function, argument_paths, name_of, positional_names
+from murni.transforms.closures import Binding, in_progress
+from murni.transforms.partial import PartialTrace
+
+_LIMIT = 8  # Traces of one function.
+
+
+class _Call(NamedTuple):
+    arguments: Skeleton
+    types: Sequence[ArrayType]
+
+
+class History:
+    """What one jitted function has been traced for."""
+
+    def __init__(self) -> None:
+        self.last: _Call | None = None
+        self.count = 1
+
+    def note(self, function: Function, arguments: Skeleton, types: Sequence[ArrayType], old: Sequence[Binding]) -> None:
+        """Note a new trace. `old` is what an earlier one for the same signature read."""
+        if self.count >= _LIMIT or _is_inlined() or _is_librarys_own(function):
+            return
+        last, self.last = self.last, (call := _Call(arguments, types))
+        if last is None:
+            return _note_new_wrapper(function, call)
+        if change := next(_rebindings(old), None) or next(_changes(function, last, call), None):
+            self.count += 1
+            if self.count == _LIMIT:
+                self.last = None
+                warn(RecompilationWarning, f"jit({name_of(function)}) has compiled {_LIMIT} times. Last, {change}")
+
+
+def _is_inlined() -> bool:
+    """Inside another traced function, nothing compiles."""
+    return any(isinstance(trace, StagingTrace) and not isinstance(trace, PartialTrace) for trace in in_progress())
+
+
+def _code(function: Any) -> Any:
+    while isinstance(function := inspect.unwrap(function), functools.partial):
+        function = function.func
+    return getattr(function, "__code__", None)
+
+
+def _is_librarys_own(function: Function) -> bool:
+    """Whether Murni both wrote the function and called it."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_name != "__call__":
+        frame = frame.f_back
+    code = _code(function)
+    return code is not None and code.co_filename.startswith(PACKAGE) and is_internal(frame.f_back or frame)
+
+
+def _rebindings(old: Sequence[Binding]) -> Iterator[str]:
+    for binding in old:
+        if not binding.holds():
+            yield (
+                f"the variable {binding.name}, which it reads, was rebound from {binding.value!r:.60} to "
+                f"{binding.current()!r:.60}. Pass it as an argument."
+            )
+
+
+def _changes(function: Function, old: _Call, new: _Call) -> Iterator[str]:
+    before, after = _leaves(function, old), _leaves(function, new)
+    for path in {**after, **before}:
+        if path not in before or path not in after:
+            yield f"{path} {'appeared' if path in after else 'disappeared'}. Keep the structure of the arguments fixed."
+        elif (was := before[path]) != (now := after[path]):
+            yield from _leaf_change(path, was, now)
+    if before == after and old.arguments.structure != new.arguments.structure:
+        yield _node_change(function, old.arguments, new.arguments)
+
+
+def _leaves(function: Function, call: _Call) -> dict[str, Any]:
+    """By path: the type of each array, and each static value."""
+    leaves = list[Any](call.types)
+    for position, static in call.arguments.statics:
+        leaves.insert(position, static)
+    return dict(zip(argument_paths(function, Skeleton(call.arguments.structure, ())), leaves))
+
+
+def _leaf_change(path: str, was: Any, now: Any) -> Iterator[str]:
+    if isinstance(was, Static) or isinstance(now, Static):
+        yield (
+            f"the static value {path} changed from {was!r:.60} to {now!r:.60}. Pass numbers as ordinary arguments, "
+            "and make each function or object once."
+        )
+    elif was.shape == now.shape:
+        weak = [", weak" * type.weak for type in (was, now)]
+        yield f"{path} changed from {was}{weak[0]} to {now}{weak[1]}. Give it one dtype with .astype."
+    elif was.ndim != now.ndim or any(a != b and b & (b - 1) for a, b in zip(was.shape, now.shape)):
+        # Sizes that are powers of two are the remedy, so they are no cause for a warning.
+        yield f"{path} changed from {was} to {now}. Pad it to powers of two, as murni.data.Buckets does."
+
+
+def _node_change(function: Function, old: Skeleton, new: Skeleton) -> str:
+    """The outermost node that differs in its class or its static data, such as a Module's field."""
+    was, now = old.structure, new.structure
+    node, path = now.unflatten([0] * now.num_leaves), []
+    while (was.cls, was.data, len(was.subtrees)) == (now.cls, now.data, len(now.subtrees)):
+        first = next(n for n, pair in enumerate(zip(was.subtrees, now.subtrees)) if pair[0] != pair[1])
+        (key, node), was, now = list(children_with_keys(node))[first], was.subtrees[first], now.subtrees[first]
+        path.append(key)
+    where = "the arguments"
+    if len(path) > 1:
+        names = dict(enumerate(positional_names(function)))
+        where = (names.get(path[1].idx, f"args{path[1]}") if hasattr(path[1], "idx") else path[1].key) + keystr(
+            path[2:]
+        )
+    shown = [
+        f"{getattr(x.cls, '__name__', 'leaf')}({'' if x.data is None else repr(x.data)[:300]})" for x in (was, now)
+    ]
+    return f"the static part of {where} changed from {shown[0]} to {shown[1]}. Keep numbers that change in arrays."
+
+
+# For a function's code: how often each line has jitted it afresh, and for what last.
+_wrappers: "weakref.WeakKeyDictionary[Any, dict[Source | None, tuple[int, Any]]]" = weakref.WeakKeyDictionary()
+
+
+def _note_new_wrapper(function: Function, call: _Call) -> None:
+    if (code := _code(function)) is None or code.co_filename.startswith(PACKAGE):
+        return
+    lines, source = _wrappers.setdefault(code, {}), user_source()
+    count, types = lines.get(source, (0, None))
+    if count < _LIMIT:
+        lines[source] = (count := count + 1 if types == call.types else 1), call.types
+        if count == _LIMIT:
+            warn(
+                RecompilationWarning,
+                f"{name_of(function)} has been traced {_LIMIT} times for the same shapes, as this line calls a new "
+                "jit of it each time. Call jit once, outside the loop, and pass what changes as an argument.",
+            )
