@@ -16,6 +16,7 @@ from murni.torch.aten import (  # noqa: F401 (Each family registers its operator
     _distances,
     _embedding,
     _indexing,
+    _linalg,
     _logic,
     _losses,
     _normalisation,

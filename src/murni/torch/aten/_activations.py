@@ -115,6 +115,7 @@ def _log_softmax(self: Array, dim: int, half_to_float: bool) -> Array:
 
 
 @operator()
+@scalar_as_vector
 def _safe_softmax(self: Array, dim: int, dtype: dtypes.DType | None = None) -> Array:
     """`softmax`, with zeros for a row that is all -inf."""
     empty = jnp.all(self == -math.inf, dim, keepdims=True)

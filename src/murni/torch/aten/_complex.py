@@ -3,8 +3,9 @@
 import murni.numpy as jnp
 from murni import lax
 from murni.core.array import Array
-from murni.torch.aten._operands import Ints, chosen
+from murni.torch.aten._operands import Ints, as_inexact, chosen, require
 from murni.torch.aten._registry import named, operator
+from murni.torch.aten._slicing import unfold
 
 
 @operator()
@@ -44,7 +45,8 @@ def conj(self: Array) -> Array:
 
 @operator()
 def angle(self: Array) -> Array:
-    return jnp.where(self == 0, lax.stop_gradient(jnp.angle(self)), jnp.angle(self))
+    value = jnp.angle(as_inexact(self))
+    return jnp.where(self == 0, lax.stop_gradient(value), value)
 
 
 def _norm(normalization: int, forward: bool) -> str:
@@ -69,14 +71,46 @@ def _fft_c2r(self: Array, dim: Ints, normalization: int, last_dim_size: int) -> 
     return jnp.fft.irfftn(self, sizes, dim, _norm(normalization, False))
 
 
+@operator()
+def fft_fftshift(self: Array, dim: Ints | None = None) -> Array:
+    return jnp.fft.fftshift(self, dim)
+
+
+@operator()
+def fft_ifftshift(self: Array, dim: Ints | None = None) -> Array:
+    return jnp.fft.ifftshift(self, dim)
+
+
+@operator()
+def stft(
+    self: Array,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Array | None = None,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    return_complex: bool | None = None,
+    align_to_window: bool | None = None,
+) -> Array:
+    require(not align_to_window, "stft", "align_to_window is not supported. Pad the signal first.", NotImplementedError)
+    window = jnp.ones(win_length or n_fft, self.dtype) if window is None else window
+    spare = n_fft - window.size
+    frames = unfold(self, -1, n_fft, hop_length or n_fft // 4) * jnp.pad(window, (spare // 2, spare - spare // 2))
+    is_real = not jnp.iscomplexobj(frames)
+    transform = jnp.fft.rfft if (is_real if onesided is None else onesided) else jnp.fft.fft
+    spectra = transform(frames, norm="ortho" if normalized else None).mT
+    return spectra if (not is_real if return_complex is None else return_complex) else view_as_real(spectra)
+
+
 def _register(name: str) -> None:
     def line(self: Array, n: int | None = None, dim: int = -1, norm: str | None = None) -> Array:
-        return getattr(jnp.fft, name)(self, n, dim, norm)
+        return getattr(jnp.fft, name)(as_inexact(self), n, dim, norm)
 
     def space(self: Array, s: Ints | None = None, dim: Ints | None = None, norm: str | None = None) -> Array:
         axes = range(-len(s), 0) if dim is None and s is not None else dim
         sizes = s and axes and [self.shape[axis] if size == -1 else size for size, axis in zip(s, axes, strict=True)]
-        return getattr(jnp.fft, f"{name}n")(self, sizes, axes and tuple(axes), norm)
+        return getattr(jnp.fft, f"{name}n")(as_inexact(self), sizes, axes and tuple(axes), norm)
 
     def plane(self: Array, s: Ints | None = None, dim: Ints = (-2, -1), norm: str | None = None) -> Array:
         return space(self, s, dim, norm)

@@ -8,7 +8,7 @@ import murni.numpy as jnp
 from murni.core import dtypes
 from murni.core.array import Array
 from murni.core.dtypes import DType
-from murni.torch.aten._operands import Ints, Operand, Scalar, cast, level, require, result_type
+from murni.torch.aten._operands import Ints, Operand, Scalar, cast, floating, level, require, result_type
 from murni.torch.aten._registry import anywhere, named, operator
 
 
@@ -80,12 +80,12 @@ def scalar_tensor(s: Scalar, *, dtype: DType | None = None) -> Array:
 @anywhere
 def arange_start(start: Scalar, end: Scalar, step: Scalar = 1, *, dtype: DType | None = None) -> Array:
     require(step and (end - start) * step >= 0, "arange", f"steps of {step} do not lead from {start} to {end}.")
-    natural = result_type(start, end, step)
-    dtype = dtype_or(dtype, natural)
+    dtype = dtype_or(dtype, result_type(start, end, step))
     if dtype == dtypes.int64:
         start, end, step = int(start), int(end), int(step)
-    exact = dtypes.int64 if level(natural) < 2 or dtype == dtypes.int64 else dtypes.float64
-    steps = jnp.arange(math.ceil((end - start) / step), dtype=exact)
+    steps = jnp.arange(math.ceil((end - start) / step), dtype=dtypes.int64 if level(dtype) < 2 else dtypes.float64)
+    if level(dtype) < 2:  # The narrower integers are counted before their start and step are truncated.
+        start, step = int(start), int(step)
     return cast(steps if (start, step) == (0, 1) else steps * step + start, dtype)
 
 
@@ -98,7 +98,10 @@ def arange(end: Scalar, *, dtype: DType | None = None) -> Array:
 @operator()
 @anywhere
 def linspace(start: Scalar, end: Scalar, steps: int, *, dtype: DType | None = None) -> Array:
-    return cast(np.linspace(start, end, steps), dtype_or(dtype))
+    dtype = dtype_or(dtype, floating(result_type(start, end)))
+    if level(dtype) < 2:
+        start, end = int(start), int(end)
+    return cast(np.linspace(start, end, steps), dtype)
 
 
 @operator(".default", ".m")

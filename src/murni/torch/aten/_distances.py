@@ -9,7 +9,7 @@ from murni import lax
 from murni.core import dtypes
 from murni.core.array import Array
 from murni.core.dtypes import DType
-from murni.torch.aten._arithmetic import clamp_min, magnitude
+from murni.torch.aten._arithmetic import add, clamp_min, magnitude, sub
 from murni.torch.aten._operands import Dims, Scalar, axes_of, cast, promote, wide
 from murni.torch.aten._reductions import root
 from murni.torch.aten._registry import operator
@@ -50,7 +50,7 @@ def pdist(self: Array, p: float = 2.0) -> Array:
 
 @operator()
 def pairwise_distance(x1: Array, x2: Array, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Array:
-    return norm(x1 - x2 + eps, p, -1, keepdim)
+    return norm(add(sub(x1, x2), eps), p, -1, keepdim)
 
 
 @operator()

@@ -25,13 +25,13 @@ def embedding(
     result = rows(weight, 0, indices)
     if scale_grad_by_freq:
         counts = jnp.zeros(weight.shape[0], dtypes.int32).at[indices].add(1)
-        result = _with_slope(result, cast(1 / counts[indices][..., None], weight.dtype))
+        result = _with_slope(result, 1 / cast(counts[indices][..., None], weight.dtype))
     if padding_idx >= 0:
         result = _with_slope(result, cast(indices[..., None] != padding_idx, weight.dtype))
     return result
 
 
-@operator(".default", "_embedding_bag_forward_only", "embedding_bag", "embedding_bag.padding_idx")
+@operator(".default", "_embedding_bag_forward_only")
 def _embedding_bag(
     weight: Array,
     indices: Array,
@@ -41,7 +41,7 @@ def _embedding_bag(
     sparse: bool = False,
     per_sample_weights: Array | None = None,
     include_last_offset: bool = False,
-    padding_idx: int | None = -1,
+    padding_idx: int = -1,
 ) -> tuple[Array, Array, Array, Array]:
     """The sum, mean or maximum of each bag; then the bag of each index, the bags' sizes, and the rows of the maxima.
 
@@ -52,7 +52,7 @@ def _embedding_bag(
     require(not scale_grad_by_freq, name, "scale_grad_by_freq is not supported. Use embedding.", NotImplementedError)
     require(per_sample_weights is None or kind == "sum", name, "per_sample_weights go only with sums.")
     bags = jnp.cumsum(jnp.zeros(indices.size, dtypes.int32).at[offsets].add(1, mode="drop")) - 1
-    targets = bags if padding_idx is None else jnp.where(indices == padding_idx, count, bags)  # Past the end: dropped.
+    targets = jnp.where(indices == padding_idx, count, bags)  # Past the end: dropped.
     sizes = jnp.zeros(count, dtypes.int32).at[targets].add(1, mode="drop")
     values, shape = rows(weight, 0, indices), (count, weight.shape[1])
     if kind == "max":
@@ -67,3 +67,21 @@ def _embedding_bag(
         result, winners = jnp.zeros(shape, weight.dtype).at[targets].add(values, mode="drop"), jnp.zeros_like(sizes)
         result = result / cast(jnp.maximum(sizes, 1), weight.dtype)[:, None] if kind == "mean" else result
     return result, cast(bags, indices.dtype), cast(sizes, indices.dtype), cast(winners, indices.dtype)
+
+
+@operator(".default", ".padding_idx")
+def embedding_bag(
+    weight: Array,
+    indices: Array,
+    offsets: Array,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Array | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> tuple[Array, Array, Array, Array]:
+    """`_embedding_bag`, except that a negative `padding_idx` counts from the end."""
+    options = scale_grad_by_freq, mode, sparse, per_sample_weights, include_last_offset
+    padding = -1 if padding_idx is None else range(weight.shape[0])[padding_idx]
+    return _embedding_bag(weight, indices, offsets, *options, padding)

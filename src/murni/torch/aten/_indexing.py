@@ -37,6 +37,8 @@ def index_select(self: Array, dim: int, index: Array) -> Array:
 @operator()
 def gather(self: Array, dim: int, index: Array, *, sparse_grad: bool = False) -> Array:
     x, positions, axis = jnp.atleast_1d(self), jnp.atleast_1d(index), axis_of(dim, self.ndim)
+    if not index.size:
+        return jnp.zeros(index.shape, self.dtype)
     require_within("gather", positions, x, axis)
     x = x[tuple(slice(None if i == axis else size) for i, size in enumerate(positions.shape))]
     return jnp.take_along_axis(x, positions, axis, wrap_negative_indices=False).reshape(index.shape)
@@ -57,7 +59,7 @@ def take(self: Array, index: Array) -> Array:
     return self.ravel()[index]
 
 
-@operator()
+@operator(".default", "argwhere")
 def nonzero(self: Array) -> Array:
     """The shape of the result depends on data, so this works only outside `jit`."""
     return cast(jnp.argwhere(lax.stop_gradient(self)), dtypes.int64)

@@ -4,7 +4,8 @@ import murni.numpy as jnp
 from murni import lax
 from murni.core.array import Array
 from murni.nn.functions import log_sigmoid, log_softmax
-from murni.torch.aten._arithmetic import magnitude
+from murni.torch.aten._arithmetic import clamp_min, magnitude, mul, sub
+from murni.torch.aten._distances import pairwise_distance
 from murni.torch.aten._operands import along, cast, chosen, computed, level, require, wide
 from murni.torch.aten._registry import operator
 from murni.transforms.custom import custom_jvp
@@ -24,7 +25,7 @@ def mse_loss(self: Array, target: Array, reduction: int = 1) -> Array:
 
 @operator()
 def l1_loss(self: Array, target: Array, reduction: int = 1) -> Array:
-    return computed(lambda x, y: _reduced(magnitude(x - y), reduction), self, target)
+    return _reduced(magnitude(sub(self, target)), reduction)
 
 
 def _huber(error: Array, delta: float) -> Array:
@@ -76,6 +77,32 @@ def binary_cross_entropy_with_logits(
         return _reduced((1 - y) * x - emphasis * log_sigmoid(x), reduction, weight)
 
     return computed(loss, self, target)
+
+
+@operator()
+def soft_margin_loss(self: Array, target: Array, reduction: int = 1) -> Array:
+    return computed(lambda x, y: _reduced(-log_sigmoid(x * y), reduction), self, target)
+
+
+@operator()
+def margin_ranking_loss(input1: Array, input2: Array, target: Array, margin: float = 0.0, reduction: int = 1) -> Array:
+    return _reduced(clamp_min(sub(float(margin), mul(target, sub(input1, input2))), 0), reduction)
+
+
+@operator()
+def triplet_margin_loss(
+    anchor: Array,
+    positive: Array,
+    negative: Array,
+    margin: float = 1.0,
+    p: float = 2.0,
+    eps: float = 1e-6,
+    swap: bool = False,
+    reduction: int = 1,
+) -> Array:
+    near, far = (pairwise_distance(anchor, other, p, eps) for other in (positive, negative))
+    far = jnp.minimum(far, pairwise_distance(positive, negative, p, eps)) if swap else far
+    return _reduced(clamp_min(margin + near - far, 0), reduction)
 
 
 def _class_losses(

@@ -33,8 +33,8 @@ def _trailing_axes(name: str, x: Array, shape: Ints) -> tuple[int, ...]:
 
 
 def _statistics(input: Array, weight: Optional, *values: Array) -> list[Array]:
-    """Saved statistics have the type of the parameters, and no gradient."""
-    return [cast(lax.stop_gradient(x), (input if weight is None else weight).dtype) for x in values]
+    """Saved statistics have the type of the parameters."""
+    return [cast(x, (input if weight is None else weight).dtype) for x in values]
 
 
 @operator()
@@ -42,7 +42,7 @@ def native_layer_norm(input: Array, normalized_shape: Ints, weight: Optional, bi
     x = wide(input)
     mean, variance = _moments(x, _trailing_axes("layer_norm", x, normalized_shape))
     scale = lax.rsqrt(variance + eps)
-    saved_mean, saved_scale = _statistics(input, weight, mean, scale)
+    saved_mean, saved_scale = _statistics(input, weight, *lax.stop_gradient((mean, scale)))
     return _affine((x - mean) * scale, weight, bias, input), saved_mean, saved_scale
 
 
@@ -93,7 +93,7 @@ def group_norm(
 
 def _by_channel(input: Array, weight: Optional, bias: Optional, mean: Array, scale: Array) -> Array:
     factor = along(scale if weight is None else scale * weight, 1, input.ndim)
-    return _affine(wide(input) - along(mean, 1, input.ndim), factor, *_per_channel(input, bias), input)
+    return _affine(wide(input) - along(mean, 1, input.ndim), factor, _per_channel(input, bias)[0], input)
 
 
 def _batch_moments(input: Array) -> tuple[Array, Array]:
@@ -103,7 +103,7 @@ def _batch_moments(input: Array) -> tuple[Array, Array]:
 
 def _by_batch(input: Array, weight: Optional, bias: Optional, mean: Array, variance: Array, eps: float) -> Triple:
     scale = lax.rsqrt(variance + eps)
-    saved_mean, saved_scale = _statistics(input, weight, mean, scale)
+    saved_mean, saved_scale = _statistics(input, weight, *lax.stop_gradient((mean, scale)))
     return _by_channel(input, weight, bias, mean, scale), saved_mean, saved_scale
 
 
@@ -147,6 +147,22 @@ def _native_batch_norm_legit_functional(
         for old, new in zip(running, (mean, variance * (count / (count - 1))))
     ]
     return *_by_batch(input, weight, bias, mean, variance, eps), *updated
+
+
+@operator()
+def _batch_norm_with_update_functional(
+    input: Array, weight: Optional, bias: Optional, running_mean: Array, running_var: Array, momentum: float, eps: float
+) -> tuple[Array, ...]:
+    results = _native_batch_norm_legit_functional(input, weight, bias, running_mean, running_var, True, momentum, eps)
+    return *results[:3], jnp.zeros(0, jnp.uint8), *results[3:]  # The fourth is a workspace for cuDNN.
+
+
+@operator()
+def _batch_norm_no_update(
+    input: Array, weight: Optional, bias: Optional, running_mean: Array, running_var: Array, momentum: float, eps: float
+) -> tuple[Array, ...]:
+    results = _native_batch_norm_legit_no_training(input, weight, bias, running_mean, running_var, momentum, eps)
+    return *results, jnp.zeros(0, jnp.uint8)
 
 
 def _refuse_update(name: str, updates: bool) -> None:

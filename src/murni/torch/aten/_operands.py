@@ -63,6 +63,10 @@ def floating(dtype: DType) -> DType:
     return dtype if level(dtype) >= 2 else dtypes.float32
 
 
+def as_inexact(x: Array) -> Array:
+    return cast(x, floating(x.dtype))
+
+
 def promote(*operands: Operand) -> list[Array]:
     dtype = result_type(*operands)
     return [cast(x, dtype) for x in operands]

@@ -60,6 +60,39 @@ def topk(self: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool 
     return _taken(self, (lax.approx_max_k if largest else lax.approx_min_k)(keys, k, dim)[1], dim)
 
 
+@operator()
+@scalar_as_vector
+def kthvalue(self: Array, k: int, dim: int = -1, keepdim: bool = False) -> Pair:
+    require(k >= 1, "kthvalue", f"k counts from 1, so it cannot be {k}.")
+    values, positions = (lax.index_in_dim(x, k - 1, dim, keepdim) for x in topk(self, k, dim, largest=False))
+    return values, positions
+
+
+@operator(".dim")
+@scalar_as_vector
+def median(self: Array, dim: int, keepdim: bool = False) -> Pair:
+    """The lower of two middle elements, or the first NaN."""
+    gaps, middle = jnp.isnan(self), kthvalue(self, (self.shape[dim] + 1) // 2, dim, True)[1]
+    positions = jnp.where(jnp.any(gaps, dim, keepdims=True), jnp.argmax(gaps, dim, keepdims=True), middle)
+    values, positions = _taken(self, positions, dim)
+    return (values, positions) if keepdim else (values.squeeze(dim), positions.squeeze(dim))
+
+
+def _register_running(name: str, running: Callable[..., Array]) -> None:
+    @scalar_as_vector
+    def extremes(self: Array, dim: int) -> Pair:
+        axis = axis_of(dim, self.ndim)
+        reached = (self == running(lax.stop_gradient(self), axis)) | jnp.isnan(self)  # Here the last of equals wins.
+        steps = along(jnp.arange(self.shape[axis]), axis, self.ndim)
+        return _taken(self, lax.cummax(jnp.where(reached, steps, 0), axis), axis)
+
+    named(name, extremes)
+
+
+_register_running("cummax", lax.cummax)
+_register_running("cummin", lax.cummin)
+
+
 @operator(".Tensor")
 def searchsorted(
     sorted_sequence: Array,

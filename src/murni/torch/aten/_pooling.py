@@ -12,7 +12,8 @@ from murni.core import dtypes
 from murni.core.array import Array
 from murni.lax._windows import sliding_windows
 from murni.torch.aten._operands import Ints, cast, per_axis, require, wide
-from murni.torch.aten._registry import named
+from murni.torch.aten._registry import named, operator
+from murni.torch.aten._scattering import scatter, scatter_add
 
 Sizes = int | Ints
 
@@ -114,6 +115,17 @@ def _register_sliding(rank: int) -> None:
     named(f"max_pool{rank}d", max_pool)
     named(f"max_pool{rank}d_with_indices", with_indices)
     named(f"avg_pool{rank}d", avg_pool)
+
+
+@operator()
+def max_unpool2d(self: Array, indices: Array, output_size: Ints) -> Array:
+    outer = self.shape[: -len(output_size)]
+    values, places = (x.reshape(math.prod(outer), math.prod(self.shape[len(outer) :])) for x in (self, indices))
+    canvas = jnp.zeros((math.prod(outer), math.prod(output_size)), self.dtype)
+    # Overlapping windows may name a place twice. PyTorch writes it once, but gives both values its gradient.
+    slopes = scatter_add(canvas, 1, places, values - lax.stop_gradient(values))
+    result = scatter(canvas, 1, places, lax.stop_gradient(values)) + jnp.where(jnp.isnan(slopes), 0, slopes)
+    return result.reshape((*outer, *output_size))
 
 
 def _bins(x: Array, axis: int, count: int, fill: Any) -> tuple[Array, Any]:

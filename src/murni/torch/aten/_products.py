@@ -6,6 +6,7 @@ import murni.numpy as jnp
 from murni.core.array import Array
 from murni.torch.aten._arithmetic import mul, scaled
 from murni.torch.aten._operands import Ints, Scalar, is_number, promote
+from murni.torch.aten._reductions import sum
 from murni.torch.aten._registry import operator
 
 
@@ -75,6 +76,16 @@ def einsum(equation: str, tensors: Sequence[Array], *, path: Ints | None = None)
 @operator()
 def tensordot(self: Array, other: Array, dims_self: Ints, dims_other: Ints) -> Array:
     return jnp.tensordot(self, other, (tuple(dims_self), tuple(dims_other)))
+
+
+@operator()
+def linalg_vecdot(x: Array, y: Array, *, dim: int = -1) -> Array:
+    return sum(mul(jnp.conj(x), y), dim)
+
+
+@operator()
+def kron(self: Array, other: Array) -> Array:
+    return jnp.kron(*promote(self, other))
 
 
 @operator()

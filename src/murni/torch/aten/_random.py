@@ -3,12 +3,13 @@
 from typing import Any
 
 import murni.numpy as jnp
-from murni import random
+from murni import lax, random
+from murni._callbacks import check
 from murni.core import dtypes
 from murni.core.array import Array
 from murni.core.dtypes import DType
 from murni.torch.aten._creation import dtype_or
-from murni.torch.aten._operands import Ints, cast, computed, require
+from murni.torch.aten._operands import Ints, Operand, cast, computed, promote, require, wide
 from murni.torch.aten._registry import anywhere, operator
 
 Key = Array | None
@@ -49,7 +50,9 @@ def randn_like(self: Array, *, dtype: DType | None = None, key: Key = None) -> A
 @anywhere
 def randint_low(low: int, high: int, size: Ints, *, dtype: DType | None = None, key: Key = None) -> Array:
     require(low < high, "randint", f"there is no integer from {low} up to {high}.")
-    drawn = random.randint(given(key, "randint"), tuple(size), *(cast(n, dtypes.int64) for n in (low, high)), "int64")
+    drawn = random.randint(
+        given(key, "randint"), tuple(size), cast(low, dtypes.int64), cast(high, dtypes.int64), "int64"
+    )
     return cast(drawn, dtype_or(dtype, dtypes.int64))
 
 
@@ -80,6 +83,29 @@ def normal_functional(
     self: Array, mean: float = 0.0, std: float = 1.0, *, generator: Any = None, key: Key = None
 ) -> Array:
     return randn_like(self, key=key) * std + mean
+
+
+@operator(random=True)
+def exponential(self: Array, lambd: float = 1.0, *, generator: Any = None, key: Key = None) -> Array:
+    return random.exponential(given(key, "exponential"), self.shape, self.dtype) / lambd
+
+
+@operator(".Tensor_Tensor", ".Tensor_float", ".float_Tensor", random=True)
+def normal(mean: Operand, std: Operand = 1.0, *, generator: Any = None, key: Key = None) -> Array:
+    centre, spread = jnp.broadcast_arrays(*lax.stop_gradient(promote(mean, std)))
+    return centre + spread * randn_like(centre, key=key)
+
+
+@operator(random=True)
+def multinomial(
+    self: Array, num_samples: int, replacement: bool = False, *, generator: Any = None, key: Key = None
+) -> Array:
+    weights, key = wide(lax.stop_gradient(self)), given(key, "multinomial")
+    valid = jnp.all(jnp.isfinite(weights) & (weights >= 0)) & jnp.all(jnp.sum(weights, -1) > 0)
+    check(valid, "aten.multinomial: the weights must be finite and not negative, and each row needs a positive one.")
+    if replacement:
+        return cast(random.categorical(key, jnp.log(weights), shape=(num_samples, *self.shape[:-1])).T, dtypes.int64)
+    return cast(lax.top_k(jnp.log(weights) + random.gumbel(key, self.shape), num_samples)[1], dtypes.int64)
 
 
 def _dropped(x: Array, p: float, shape: Ints, key: Key) -> tuple[Array, Array]:

@@ -54,6 +54,12 @@ def mean(self: Array, dim: Dims = None, keepdim: bool = False, *, dtype: DType |
     return jnp.mean(x, axes_of(dim, x.ndim), keepdims=keepdim)
 
 
+@operator()
+def nanmean(self: Array, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Array:
+    x = _accumulated(self, dtype)
+    return jnp.nanmean(x, axes_of(dim, x.ndim), keepdims=keepdim)
+
+
 @operator(".default", ".dim_IntList")
 def count_nonzero(self: Array, dim: Dims = None) -> Array:
     return sum(self != 0, dim)
@@ -67,6 +73,11 @@ def amax(self: Array, dim: Dims = (), keepdim: bool = False) -> Array:
 @operator(".default", "min")
 def amin(self: Array, dim: Dims = (), keepdim: bool = False) -> Array:
     return jnp.min(self, axes_of(dim, self.ndim), keepdims=keepdim)
+
+
+@operator()
+def aminmax(self: Array, *, dim: int | None = None, keepdim: bool = False) -> tuple[Array, Array]:
+    return amin(self, dim, keepdim), amax(self, dim, keepdim)
 
 
 @operator()

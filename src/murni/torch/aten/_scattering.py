@@ -10,6 +10,7 @@ from murni.torch.aten._arithmetic import scaled
 from murni.torch.aten._indexing import Indices, require_within, subscript
 from murni.torch.aten._operands import Operand, Scalar, along, axis_of, cast, chosen, level, scalar_as_vector
 from murni.torch.aten._registry import operator
+from murni.transforms.custom import custom_jvp
 
 
 def _masked_put(x: Array, axis: int, mask: Array, values: Array, accumulate: bool) -> Array:
@@ -53,7 +54,26 @@ def masked_scatter(self: Array, mask: Array, source: Array) -> Array:
 
 
 def _written(x: Array, places: Any, values: Operand, method: str) -> Array:
-    return getattr(x.at[places], method)(cast(values, x.dtype), wrap_negative_indices=False)
+    values = cast(values, x.dtype)
+    if method == "multiply":
+        return x * _products(jnp.ones_like(x), places, values)
+    return getattr(x.at[places], method)(values, wrap_negative_indices=False)
+
+
+@custom_jvp
+def _products(ones: Array, places: Any, factors: Array) -> Array:
+    return ones.at[places].multiply(factors, wrap_negative_indices=False)
+
+
+def _products_tangent(tangent: Array, _: Array, ones: Array, places: Any, factors: Array) -> Array:
+    """Each factor's slope is the product of the others at its place, which a zero among them makes zero."""
+    is_zero, nothing = factors == 0, jnp.zeros_like(ones)
+    nonzero, zeros = jnp.where(is_zero, 1, factors), _written(nothing, places, is_zero, "add")
+    others = jnp.where(zeros[places] == is_zero, _products(ones, places, nonzero)[places] / nonzero, 0)
+    return _written(nothing, places, tangent * others, "add")
+
+
+_products.defjvps(None, None, _products_tangent)
 
 
 def _reduced(x: Array, places: Any, values: Array, reduce: str, include_self: bool) -> Array:

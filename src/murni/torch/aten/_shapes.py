@@ -43,13 +43,13 @@ def unflatten(self: Array, dim: int, sizes: Ints) -> Array:
     return self.reshape((*self.shape[:axis], *parts, *self.shape[axis + 1 :]))
 
 
-@operator(".default", ".dim", ".dims")
+@operator(".default", ".dim", ".dims", "squeeze_copy", "squeeze_copy.dim", "squeeze_copy.dims")
 def squeeze(self: Array, dim: int | Ints | None = None) -> Array:
     axes = () if isinstance(dim, Sequence) and not dim else axes_of(dim, self.ndim)
     return self.reshape([size for axis, size in enumerate(self.shape) if size != 1 or axis not in axes])
 
 
-@operator()
+@operator(".default", "unsqueeze_copy")
 def unsqueeze(self: Array, dim: int) -> Array:
     return jnp.expand_dims(self, dim)
 
@@ -59,7 +59,7 @@ def permute(self: Array, dims: Ints) -> Array:
     return jnp.transpose(self, tuple(dims))
 
 
-@operator(".int", "swapdims")
+@operator(".int", "swapdims", "transpose_copy.int")
 def transpose(self: Array, dim0: int, dim1: int) -> Array:
     return jnp.swapaxes(self, dim0, dim1) if self.ndim else self
 
@@ -69,7 +69,7 @@ def swapaxes(self: Array, axis0: int, axis1: int) -> Array:
     return transpose(self, axis0, axis1)
 
 
-@operator(".default", "numpy_T")
+@operator(".default", "numpy_T", "t_copy")
 def t(self: Array) -> Array:
     return self.T
 
@@ -124,6 +124,11 @@ def flip(self: Array, dims: Ints) -> Array:
 @operator()
 def roll(self: Array, shifts: Ints, dims: Ints = ()) -> Array:
     return jnp.roll(self, shifts, dims if dims or dims == 0 else None)
+
+
+@operator()
+def rot90(self: Array, k: int = 1, dims: Ints = (0, 1)) -> Array:
+    return jnp.rot90(self, k, (dims[0], dims[1]))
 
 
 @operator()

@@ -28,7 +28,7 @@ def select(self: Array, dim: int, index: int) -> Array:
     return self[_at(self, dim, index)]
 
 
-@operator()
+@operator(".default", "narrow_copy")
 def narrow(self: Array, dim: int, start: int, length: int) -> Array:
     size = self.shape[axis_of(dim, self.ndim)]
     first = start + size if start < 0 else start
@@ -77,7 +77,7 @@ def tensor_split_indices(self: Array, indices: Ints, dim: int = 0) -> list[Array
     return [slice(self, dim, start, end) for start, end in itertools.pairwise([None, *indices, None])]
 
 
-@operator(".int")
+@operator(".int", "unbind_copy.int")
 def unbind(self: Array, dim: int = 0) -> list[Array]:
     return list(jnp.unstack(self, axis=dim))
 
@@ -104,7 +104,7 @@ def vstack(tensors: Sequence[Array]) -> Array:
     return cat([jnp.atleast_2d(x) for x in tensors])
 
 
-@operator()
+@operator(".default", "unfold_copy")
 def unfold(self: Array, dimension: int, size: int, step: int) -> Array:
     axis = axis_of(dimension, self.ndim)
     require(self.ndim and size <= self.shape[axis], "unfold", f"no window of {size} fits in {self.type}.")
@@ -113,7 +113,7 @@ def unfold(self: Array, dimension: int, size: int, step: int) -> Array:
 
 @operator()
 def diff(self: Array, n: int = 1, dim: int = -1, prepend: Array | None = None, append: Array | None = None) -> Array:
-    return jnp.diff(cat([x for x in (prepend, self, append) if x is not None], dim), n, dim)
+    return jnp.diff(cat([x for x in (prepend, self, append) if x is not None], dim), n, dim) if n else self
 
 
 @operator(".default", "diagonal_copy")

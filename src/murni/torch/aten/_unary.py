@@ -6,7 +6,7 @@ import murni.numpy as jnp
 from murni import lax
 from murni.core.array import Array
 from murni.scipy import special
-from murni.torch.aten._arithmetic import clamp, magnitude
+from murni.torch.aten._arithmetic import clamp, magnitude, pow
 from murni.torch.aten._operands import computed, level
 from murni.torch.aten._registry import named, operator
 
@@ -43,7 +43,7 @@ inexact("sigmoid", lax.logistic, "special_expit")
 
 _exact("abs", magnitude, "absolute")
 _exact("neg", jnp.negative, "negative")
-_exact("square", jnp.square)
+_exact("square", lambda x: pow(x, 2))
 _exact("sign", lambda x: (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype) if level(x.dtype) else x)  # 0 for NaN.
 _exact("ceil", jnp.ceil, on_integers=False)
 _exact("floor", jnp.floor, on_integers=False)

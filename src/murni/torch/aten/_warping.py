@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 
 import numpy as np
 
@@ -52,7 +51,10 @@ def grid_sampler(input: Array, grid: Array, interpolation_mode: int, padding_mod
     terms = []
     for corner in itertools.product(*taps):
         places, weights = zip(*corner)
-        terms.append(pixels.at[examples, *places].get(mode="promise_in_bounds") * math.prod(weights)[..., None])
+        terms.append(
+            pixels.at[examples, *places].get(mode="promise_in_bounds")
+            * functools.reduce(jnp.multiply, weights)[..., None]
+        )
     return cast(jnp.moveaxis(functools.reduce(jnp.add, terms), -1, 1), input.dtype)
 
 
