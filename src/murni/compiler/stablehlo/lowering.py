@@ -1,0 +1,142 @@
+"""The walk over a closed graph that gives each operation to its family's rule."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from murni.compiler.closing import constant_p
+from murni.compiler.stablehlo.writing import Value, Writer
+from murni.core import dtypes
+from murni.core.array import Array, Concrete
+from murni.core.graph import Graph, Op, Var
+from murni.core.primitive import Primitive, Rule
+from murni.core.source import at, replay
+from murni.core.staging import graph_of
+from murni.core.types import ArrayType
+from murni.primitives.elementwise import ELEMENTWISE, eq
+from murni.primitives.shapes import broadcast_p, reshape_p, reverse_p, transpose_p
+from murni.primitives.slicing import pad_p, slice_p, window_p
+from murni.runtime.executable import Site
+from murni.runtime.pjrt.failures import Check
+
+_VIEWS = (broadcast_p, reshape_p, reverse_p, transpose_p, pad_p, slice_p, window_p)
+
+# A rule gets (lowering, *operands, **params), and gives the result.
+RULES: dict[Primitive, Rule] = {}
+
+
+def lowers(*primitives: Primitive) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(primitives, rule))
+        return rule
+
+    return register
+
+
+class Target(NamedTuple):
+    """What a program may count on besides StableHLO itself. The default is nothing."""
+
+    name: str = "portable StableHLO"
+    is_cpu: bool = False
+    callback: str | None = None  # The custom call that reaches Python.
+
+
+class Lowering(Writer):
+    """The state of one program's translation."""
+
+    def __init__(self, target: Target, sites: Sequence[Site], replicas: int) -> None:
+        super().__init__()
+        self.target, self.sites, self.replicas = target, sites, replicas
+        self.constants: Sequence[Value] = ()
+        self.checks: list[Check] = []
+        self.callbacks: list[Site] = []
+        self.has_status = False  # Only a program that can fail has one.
+        self.status: Value  # `runtime/pjrt/failures.py` says what it holds.
+        self.active: Value | None = None  # Whether the branch that is being written in line is taken.
+        self.primitive: Primitive  # The one whose rule is running, and the type of its result.
+        self.type: ArrayType
+
+    def run(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
+        compared = graph.derived("compared values", lambda: _compared(graph))
+
+        def lower(op: Op, operands: list[Any]) -> Sequence[Value]:
+            result = self.apply(op.primitive, *operands, **op.params)
+            if op.primitive.multiple:
+                return result
+            return [self.op("optimization_barrier", [result], result.type) if op.output in compared else result]
+
+        return [*map(self.value, graph.run(arguments, lower))]
+
+    def value(self, x: Value | Concrete) -> Value:
+        return x if isinstance(x, Value) else self.constant(x.buffer)
+
+    def apply(self, primitive: Primitive, /, *given: Value | Concrete, **params: Any) -> Any:
+        """The result of one operation."""
+        operands = [*map(self.value, given)]
+        if primitive is constant_p:
+            return self.constants[params["number"]]
+        rule = RULES.get(primitive)
+        if rule is None and primitive.expand:
+            return self.compose(primitive.expand, *operands, **params)
+        if rule is None:
+            raise self.refusal(primitive.name, "Compute it outside this function.")
+        if primitive.multiple:
+            return rule(self, *operands, **params)
+        self.primitive, self.type = primitive, primitive.infer(*[x.type for x in operands], **params).strong
+        if not self.type.size:
+            return self.zeros(self.type)
+        result = rule(self, *operands, **params)
+        if result.primitive is None and result not in operands:
+            result.primitive, result.operands, result.params = primitive, operands, params
+        return result
+
+    def compose(self, function: Rule, /, *operands: Value, **params: Any) -> Any:
+        """`function(*operands, **params)`, where that is written in primitives and gives an Array or a list."""
+        graph, is_single = _staged(function, *[x.type for x in operands], **params)
+        outer = replay.source
+
+        def lower(op: Op, values: list[Any]) -> Sequence[Value]:
+            replay.source = outer  # The graph is shared, so its own lines are those of an earlier use.
+            result = self.apply(op.primitive, *values, **op.params)
+            return result if op.primitive.multiple else [result]
+
+        results = [*map(self.value, graph.run(operands, lower))]
+        return results[0] if is_single else results
+
+    def widened(self, *operands: Value, **params: Any) -> Value:
+        """The operation whose rule is running, computed in float32 and then rounded to its half type."""
+        primitive, dtype = self.primitive, self.type.dtype
+        wide = [self.convert(x, dtypes.computed_in(x.dtype)) for x in operands]
+        return self.convert(self.apply(primitive, *wide, **params), dtype)
+
+    def refusal(self, name: str, remedy: str) -> NotImplementedError:
+        return NotImplementedError(f"{name} cannot be compiled for {self.target.name}. {remedy}{at(replay.source)}")
+
+
+@functools.lru_cache(maxsize=512)
+def _staged(function: Rule, /, *types: ArrayType, **params: Any) -> tuple[Graph, bool]:
+    found = []
+
+    def listed(*operands: Array) -> Sequence[Array]:
+        found.append(result := function(*operands, **params))
+        return [result] if isinstance(result, Array) else result
+
+    return graph_of(listed, types), isinstance(found[0], Array)
+
+
+def _compared(graph: Graph) -> set[Var]:
+    """The computed floats that are tested for equality with one another, as `x == max(x)` is in argmax and gradients.
+
+    XLA may compute a value once for each use, and round the copies differently. A barrier makes it keep one.
+    """
+    producers = {op.output: op for op in graph.ops if not op.primitive.multiple}
+    found = set()
+    for op in graph.ops:
+        if op.primitive is eq and all(type(x) is Var and dtypes.is_inexact(x.type.dtype) for x in op.inputs):
+            for atom in op.inputs:
+                made = producers.get(atom)  # type: ignore[arg-type]
+                while made and made.primitive in _VIEWS and type(made.inputs[0]) is Var:
+                    made = producers.get(made.inputs[0])
+                if made and made.primitive in ELEMENTWISE:
+                    found.add(made.output)
+    return found

@@ -1,0 +1,83 @@
+"""The Fourier transforms and factorisations that StableHLO has. They come as host operations, known by name."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from murni.compiler.closing import close
+from murni.compiler.stablehlo.lowering import Lowering
+from murni.compiler.stablehlo.writing import Value, integers
+from murni.core import dtypes
+from murni.core.array import Array
+from murni.core.primitive import Rule
+from murni.core.staging import graph_of
+from murni.core.types import Shape
+from murni.primitives.elementwise import and_, ge, ne, not_, select
+from murni.primitives.reductions import reduce
+from murni.primitives.shapes import iota, reshape
+from murni.runtime.executable import Site
+
+_FFT_AXES = 3  # As many as one operation transforms.
+# These have loops of other primitives that are right at every size.
+_LOOPED = {"lu", "lu_pivots_to_permutation", "qr", "geqrf", "householder_product"}
+
+
+def _fft(lower: Lowering, site: Site, x: Value, kind: Any, lengths: Shape) -> list[Value]:
+    def transformed(x: Value, name: str, lengths: Shape) -> Value:
+        type = x.type if name in ("FFT", "IFFT") else site.primitive.infer(x.type, kind=kind, lengths=lengths)
+        return lower.op("fft", [x], type, fft_type=f"#stablehlo<fft_type {name}>", fft_length=integers(lengths))
+
+    def along_outer_axes(x: Value) -> Value:
+        for axis in range(x.ndim - len(lengths), x.ndim - _FFT_AXES):
+            swap = [*range(axis), x.ndim - 1, *range(axis + 1, x.ndim - 1), axis]
+            x = lower.transpose(
+                transformed(lower.transpose(x, swap), kind.name.replace("R", ""), (x.shape[axis],)), swap
+            )
+        return x
+
+    if not x.type.size:
+        return [lower.zeros(site.primitive.infer(x.type, kind=kind, lengths=lengths))]
+    if kind.name == "IRFFT":
+        return [transformed(along_outer_axes(x), kind.name, lengths[-_FFT_AXES:])]
+    return [along_outer_axes(transformed(x, kind.name, lengths[-_FFT_AXES:]))]
+
+
+def _lower_triangle_or_nan(factor: Array) -> Array:
+    last = factor.ndim - 1
+    within = ge(iota(dtypes.int32, factor.shape, last - 1), iota(dtypes.int32, factor.shape, last))
+    failed = reduce(and_(within, ne(factor, factor)), "or", [last - 1, last])
+    nan = complex("nan+nanj") if dtypes.kind(factor.dtype) == "c" else float("nan")
+    return select(not_(reshape(failed, (*failed.shape, 1, 1))), select(within, factor, 0), nan)
+
+
+def _cholesky(lower: Lowering, site: Site, a: Value) -> list[Value]:
+    return [lower.compose(_lower_triangle_or_nan, lower.op("cholesky", [a], a.type, lower="true"))]
+
+
+def _triangular_solve(lowering: Lowering, site: Site, a: Value, b: Value, lower: bool, unit: bool) -> list[Value]:
+    options = {"left_side": "true", "lower": str(lower).lower(), "unit_diagonal": str(unit).lower()}
+    return [
+        lowering.op("triangular_solve", [a, b], b.type, transpose_a="#stablehlo<transpose NO_TRANSPOSE>", **options)
+    ]
+
+
+def _by_loops(lower: Lowering, site: Site, *operands: Value, **params: Any) -> Sequence[Value]:
+    loops = site.primitive.loops  # type: ignore[attr-defined]
+    closed, outer = close(graph_of(lambda *xs: loops(*xs, **params), [x.type for x in operands])), lower.constants
+    lower.constants = [*map(lower.constant, closed.constants)]
+    results, lower.constants = lower.run(closed.graph, operands), outer
+    return results
+
+
+def native_rule(site: Site, is_cpu: bool, has_callbacks: bool) -> Rule | None:
+    """How to compute `site` on the device, unless that is impossible or Python's LAPACK is as near and faster.
+
+    The rule gets (lowering, site, *operands, **params).
+    """
+    name = site.primitive.name
+    if name == "fft":
+        return _fft
+    if is_cpu or not all(type.size for type in site.operand_types):
+        return None
+    if name in _LOOPED and not has_callbacks and getattr(site.primitive, "loops", None):
+        return _by_loops
+    return {"cholesky": _cholesky, "triangular_solve": _triangular_solve}.get(name)  # type: ignore[return-value]

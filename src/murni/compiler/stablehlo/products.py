@@ -1,0 +1,127 @@
+"""Products and convolutions, in the forms for which devices have libraries."""
+
+from collections.abc import Hashable, Sequence
+
+from murni.compiler.stablehlo.lowering import Lowering, lowers
+from murni.compiler.stablehlo.writing import Value, integer, integers, numbers, pairs
+from murni.core import dtypes
+from murni.core.types import ArrayType
+from murni.primitives.arithmetic import mul
+from murni.primitives.products import Geometry, Labels, conv_p, dot_p
+from murni.primitives.shapes import reshape_p, transpose_p
+from murni.primitives.slicing import pad_p
+
+_MAX_SPATIAL_AXES = 3  # What the libraries for GPUs take.
+
+
+def _precision(lower: Lowering, dtype: dtypes.DType) -> dict[str, str]:
+    """By default a GPU or TPU multiplies float32 with fewer digits."""
+    if lower.target.is_cpu or dtype in dtypes.HALVES:
+        return {}
+    return {"precision_config": "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"}
+
+
+def _arranged(lower: Lowering, x: Value, labels: Sequence[Hashable], wanted: Sequence[Hashable]) -> Value:
+    return lower.transpose(x, [labels.index(label) for label in wanted if label in labels])
+
+
+@lowers(dot_p)
+def _dot(lower: Lowering, x: Value, y: Value, labels: Labels) -> Value:
+    type, (left, right, result) = lower.type, labels
+    if not x.type.size:
+        return lower.zeros(type)
+    if set(left) <= set(result):
+        factors = [
+            lower.broadcast(_arranged(lower, z, own, result), type.shape, sorted(map(result.index, own)))
+            for z, own in ((x, left), (y, right))
+        ]
+        return lower.apply(mul, *factors)
+    if x.dtype in dtypes.HALVES and lower.target.is_cpu:
+        return lower.widened(x, y, labels=labels)
+    free = [label for label in result if label not in left or label not in right]
+    if free and free[0] in right and free[-1] in left:  # The other order would need a transpose.
+        x, y, left, right = y, x, right, left
+    batch = [label for label in left if label in right and label in result]
+    summed = [label for label in left if label not in result]
+    order = batch + [label for label in left + right if label in free]
+    parts = numbers(
+        "dot",
+        lhs_batching_dimensions=map(left.index, batch),
+        rhs_batching_dimensions=map(right.index, batch),
+        lhs_contracting_dimensions=map(left.index, summed),
+        rhs_contracting_dimensions=map(right.index, summed),
+    )
+    wide = ArrayType([type.shape[result.index(label)] for label in order], dtypes.computed_in(type.dtype))
+    product = lower.op("dot_general", [x, y], wide, dot_dimension_numbers=parts, **_precision(lower, x.dtype))
+    return _arranged(lower, lower.convert(product, type.dtype), order, result)
+
+
+def _untransposed(lower: Lowering, x: Value) -> tuple[Value, list[int]]:
+    """`x[0]` as it lay before any transposes, and for each of its axes the axis of that array."""
+    shape, labels = x.shape, list(range(x.ndim))
+    while x.primitive in (transpose_p, reshape_p):
+        inner = x.operands[0]
+        if x.primitive is transpose_p:
+            labels = [labels[x.params["order"].index(axis)] for axis in range(x.ndim)]
+        elif [size for size in inner.shape if size > 1] == [size for size in x.shape if size > 1]:
+            long = iter(label for label, size in zip(labels, x.shape) if size > 1)
+            labels = [next(long) if size > 1 else 0 for size in inner.shape]
+        else:
+            break
+        x = inner
+    order = [label for label, size in zip(labels, x.shape) if size > 1]
+    for label in range(1, len(shape)):
+        if shape[label] == 1:
+            order.insert(min(label - 1, len(order)), label)
+    return lower.reshape(x, [shape[label] for label in order]), [order.index(label) for label in range(1, len(shape))]
+
+
+def _groups_in_channels(lower: Lowering, x: Value) -> tuple[Value, list[int]]:
+    """`x` with its first axis merged into its last, and where each axis but the first then is."""
+    if x.shape[0] == 1:
+        return _untransposed(lower, x)
+    moved = lower.transpose(x, [*range(1, x.ndim - 1), 0, x.ndim - 1])
+    return lower.reshape(moved, (*x.shape[1:-1], x.shape[0] * x.shape[-1])), list(range(x.ndim - 1))
+
+
+def _layout(axes: Sequence[int], names: Sequence[object]) -> str:
+    return f"[{', '.join(str(names[axes.index(place)]) for place in range(len(axes)))}]"
+
+
+@lowers(conv_p)
+def _conv(lower: Lowering, x: Value, kernel: Value, geometry: Geometry) -> Value:
+    type, space = lower.type, range(len(geometry))
+    if not x.type.size:
+        return lower.zeros(type)
+    if dtypes.kind(x.dtype) != "f" or not 0 < len(geometry) <= _MAX_SPATIAL_AXES:
+        return lower.compose(conv_p.expand, x, kernel, geometry=geometry)  # type: ignore[arg-type]
+    if x.dtype in dtypes.HALVES and lower.target.is_cpu:
+        return lower.widened(x, kernel, geometry=geometry)
+    if any(min(axis[1:3]) < 0 for axis in geometry):  # XLA is not safe with negative padding.
+        widths = [(min(a[1], 0), min(a[2], 0), 0) if a[3] == 1 else (a[1], a[2], a[3] - 1) for a in geometry]
+        padding = ((0, 0, 0), (0, 0, 0), *widths, (0, 0, 0))
+        rest = tuple((a[0], a[1] - cut[0], a[2] - cut[1], 1, a[4]) for a, cut in zip(geometry, widths))
+        return lower.apply(
+            conv_p, lower.apply(pad_p, x, lower.constant(0, x.dtype), padding=padding), kernel, geometry=rest
+        )
+    (image, image_axes), (taps, tap_axes) = _groups_in_channels(lower, x), _groups_in_channels(lower, kernel)
+    groups, channels_last = type.shape[0], ["b", *space, "f"]
+    layouts = _layout(image_axes, channels_last), _layout(tap_axes, [*space, "i", "o"])
+    strides, befores, afters, spacings, dilations = zip(*geometry)
+    result = lower.op(
+        "convolution",
+        [image, taps],
+        type.with_shape((*type.shape[1:-1], groups * type.shape[-1])),
+        dimension_numbers=f"#stablehlo.conv<{layouts[0]}x{layouts[1]}->{_layout(range(image.ndim), channels_last)}>",
+        window_strides=integers(strides),
+        padding=pairs([*zip(befores, afters)]),
+        lhs_dilation=integers(spacings),
+        rhs_dilation=integers(dilations),
+        feature_group_count=integer(groups),
+        batch_group_count=integer(1),
+        **_precision(lower, x.dtype),
+    )
+    if groups == 1:
+        return lower.reshape(result, type.shape)
+    apart = lower.reshape(result, (*type.shape[1:-1], groups, type.shape[-1]))
+    return lower.transpose(apart, [type.ndim - 2, *range(type.ndim - 2), type.ndim - 1])

@@ -1,0 +1,91 @@
+"""Reductions, running reductions and sorting."""
+
+from collections.abc import Sequence
+
+from murni.compiler.stablehlo.elementwise import operation
+from murni.compiler.stablehlo.lowering import Lowering, lowers
+from murni.compiler.stablehlo.writing import Region, Value, integer, integers, pairs
+from murni.core import dtypes
+from murni.core.dtypes import DType
+from murni.core.types import ArrayType, Shape
+from murni.primitives.elementwise import lt
+from murni.primitives.reductions import argsort_p, cumulative_p, identity, reduce_p, sort_p
+from murni.primitives.slicing import slice_p, window_p
+
+_COMBINED_BY = {"sum": "add", "prod": "mul"}
+
+
+def combiner(lower: Lowering, kind: str, dtype: DType) -> Region:
+    """The region that combines two elements, for a kind of reduction or scatter."""
+    scalar, name = ArrayType((), dtype), operation(_COMBINED_BY.get(kind, kind), dtype)
+    return lower.region([scalar] * 2, lambda x, y: [lower.op(name, [x, y], scalar)])
+
+
+def _over_windows(lower: Lowering, x: Value, kind: str, shape: Shape, **geometry: str) -> Value:
+    """Half types compute in float32."""
+    wide = lower.convert(x, dtypes.computed_in(x.dtype))
+    operands = [wide, lower.constant(identity(kind, wide.dtype), wide.dtype)]
+    return lower.op(
+        "reduce_window", operands, wide.type.with_shape(shape), combiner(lower, kind, wide.dtype), **geometry
+    )
+
+
+def _pooled(lower: Lowering, x: Value, kind: str, axes: Sequence[int]) -> Value:
+    """`x` without those of its last axes that lie within sliding windows and are among `axes`."""
+    shape, windows = x.shape, {}
+    while x.primitive is window_p and x.ndim - 1 in axes and not {x.ndim - 1, x.params["axis"]} & set(windows):
+        windows[x.params["axis"]] = x.params
+        x = x.operands[0]
+    if not windows:
+        return x
+    sizes, strides, dilations = (
+        integers(windows[axis][name] if axis in windows else 1 for axis in range(x.ndim))
+        for name in ("size", "stride", "dilation")
+    )
+    geometry = {"window_dimensions": sizes, "window_strides": strides, "window_dilations": dilations}
+    return _over_windows(lower, x, kind, shape[: x.ndim], **geometry)
+
+
+@lowers(reduce_p)
+def _reduce(lower: Lowering, x: Value, kind: str, axes: Sequence[int]) -> Value:
+    type = lower.type
+    if not x.type.size:
+        return lower.broadcast(lower.constant(identity(kind, x.dtype), x.dtype), type.shape)
+    x = _pooled(lower, x, kind, axes)
+    if axes := [axis for axis in axes if axis < x.ndim]:
+        x = lower.convert(x, dtypes.computed_in(x.dtype))
+        operands, region = [x, lower.constant(identity(kind, x.dtype), x.dtype)], combiner(lower, kind, x.dtype)
+        x = lower.op("reduce", operands, type.with_dtype(x.dtype), region, dimensions=integers(axes))
+    return lower.convert(x, type.dtype)
+
+
+@lowers(cumulative_p)
+def _cumulative(lower: Lowering, x: Value, kind: str, axis: int, reverse: bool) -> Value:
+    """A window as long as the axis, which XLA knows to compute as a scan."""
+    sizes = [size if position == axis else 1 for position, size in enumerate(x.shape)]
+    padding = pairs([(0, size - 1) if reverse else (size - 1, 0) for size in sizes])
+    result = _over_windows(lower, x, kind, x.shape, window_dimensions=integers(sizes), padding=padding)
+    return lower.convert(result, x.dtype)
+
+
+def _sorted(lower: Lowering, *operands: Value) -> list[Value]:
+    """In the order of the first."""
+    scalars = [x.type.with_shape(()) for x in operands for _ in range(2)]
+    before = lower.region(scalars, lambda x, y, *_: [lower.apply(lt, x, y)])
+    options = {"dimension": integer(operands[0].ndim - 1), "is_stable": str(len(operands) > 1).lower()}
+    return lower.several("sort", operands, [x.type for x in operands], [before], False, **options)
+
+
+@lowers(sort_p)
+def _sort(lower: Lowering, keys: Value) -> Value:
+    return _sorted(lower, keys)[0]
+
+
+@lowers(argsort_p)
+def _argsort(lower: Lowering, keys: Value, count: int) -> Value:
+    shape = lower.type.shape
+    positions = lower.op("iota", [], keys.type.with_dtype(dtypes.int32), iota_dimension=integer(keys.ndim - 1))
+    order = _sorted(lower, keys, positions)[1]
+    if shape == order.shape:
+        return order
+    return lower.apply(slice_p, order, starts=(0,) * keys.ndim, limits=shape, strides=(1,) * keys.ndim)

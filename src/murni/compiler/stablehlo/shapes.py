@@ -1,0 +1,120 @@
+"""Operations that move elements to places that are known when compiling."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from murni.compiler.stablehlo.lowering import Lowering, lowers
+from murni.compiler.stablehlo.writing import Value, integer, integers
+from murni.core import dtypes
+from murni.core.array import Array
+from murni.core.dtypes import DType
+from murni.core.types import Shape
+from murni.primitives.arithmetic import add, mul
+from murni.primitives.base import zero
+from murni.primitives.elementwise import convert_p
+from murni.primitives.indexing import gather
+from murni.primitives.shapes import (
+    broadcast_p,
+    iota,
+    iota_p,
+    move_axis,
+    reshape,
+    reshape_p,
+    reverse_p,
+    transpose_p,
+)
+from murni.primitives.slicing import (
+    Padding,
+    concatenate,
+    concatenate_p,
+    pad_axis,
+    pad_p,
+    slice_axis,
+    slice_p,
+    surviving,
+    window_p,
+)
+
+_SLICED_WINDOW = 16  # A wider window is gathered.
+
+
+@lowers(broadcast_p)
+def _broadcast(lower: Lowering, x: Value, shape: Shape, axes: Sequence[int]) -> Value:
+    return lower.broadcast(x, shape, axes)
+
+
+@lowers(reshape_p)
+def _reshape(lower: Lowering, x: Value, shape: Shape) -> Value:
+    return lower.reshape(x, shape)
+
+
+@lowers(transpose_p)
+def _transpose(lower: Lowering, x: Value, order: Sequence[int]) -> Value:
+    return lower.transpose(x, order)
+
+
+@lowers(reverse_p)
+def _reverse(lower: Lowering, x: Value, axes: Sequence[int]) -> Value:
+    return lower.op("reverse", [x], x.type, dimensions=integers(axes))
+
+
+@lowers(iota_p)
+def _iota(lower: Lowering, dtype: DType, size: int) -> Value:
+    if dtypes.is_integer(dtype):
+        return lower.op("iota", [], lower.type, iota_dimension=integer(0))
+    counted = lower.apply(iota_p, dtype=dtypes.int32 if size < 2**31 else dtypes.int64, size=size)
+    return lower.apply(convert_p, counted, dtype=dtype, weak=False)
+
+
+@lowers(slice_p)
+def _slice(lower: Lowering, x: Value, starts: Shape, limits: Shape, strides: Shape) -> Value:
+    bounds = {"start_indices": integers(starts), "limit_indices": integers(limits), "strides": integers(strides)}
+    return lower.op("slice", [x], lower.type, **bounds)
+
+
+@lowers(concatenate_p)
+def _concatenate(lower: Lowering, *pieces: Value, axis: int) -> Value:
+    return lower.op("concatenate", [x for x in pieces if x.type.size], lower.type, dimension=integer(axis))
+
+
+@lowers(pad_p)
+def _pad(lower: Lowering, x: Value, value: Value, padding: Padding) -> Value:
+    """What a negative width cuts off is sliced away first: XLA folds padding into windows, and then aborts on one."""
+    type = lower.type
+    kept, placed = zip(*(surviving(size, *widths) for size, widths in zip(x.shape, padding)))
+    if not all(kept):
+        return lower.broadcast(value, type.shape)
+    if tuple(map(len, kept)) != x.shape:
+        starts, limits = tuple(run.start for run in kept), tuple(run.stop for run in kept)
+        x = lower.apply(slice_p, x, starts=starts, limits=limits, strides=(1,) * x.ndim)
+    if x.shape == type.shape:
+        return lower.op("reshape", [x], type)
+    return lower.op(
+        "pad",
+        [x, value],
+        type,
+        edge_padding_low=integers(run[0] for run in placed),
+        edge_padding_high=integers(size - 1 - run[-1] for size, run in zip(type.shape, placed)),
+        interior_padding=integers(between * (len(run) > 1) for (_, _, between), run in zip(padding, placed)),
+    )
+
+
+@lowers(window_p)
+def _window(lower: Lowering, x: Value, **params: Any) -> Value:
+    """Reductions look through this, so it is computed only where something else needs the windows themselves."""
+    windows = lower.compose(_copied_windows, x, count=lower.type.shape[params["axis"]], **params)
+    return lower.op("reshape", [windows], windows.type)  # A value of its own, which is known to be a window.
+
+
+def _copied_windows(x: Array, count: int, axis: int, size: int, stride: int, dilation: int) -> Array:
+    if size <= stride and dilation == 1:
+        whole = pad_axis(x, zero(x.dtype), axis, 0, count * stride - x.shape[axis])
+        rows = reshape(whole, (*x.shape[:axis], count, stride, *x.shape[axis + 1 :]))
+        return move_axis(slice_axis(rows, axis + 1, 0, size), axis + 1, x.ndim)
+    if size <= _SLICED_WINDOW:
+        span = (count - 1) * stride + 1
+        shifts = [slice_axis(x, axis, start, start + span, stride) for start in range(0, size * dilation, dilation)]
+        return concatenate([reshape(shift, (*shift.shape, 1)) for shift in shifts], x.ndim)
+    grid, dtype = (count, size), dtypes.int32 if x.shape[axis] < 2**31 else dtypes.int64
+    positions = add(mul(iota(dtype, grid, 0), stride), mul(iota(dtype, grid, 1), dilation))
+    return move_axis(move_axis(gather(x, [positions], [axis]), 1, x.ndim), 0, axis)

@@ -1,0 +1,35 @@
+"""A closed graph as a StableHLO module."""
+
+from collections.abc import Sequence
+
+from murni.compiler.closing import Closed
+from murni.compiler.stablehlo import control, effects, elementwise, indexing, products, reductions, shapes
+from murni.compiler.stablehlo.lowering import Lowering, Target
+from murni.compiler.stablehlo.writing import Value, module
+from murni.core.lists import cut
+from murni.core.types import ArrayType
+from murni.runtime.pjrt.program import Translation
+
+FAMILIES = (control, effects, elementwise, indexing, products, reductions, shapes)  # Each has registered its rules.
+
+
+def translate(
+    closed: Closed, target: Target, replicas: int = 1, donated: Sequence[bool] = (), embed_constants: bool = False
+) -> Translation:
+    """The module takes the graph's inputs and then its constants. If it can fail, its last result is its status."""
+    graph, lower = closed.graph, Lowering(target, closed.sites, replicas)
+    passed = [] if embed_constants else closed.constants
+    status = [effects.status_type(lower, graph)] if effects.can_fail(lower, graph) else []
+
+    def main(*arguments: Value) -> list[Value]:
+        inputs, constants = cut(arguments, len(graph.inputs))
+        lower.constants = [*map(lower.constant, closed.constants)] if embed_constants else constants
+        if not status:
+            return lower.run(graph, inputs)
+        lower.has_status, lower.status = True, lower.zeros(status[0])
+        return [*lower.run(graph, inputs), effects.agreed_status(lower)]
+
+    inputs = [*graph.input_types, *(ArrayType(data.shape, data.dtype) for data in passed)]
+    results = [*graph.output_types, *status]
+    text = module(lower.region(inputs, main, "func.return"), results, donated, replicas)
+    return Translation(text, inputs, results, bool(status), passed, lower.checks, lower.callbacks)

@@ -1,0 +1,1 @@
+"""Accelerators, through PJRT. Only `client.py` knows jaxlib, and it is loaded when a platform needs it."""
