@@ -87,7 +87,7 @@ def test_promotion(name):
             assert to_torch(aten.lookup(f"aten.{name}")(*map(to_murni, args)).dtype) == expected, (x, y)
 
 
-DATA_DEPENDENT = {"aten.repeat_interleave.self_Tensor"} | {
+DATA_DEPENDENT = {"aten.repeat_interleave.self_Tensor", "aten.bincount.default"} | {
     f"aten.{name}.default" for name in ("nonzero", "nonzero_numpy", "argwhere", "where", "masked_select", "one_hot")
 }
 
@@ -231,6 +231,8 @@ def test_positions_out_of_range_raise(function, transform):
         (lambda: aten.index_put(TABLE, [TABLE > 0], jnp.ones(4)), murni.CheckError, "selects 6 places"),
         (lambda: aten.masked_scatter(TABLE, TABLE > 0, jnp.ones(4)), murni.CheckError, "only 4 elements"),
         (lambda: aten.multinomial(-TABLE, 1, key=KEY), murni.CheckError, "not negative"),
+        (lambda: aten.remainder(jnp.arange(3), 0), murni.CheckError, "divided by zero"),
+        (lambda: murni.jit(aten.floor_divide)(jnp.arange(3), jnp.arange(3)), murni.CheckError, "divided by zero"),
         (lambda: aten.zeros([2], dtpye=np.int32), TypeError, "dtpye"),
         (lambda: aten.register("relu", abs), ValueError, "names no operator"),
         (lambda: aten.register("mine::thing", 3), TypeError, "needs a function"),

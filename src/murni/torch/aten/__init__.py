@@ -12,6 +12,7 @@ from murni.torch.aten import (  # noqa: F401 (Each family registers its operator
     _backward,
     _complex,
     _convolution,
+    _counting,
     _creation,
     _distances,
     _embedding,

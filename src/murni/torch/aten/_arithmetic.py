@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import murni.numpy as jnp
 from murni import lax
-from murni.core.array import Array
+from murni._callbacks import check
+from murni.core.array import Array, Concrete
 from murni.scipy import special
 from murni.torch.aten._operands import Operand, Scalar, cast, chosen, computed, is_number, level, promote, require
 from murni.torch.aten._registry import named, operator
@@ -35,13 +36,24 @@ def mul(self: Operand, other: Operand) -> Array:
     return computed(jnp.multiply, self, other)
 
 
+def _dividing(function: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+    """Integers have no NaN to give, so dividing them by zero raises, as in PyTorch."""
+
+    def divide(x: Array, y: Array) -> Array:
+        if level(y.dtype) < 2 and not (isinstance(y, Concrete) and y.buffer.all()):
+            check(y != 0, "An integer was divided by zero. Replace the zeros in the divisor first.")
+        return function(x, y)
+
+    return divide
+
+
 def _truncated_quotient(x: Array, y: Array) -> Array:
     return jnp.trunc(x / y) if level(x.dtype) == 2 else lax.div(*jnp.broadcast_arrays(x, y))
 
 
 @operator(".Tensor", ".Scalar", ".Tensor_mode", ".Scalar_mode", "divide.Tensor", "true_divide.Tensor")
 def div(self: Operand, other: Operand, *, rounding_mode: str | None = None) -> Array:
-    quotients = {None: jnp.true_divide, "floor": jnp.floor_divide, "trunc": _truncated_quotient}
+    quotients = {None: jnp.true_divide, "floor": _dividing(jnp.floor_divide), "trunc": _dividing(_truncated_quotient)}
     result = computed(chosen("div", "rounding_mode", rounding_mode, quotients), self, other, inexact=not rounding_mode)
     return lax.stop_gradient(result) if rounding_mode else result
 
@@ -73,8 +85,8 @@ def _binary(name: str, function: Callable[..., Array], *overloads: str, inexact:
     return named(name, binary, *overloads)
 
 
-_binary("remainder", jnp.remainder, ".Tensor", ".Scalar", ".Scalar_Tensor")
-_binary("fmod", jnp.fmod, ".Tensor", ".Scalar")
+_binary("remainder", _dividing(jnp.remainder), ".Tensor", ".Scalar", ".Scalar_Tensor")
+_binary("fmod", _dividing(jnp.fmod), ".Tensor", ".Scalar")
 _binary("maximum", jnp.maximum, ".default", "max.other")
 _binary("minimum", jnp.minimum, ".default", "min.other")
 _binary("fmax", lambda x, y: jnp.where((x >= y) | jnp.isnan(y), x, y))

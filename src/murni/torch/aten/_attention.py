@@ -48,5 +48,5 @@ def scaled_dot_product_attention(
             blind = jnp.all(attn_mask == -math.inf, -1, keepdims=True)
             scores, allowed = scores + jnp.where(blind, 0, cast(attn_mask, scores.dtype)), None
     weights = softmax(scores if allowed is None else jnp.where(allowed, scores, -math.inf), -1)
-    result = jnp.matmul(dropout(weights, dropout_p, True, key=key), wide(value))
+    result = jnp.matmul(dropout(weights, dropout_p, dropout_p != 0, key=key), wide(value))
     return cast(result if blind is None else jnp.where(blind, 0, result), query.dtype)
