@@ -1,0 +1,37 @@
+"""Bringing PyTorch models across. Only converting, verifying and `state_dict` need PyTorch, and import it when used."""
+
+import importlib
+from typing import Any
+
+from murni.torch import aten, support
+from murni.torch._errors import ConversionError, DataDependentError, UnsupportedOperatorError
+from murni.torch._generation import Decoder, generate
+from murni.torch._layers import with_state
+from murni.torch.aten import register
+
+__all__ = [
+    "ConversionError", "DataDependentError", "Decoder", "UnsupportedOperatorError", "aten", "convert",
+    "convert_decoder", "generate", "port", "register", "state_dict", "support", "verify", "with_state",
+]  # fmt: skip
+
+_NEEDING_TORCH = {
+    "convert": "_converting",
+    "convert_decoder": "_decoders",
+    "port": "_porting",
+    "state_dict": "_tensors",
+    "verify": "_verifying",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _NEEDING_TORCH:
+        raise AttributeError(f"module 'murni.torch' has no attribute {name!r}")
+    try:
+        importlib.import_module("torch")
+    except ImportError as error:
+        raise ImportError(f"murni.torch.{name} needs PyTorch: pip install 'murni[torch]'") from error
+    return getattr(importlib.import_module(f"{__name__}.{_NEEDING_TORCH[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,109 @@
+"""Checking that a converted model is called in a way that its code was traced for."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import murni
+from murni import numpy as jnp
+from murni.core import dtypes
+from murni.core.array import Array, Concrete, is_array_like
+from murni.core.source import at, user_source
+from murni.torch._output import Output
+
+_REMEDY = "Convert the module again with an example of this kind."
+
+
+class Shaped:
+    """An array's dtype and sizes. A name stands for any size, which is the same wherever the name appears."""
+
+    def __init__(self, dtype: Any, *shape: int | str) -> None:
+        self.dtype, self.shape = dtypes.explicit(dtype), shape
+
+    def __repr__(self) -> str:
+        return f"{dtypes.name(self.dtype)}[{', '.join(map(str, self.shape))}]"
+
+    def fitted(self, name: str, value: Any, sizes: dict[str, tuple[int, str]]) -> Array:
+        if isinstance(value, list | tuple | int | float) or not (isinstance(value, Array) or is_array_like(value)):
+            raise TypeError(f"{name} must be an array, {self}, not {value!r:.80}. {_REMEDY}{at(user_source())}")
+        found, kinds = jnp.asarray(value), str.maketrans("u", "i")
+        fits = found.ndim == len(self.shape) and all(
+            isinstance(n, str) or n == m for n, m in zip(self.shape, found.shape)
+        )
+        if not fits or dtypes.kind(found.dtype).translate(kinds) != dtypes.kind(self.dtype).translate(kinds):
+            raise ValueError(f"{name} must be {self}, but is {found.type}. {_REMEDY}{at(user_source())}")
+        for symbol, size in zip(self.shape, found.shape):
+            if isinstance(symbol, str) and (first := sizes.setdefault(symbol, (size, name)))[0] != size:
+                raise ValueError(
+                    f"{name} must be {self}, but is {found.type}, while {symbol} is {first[0]} in {first[1]}. "
+                    f"Give them equal sizes.{at(user_source())}"
+                )
+        # Half types stay as they are, so that mixed precision works. Other libraries' arrays keep all 64 bits.
+        return found if found.dtype in dtypes.HALVES and isinstance(value, Array) else jnp.asarray(value, self.dtype)
+
+
+def require(condition: bool, message: str) -> None:
+    """Raise unless something holds that PyTorch's tracing assumed."""
+    if not condition:
+        raise ValueError(f"This model was traced assuming that {message}. {_REMEDY}{at(user_source())}")
+
+
+def _fitted(name: str, expected: Any, value: Any, sizes: dict[str, tuple[int, str]]) -> Any:
+    if isinstance(expected, Shaped):
+        return expected.fitted(name, value, sizes)
+    if isinstance(expected, Output) and all(hasattr(value, field) for field in vars(expected)):
+        return Output(**{k: _fitted(f"{name}.{k}", v, getattr(value, k), sizes) for k, v in vars(expected).items()})
+    if isinstance(expected, dict) and isinstance(value, Mapping) and set(value) == set(expected):
+        return {k: _fitted(f"{name}[{k!r}]", v, value[k], sizes) for k, v in expected.items()}
+    if isinstance(expected, list | tuple) and isinstance(value, list | tuple) and len(value) == len(expected):
+        return tuple(_fitted(f"{name}[{i}]", e, v, sizes) for i, (e, v) in enumerate(zip(expected, value)))
+    if isinstance(value, Array) and isinstance(expected, int | float) and not value.shape:  # jit traces numbers.
+        if not isinstance(value, Concrete):
+            murni.check(
+                value == expected,
+                f"{name} is fixed at {expected}, but is ".replace("{", "{{").replace("}", "}}") + "{}. " + _REMEDY,
+                value,
+            )
+            return expected
+        value = expected if value == expected else value.item()
+    if (is_array_like(value) and not isinstance(value, int | float)) or value != expected:
+        raise ValueError(f"{name} must be {expected!r}, not {value!r:.80}. {_REMEDY}{at(user_source())}")
+    return expected
+
+
+def expects(**arguments: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Decorate a `__call__` with what each argument must be: a `Shaped`, a fixed value, or a container of those.
+
+    NumPy arrays and PyTorch tensors become arrays. Other keywords may only be None. If the method takes a state and
+    returns `(result, state)`, a call without one gives the result alone.
+    """
+
+    def decorate(method: Callable[..., Any]) -> Callable[..., Any]:
+        signature = inspect.signature(method)
+        state = next(
+            (name for name in ("state", "running_state") if name in signature.parameters.keys() - arguments), None
+        )
+
+        @functools.wraps(method)
+        def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            kwargs = {
+                name: value for name, value in kwargs.items() if value is not None or name in signature.parameters
+            }
+            try:
+                bound = signature.bind(self, *args, **kwargs)
+            except TypeError as error:
+                raise TypeError(
+                    f"{type(self).__name__} takes the arguments of its example, {', '.join(arguments)}, but: {error}. "
+                    f"{_REMEDY}{at(user_source())}"
+                ) from None
+            bound.apply_defaults()
+            sizes: dict[str, tuple[int, str]] = {}
+            for name, expected in arguments.items():
+                bound.arguments[name] = _fitted(name, expected, bound.arguments[name], sizes)
+            result = method(*bound.args, **bound.kwargs)
+            return result[0] if state and bound.arguments[state] is None else result
+
+        return call
+
+    return decorate

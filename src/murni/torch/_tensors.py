@@ -1,0 +1,65 @@
+"""Arrays to and from PyTorch, and the names that weights have there."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from murni import nn
+from murni import numpy as jnp
+from murni.core import dtypes
+from murni.core.array import Array
+from murni.nn._paths import join
+from murni.torch._errors import ConversionError
+from murni.torch._layers import with_state
+
+_DTYPES = {getattr(torch, dtype.name): dtype for dtype in dtypes.KINDS if dtype != dtypes.key}
+
+
+def dtype_of(dtype: torch.dtype) -> dtypes.DType:
+    if dtype not in _DTYPES:
+        raise ConversionError(f"Murni has no arrays of {dtype}. Convert the model to a floating type first.")
+    return _DTYPES[dtype]
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    dtype, tensor = dtype_of(tensor.dtype), tensor.detach().cpu().resolve_conj().resolve_neg()
+    data = tensor.view(torch.int16).numpy().view(dtype) if dtype == dtypes.bfloat16 else tensor.numpy()
+    return jnp.asarray(data, dtype)
+
+
+def to_tensor(array: Any) -> torch.Tensor:
+    data = np.array(array)
+    if data.dtype == dtypes.bfloat16:
+        return torch.from_numpy(data.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(data)
+
+
+def named_parts(node: Any, name: str = "", path: str = "") -> Iterator[tuple[str, str, Any]]:
+    """`node` and all below it, tied parts too, each after its PyTorch name and its Murni path."""
+    yield name, path, node
+    if isinstance(node, nn.Module):
+        for field in dataclasses.fields(node):  # type: ignore[arg-type]
+            original, part = field.metadata.get("torch_name", field.name), getattr(node, field.name)
+            if isinstance(node, nn.Conv) and field.name == "bias" and part is not None:
+                part = part.reshape(-1)
+            if original is not None:
+                yield from named_parts(part, join(name, original) if original else name, join(path, field.name))
+    elif isinstance(node, list | tuple | dict):
+        for place, part in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from named_parts(part, join(name, place), join(path, place))
+
+
+def state_dict(model: Any, state: nn.State | None = None) -> dict[str, torch.Tensor]:
+    """Copies of a converted or ported model's weights, for `module.load_state_dict`. It takes a gradient too.
+
+    Give the `state` of a training run to get its running statistics in place of those in the model.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"state_dict needs a murni.nn.Module, such as convert gives, not a {type(model).__name__}.")
+    parts = named_parts(model if state is None else with_state(model, state))
+    arrays = {name: x for name, _, x in parts if isinstance(x, Array | np.ndarray) and x.dtype != dtypes.float0}
+    copies = {key: to_tensor(x) for key, x in {id(x): x for x in arrays.values()}.items()}
+    return {name: copies[id(x)] for name, x in arrays.items()}

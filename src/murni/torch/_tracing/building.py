@@ -1,0 +1,234 @@
+"""Adding steps to a program, and passing values and sizes between its calls."""
+
+import collections
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._sympy.printers import PythonPrinter
+
+from murni.core.source import Source
+from murni.torch import _structures as structures
+from murni.torch._members import Members
+from murni.torch._program import Problem, Scope, Step, Value, Weight
+from murni.torch._syntax import identifier
+from murni.torch._tracing.capturing import expression_of
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def printed(expression: Any, names: dict[Any, str]) -> str:
+    """A symbolic number as Python, with these names for its symbols."""
+    text = PythonPrinter().doprint(expression).replace("torch.sym_float", "float").replace("torch._sym_", "math.")
+    spellings = {str(symbol): name for symbol, name in names.items()}
+    return re.sub(r"\w+", lambda word: spellings.get(word[0], word[0]), text)
+
+
+class Builder:
+    def __init__(self, members: Members) -> None:
+        self.members = members
+        self.scope = Scope(members.root, None)
+        self.frames: tuple[Source, ...] = ()
+        self.size_names: dict[Any, str] = {}
+        self.scalars: dict[Any, Value] = {}  # The symbols that stand for what `item()` gave.
+        self._known: dict[Scope, dict[Any, Value]] = collections.defaultdict(dict)  # By outer value, size or weight.
+        self._shapes: dict[Scope, dict[Any, tuple[Value, int]]] = collections.defaultdict(dict)
+        self._returned: dict[Value, Value] = {}
+
+    def emit(self, template: str, *args: Any, example: Any, scope: Scope | None = None, **details: Any) -> Value:
+        scope = scope or self.scope
+        result = Value(example, scope)
+        details.setdefault("frames", self.frames[scope.depth :])
+        scope.steps.append(Step(template, self.local(args, scope), [result], **details))
+        self._note_shape(result)
+        return result
+
+    def effect(self, template: str, *args: Any, **details: Any) -> None:
+        self.scope.steps.append(Step(template, self.local(args), [], self.frames[self.scope.depth :], **details))
+
+    def _note_shape(self, value: Value) -> None:
+        if isinstance(value.example, torch.Tensor):
+            for axis, size in enumerate(value.example.shape):
+                if isinstance(size, torch.SymInt):
+                    self._shapes[value.scope].setdefault(expression_of(size), (value, axis))
+
+    def local(self, item: Any, scope: Scope | None = None) -> Any:
+        """`item` with each value and symbolic size as a value of `scope`, by default the current one."""
+        scope = scope or self.scope
+        if isinstance(item, slice):
+            return slice(*self.local((item.start, item.stop, item.step), scope))
+        if structures.is_container(item):
+            return structures.mapped(lambda part: self.local(part, scope), item)
+        if isinstance(item, SYMBOLIC):
+            return self.size(expression_of(item), scope)
+        if not isinstance(item, Value):
+            return item
+        while not scope.lies_in(item.scope):
+            item = self._from_finished_call(item)
+        if item.scope is not scope and item not in self._known[scope]:
+            outer = self.local(item, scope.parent)
+            if outer not in self._known[scope]:
+                self._known[scope][outer] = self._parameter(scope, outer.example, outer.name, outer)
+                self._known[scope][outer].origin = outer
+            return self._known[scope][outer]
+        return item if item.scope is scope else self._known[scope][item]
+
+    def _parameter(self, scope: Scope, example: Any, name: str | None, given: Any) -> Value:
+        parameter = Value(example, scope, name)
+        scope.parameters.append(parameter)
+        scope.arguments[parameter] = given
+        self._note_shape(parameter)
+        return parameter
+
+    def argument(self, name: str, example: Any) -> Value:
+        """A parameter of the top call."""
+        self.scope.parameters.append(Value(example, self.scope, name))
+        self._note_shape(self.scope.parameters[-1])
+        return self.scope.parameters[-1]
+
+    def restart(self, arguments: Sequence[Value]) -> None:
+        """Forget all sizes but those of the top call's arguments, for steps that go before all others."""
+        known = self._known[self.scope]
+        self._known[self.scope] = {size: value for size, value in known.items() if isinstance(size, sympy.Symbol)}
+        self._shapes[self.scope] = {}
+        for value in arguments:
+            self._note_shape(value)
+        self._shapes[self.scope] = {size: place for size, place in self._shapes[self.scope].items() if size.is_Symbol}
+
+    def _from_finished_call(self, value: Value) -> Value:
+        """A value that reaches the caller through a cache, an attribute or a mutation becomes one more result."""
+        scope = value.scope
+        if value not in self._returned:
+            assert scope.parent and scope.step
+            self._returned[value] = Value(value.example, scope.parent, origin=value)
+            scope.results.append(value)
+            scope.step.results.append(self._returned[value])
+        return self._returned[value]
+
+    def items(self, whole: Value) -> Any:
+        """`whole`'s structure, with a value for each tensor in it."""
+        if not structures.is_container(whole.example):
+            return whole if isinstance(whole.example, torch.Tensor) else None
+        found = {}
+        for key, part in structures.parts(whole.example).items():
+            is_field = isinstance(whole.example, structures.Record) and key == identifier(key)
+            template, args = (f"_0.{key}", [whole]) if is_field else ("_0[_1]", [whole, key])
+            title = key if isinstance(key, str) else "x"
+            item = self.emit(template, *args, example=part, scope=whole.scope, key=key, frames=(), title=title)
+            found[key] = self.items(item)
+        return found
+
+    def tensors(self, whole: Value) -> list[Value]:
+        return [leaf for leaf in structures.leaves(self.items(whole)) if leaf is not None]
+
+    def start_call(self, module: Any, arguments: dict[str, Any]) -> None:
+        arguments = self.local(arguments)
+        self.scope = scope = Scope(module, self.scope, depth=len(self.frames))
+        for name, given in arguments.items():
+            outer = [leaf for leaf in structures.leaves(given) if isinstance(leaf, Value)]
+            if outer:
+                given = structures.mapped(lambda x: x if isinstance(x, Value) else None, given)
+                example = structures.mapped(lambda x: x and x.example, given)
+                for value, inner in zip(outer, self.tensors(self._parameter(scope, example, name, given))):
+                    self._known[scope].setdefault(value, inner)
+
+    def finish_call(self, result: Any) -> Value:
+        """End the current scope, and give the parent's value for the call, or for the inner function."""
+        scope, result = self.scope, self.local(result)
+        assert scope.parent
+        example = structures.mapped(lambda x: x.example if isinstance(x, Value) else x, result)
+        whole = Value(None if scope.function else example, scope.parent)
+        scope.results = [result]
+        scope.step = Step("", (), [whole], self.frames[scope.parent.depth :], callee=scope)
+        self.scope = scope.parent
+        self.scope.steps.append(scope.step)
+        self._note_shape(whole)
+        if not scope.function:
+            inner = [x for x in structures.leaves(result) if isinstance(getattr(x, "example", None), torch.Tensor)]
+            for value, outer in zip(inner, self.tensors(whole), strict=True):
+                outer.origin = value
+                self._returned.setdefault(value, outer)
+        return whole
+
+    def function(self, name: str, parameters: dict[str, Any], body: Callable[..., Any]) -> Value:
+        """Define an inner function, whose parameters have these examples."""
+        frames, self.scope = self.frames, Scope(self.scope.module, self.scope, name, self.scope.depth)
+        self.scope.parameters = [Value(example, self.scope, title) for title, example in parameters.items()]
+        for parameter in self.scope.parameters:
+            self._note_shape(parameter)
+        result = self.local(body(*self.scope.parameters))
+        self.frames = frames
+        return self.finish_call(result)
+
+    def _weight(self, tensor: torch.Tensor, scope: Scope) -> Weight | None:
+        found = self.members.holder(scope.module, tensor)
+        return found and Weight(self.members.routes(scope.module)[found[0]], *found)
+
+    def read(self, tensor: torch.Tensor, example: Any) -> Value:
+        """A parameter or a buffer, from the innermost call whose module holds it."""
+        scope = self.scope
+        while (weight := self._weight(tensor, scope)) is None:
+            assert scope.parent
+            scope = scope.parent
+        if id(tensor) not in self._known[scope]:
+            title = str(weight.member.route[-1]) if isinstance(weight.member.route[-1], str) else "weight"
+            self._known[scope][id(tensor)] = self.emit(
+                "", example=example, scope=scope, frames=(), weight=weight, title=title
+            )
+        return self._known[scope][id(tensor)]
+
+    def write(self, tensor: torch.Tensor, value: Value) -> None:
+        weight = self._weight(tensor, self.scope)
+        if weight is None or not weight.member.is_buffer or self.scope.function or len(weight.member.route) > 1:
+            self.effect("", problem=Problem("changing in place a tensor that is no buffer of this module or below it"))
+            return
+        self.members.changed.add(id(tensor))
+        self.effect("", value, weight=weight)
+        for known in self._known.values():
+            known.pop(id(tensor), None)
+
+    def size(self, expression: Any, scope: Scope) -> Any:
+        """A symbolic number, from the shapes of the arrays in `scope` where it can be, and else from the caller."""
+        if not expression.free_symbols:
+            is_boolean = expression in (sympy.true, sympy.false)
+            return bool(expression) if is_boolean else int(expression) if expression.is_Integer else float(expression)
+        if expression in self.scalars:
+            return self.local(self.scalars[expression], scope)
+        known = self._known[scope]
+        if expression not in known:
+            known[expression] = self._new_size(expression, scope)
+        return known[expression]
+
+    def _new_size(self, expression: Any, scope: Scope) -> Value:
+        shapes, details = self._shapes[scope], {"example": expression, "scope": scope, "frames": ()}
+        title = self.size_names.get(expression, "size")
+        if expression in shapes and (not expression.is_Mul or not all(x in shapes for x in expression.free_symbols)):
+            array, axis = shapes[expression]
+            if title == "size" and array.example.ndim == 4 and len(symbols := expression.free_symbols) == 1:
+                title = self.size_names.get(next(iter(symbols)), title)
+            return self.emit(f"_0.shape[{axis}]", array, title=title, **details)
+        if expression.is_Symbol and scope.parent:
+            outer = self.size(expression, scope.parent)
+            outer.name = outer.name or title
+            return self.local(outer, scope)
+        parts: dict[Any, Any] = {}
+        rest = expression
+        for size in sorted(
+            (size for size in shapes if not size.is_Symbol and not size.is_Mul), key=sympy.count_ops, reverse=True
+        ):
+            hole = sympy.Symbol(f"_{len(parts)}", integer=True)
+            if (
+                size.free_symbols <= rest.free_symbols
+                and shapes[size][0] in scope.parameters
+                and (simpler := rest.subs(size, hole)) != rest
+            ):
+                parts[hole], rest = size, simpler
+        free = sorted(rest.free_symbols - set(parts), key=str)
+        text = printed(rest, {symbol: f"_{place}" for place, symbol in enumerate(free, len(parts))})
+        parts |= dict(zip(free, free))
+        is_data = not expression.free_symbols.isdisjoint(self.scalars)
+        if expression.is_Symbol or "torch." in text or (is_data and re.search(r"[a-z]", text)):
+            return self.emit("", problem=Problem("a size or a number that comes from the data", True), **details)
+        return self.emit(text, *(self.size(part, scope) for part in parts.values()), title=title, **details)

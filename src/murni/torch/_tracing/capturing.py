@@ -1,0 +1,167 @@
+"""Exporting a module for as many sizes as possible, and finding what the graph assumes about them."""
+
+import contextlib
+import dataclasses
+import traceback
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from murni.torch._errors import ConversionError, DataDependentError
+from murni.torch._structures import tensors_in
+from murni.torch._tracing.exporting import Exported, Exporter, model_frames
+
+Axes = set[tuple[int, int]]  # (position of the tensor, its axis)
+
+CONTROL_FLOW_REMEDY = (
+    "A compiled function has one path and fixed shapes. Choose between values with torch.where or torch.cond, loop "
+    "with torch.while_loop, and mask elements instead of selecting them; all of these convert."
+)
+
+
+@dataclasses.dataclass
+class Capture:
+    exported: Exported
+    exceptions: list[Any]  # Sizes at which the module turned out to differ from its graph, as conditions to require.
+
+    def sizes(self) -> list[list[Any]]:
+        return [list(map(expression_of, x.shape)) for x in self.exported.inputs()]
+
+    def conditions(self) -> list[Any]:
+        """What the graph assumes about the symbols in `sizes`. Later work on its fake tensors may add to them."""
+        symbolic = [n for x in self.exported.inputs() for n in x.shape if isinstance(n, torch.SymInt)]
+        if not symbolic:
+            return []
+        known, symbols = (
+            symbolic[0].node.shape_env,
+            {s for shape in self.sizes() for n in shape for s in n.free_symbols},
+        )
+        found = [guard.expr for guard in known.guards]
+        found += [check.expr for checks in known.deferred_runtime_asserts.values() for check in checks]
+        found = [condition for condition in map(known.replace, found) if not _is_redundant(condition)]
+        for symbol in sorted(symbols, key=str):
+            bounds = known.var_to_range[symbol]
+            found += [symbol >= bounds.lower] if bounds.lower > 2 else []
+            found += [symbol <= bounds.upper] if bounds.upper.is_Integer and bounds.upper < 2**31 - 2 else []
+        return [c for c in dict.fromkeys(found + self.exceptions) if c.free_symbols and c.free_symbols <= symbols]
+
+
+def _is_redundant(condition: Any) -> bool:
+    """Whether this is a bound on one symbol, which is in that symbol's range already."""
+    is_inequality = condition.is_Relational and condition.rel_op not in ("==", "!=")
+    return is_inequality and condition.lhs.is_Symbol and condition.rhs.is_Integer and condition.rhs < 2**31 - 2
+
+
+def expression_of(size: Any) -> Any:
+    return size.node.expr if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else sympy.Integer(size)
+
+
+@contextlib.contextmanager
+def unchanged(module: torch.nn.Module) -> Iterator[None]:
+    """Within this block random draws start from one seed, and what is done to buffers and modes does not last."""
+    saved = [(m, m.training, dict(m._buffers)) for m in module.modules()]
+    values = [(buffer, buffer.detach().clone()) for buffer in module.buffers()]
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            yield
+    finally:
+        for part, training, buffers in saved:
+            part.training = training
+            part._buffers.update(buffers)
+        for buffer, value in values:
+            buffer.data.copy_(value)
+
+
+def capture(exporter: Exporter) -> Capture:
+    """PyTorch fixes every size that is 1 in the example, so a batch or a sequence of one is first tried as two."""
+    tensors = tensors_in((exporter.args, exporter.kwargs))
+    ones = {(i, axis) for i, x in enumerate(tensors) for axis in _leading_axes(x) if x.shape[axis] == 1}
+    attempts = [ones, {(i, axis) for i, axis in ones if axis == 0}, set()]
+    for widened in [axes for position, axes in enumerate(attempts) if axes not in attempts[:position]]:
+        try:
+            samples = _resized(tensors, widened, 2)
+            captured = Capture(exporter.export(samples, is_dynamic=True), [])
+        except GuardOnDataDependentSymNode as error:
+            raise _explained(exporter, error) from None
+        except Exception:
+            continue
+        _try_sizes_of_one(exporter, captured, samples)
+        if not widened or (_admits(captured, tensors) and _agrees(exporter, captured, tensors) is not False):
+            return captured
+    try:
+        return Capture(exporter.export(tensors, is_dynamic=False), [])
+    except Exception as error:
+        raise _explained(exporter, error) from error
+
+
+def _leading_axes(x: torch.Tensor) -> range:
+    """The axes that may be a batch or a sequence."""
+    return range(min(x.ndim, 2 if x.ndim == 3 or not x.is_floating_point() else 1))
+
+
+def _resized(tensors: Sequence[torch.Tensor], axes: Axes, size: int) -> list[torch.Tensor]:
+    resized = list(tensors)
+    for position, axis in axes:
+        resized[position] = resized[position].index_select(axis, torch.zeros(size, dtype=torch.long))
+    return resized
+
+
+def _admits(captured: Capture, tensors: Sequence[torch.Tensor]) -> bool:
+    pairs = [pair for sizes, x in zip(captured.sizes(), tensors) for pair in zip(sizes, x.shape)]
+    values = {size: sympy.Integer(actual) for size, actual in pairs if size.is_Symbol}
+    conditions = [*captured.conditions(), *(sympy.Eq(size, actual) for size, actual in pairs)]
+    try:
+        return all(condition.xreplace(values) == sympy.true for condition in conditions)
+    except ZeroDivisionError:
+        return False
+
+
+def _try_sizes_of_one(exporter: Exporter, captured: Capture, samples: Sequence[torch.Tensor]) -> None:
+    """Export takes for granted that no free size is 1, so it misses `if len(x) == 1`. Run the module there to see."""
+    sizes = captured.sizes()
+    leading = {sizes[i][axis] for i, x in enumerate(samples) for axis in _leading_axes(x)}
+    for symbol in sorted((size for size in leading if size.is_Symbol), key=str):
+        axes = {(i, axis) for i, shape in enumerate(sizes) for axis, size in enumerate(shape) if size == symbol}
+        tensors = _resized(samples, axes, 1)
+        if _admits(captured, tensors) and _agrees(exporter, captured, tensors) is False:
+            captured.exceptions.append(sympy.Ne(symbol, 1, evaluate=False))
+
+
+def _agrees(exporter: Exporter, captured: Capture, tensors: Sequence[torch.Tensor]) -> bool | None:
+    """Whether the graph gives what the module does, or None if the module itself refuses these tensors."""
+    module, remaining = exporter.members.root, (x.clone() for x in tensors)
+    try:
+        with unchanged(module), torch.no_grad():
+            expected = [x.clone() for x in exporter.run([x.clone() for x in tensors])[1]]
+    except Exception:
+        return None
+    try:
+        with unchanged(module), torch.no_grad():
+            inputs = [next(remaining) if x is None else x for x in captured.exported.placeholders().values()]
+            found = captured.exported.program.graph_module(*inputs)
+            for x, y in zip(found, expected, strict=True):
+                rounding = torch.finfo(y.dtype).eps ** 0.5 if y.is_floating_point() else 0
+                scale = float(y.nan_to_num(0, 0, 0).abs().max()) if rounding and y.numel() else 0
+                torch.testing.assert_close(x, y, rtol=0, atol=rounding * scale, equal_nan=True)
+    except Exception:
+        return False
+    return True
+
+
+def _explained(exporter: Exporter, error: Exception) -> ConversionError:
+    members = exporter.members
+    module = exporter.running[-1] if exporter.running else members.root
+    place = f"in {members.names[module] or 'the top module'} ({type(module).__name__})"
+    for frame in model_frames(traceback.extract_tb(error.__traceback__))[-1:]:
+        place += f"\n  at {frame.filename}:{frame.lineno}: {frame.line}"
+    if isinstance(error, GuardOnDataDependentSymNode) or "data-dependent" in str(error).lower():
+        return DataDependentError(f"Control flow depends on the data in a tensor, {place}\n{CONTROL_FLOW_REMEDY}")
+    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    return ConversionError(
+        f"torch.export cannot trace this module. It fails {place}\n  with {cause}\n"
+        "Check that the module runs on the example, and that it computes only with PyTorch's operators."
+    )

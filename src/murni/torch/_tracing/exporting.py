@@ -1,0 +1,200 @@
+"""Running `torch.export`, with a mark in the graph wherever a submodule starts or ends."""
+
+import contextlib
+import dataclasses
+import inspect
+import io
+import logging
+import os
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import nn as layers
+from torch.fx.proxy import TracerBase
+
+from murni.torch import _structures as structures
+from murni.torch._members import Members
+from murni.torch._tracing import shims
+
+_LIBRARY = torch.library.Library("murni", "FRAGMENT")
+_LIBRARY.define("mark(Tensor[] tensors, int event) -> ()")
+_LIBRARY.impl("mark", lambda tensors, event: None, "CompositeExplicitAutograd")
+MARK = torch.fx.node.has_side_effect(torch.ops.murni.mark.default)
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Slot:
+    """Stands for one of a mark's tensors."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+class Event(NamedTuple):
+    subject: Any  # A module, or a subclass of `torch.autograd.Function`.
+    is_start: bool
+    structure: Any  # The arguments by name, or the result, with a `Slot` for each tensor.
+
+
+@dataclasses.dataclass
+class Exported:
+    program: Any
+    events: list[Event]
+    result: Any = None
+    reads_mode: bool = False  # Whether code that is not a matched layer's looked at `self.training`.
+
+    def placeholders(self) -> dict[Any, torch.Tensor | None]:
+        """The weight or constant that each input of the graph stands for, or None for an argument."""
+        stored = self.program.state_dict | self.program.constants
+        nodes = self.program.graph.find_nodes(op="placeholder")
+        return {node: stored.get(spec.target) for node, spec in zip(nodes, self.program.graph_signature.input_specs)}
+
+    def inputs(self) -> list[torch.Tensor]:
+        return [node.meta["val"] for node, stored in self.placeholders().items() if stored is None]
+
+
+def is_model_code(file: str) -> bool:
+    if file.startswith(_TORCH):
+        layer = file.startswith(os.path.join(_TORCH, "nn", "modules"))
+        return layer and os.path.basename(file) not in ("module.py", "container.py")
+    return not file.startswith((_OWN, os.path.dirname(os.__file__) + os.sep + "contextlib", "<frozen"))
+
+
+def model_frames(frames: Sequence[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+    """The frames of the model's own code, from a stack or a traceback that passes through an export."""
+    start = next((i for i, frame in enumerate(frames) if (frame.filename, frame.name) == (__file__, "forward")), 0)
+    return [frame for frame in frames[start:] if is_model_code(frame.filename)]
+
+
+def named_arguments(module: layers.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    signature = inspect.signature(module.forward)
+    named = {}
+    for name, value in signature.bind(*args, **kwargs).arguments.items():
+        kind = signature.parameters[name].kind
+        if kind == inspect.Parameter.VAR_POSITIONAL:
+            named |= {f"{name}_{position}": item for position, item in enumerate(value)}
+        else:
+            named |= value if kind == inspect.Parameter.VAR_KEYWORD else {name: value}
+    return named
+
+
+def _slotted(value: Any, caches: bool = True) -> tuple[Any, list[torch.Tensor]]:
+    tensors: list[torch.Tensor] = []
+
+    def slot(tensor: torch.Tensor) -> Slot:
+        tensors.append(tensor)
+        return Slot(len(tensors) - 1)
+
+    return structures.described(value, slot, caches), tensors
+
+
+class Exporter:
+    """Exports a module as a function from the tensors among its arguments to those in its result."""
+
+    def __init__(self, members: Members, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.members, self.args, self.kwargs = members, args, kwargs
+        self.running: list[Any] = []  # After a failure, the submodules that had not ended.
+        self._exported = Exported(None, [])
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, list[torch.Tensor]]:
+        remaining = iter(tensors)
+        args, kwargs = structures.replaced((self.args, self.kwargs), lambda _: next(remaining))
+        return _slotted(self.members.root(*args, **kwargs))
+
+    def export(self, tensors: Sequence[torch.Tensor], is_dynamic: bool) -> Exported:
+        exporter, self._exported, self.running = self, Exported(None, []), []
+
+        class Flat(layers.Module):
+            def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+                with exporter._watching():
+                    exporter._exported.result, results = exporter.run(tensors)
+                return results
+
+        flat = Flat()
+        flat.root = self.members.root
+        shapes = [dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for x in tensors] if is_dynamic else None
+        copies = [x.detach().clone(memory_format=torch.contiguous_format) for x in tensors]
+        with _quiet(), shims.installed(self.members), torch.enable_grad():
+            self._exported.program = torch.export.export(flat, (copies,), dynamic_shapes=shapes and (shapes,))
+        return self._exported
+
+    def _mark(self, subject: Any, is_start: bool, value: Any) -> None:
+        structure, tensors = _slotted(value, caches=not is_start)
+        MARK(tensors, len(self._exported.events))
+        self._exported.events.append(Event(subject, is_start, structure))
+
+    def _start(self, module: layers.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # The branches of torch.cond are traced apart, with no marks.
+            return None
+        try:
+            arguments = named_arguments(module, args, kwargs)
+        except TypeError:  # A later hook may still change them.
+            arguments = {f"x_{position}": value for position, value in enumerate(args)} | kwargs
+        self._mark(module, True, arguments)
+        self.running.append(module)
+        if module in self.members.matches and not getattr(module, "inplace", False):
+            # In inference, dropout gives back its very input, whose later uses must not become uses of the result.
+            return structures.replaced((args, kwargs), torch.ops.aten.alias.default)
+        return None
+
+    def _end(self, module: layers.Module, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return None
+        # An argument that comes back gets a node of its own, so that later uses of the two can be told apart.
+        given = set(map(id, structures.tensors_in((args, kwargs))))
+        if type(result) in (tuple, list) or isinstance(result, torch.Tensor):
+            items = [result] if isinstance(result, torch.Tensor) else result
+            items = [torch.ops.aten.alias.default(x) if id(x) in given else x for x in items]
+            result = items[0] if isinstance(result, torch.Tensor) else type(result)(items)
+        self._mark(module, False, result)
+        self.running.pop()
+        return result
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        members, apply = self.members, vars(torch.autograd.Function)["apply"].__func__
+
+        def get_mode(module: layers.Module) -> bool:
+            if module not in members.matches or module not in self.running[-1:]:
+                self._exported.reads_mode = True
+            return vars(module)["training"]
+
+        def marked_apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+            if cls.__module__.startswith("torch.") or torch.compiler.is_dynamo_compiling():
+                return apply(cls, *args, **kwargs)
+            self._mark(cls, True, (args, kwargs))
+            result = apply(cls, *args, **kwargs)
+            self._mark(cls, False, result)
+            return result
+
+        def frames(_: Any, stack: traceback.StackSummary) -> traceback.StackSummary:
+            return traceback.StackSummary.from_list(model_frames(stack))
+
+        mode = property(get_mode, lambda module, value: vars(module).update(training=value))
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.object(layers.Module, "training", mode, create=True))
+            stack.enter_context(mock.patch.object(torch.autograd.Function, "apply", classmethod(marked_apply)))
+            stack.enter_context(mock.patch.object(TracerBase, "_filter_traceback_frames", frames, create=True))
+            for module in members.names:
+                if module is not members.root and module not in members.containers:
+                    stack.enter_context(module.register_forward_pre_hook(self._start, prepend=True, with_kwargs=True))
+                    stack.enter_context(module.register_forward_hook(self._end, with_kwargs=True))
+            yield
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """An export that fails prints its graph and logs, though another attempt or a shorter message follows."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)

@@ -1,0 +1,69 @@
+"""Stand-ins for the parts of PyTorch that `torch.export` refuses, or ties to one size, for no reason of meaning."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from murni.torch._members import Members
+
+_LIBRARY = torch.library.Library("murni", "FRAGMENT")
+MEANINGS: dict[Any, Any] = {}  # ATen's operator for each of the stand-ins.
+
+
+def _recurrent(name: str) -> Any:
+    """An operator like `aten.lstm` whose result's shape is found without a loop, so that the length stays free."""
+    original = getattr(torch.ops.aten, name).input
+    _LIBRARY.define(name + "(" + str(original._schema).partition("(")[2])
+    _LIBRARY.impl(name, original, "CPU")
+
+    def shapes(x: torch.Tensor, hidden: Any, *options: Any) -> tuple[torch.Tensor, ...]:
+        states, is_bidirectional = hidden if name == "lstm" else [hidden], options[-2]
+        y = x.new_empty(*x.shape[:2], states[0].shape[2] * (1 + is_bidirectional))
+        return y, *(state.new_empty(state.shape) for state in states)
+
+    torch.library.register_fake(f"murni::{name}", shapes, lib=_LIBRARY)
+    operator = getattr(torch.ops.murni, name).default
+    MEANINGS[operator] = original
+    return operator
+
+
+_RECURRENT = {getattr(torch, name): _recurrent(name) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
+
+
+class _Substitutions(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.draw: torch.Tensor | None = None
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return function(*args, **(kwargs or {}))
+        if function in _RECURRENT and isinstance(args[3], bool):  # Not a packed sequence.
+            return _RECURRENT[function](*args)
+        # LayerDrop tests `torch.rand([]) < p` in Python, also where p is 0.
+        is_test = function is torch.Tensor.lt and args[0] is self.draw and type(args[1]) in (int, float)
+        if is_test and args[1] <= 0:
+            return False
+        result = function(*args, **(kwargs or {}))
+        if function is torch.rand and result.ndim == 0:
+            self.draw = result
+        return result
+
+
+@contextlib.contextmanager
+def installed(members: Members) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        # nn.Transformer looks into its masks only to choose between equal kernels.
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        hinted = lambda mask, is_causal=None, size=None: is_causal is True  # noqa: E731
+        stack.enter_context(mock.patch("torch.nn.modules.transformer._detect_is_causal_mask", hinted))
+        for module, match in members.matches.items():
+            if match.is_stateful and module.momentum is None:  # The graph inside a matched layer is never read.
+                stack.enter_context(mock.patch.object(module, "momentum", 0.1))
+        stack.enter_context(_Substitutions())
+        yield

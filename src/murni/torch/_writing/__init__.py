@@ -1,0 +1,1 @@
+"""From a program to Python source that a person can keep."""
