@@ -1,21 +1,49 @@
-"""Graphs as text."""
+"""Graphs, and sizes, as text."""
 
 import os
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from murni.core.graph import Atom, Graph, Var
+from murni.core.source import Source
+
+
+class Line(NamedTuple):
+    """A line of a listing, with the user's lines that it comes from."""
+
+    text: str
+    sources: frozenset[Source] = frozenset()
+
+
+def indented(lines: Iterable[Line], by: str = "  ") -> Iterator[Line]:
+    return (Line(by + text, sources) for text, sources in lines)
+
+
+def short_place(source: Source) -> str:
+    return f"{os.path.basename(source.file)}:{source.line}"
+
+
+def format_bytes(count: float) -> str:
+    power = min(max(int(count).bit_length() - 1, 0) // 10, 6)
+    return f"{count / 1024**power:.1f} {'KMGTPE'[power - 1]}iB" if power else f"{count:.0f} B"
+
+
+def graph_lines(graph: Graph) -> list[Line]:
+    return _Printer().lines(graph, "graph")
 
 
 def format_graph(graph: Graph, sources: bool = False) -> str:
     """One operation a line, with the user's file and line beside it if `sources`."""
-    return "\n".join(_Printer(sources).lines(graph, "graph"))
+    return "\n".join(
+        text + "".join(f"  # {short_place(place)}" for place in places if sources)
+        for text, places in graph_lines(graph)
+    )
 
 
 class _Printer:
-    def __init__(self, sources: bool) -> None:
-        self.sources = sources
+    def __init__(self) -> None:
         self.names: dict[Var, str] = {}
 
     def use(self, atom: Atom) -> str:
@@ -26,8 +54,8 @@ class _Printer:
     def declare(self, variables: Any) -> str:
         return ", ".join(f"{self.use(var)}: {var.type}" for var in variables)
 
-    def lines(self, graph: Graph, title: str) -> list[str]:
-        lines = [f"{title}({self.declare(graph.inputs)}):"]
+    def lines(self, graph: Graph, title: str) -> list[Line]:
+        lines = [Line(f"{title}({self.declare(graph.inputs)}):")]
         for op in graph.ops:
             words, nested = [self.use(atom) for atom in op.inputs], []
             results = f"{self.declare(op.outputs)} = " if op.outputs else ""
@@ -37,10 +65,9 @@ class _Printer:
                     nested += [line for inner in held for line in self.lines(inner, name)]
                 else:
                     words.append(f"{name}={_format_param(value)}")
-            place = f"  # {os.path.basename(op.source.file)}:{op.source.line}" if self.sources and op.source else ""
-            lines.append(f"  {results}{op.primitive.name}({', '.join(words)}){place}")
-            lines += [f"    {line}" for line in nested]
-        return [*lines, f"  return {', '.join(map(self.use, graph.outputs))}"]
+            sources = frozenset([op.source] if op.source else [])
+            lines += [Line(f"  {results}{op.primitive.name}({', '.join(words)})", sources), *indented(nested, "    ")]
+        return [*lines, Line(f"  return {', '.join(map(self.use, graph.outputs))}")]
 
 
 def _format_param(value: Any) -> str:

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from murni.core import blame, settings  # noqa: F401 (it defines a hook)
 from murni.core.array import Array, Concrete
 from murni.core.graph import Atom, Graph, Op, Var, effects_of
+from murni.core.placed import Placed
 from murni.core.primitive import Effect, Primitive
 from murni.core.source import Source, user_source
 from murni.core.tracing import EAGER, Params, Trace, Tracer, infer, leaked, under
@@ -22,20 +24,29 @@ class Staged(Tracer):
     def __init__(self, trace: Trace, var: Var, source: Source | None = None) -> None:
         self.owner, self.variable, self.type, self.source = trace, var, var.type, source
 
-    def origin(self) -> str:
+    def arguments(self) -> list[str]:
+        """The paths of the traced function's arguments that this value depends on."""
         trace = self.owner
         assert isinstance(trace, StagingTrace)
         needed = {self.variable}
         for op in reversed(trace.ops):
             if not needed.isdisjoint(op.outputs):
                 needed.update(atom for atom in op.inputs if isinstance(atom, Var))
-        names = [name for var, name in zip(trace.inputs, trace.describe_inputs()) if var in needed]
+        return [name for var, name in zip(trace.inputs, trace.describe_inputs()) if var in needed]
+
+    def origin(self) -> str:
+        names = self.arguments()
         made = f"\n  It was made at {self.source.quoted()}" if self.source else ""
         return made + (f"\n  It depends on {', '.join(names[:5])}" if names else "")
 
 
 class StagingTrace(Trace):
-    """Records every operation. Tracers of enclosing transformations become extra inputs, called captures."""
+    """Records every operation. Tracers of enclosing transformations become extra inputs, called captures.
+
+    So do arrays on devices, which as constants would be gathered.
+    """
+
+    captures_placed = True
 
     def __init__(self, name: str = "jit", describe_inputs: Callable[[], Sequence[str]] = tuple) -> None:
         super().__init__()
@@ -43,6 +54,7 @@ class StagingTrace(Trace):
         self.inputs: list[Var] = []
         self.ops: list[Op] = []
         self.captures: dict[int, tuple[Array, Var]] = {}
+        self.when_finished: list[Callable[[Graph], None]] = []
 
     def new_input(self, type: ArrayType) -> Staged:
         self.inputs.append(Var(type))
@@ -51,6 +63,8 @@ class StagingTrace(Trace):
     def atom(self, value: Any) -> Atom:
         if type(value) is Staged and value.owner is self:
             return value.variable
+        if type(value) is Placed and self.captures_placed:
+            return self.capture(value)
         if isinstance(value, Concrete):
             # A wrapper of its own, so that deleting or donating the user's array leaves the graph whole.
             return Concrete(value.buffer, value.type)
@@ -68,7 +82,9 @@ class StagingTrace(Trace):
             result_type = infer(primitive, [operand.type for operand in operands], params)
             if not primitive.multiple and result_type.size <= _FOLDED_SIZE and primitive.effects is Effect.NONE:
                 with under(EAGER):
-                    return EAGER.process(primitive, operands, params)
+                    folded = EAGER.process(primitive, operands, params)
+                if not (settings.current().nans and (folded.buffer != folded.buffer).any()):  # It keeps its line.
+                    return folded
         return self.record(primitive, operands, params)
 
     def record(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
@@ -85,7 +101,10 @@ class StagingTrace(Trace):
         """The graph, whose first inputs are the captures, and the captured values."""
         outputs = [self.atom(result) for result in results]
         captured = self.captures.values()
-        return Graph([var for _, var in captured] + self.inputs, self.ops, outputs), [value for value, _ in captured]
+        graph = Graph([var for _, var in captured] + self.inputs, self.ops, outputs)
+        for look in self.when_finished:
+            look(graph)
+        return graph, [value for value, _ in captured]
 
 
 def stage(
@@ -101,7 +120,9 @@ def stage(
 
 def graph_of(function: Callable[..., Sequence[Array]], types: Sequence[ArrayType]) -> Graph:
     """Record a function that captures nothing."""
-    graph, captured = stage(function, types)
+    with StagingTrace() as trace:
+        trace.captures_placed = False
+        graph, captured = trace.finish(function(*map(trace.new_input, types)))
     if captured:
         raise leaked(captured[0])  # type: ignore[arg-type]
     return graph

@@ -6,6 +6,7 @@ A traced function notes its draws, and the graphs that it calls. Keys are then c
 
 import functools
 import itertools
+import operator
 import os
 import sys
 import traceback
@@ -213,7 +214,7 @@ class _Audit:
 
 
 def _report(first: _Draw, second: _Draw) -> None:
-    shared = len(os.path.commonprefix([first.stack[:-1], second.stack[:-1]]))  # type: ignore[type-var]
+    shared = len([*itertools.takewhile(bool, map(operator.eq, first.stack[:-1], second.stack[:-1]))])
     if not second.stack or (parted := (first.stack[shared:], second.stack[shared:])) in second.reported:
         return
     second.reported.add(parted)

@@ -14,6 +14,23 @@ from murni.core.types import ArrayType
 from murni.primitives.elementwise import convert
 
 
+class Counted(NamedTuple):
+    """The carry of a `fori_loop`, of which messages show only the user's part."""
+
+    counter: Array
+    value: Any
+
+
+def carry_paths(carry: Skeleton) -> list[str]:
+    paths = carry.paths("the carry")
+    return ["the index", *(p.replace(".value", "", 1) for p in paths[1:])] if carry.structure.cls is Counted else paths
+
+
+def _shown(carry: Skeleton, arrays: Sequence[Array]) -> Any:
+    types = carry.fill(x.type for x in arrays)
+    return types.value if type(types) is Counted else types
+
+
 class Body(NamedTuple):
     graph: Graph  # From the captures, the carries and the slices to the carries and the other results.
     captured: list[Array]
@@ -22,9 +39,16 @@ class Body(NamedTuple):
     results: Skeleton
 
 
-def trace_body(name: str, step: Callable[..., tuple[Any, Any]], initial: Any, slices: Sequence[ArrayType] = ()) -> Body:
+def trace_body(
+    name: str,
+    step: Callable[..., tuple[Any, Any]],
+    initial: Any,
+    slices: Sequence[ArrayType] = (),
+    slice_paths: Callable[[], list[str]] = list,
+) -> Body:
     """Trace `step(carry, *slices) -> (carry, results)`. A weak initial value adopts the dtype that comes out."""
     leaves, carry = split_leaves(initial)
+    called = "fori_loop" if isinstance(initial, Counted) else name
     arrays, skeletons = [as_array(leaf) for leaf in leaves], []
 
     def flat(*values: Array) -> list[Array]:
@@ -33,8 +57,8 @@ def trace_body(name: str, step: Callable[..., tuple[Any, Any]], initial: Any, sl
         (new_arrays, new_carry), (extra_arrays, results) = split(new), split(extra)
         if new_carry != carry:
             raise TypeError(
-                f"{name}: the carry must keep its structure and its static values, but it goes in as "
-                f"{carry.fill(x.type for x in state)} and comes out as {new_carry.fill(x.type for x in new_arrays)}. "
+                f"{called}: the carry must keep its structure and its static values, but it goes in as "
+                f"{_shown(carry, state)} and comes out as {_shown(new_carry, new_arrays)}. "
                 f"Return it in the form in which it arrives.{at(user_source())}"
             )
         skeletons.append(results)
@@ -42,7 +66,9 @@ def trace_body(name: str, step: Callable[..., tuple[Any, Any]], initial: Any, sl
         return kept + extra_arrays
 
     while True:
-        graph, captured = stage(flat, [*(x.type for x in arrays), *slices], name, lambda: carry.paths("the carry"))
+        graph, captured = stage(
+            flat, [*(x.type for x in arrays), *slices], name, lambda: carry_paths(carry) + slice_paths()
+        )
         promoted = [_promoted(*triple) for triple in zip(leaves, arrays, graph.output_types)]
         if all(new is old for new, old in zip(promoted, arrays)):
             break
@@ -50,7 +76,7 @@ def trace_body(name: str, step: Callable[..., tuple[Any, Any]], initial: Any, sl
     for position, (array, type) in enumerate(zip(arrays, graph.output_types)):
         if array.type.strong is not type.strong:
             raise TypeError(
-                f"{name}: {carry.paths('the carry')[position]} goes in as {array.type} and comes out as {type}. "
+                f"{called}: {carry_paths(carry)[position]} goes in as {array.type} and comes out as {type}. "
                 f"Give its initial value the shape and dtype that the body returns.{at(user_source())}"
             )
     return Body(graph, captured, arrays, carry, skeletons[-1])

@@ -55,7 +55,9 @@ def scan(
 
     if settings.current().disable_jit and steps:
         return _python_scan(step, init, sequences, steps, reverse, bar)
-    body = trace_body("scan", step, init, [x.type.with_shape(x.shape[1:]) for x in sequences])
+    body = trace_body(
+        "scan", step, init, [x.type.with_shape(x.shape[1:]) for x in sequences], lambda: skeleton.paths("xs")
+    )
     if steps > 1:
         key_reuse.note_loop(body.graph, body.captured, body.initial)
     graph, count = body.graph, []

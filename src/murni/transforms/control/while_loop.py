@@ -21,7 +21,7 @@ from murni.primitives.shapes import instantiate, reshape, zeros
 from murni.transforms import backward, key_reuse
 from murni.transforms.arguments import user_facing
 from murni.transforms.batching import batched_graph, raised, run_batched, with_flags
-from murni.transforms.control.carries import settle, share_captures, trace_body
+from murni.transforms.control.carries import Counted, settle, share_captures, trace_body
 from murni.transforms.control.progress import bar_for, report
 from murni.transforms.control.scan import scan
 from murni.transforms.forward import Tangents, jvp_graph
@@ -80,19 +80,19 @@ def fori_loop(
         for raw, bound in zip((lower, upper), bounds)
     )
 
-    def step(state: tuple[Array, Any]) -> tuple[Array, Any]:
-        return add(state[0], 1), body_fun(*state)
+    def step(state: Counted) -> Counted:
+        return Counted(add(state[0], 1), body_fun(*state))
 
-    def reported_step(state: tuple[Array, Any]) -> tuple[Array, Any]:
+    def reported_step(state: Counted) -> Counted:
         state, origin = step(state), convert(first, dtypes.int64)
         assert bar
         report(bar, sub(convert(state[0], origin.dtype), origin), sub(convert(end, origin.dtype), origin))
         return state
 
     if (start := concrete_value(first)) is None or (stop := concrete_value(end)) is None:
-        return while_loop(lambda state: lt(state[0], end), reported_step if bar else step, (first, init_val))[1]
+        return while_loop(lambda state: lt(state[0], end), reported_step if bar else step, Counted(first, init_val))[1]
     length, label = max(int(stop) - int(start), 0), bar.label if bar else False
-    return scan(lambda state, _: (step(state), None), (first, init_val), length=length, progress=label)[0][1]
+    return scan(lambda state, _: (step(state), None), Counted(first, init_val), length=length, progress=label)[0][1]
 
 
 def _jvp(primals: Sequence[Array], tangents: Tangents, test: Graph, body: Graph, constants: int) -> Any:
