@@ -16,15 +16,22 @@ _REMEDY = "Convert the module again with an example of this kind."
 
 
 class Shaped:
-    """An array's dtype and sizes. A name stands for any size, which is the same wherever the name appears."""
+    """An array's dtype and sizes. A name stands for any size, which is the same wherever the name appears.
 
-    def __init__(self, dtype: Any, *shape: int | str) -> None:
-        self.dtype, self.shape = dtypes.explicit(dtype), shape
+    With `fill`, None stands for an array that is full of it, with the sizes of the first argument.
+    """
+
+    def __init__(self, dtype: Any, *shape: int | str, fill: float | None = None) -> None:
+        self.dtype, self.shape, self.fill = dtypes.explicit(dtype), shape, fill
 
     def __repr__(self) -> str:
         return f"{dtypes.name(self.dtype)}[{', '.join(map(str, self.shape))}]"
 
     def fitted(self, name: str, value: Any, sizes: dict[str, tuple[int, str]]) -> Array:
+        if value is None and self.fill is not None:
+            first = [size for size, _ in sizes.values()] + [1] * len(self.shape)
+            shape = [sizes.get(n, [first[axis]])[0] if isinstance(n, str) else n for axis, n in enumerate(self.shape)]
+            value = jnp.full(shape, self.fill, self.dtype)
         if isinstance(value, list | tuple | int | float) or not (isinstance(value, Array) or is_array_like(value)):
             raise TypeError(f"{name} must be an array, {self}, not {value!r:.80}. {_REMEDY}{at(user_source())}")
         found, kinds = jnp.asarray(value), str.maketrans("u", "i")

@@ -25,10 +25,10 @@ def call_arguments(function: str, args: Any, kwargs: Any) -> tuple[tuple[Any, ..
     return tuple(args), dict(kwargs or {})
 
 
-def written(module: Any, args: Any, kwargs: Any) -> Written:
+def written(module: Any, args: Any, kwargs: Any, fills: Mapping[str, Any], stands_alone: bool) -> Written:
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"Only a torch.nn.Module can be converted, not a {type(module).__name__}. Wrap it in one.")
-    return write(trace(module, *call_arguments("convert", args, kwargs)))
+    return write(trace(module, *call_arguments("convert", args, kwargs), fills), stands_alone)
 
 
 def filled(code: Written) -> Any:
@@ -44,4 +44,4 @@ def convert(module: torch.nn.Module, example_args: Any = (), example_kwargs: Map
     The model starts in `module`'s mode, and `nn.inference_mode` switches it. In training, dropout takes `key=`, and
     running statistics take `state=`, which makes the result `(output, state)`.
     """
-    return filled(written(module, example_args, example_kwargs))
+    return filled(written(module, example_args, example_kwargs, {}, stands_alone=False))

@@ -9,12 +9,11 @@ import torch
 from torch import nn as layers
 
 from murni.torch import _syntax as syntax
+from murni.torch._layers import Stateful
 from murni.torch._matching import Match, behaves_as, match
 
 # The attributes of Murni's own base classes and of written classes.
-_TAKEN = frozenset(
-    ["inference", "slot", "read", "write", "read_buffer", "write_buffers", "initial_state", "_children", "_layout", "_buffers", "_ties"]
-) | {*syntax.IMPORTS, "list", "dict", "int", "float", "bool"}
+_TAKEN = frozenset({*dir(Stateful), *syntax.IMPORTS, "inference", "list", "dict", "int", "float", "bool"})
 
 
 class Item(NamedTuple):

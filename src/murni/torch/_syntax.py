@@ -11,21 +11,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from murni.torch import support
 from murni.torch._errors import ConversionError
 from murni.torch._structures import Record
 from murni.torch._tensors import dtype_of
 
 # The names that written code may read, and the module and name to import each from.
 IMPORTS = {
-    "math": ("", "math"), "dataclasses": ("", "dataclasses"), "murni": ("", "murni"), "jnp": ("", "murni.numpy as jnp"),
-    "Path": ("pathlib", "Path"), "Any": ("typing", "Any"), "namedtuple": ("collections", "namedtuple"),
+    **{name: ("", name) for name in ("dataclasses", "math", "murni")},
     **{name: ("murni", name) for name in ("Array", "lax", "nn", "random", "store")},
+    **{name: (support.__name__, name) for name in support.__all__},
+    "Any": ("typing", "Any"),
+    "Callable": ("collections.abc", "Callable"),
+    "Path": ("pathlib", "Path"),
     "aten": ("murni.torch", "aten"),
-    **{
-        name: ("murni.torch.support", name)
-        for name in ["BatchNorm", "Output", "Shaped", "Stateful", "batched", "expects", "key_stream", "require", "with_backward"]
-    },
-}  # fmt: skip
+    "jnp": ("", "murni.numpy as jnp"),
+    "namedtuple": ("collections", "namedtuple"),
+}
 BUILTINS = {"abs", "dict", "float", "int", "list", "max", "min", "next", "range", "round", "tuple", "zip"}
 RESERVED = frozenset({*IMPORTS, *BUILTINS, "self", "keys", "build", "load", "l", "I", "O"})
 

@@ -1,5 +1,6 @@
 """Adding steps to a program, and passing values and sizes between its calls."""
 
+import ast
 import collections
 import re
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from murni.core.source import Source
 from murni.torch import _structures as structures
 from murni.torch._members import Members
 from murni.torch._program import Problem, Scope, Step, Value, Weight
-from murni.torch._syntax import identifier
+from murni.torch._syntax import identifier, rewritten
 from murni.torch._tracing.capturing import expression_of
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -23,7 +24,19 @@ def printed(expression: Any, names: dict[Any, str]) -> str:
     """A symbolic number as Python, with these names for its symbols."""
     text = PythonPrinter().doprint(expression).replace("torch.sym_float", "float").replace("torch._sym_", "math.")
     spellings = {str(symbol): name for symbol, name in names.items()}
-    return re.sub(r"\w+", lambda word: spellings.get(word[0], word[0]), text)
+    text = re.sub(r"\w+", lambda word: spellings.get(word[0], word[0]), text)
+    return ast.unparse(rewritten(ast.parse(text), _with_constant_last))
+
+
+def _with_constant_last(node: Any) -> Any:
+    """`n - 1` for SymPy's `-1 + n`."""
+    if not isinstance(node, ast.BinOp) or not isinstance(node.op, ast.Add):
+        return None
+    is_negative = isinstance(node.left, ast.UnaryOp) and isinstance(node.left.op, ast.USub)
+    constant = node.left.operand if is_negative else node.left  # type: ignore[attr-defined]
+    if not isinstance(constant, ast.Constant):
+        return None
+    return ast.BinOp(rewritten(node.right, _with_constant_last), ast.Sub() if is_negative else ast.Add(), constant)
 
 
 class Builder:
@@ -100,6 +113,8 @@ class Builder:
     def _from_finished_call(self, value: Value) -> Value:
         """A value that reaches the caller through a cache, an attribute or a mutation becomes one more result."""
         scope = value.scope
+        if value not in self._returned and isinstance(scope.arguments.get(value), Value):
+            return scope.arguments[value]
         if value not in self._returned:
             assert scope.parent and scope.step
             self._returned[value] = Value(value.example, scope.parent, origin=value)
@@ -201,13 +216,18 @@ class Builder:
             known[expression] = self._new_size(expression, scope)
         return known[expression]
 
+    def _size_name(self, expression: Any, scope: Scope) -> str:
+        """Below the top, `length_2` is just a `length`, so that an encoder's layers and a decoder's read the same."""
+        name = self.size_names.get(expression, "size")
+        return re.sub(r"_\d+$", "", name) if scope.parent else name
+
     def _new_size(self, expression: Any, scope: Scope) -> Value:
         shapes, details = self._shapes[scope], {"example": expression, "scope": scope, "frames": ()}
-        title = self.size_names.get(expression, "size")
+        title = self._size_name(expression, scope)
         if expression in shapes and (not expression.is_Mul or not all(x in shapes for x in expression.free_symbols)):
             array, axis = shapes[expression]
             if title == "size" and array.example.ndim == 4 and len(symbols := expression.free_symbols) == 1:
-                title = self.size_names.get(next(iter(symbols)), title)
+                title = self._size_name(next(iter(symbols)), scope)
             return self.emit(f"_0.shape[{axis}]", array, title=title, **details)
         if expression.is_Symbol and scope.parent:
             outer = self.size(expression, scope.parent)

@@ -1,5 +1,6 @@
 """Exporting a module for as many sizes as possible, and finding what the graph assumes about them."""
 
+import collections
 import contextlib
 import dataclasses
 import traceback
@@ -12,9 +13,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from murni.torch._errors import ConversionError, DataDependentError
 from murni.torch._structures import tensors_in
-from murni.torch._tracing.exporting import Exported, Exporter, model_frames
-
-Axes = set[tuple[int, int]]  # (position of the tensor, its axis)
+from murni.torch._tracing.exporting import Axes, Exported, Exporter, TooManyConditions, assumptions, model_frames
 
 CONTROL_FLOW_REMEDY = (
     "A compiled function has one path and fixed shapes. Choose between values with torch.where or torch.cond, loop "
@@ -25,6 +24,7 @@ CONTROL_FLOW_REMEDY = (
 @dataclasses.dataclass
 class Capture:
     exported: Exported
+    free: Axes
     exceptions: list[Any]  # Sizes at which the module turned out to differ from its graph, as conditions to require.
 
     def sizes(self) -> list[list[Any]]:
@@ -39,7 +39,7 @@ class Capture:
             symbolic[0].node.shape_env,
             {s for shape in self.sizes() for n in shape for s in n.free_symbols},
         )
-        found = [guard.expr for guard in known.guards]
+        found = assumptions(known)
         found += [check.expr for checks in known.deferred_runtime_asserts.values() for check in checks]
         found = [condition for condition in map(known.replace, found) if not _is_redundant(condition)]
         for symbol in sorted(symbols, key=str):
@@ -61,14 +61,17 @@ def expression_of(size: Any) -> Any:
 
 @contextlib.contextmanager
 def unchanged(module: torch.nn.Module) -> Iterator[None]:
-    """Within this block random draws start from one seed, and what is done to buffers and modes does not last."""
+    """Within this block runs are repeatable, and what is done to buffers and modes does not last."""
     saved = [(m, m.training, dict(m._buffers)) for m in module.modules()]
     values = [(buffer, buffer.detach().clone()) for buffer in module.buffers()]
+    has_fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
+        torch.backends.mha.set_fastpath_enabled(False)  # It does not export, and gives other values at padded places.
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             yield
     finally:
+        torch.backends.mha.set_fastpath_enabled(has_fast_path)
         for part, training, buffers in saved:
             part.training = training
             part._buffers.update(buffers)
@@ -76,31 +79,39 @@ def unchanged(module: torch.nn.Module) -> Iterator[None]:
             buffer.data.copy_(value)
 
 
-def capture(exporter: Exporter) -> Capture:
-    """PyTorch fixes every size that is 1 in the example, so a batch or a sequence of one is first tried as two."""
+def capture(exporter: Exporter, like: Capture | None = None) -> Capture:
+    """Leave as many sizes free as export allows, but no more than in `like`.
+
+    PyTorch fixes every size that is 1 in the example, so a batch or a sequence of one is first tried as two.
+    """
     tensors = tensors_in((exporter.args, exporter.kwargs))
-    ones = {(i, axis) for i, x in enumerate(tensors) for axis in _leading_axes(x) if x.shape[axis] == 1}
-    attempts = [ones, {(i, axis) for i, axis in ones if axis == 0}, set()]
-    for widened in [axes for position, axes in enumerate(attempts) if axes not in attempts[:position]]:
-        try:
+    leading = {(i, axis) for i, x in enumerate(tensors) for axis in _leading_axes(x)}
+    everything = {(i, axis) for i, x in enumerate(tensors) for axis in range(x.ndim)}
+    ones = {(i, axis) for i, axis in leading if tensors[i].shape[axis] == 1}
+    freedoms = [like.free if like else everything, leading, {place for place in leading if place[1] == 0}]
+    for free in dict.fromkeys(map(frozenset, freedoms)):
+        for widened in dict.fromkeys(map(frozenset, [ones & free, {p for p in ones & free if p[1] == 0}, ()])):
             samples = _resized(tensors, widened, 2)
-            captured = Capture(exporter.export(samples, is_dynamic=True), [])
-        except GuardOnDataDependentSymNode as error:
-            raise _explained(exporter, error) from None
-        except Exception:
-            continue
-        _try_sizes_of_one(exporter, captured, samples)
-        if not widened or (_admits(captured, tensors) and _agrees(exporter, captured, tensors) is not False):
-            return captured
+            try:
+                captured = Capture(exporter.export(samples, free, is_limited=bool(free - leading)), free, [])
+            except GuardOnDataDependentSymNode as error:
+                raise _explained(exporter, error) from None
+            except TooManyConditions:
+                break
+            except Exception:
+                continue
+            _try_sizes_of_one(exporter, captured, samples)
+            if not widened or (_admits(captured, tensors) and _agrees(exporter, captured, tensors) is not False):
+                return captured
     try:
-        return Capture(exporter.export(tensors, is_dynamic=False), [])
+        return Capture(exporter.export(tensors, frozenset(), is_limited=False), frozenset(), [])
     except Exception as error:
         raise _explained(exporter, error) from error
 
 
 def _leading_axes(x: torch.Tensor) -> range:
     """The axes that may be a batch or a sequence."""
-    return range(min(x.ndim, 2 if x.ndim == 3 or not x.is_floating_point() else 1))
+    return range(min(x.ndim, 2 if x.ndim <= 3 or not x.is_floating_point() else 1))
 
 
 def _resized(tensors: Sequence[torch.Tensor], axes: Axes, size: int) -> list[torch.Tensor]:
@@ -123,12 +134,22 @@ def _admits(captured: Capture, tensors: Sequence[torch.Tensor]) -> bool:
 def _try_sizes_of_one(exporter: Exporter, captured: Capture, samples: Sequence[torch.Tensor]) -> None:
     """Export takes for granted that no free size is 1, so it misses `if len(x) == 1`. Run the module there to see."""
     sizes = captured.sizes()
-    leading = {sizes[i][axis] for i, x in enumerate(samples) for axis in _leading_axes(x)}
-    for symbol in sorted((size for size in leading if size.is_Symbol), key=str):
-        axes = {(i, axis) for i, shape in enumerate(sizes) for axis, size in enumerate(shape) if size == symbol}
+    groups = collections.defaultdict(set)  # Sizes that were equal in the example shrink together.
+    for position, x in enumerate(samples):
+        for axis in (axis for axis in _leading_axes(x) if sizes[position][axis].is_Symbol):
+            groups[axis, x.shape[axis]].add(sizes[position][axis])
+    for symbols in groups.values():
+        axes = frozenset((i, axis) for i, shape in enumerate(sizes) for axis, n in enumerate(shape) if n in symbols)
         tensors = _resized(samples, axes, 1)
         if _admits(captured, tensors) and _agrees(exporter, captured, tensors) is False:
-            captured.exceptions.append(sympy.Ne(symbol, 1, evaluate=False))
+            captured.exceptions += [sympy.Ne(symbol, 1, evaluate=False) for symbol in sorted(symbols, key=str)]
+
+
+class _AnyStrides(torch.fx.Interpreter):
+    """Export turns `reshape` into `view` where the example's strides allow it."""
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return (torch.reshape if target is torch.ops.aten.view.default else target)(*args, **kwargs)
 
 
 def _agrees(exporter: Exporter, captured: Capture, tensors: Sequence[torch.Tensor]) -> bool | None:
@@ -142,7 +163,7 @@ def _agrees(exporter: Exporter, captured: Capture, tensors: Sequence[torch.Tenso
     try:
         with unchanged(module), torch.no_grad():
             inputs = [next(remaining) if x is None else x for x in captured.exported.placeholders().values()]
-            found = captured.exported.program.graph_module(*inputs)
+            found = _AnyStrides(captured.exported.program.graph_module).run(*inputs)
             for x, y in zip(found, expected, strict=True):
                 rounding = torch.finfo(y.dtype).eps ** 0.5 if y.is_floating_point() else 0
                 scale = float(y.nan_to_num(0, 0, 0).abs().max()) if rounding and y.numel() else 0

@@ -6,6 +6,7 @@ import inspect
 import io
 import logging
 import os
+import re
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
@@ -26,6 +27,30 @@ _LIBRARY.impl("mark", lambda tensors, event: None, "CompositeExplicitAutograd")
 MARK = torch.fx.node.has_side_effect(torch.ops.murni.mark.default)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+_MOST_GUARDS = 100
+# The files and functions of PyTorch that work out strides, or refuse sizes that Murni's operators judge for themselves.
+_ABOUT_LAYOUT = re.compile(r"_prims|contiguous|stride|reshape|view|shape_check|verify_batch|:conv$|:infer_size$")
+
+Axes = frozenset[tuple[int, int]]  # (position of the tensor, its axis)
+
+
+class TooManyConditions(Exception):
+    """So much depends on the free sizes, as with Swin's windows, that hardly any other size would do."""
+
+
+def assumptions(shapes: Any) -> list[Any]:
+    """The guards of a shape environment, but for those about memory layouts, which mean nothing to Murni."""
+
+    def is_about_layout(guard: Any) -> bool:
+        file, name = (getattr(guard.sloc.framework_loc, field, "") for field in ("filename", "name"))
+        if guard.expr.is_Equality or not file.startswith(_TORCH):
+            return False
+        is_native = file == torch._ops.__file__ and getattr(guard.expr, "rel_op", None) == "!="
+        return is_native or bool(_ABOUT_LAYOUT.search(f"{file.removeprefix(_TORCH)}:{name}"))
+
+    return [guard.expr for guard in shapes.guards if not is_about_layout(guard)]
 
 
 class Slot:
@@ -58,17 +83,18 @@ class Exported:
         return [node.meta["val"] for node, stored in self.placeholders().items() if stored is None]
 
 
-def is_model_code(file: str) -> bool:
-    if file.startswith(_TORCH):
-        layer = file.startswith(os.path.join(_TORCH, "nn", "modules"))
-        return layer and os.path.basename(file) not in ("module.py", "container.py")
-    return not file.startswith((_OWN, os.path.dirname(os.__file__) + os.sep + "contextlib", "<frozen"))
+def _is_model_code(frame: traceback.FrameSummary) -> bool:
+    if frame.filename.startswith(_TORCH):
+        file = frame.filename.removeprefix(_TORCH).replace(os.sep, "/")
+        is_layer = file.startswith("nn/modules/") and not file.endswith(("/module.py", "/container.py"))
+        return is_layer or frame.name in ("multi_head_attention_forward", "_in_projection_packed")
+    return not frame.filename.startswith((_OWN, contextlib.__file__, "<frozen"))
 
 
 def model_frames(frames: Sequence[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
     """The frames of the model's own code, from a stack or a traceback that passes through an export."""
     start = next((i for i, frame in enumerate(frames) if (frame.filename, frame.name) == (__file__, "forward")), 0)
-    return [frame for frame in frames[start:] if is_model_code(frame.filename)]
+    return [frame for frame in frames[start:] if _is_model_code(frame)]
 
 
 def named_arguments(module: layers.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -100,30 +126,34 @@ class Exporter:
         self.members, self.args, self.kwargs = members, args, kwargs
         self.running: list[Any] = []  # After a failure, the submodules that had not ended.
         self._exported = Exported(None, [])
+        self._shapes: Any = None
 
     def run(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, list[torch.Tensor]]:
         remaining = iter(tensors)
         args, kwargs = structures.replaced((self.args, self.kwargs), lambda _: next(remaining))
         return _slotted(self.members.root(*args, **kwargs))
 
-    def export(self, tensors: Sequence[torch.Tensor], is_dynamic: bool) -> Exported:
+    def export(self, tensors: Sequence[torch.Tensor], free: Axes, is_limited: bool) -> Exported:
         exporter, self._exported, self.running = self, Exported(None, []), []
 
         class Flat(layers.Module):
             def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+                exporter._shapes = tensors[0].fake_mode.shape_env if is_limited else None  # type: ignore[attr-defined]
                 with exporter._watching():
                     exporter._exported.result, results = exporter.run(tensors)
                 return results
 
         flat = Flat()
         flat.root = self.members.root
-        shapes = [dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for x in tensors] if is_dynamic else None
+        shapes = [{axis: torch.export.Dim.AUTO for i, axis in free if i == place} for place in range(len(tensors))]
         copies = [x.detach().clone(memory_format=torch.contiguous_format) for x in tensors]
         with _quiet(), shims.installed(self.members), torch.enable_grad():
-            self._exported.program = torch.export.export(flat, (copies,), dynamic_shapes=shapes and (shapes,))
+            self._exported.program = torch.export.export(flat, (copies,), dynamic_shapes=(shapes,) if free else None)
         return self._exported
 
     def _mark(self, subject: Any, is_start: bool, value: Any) -> None:
+        if self._shapes and len(self._shapes.guards) > _MOST_GUARDS:
+            raise TooManyConditions
         structure, tensors = _slotted(value, caches=not is_start)
         MARK(tensors, len(self._exported.events))
         self._exported.events.append(Event(subject, is_start, structure))

@@ -102,6 +102,9 @@ class Operators:
             result = spell(self.builder, operator, current(arguments) | {str(name): value}, example)
             return self.builder.tensors(result) if isinstance(example, tuple | list) else [result]
 
+        if operator is not _ATEN.alias.default and parts(base.read()) == [base.read()] and first is example:
+            return base
+
         def view(place: int, example: Any) -> View:
             get = lambda value: parts(value)[place]  # noqa: E731
             return View(base, example, get, functools.partial(self._put, operator, arguments, get))

@@ -58,8 +58,6 @@ class _Substitutions(TorchFunctionMode):
 def installed(members: Members) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         # nn.Transformer looks into its masks only to choose between equal kernels.
-        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-        torch.backends.mha.set_fastpath_enabled(False)
         hinted = lambda mask, is_causal=None, size=None: is_causal is True  # noqa: E731
         stack.enter_context(mock.patch("torch.nn.modules.transformer._detect_is_causal_mask", hinted))
         for module, match in members.matches.items():

@@ -193,6 +193,11 @@ def _split(s: Site) -> Spelling:
     return ("jnp.split(_0, _1, axis=_2)", s.x, len(sizes), s.dim) if is_even else None
 
 
+@_rule("squeeze.dim")
+def _squeeze(s: Site) -> Spelling:
+    return ("_0.squeeze(_1)", s.x, s.dim) if s.example.ndim < s.x.example.ndim else None
+
+
 @_rule("expand")
 def _expand(s: Site) -> Spelling:
     return None if any(size == -1 for size in s.size) else ("jnp.broadcast_to(_0, _1)", s.x, tuple(s.size))

@@ -1,9 +1,10 @@
 """Tracing a module in training and in inference, with the signature and the conditions of its top call."""
 
+import ast
 import collections
 import dataclasses
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ class Trace:
     failure: str | None = None  # Why the other mode cannot be traced.
 
 
-def trace(module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Trace:
+def trace(module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any], fills: Mapping[str, Any]) -> Trace:
     members = Members(module)
     try:
         named = structures.described(named_arguments(module, args, kwargs), lambda x: x)
@@ -45,7 +46,7 @@ def trace(module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) 
             for part in module.modules():
                 part.training = not part.training
             try:
-                result.roots.append(_program(members, capture(exporter), named, order, first))
+                result.roots.append(_program(members, capture(exporter, first), named, order, first))
             except ConversionError as error:
                 result.failure = " ".join(str(error).splitlines()[0].split())
     names = _size_names(members, first, named, order)
@@ -57,6 +58,11 @@ def trace(module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) 
         return syntax.call(syntax.name("Shaped"), leaf.dtype, *(names.get(n) or int(n) for n in next(shapes)))
 
     _add_signature(result, structures.mapped(described, named), len(args))
+    for name, fill in fills.items():
+        if not isinstance(named.get(name), torch.Tensor):
+            raise ValueError(f"fills names {name!r}, which is no tensor argument of the example.")
+        result.arguments[name].keywords.append(ast.keyword("fill", syntax.literal(fill)))
+        result.defaults[name] = None
     return result
 
 

@@ -97,6 +97,7 @@ class Body:
             length = (len(step.template) or 22) + sum(lengths.get(x, 8) for x in step.operands())
             is_captured = any(user and user.callee and user.callee.function for user in users)
             is_short = length + (len(users[0].template) if users and users[0] else 20) <= _LONGEST
+            is_short |= bool(users and users[0] and users[0].template.startswith("require("))
             if not is_captured and (step.weight or (len(users) == 1 and not value.name and is_short)):
                 self._inlined[value], lengths[value] = step, length
 

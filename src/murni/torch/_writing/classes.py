@@ -1,4 +1,4 @@
-"""Writing one class for all submodules whose code is equal but for numbers, which become its constructor's arguments."""
+"""Writing one class for all submodules whose code is equal but for numbers, which its constructor takes."""
 
 import ast
 import collections
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from murni import numpy as jnp
 from murni.torch import _syntax as syntax
 from murni.torch._members import Member, Members
 from murni.torch._writing.methods import Methods
@@ -33,6 +34,7 @@ class _Options:
 
     def __init__(self, drafts: Sequence[_Draft], taken: set[str]) -> None:
         self.modules, self.taken = [draft.module for draft in drafts], taken
+        self.fields = set(drafts[0].values)
         self.values: dict[str, list[ast.expr]] = {}
 
     def name(self, nodes: list[Any], context: str) -> str:
@@ -47,6 +49,7 @@ class _Options:
             if all(type(x := vars(m).get(name)) is type(n.value) and x == n.value for m, n in zip(self.modules, nodes))
         ]
         title = context if context in attributes or not attributes else attributes[0]
+        title = f"{title}_count" if is_constant and title in self.fields else title
         name = syntax.unique(title or "size", self.values, self.taken if is_constant else syntax.RESERVED)
         self.values[name] = nodes
         return name
@@ -73,6 +76,8 @@ def _annotation(node: Any) -> str:
         return f"dict[str, {inner}]" if isinstance(node, ast.Dict) else f"list[{inner}]"
     if isinstance(node, ast.Constant):
         return "Any" if node.value is None else type(node.value).__name__
+    if isinstance(node, ast.Attribute) and not isinstance(getattr(jnp, node.attr, None), type):
+        return "Callable"
     title = syntax.source_of(node.func) if isinstance(node, ast.Call) else ""
     return "Array" if isinstance(node, ast.BinOp) or title.startswith("jnp.") else title or "Any"
 

@@ -15,6 +15,7 @@ from murni.torch._tracing.tracing import Trace
 from murni.torch._writing import weights
 from murni.torch._writing.classes import Classes
 from murni.torch._writing.methods import Methods
+from murni.torch._writing.registered import registrations
 
 _LOAD = '''
 def load(path=None):
@@ -95,7 +96,8 @@ def _imports(names: set[str]) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
-def write(trace: Trace) -> Written:
+def write(trace: Trace, stands_alone: bool) -> Written:
+    """A file that stands alone has its own copies of the operators that the user registered."""
     tuples: dict[Any, str] = {}
     for root in trace.roots:
         _named_tuples(root.results[0], tuples)
@@ -110,6 +112,7 @@ def write(trace: Trace) -> Written:
         _build(trace, classes, ties, tensors),
         *ast.parse(_LOAD).body,
     ]
+    nodes = (registrations(nodes, classes.taken) if stands_alone else []) + nodes
     parts = list(map(syntax.source_of, nodes))
     heading = f'"""{classes.top}, ported from PyTorch. `load()` gives it with its weights."""'
     imports = _imports(syntax.names_in(map(ast.parse, parts)))

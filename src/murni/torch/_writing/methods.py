@@ -64,7 +64,7 @@ class Methods:
         return any(self._calls[module])
 
     def write(self, module: Any) -> list[ast.FunctionDef]:
-        """Its submodules must have been written. Calls that differ, even only by their inputs' ranks, get a method each."""
+        """Its submodules must have been written. Calls whose code differs get a method each."""
         written: dict[str, ast.FunctionDef] = {}
         for pair in itertools.zip_longest(*self._calls[module]):
             scopes = [scope for scope in pair if scope]

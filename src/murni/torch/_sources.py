@@ -1,0 +1,105 @@
+"""Finding the module and the example that a `murni port` command names."""
+
+import inspect
+import re
+import runpy
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from murni.torch._errors import ConversionError
+
+_FILLS = {"attention_mask": 1, "token_type_ids": 0}  # What transformers assumes where these are left out.
+
+
+class Example(NamedTuple):
+    module: torch.nn.Module
+    args: Any
+    kwargs: Any
+    fills: dict[str, int]
+
+
+def find(spec: str) -> Example:
+    if found := re.fullmatch(r"(.*\.py)(?::(.*))?", spec, re.DOTALL):
+        return _from_factory(Path(found[1]), found[2])
+    return _from_hugging_face(spec)
+
+
+def _from_factory(file: Path, name: str | None) -> Example:
+    if not file.is_file():
+        raise ConversionError(f"There is no file {file}.")
+    if not name:
+        raise ConversionError(f"Name the function that gives the module and its example: {file}:factory.")
+    sys.path.insert(0, str(file.resolve().parent))  # As for a script, so that it finds its neighbours.
+    factory = runpy.run_path(str(file), run_name=file.stem).get(name)
+    if not callable(factory):
+        raise ConversionError(f"{file} has no function called {name!r}.")
+    result = factory()
+    if not isinstance(result, tuple | list) or len(result) not in (2, 3) or not isinstance(result[0], torch.nn.Module):
+        raise ConversionError(f"{name}() must return (module, args) or (module, args, kwargs), not {result!r:.80}.")
+    module, args, kwargs = [*result, {}][:3]
+    return (
+        Example(module, (), {**args, **kwargs}, {}) if isinstance(args, Mapping) else Example(module, args, kwargs, {})
+    )
+
+
+def _from_hugging_face(name: str) -> Example:
+    try:
+        import transformers  # noqa: PLC0415 (Only this kind of SPEC needs it.)
+    except ImportError:
+        raise ConversionError("A Hugging Face name needs transformers: pip install transformers") from None
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        cls = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
+        module = cls.from_pretrained(name, dtype=torch.float32, trust_remote_code=False).eval()
+    except (OSError, ValueError) as error:
+        raise ConversionError(
+            f"{name!r} is neither file.py:factory nor a Hugging Face model that loads: {str(error).splitlines()[0]}"
+        ) from error
+    kwargs = example_inputs(module)
+    return Example(module, (), kwargs, {key: value for key, value in _FILLS.items() if key in kwargs})
+
+
+def example_inputs(module: Any) -> dict[str, Any]:
+    """Seeded inputs of the kinds that a model of transformers takes, by keyword."""
+    config, main = module.config, module.main_input_name
+    taken, generator = inspect.signature(module.forward).parameters, torch.Generator().manual_seed(0)
+    text, vision = (
+        config.get_text_config(),
+        getattr(config, "vision_config", None) or getattr(config, "encoder", config),
+    )
+
+    def tokens(length: int) -> torch.Tensor:
+        return torch.randint(3, min(text.vocab_size, 1000), (2, length), generator=generator)
+
+    def noise(*shape: int) -> torch.Tensor:
+        return torch.randn(2, *shape, generator=generator)
+
+    inputs: dict[str, Any] = {}
+    if main == "input_ids" or (hasattr(config, "vision_config") and "input_ids" in taken):
+        inputs["input_ids"] = tokens(9)
+        if type(getattr(text, "eos_token_id", None)) is int and text.eos_token_id < text.vocab_size:
+            inputs["input_ids"][:, 5] = text.eos_token_id  # Some classifiers read the state there.
+        if "attention_mask" in taken:
+            inputs["attention_mask"] = (torch.arange(9) < torch.tensor([[9], [7]])).long()
+        if "token_type_ids" in taken and getattr(config, "type_vocab_size", 0) > 1:
+            inputs["token_type_ids"] = tokens(9) % 2
+    if main == "pixel_values" or (hasattr(config, "vision_config") and "pixel_values" in taken):
+        size = getattr(vision, "image_size", None) or 224
+        inputs["pixel_values"] = noise(
+            getattr(vision, "num_channels", 3), *([size] * 2 if isinstance(size, int) else size)
+        )
+    if main == "input_features" and hasattr(config, "num_mel_bins"):
+        inputs[main] = noise(config.num_mel_bins, 2 * config.max_source_positions)
+    if main == "input_values":
+        inputs[main] = noise(8000)
+    if not inputs:
+        raise ConversionError(
+            f"Murni knows no example of {main}. Give one from a function: murni port file.py:factory."
+        )
+    if config.is_encoder_decoder and "decoder_input_ids" in taken:
+        inputs["decoder_input_ids"] = tokens(5)
+    return inputs | ({"use_cache": False} if "use_cache" in taken and getattr(text, "use_cache", True) else {})
