@@ -1,5 +1,6 @@
 """Murni's own exceptions and warnings, and the filter that keeps its frames out of users' tracebacks."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Callable
@@ -80,7 +81,8 @@ def without_internal_frames(error: BaseException) -> BaseException:
     if is_complaint and entries and (call := (last := entries[-1]).tb_next) and not hasattr(error, "_annotated"):
         error._annotated = True  # type: ignore[attr-defined]
         for annotate in _annotators:
-            annotate(error, last.tb_frame, Source(last.tb_frame.f_code.co_filename, last.tb_lineno), call.tb_frame)  # type: ignore[arg-type]
+            with contextlib.suppress(Exception):  # A pytree's own code may fail, and must not hide the error.
+                annotate(error, last.tb_frame, Source(last.tb_frame.f_code.co_filename, last.tb_lineno), call.tb_frame)  # type: ignore[arg-type]
     if os.environ.get("MURNI_TRACEBACK") == "full":
         return error
     kept = None

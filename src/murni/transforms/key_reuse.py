@@ -183,7 +183,8 @@ class _Audit:
         else:
             either: Seen = {}
             for graph, count in note.graphs:
-                self.run(graph, operands[:count], own := {})
+                own: Seen = {}
+                self.run(graph, operands[:count], own)
                 either |= {key: (draw, False) for key, (draw, _) in own.items()}
                 del operands[:count]
             self.merge(seen, either)
@@ -218,6 +219,7 @@ def _report(first: _Draw, second: _Draw) -> None:
     if not second.stack or (parted := (first.stack[shared:], second.stack[shared:])) in second.reported:
         return
     second.reported.add(parted)
+    again = ", in another call or loop step," * (first.reported is second.reported)
     places = [
         f"random.{draw.name} at {lines[-1].quoted()}" + f"\n    called from {lines[0].quoted()}" * (len(lines) > 1)
         for draw, lines in zip((first, second), parted)
@@ -226,6 +228,6 @@ def _report(first: _Draw, second: _Draw) -> None:
         KeyReuseWarning,
         "Two draws use one random key, so their numbers are not independent. Give each its own key from random.split "
         "or random.fold_in, or mark the reuse as meant with random.clone."
-        f"\n  first {places[0]}\n  then{', in another call or loop step,' * (parted[0] == parted[1])} {places[1]}",
+        f"\n  first {places[0]}\n  then{again} {places[1]}",
         parted[1][0],
     )

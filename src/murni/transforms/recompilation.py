@@ -1,7 +1,9 @@
 """The warning for a jitted function that keeps compiling, which says what changes between its calls."""
 
+import contextlib
 import functools
 import inspect
+import itertools
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
@@ -35,16 +37,30 @@ class History:
 
     def note(self, function: Function, arguments: Skeleton, types: Sequence[ArrayType], old: Sequence[Binding]) -> None:
         """Note a new trace. `old` is what an earlier one for the same signature read."""
-        if self.count >= _LIMIT or _is_inlined() or _is_librarys_own(function):
+        if self.count >= _LIMIT or _is_inlined():
             return
+        code, by_user = _code(function), _is_called_by_user()
+        is_users = code is None or not code.co_filename.startswith(PACKAGE)
         last, self.last = self.last, (call := _Call(arguments, types))
-        if last is None:
-            return _note_new_wrapper(function, call)
-        if change := next(_rebindings(old), None) or next(_changes(function, last, call), None):
+        if last is None and code and is_users and by_user:
+            _note_new_wrapper(function, code, call)
+        elif last and (is_users or by_user) and (old or _differ(last, call)):
             self.count += 1
             if self.count == _LIMIT:
-                self.last = None
+                self.last, change = None, "its arguments changed."
+                with contextlib.suppress(Exception):  # Finding paths runs the user's own code for pytrees.
+                    change = next(itertools.chain(_rebindings(old), _changes(function, last, call)))
                 warn(RecompilationWarning, f"jit({name_of(function)}) has compiled {_LIMIT} times. Last, {change}")
+
+
+def _differ(old: _Call, new: _Call) -> bool:
+    return old.arguments != new.arguments or not all(map(_is_bucket, old.types, new.types))
+
+
+def _is_bucket(was: ArrayType, now: ArrayType) -> bool:
+    """Sizes that are powers of two are the remedy, so they are no cause for a warning."""
+    same_kind = (was.dtype, was.weak, was.ndim) == (now.dtype, now.weak, now.ndim)
+    return same_kind and all(a == b or not b & (b - 1) for a, b in zip(was.shape, now.shape))
 
 
 def _is_inlined() -> bool:
@@ -58,13 +74,11 @@ def _code(function: Any) -> Any:
     return getattr(function, "__code__", None)
 
 
-def _is_librarys_own(function: Function) -> bool:
-    """Whether Murni both wrote the function and called it."""
+def _is_called_by_user() -> bool:
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_name != "__call__":
         frame = frame.f_back
-    code = _code(function)
-    return code is not None and code.co_filename.startswith(PACKAGE) and is_internal(frame.f_back or frame)
+    return not is_internal(frame.f_back or frame)
 
 
 def _rebindings(old: Sequence[Binding]) -> Iterator[str]:
@@ -83,7 +97,7 @@ def _changes(function: Function, old: _Call, new: _Call) -> Iterator[str]:
             yield f"{path} {'appeared' if path in after else 'disappeared'}. Keep the structure of the arguments fixed."
         elif (was := before[path]) != (now := after[path]):
             yield from _leaf_change(path, was, now)
-    if before == after and old.arguments.structure != new.arguments.structure:
+    if old.arguments.structure != new.arguments.structure:
         yield _node_change(function, old.arguments, new.arguments)
 
 
@@ -104,8 +118,7 @@ def _leaf_change(path: str, was: Any, now: Any) -> Iterator[str]:
     elif was.shape == now.shape:
         weak = [", weak" * type.weak for type in (was, now)]
         yield f"{path} changed from {was}{weak[0]} to {now}{weak[1]}. Give it one dtype with .astype."
-    elif was.ndim != now.ndim or any(a != b and b & (b - 1) for a, b in zip(was.shape, now.shape)):
-        # Sizes that are powers of two are the remedy, so they are no cause for a warning.
+    elif not _is_bucket(was, now):
         yield f"{path} changed from {was} to {now}. Pad it to powers of two, as murni.data.Buckets does."
 
 
@@ -133,9 +146,7 @@ def _node_change(function: Function, old: Skeleton, new: Skeleton) -> str:
 _wrappers: "weakref.WeakKeyDictionary[Any, dict[Source | None, tuple[int, Any]]]" = weakref.WeakKeyDictionary()
 
 
-def _note_new_wrapper(function: Function, call: _Call) -> None:
-    if (code := _code(function)) is None or code.co_filename.startswith(PACKAGE):
-        return
+def _note_new_wrapper(function: Function, code: Any, call: _Call) -> None:
     lines, source = _wrappers.setdefault(code, {}), user_source()
     count, types = lines.get(source, (0, None))
     if count < _LIMIT:

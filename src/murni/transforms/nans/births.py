@@ -52,10 +52,10 @@ def follow(period: Period, clock: Array, operands: Sequence[Array], births: Know
         results, times = cut(rule(period, clock, operands, births, **op.params), len(op.outputs))
         return results, spread([is_floating(x.type) for x in results], [Births(x) for x in times])
     if op.primitive is check_p and op.params["error"] is ObservedNan:
-        times = _dated(operands[1], births[1], clock)
-        return check_p.bind(operands[0], times, **op.params | {"message": "{}", "source": None}), []
-    results = op.apply(operands)
-    return results, births_of(op, clock, operands, births, results)
+        born = _dated(operands[1], births[1], clock)
+        return check_p.bind(operands[0], born, **op.params | {"message": "{}", "source": None}), []
+    made = op.apply(operands)
+    return made, births_of(op, clock, operands, births, made)
 
 
 def births_of(op: Op, clock: Array, operands: Sequence[Array], births: Known, results: Sequence[Array]) -> Known:
@@ -193,7 +193,8 @@ def _loop(period: Period, clock: Array, operands: Sequence[Array], births: Known
             return [min_(add(now, period.step_span), limit), *state, *state_times, *ys, *y_times]
 
         body = graph_of(step, [_CLOCK, *inner.input_types])
-        graphs = {"body": Graph(arranged(*body.inputs[:2], *cut(body.inputs[2:], len(flags))), body.ops, body.outputs)}
+        limit, now, *rest = body.inputs
+        graphs = {"body": Graph(arranged(limit, now, *cut(rest, len(flags))), body.ops, body.outputs)}
         if test := params.get("test"):
             unused = [Var(var.type) for var in inner.inputs[1 + len(flags) :]]
             graphs["test"] = Graph(arranged(Var(_CLOCK), Var(_CLOCK), test.inputs, unused), test.ops, test.outputs)

@@ -73,7 +73,7 @@ class Timeline:
     def __init__(self, graph: Graph, room: int) -> None:
         self.graph, self.periods = graph, [Period(op, room) for op in graph.ops]
         self.starts = [0, *itertools.accumulate(period.span for period in self.periods)]
-        self.span = self.starts[-1]
+        self.span: int = self.starts[-1]
 
 
 def timeline(graph: Graph, room: int) -> Timeline:
