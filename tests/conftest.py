@@ -6,3 +6,13 @@ os.environ.setdefault("MURNI_CACHE_DIR", os.path.join(tempfile.gettempdir(), f"m
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # As an oracle JAX only has to be right, and it compiles much faster without optimising.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+
+def pytest_configure():
+    """This process has eight devices. Those that tests start have one, unless they ask for more."""
+    import murni
+
+    if "MURNI_DEVICES" not in os.environ:
+        os.environ["MURNI_DEVICES"] = "8"
+        murni.devices()
+        del os.environ["MURNI_DEVICES"]

@@ -5,32 +5,56 @@ from typing import Any
 
 from murni import config, errors, lax, numpy, tree, tree_util
 from murni._callbacks import check, io_callback, pure_callback
-from murni._devices import block_until_ready, device_get, device_put
+from murni._devices import (
+    block_until_ready,
+    device_get,
+    device_put,
+    make_array_from_callback,
+    make_array_from_process_local_data,
+    make_array_from_single_device_arrays,
+)
 from murni.core.array import Array
-from murni.core.devices import Device, devices
+from murni.core.devices import (
+    Device,
+    device_count,
+    devices,
+    local_device_count,
+    local_devices,
+    process_count,
+    process_index,
+)
 from murni.core.errors import CheckError
+from murni.core.mesh import Mesh, make_mesh, set_mesh
+from murni.core.sharding import NamedSharding, PartitionSpec
 from murni.transforms.autodiff import grad, jvp, linear_transpose, linearize, value_and_grad, vjp
 from murni.transforms.checkpoint import checkpoint
 from murni.transforms.custom import custom_jvp, custom_vjp
 from murni.transforms.jacobians import hessian, jacfwd, jacrev
 from murni.transforms.jit import disable_jit, jit
+from murni.transforms.placing import with_sharding_constraint
+from murni.transforms.pmap import pmap
 from murni.transforms.shapes import ShapeDtypeStruct, eval_shape, make_jaxpr
+from murni.transforms.shard_map import shard_map
 from murni.transforms.vmap import vmap
 
 __version__ = "0.1.0"
 __all__ = [
-    "Array", "CheckError", "Device", "ShapeDtypeStruct", "block_until_ready", "check", "checkpoint", "config",
-    "custom_jvp", "custom_vjp", "device_get", "device_put", "devices", "disable_jit", "errors", "eval_shape", "grad",
-    "hessian", "io_callback", "jacfwd", "jacrev", "jit", "jvp", "lax", "linear_transpose", "linearize", "make_jaxpr",
-    "numpy", "pure_callback", "remat", "tree", "tree_util", "value_and_grad", "vjp", "vmap",
+    "P", "Array", "CheckError", "Device", "Mesh", "NamedSharding", "PartitionSpec", "ShapeDtypeStruct",
+    "block_until_ready", "check", "checkpoint", "config", "custom_jvp", "custom_vjp", "device_count", "device_get",
+    "device_put", "devices", "disable_jit", "errors", "eval_shape", "grad", "hessian", "io_callback", "jacfwd",
+    "jacrev", "jit", "jvp", "lax", "linear_transpose", "linearize", "local_device_count", "local_devices",
+    "make_array_from_callback", "make_array_from_process_local_data", "make_array_from_single_device_arrays",
+    "make_jaxpr", "make_mesh", "numpy", "pmap", "process_count", "process_index", "pure_callback", "remat", "set_mesh",
+    "shard_map", "tree", "tree_util", "value_and_grad", "vjp", "vmap", "with_sharding_constraint",
 ]  # fmt: skip
 
 remat = checkpoint
+P = PartitionSpec
 
 # These load at first use, so that `import murni` stays fast.
 _LAZY = (
     "compat", "data", "debug", "dtypes", "extend", "flatten_util", "image", "nn", "ops", "optim", "random", "scipy",
-    "store", "testing",
+    "sharding", "store", "testing", "torch",
 )  # fmt: skip
 
 

@@ -7,9 +7,10 @@ from typing import Any
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.errors import ConcretizationTypeError
+from murni.core.sharding import check_placement
 from murni.core.tracing import concrete_value
 from murni.lax import GatherScatterMode
-from murni.lax._common import require, unsharded
+from murni.lax._common import require
 from murni.primitives.arithmetic import clamp
 from murni.primitives.indexing import as_position, scatter
 from murni.primitives.reductions import identity
@@ -35,7 +36,7 @@ def _segment_function(kind: str, combine: str, for_booleans: str) -> Callable[..
         mode: Any = None,
         out_sharding: Any = None,
     ) -> Array:
-        unsharded(out_sharding)
+        check_placement(out_sharding)
         data, given = as_array(data), as_array(segment_ids)
         ids = as_position(given)
         count = _count(given) if num_segments is None else operator.index(num_segments)

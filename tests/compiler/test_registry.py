@@ -30,14 +30,18 @@ def own_primitives():
 
 PRIMITIVES = own_primitives()  # Taken now, as other tests define primitives of their own while they run.
 
-INTERNAL = {"constant", "host", "host_effect", "network", "pair_dot"}
+INTERNAL = {"constant", "host", "host_effect", "network", "pair_dot", "collective", "start", "wait"}
 _MADE_LATE = "Only the compiler makes it, after every transformation."
 _NO_OPERANDS = "It has no operands, so it never meets a tangent or a batch."
 EXEMPT = {
+    ("collective", "lowering"): "The pass that hides latency turns it into `start` and `wait`.",
     ("sort", "lowering"): "The rewrites for the CPU turn it into `network`.",
     **{(name, rule): _MADE_LATE for name in INTERNAL for rule in ("jvp", "batch", "factors")},
     **{(name, rule): _NO_OPERANDS for name in ("iota", "axis_index") for rule in ("jvp", "batch")},
-    **{(name, "lowering"): "The vmap that names its axis replaces it." for name in ("axis_index", "all_gather")},
+    **{
+        (name, "lowering"): "The vmap that names its axis replaces it."
+        for name in ("axis_index", "all_gather", "match")
+    },
 }
 
 
@@ -102,21 +106,16 @@ def factor_faults(op):
     factors = op.primitive.factors(*operands, **op.params)
     if (len(factors.operands), len(factors.results)) != (len(operands), len(results)):
         return "it has the wrong number of arrays"
-    sizes, products = {}, []
+    sizes = {}
     for labels, type in zip([*factors.operands, *factors.results], operands + results):
-        flat = [x for label in labels for x in (label if isinstance(label, list) else [label]) if x is not None]
-        if len(labels) != type.ndim or len(set(flat)) != len(flat):
+        named = [label for label in labels if label is not None]
+        if len(labels) != type.ndim or (len(set(named)) != len(named) and op.primitive.name != "reshape"):
             return f"{labels} does not label each axis of {type} once"
-        for label, size in zip(labels, type.shape):
-            if isinstance(label, list) and len(label) != 1:
-                products.append((label, size))
-            elif label is not None and sizes.setdefault(label[0] if isinstance(label, list) else label, size) != size:
+        for label in named:
+            size = math.prod(n for other, n in zip(labels, type.shape) if other == label)
+            if sizes.setdefault(label, size) != size:
                 return f"{label} has two sizes"
-    for labels, size in products:
-        known = math.prod(sizes.get(label, 1) for label in labels)
-        if size != known and (set(labels) <= set(sizes) or not known or size % known):
-            return f"the factors {labels} do not make {size}"
-    if set(factors.summed) & {label for labels in factors.results for label in labels if not isinstance(label, list)}:
+    if set(factors.summed) & {label for labels in factors.results for label in labels}:
         return "a summed label is in a result"
     return None
 

@@ -35,7 +35,7 @@ def compilations(monkeypatch):
     murni.runtime.native.runtime()
 
     def run():
-        monkeypatch.setattr(compiler, "_recent", {})
+        monkeypatch.setattr(compiler.native, "_recent", {})
         builds.clear()
         assert murni.jit(lambda x: (x * 3).sum())(np.arange(100)) == 14850
         return len(builds)
@@ -94,13 +94,13 @@ def test_a_damaged_entry_is_replaced(compilations, folder, damage):
 @pytest.mark.parametrize(
     ("module", "name", "change"),
     [
-        (compiler.loader, "llvm_version", lambda version: version + ".1"),
-        (compiler.target, "host", lambda cpu: cpu._replace(l2_bytes=cpu.l2_bytes * 2)),
+        (compiler.native.loader, "llvm_version", lambda version: version + ".1"),
+        (compiler.native.target, "host", lambda cpu: cpu._replace(l2_bytes=cpu.l2_bytes * 2)),
     ],
 )
 def test_another_llvm_or_cpu_compiles_again(compilations, folder, monkeypatch, module, name, change):
     assert [compilations(), compilations()] == [1, 0]
-    monkeypatch.setattr(compiler, "_compiler_identity", compiler._compiler_identity.__wrapped__)
+    monkeypatch.setattr(compiler.native, "_compiler_identity", compiler.native._compiler_identity.__wrapped__)
     changed = change(getattr(module, name)())
     monkeypatch.setattr(module, name, lambda: changed)
     assert compilations() == 1
@@ -108,8 +108,8 @@ def test_another_llvm_or_cpu_compiles_again(compilations, folder, monkeypatch, m
 
 def test_a_changed_compiler_compiles_again(compilations, folder, monkeypatch, tmp_path):
     (source := tmp_path / "compiler" / "cpu" / "some_pass.py").parent.mkdir(parents=True)
-    monkeypatch.setattr(compiler, "_compiler_identity", compiler._compiler_identity.__wrapped__)
-    monkeypatch.setattr(compiler, "PACKAGE", str(tmp_path))
+    monkeypatch.setattr(compiler.native, "_compiler_identity", compiler.native._compiler_identity.__wrapped__)
+    monkeypatch.setattr(compiler.native, "PACKAGE", str(tmp_path))
     for text in ("old", "new"):
         source.write_text(text)
         assert [compilations(), compilations()] == [1, 0]

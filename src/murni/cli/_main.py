@@ -6,19 +6,30 @@ from collections.abc import Sequence
 
 import murni
 from murni import compat
+from murni.cli import _porting
+from murni.cli._launching import as_member, launch, launched_words
 from murni.cli._running import run_module, run_script
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+    return int(text)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="murni", description=murni.__doc__)
     parser.add_argument("--version", action="version", version=f"murni {murni.__version__}")
-    run = parser.add_subparsers(dest="command", required=True).add_parser(
+    commands = parser.add_subparsers(dest="command", required=True)
+    _porting.add_arguments(commands.add_parser("port", help="write a PyTorch model as Murni source"))
+    run = commands.add_parser(
         "run",
-        usage="murni run [--jax] [--strict] (script.py | -m module) [argument ...]",
+        usage="murni run [-n COUNT] [--jax] [--strict] (script.py | -m module) [argument ...]",
         help="run a Python program",
         description="Run a program as python would. Every word after its name goes to the program.",
         allow_abbrev=False,
     )
+    run.add_argument("-n", dest="count", type=_count, default=1, help="how many processes to start, each a device")
     run.add_argument("--jax", action="store_true", help="make `import jax` give Murni")
     run.add_argument("--strict", action="store_true", help="with --jax: raise IndexError for an index out of range")
     run.add_argument("-m", dest="is_module", action="store_true", help="the program is a module's name")
@@ -28,13 +39,19 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Carry out a command line, and give the exit status."""
-    words, parser = list(sys.argv[1:] if argv is None else argv), _parser()
+    launched = launched_words()
+    words, parser = list(launched or (sys.argv[1:] if argv is None else argv)), _parser()
+    if words[:1] == ["port"]:
+        return _porting.run(parser.parse_args(words))
     # argparse never sees the program's own arguments, as it would read options and drop a `--` among them.
-    end = next((place + 1 for place in range(1, len(words)) if not words[place].startswith("-")), len(words))
+    programs = (n for n in range(1, len(words)) if not words[n].startswith("-") and words[n - 1] != "-n")
+    end = next(programs, len(words) - 1) + 1
     options = parser.parse_args(words[:end])
+    if options.count > 1 and not launched:
+        launch(options.count, words)
     if options.jax:
         try:
             compat.install(options.strict)
         except (RuntimeError, ValueError) as error:
             parser.exit(2, f"murni: {error}\n")
-    return (run_module if options.is_module else run_script)(options.program, words[end:])
+    return as_member(lambda: (run_module if options.is_module else run_script)(options.program, words[end:]))

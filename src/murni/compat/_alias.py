@@ -16,7 +16,6 @@ from typing import Any
 from murni.compat._attributes import add_attributes
 from murni.compat._config import read_environment
 from murni.compat._modules import LOADED_WITH_JAX, MIRRORED, MODULES, RELEASE, Source
-from murni.compat._sharding import taking_out_sharding
 from murni.core import settings
 
 
@@ -84,8 +83,6 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         for key, value in list(names.items()):
             if isinstance(value, types.ModuleType) and _sources(f"{name}.{key}") is not None:
                 del names[key]  # Left to `__getattr__`, so that it too is an alias.
-            elif name in ("jax.lax", "jax.random"):
-                names[key] = taking_out_sharding(value, name)
         public = [key for key in names if not key.startswith("_")]
         missing = functools.partial(_submodule_or_error, name)
         vars(module).update(names, __all__=public, __getattr__=missing, __file__=__file__)

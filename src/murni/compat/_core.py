@@ -5,13 +5,14 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from murni.compat._sharding import NO_MESH, NamedSharding, PartitionSpec
+from murni.compat._sharding import NO_MESH
 from murni.core import dtypes
 from murni.core.array import Array, Concrete, as_array, is_array_like, type_of
 from murni.core.errors import ConcretizationTypeError
 from murni.core.graph import Atom, Graph, Var
 from murni.core.primitive import Effect, Primitive, context
 from murni.core.printing import format_graph
+from murni.core.sharding import NamedSharding, PartitionSpec
 from murni.core.skeleton import FlatFunction, Skeleton
 from murni.core.staging import stage
 from murni.core.tracing import EAGER, Params, Trace, Tracer, concrete_value, under

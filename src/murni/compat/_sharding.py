@@ -1,164 +1,79 @@
-"""`jax.sharding` and JAX's questions about devices, for one device: every sharding holds the whole array."""
+"""What JAX offers for sharding beyond Murni's own interface."""
 
-import contextlib
-import dataclasses
-import enum
-import functools
-import inspect
-import math
-import types
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 import murni
-from murni.core import tree
+from murni.core import settings, tree
+from murni.core.mesh import AbstractMesh, AxisType, Mesh
+from murni.core.placed import from_local_data
+from murni.core.sharding import NamedSharding, PartitionSpec, as_sharding
+from murni.runtime.processes import job
 
-__all__ = ["AxisType", "Mesh", "NamedSharding", "PartitionSpec", "Sharding", "SingleDeviceSharding"]
-
-
-class AxisType(enum.Enum):
-    Auto = enum.auto()
-    Explicit = enum.auto()
-    Manual = enum.auto()
+NO_MESH = AbstractMesh((), ())
 
 
-class PartitionSpec(tuple[Any, ...]):
-    """For each axis of an array, the axes of the mesh that split it."""
-
-    def __new__(cls, *partitions: Any) -> Self:
-        return super().__new__(cls, partitions)
-
-    def __getnewargs__(self) -> tuple[Any, ...]:
-        return tuple(self)
-
-    def __repr__(self) -> str:
-        return f"P({', '.join(map(repr, self))})"
-
-
-class Mesh(contextlib.nullcontext[Any]):
-    """Named axes over the one device, so each has size 1."""
-
-    def __init__(
-        self, devices: Any, axis_names: str | Sequence[str], axis_types: Sequence[AxisType] | None = None
-    ) -> None:
-        super().__init__(self)
-        self.devices = np.asarray(devices, object)
-        self.axis_names = (axis_names,) if isinstance(axis_names, str) else tuple(axis_names)
-        self.axis_types = tuple(axis_types or [AxisType.Auto] * len(self.axis_names))
-        if self.devices.shape != (1,) * len(self.axis_names):
-            raise ValueError(
-                f"A mesh with the axes {self.axis_names} got devices of shape {self.devices.shape}. "
-                "Murni has one device, so give each axis the size 1."
-            )
-        self.shape, self.size, self.empty = dict.fromkeys(self.axis_names, 1), 1, not self.axis_names
-        self.are_all_axes_explicit = set(self.axis_types) == {AxisType.Explicit}
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Mesh) and (self.axis_names, self.axis_types) == (other.axis_names, other.axis_types)
-
-    def __hash__(self) -> int:
-        return hash(self.axis_names)
-
-    def __repr__(self) -> str:
-        return f"Mesh({', '.join(f'{name!r}: 1' for name in self.axis_names)})"
-
-
-class Sharding:
-    """Where the parts of an array are."""
-
-    is_fully_replicated = is_fully_addressable = True
-    num_devices = 1
-
-    @property
-    def device_set(self) -> set[murni.Device]:
-        return set(murni.devices())
-
-    addressable_devices = device_set
-
-    def shard_shape(self, global_shape: Sequence[int]) -> tuple[int, ...]:
-        return tuple(global_shape)
-
-    def is_equivalent_to(self, other: "Sharding", ndim: int) -> bool:
-        return isinstance(other, Sharding)
-
-
-@dataclasses.dataclass(frozen=True)
-class SingleDeviceSharding(Sharding):
-    device: murni.Device
-
-
-@dataclasses.dataclass(frozen=True)
-class NamedSharding(Sharding):
-    mesh: Mesh
-    spec: PartitionSpec
-
-    def __post_init__(self) -> None:
-        if stray := set(tree.leaves(tuple(self.spec))) - set(self.mesh.axis_names):
-            raise ValueError(f"{self.spec} names {sorted(stray)}, but the mesh has the axes {self.mesh.axis_names}.")
-
-
-NO_MESH = Mesh(murni.devices()[0], ())
+def get_abstract_mesh() -> AbstractMesh:
+    return (settings.current().mesh or NO_MESH).abstract_mesh
 
 
 def make_mesh(
     axis_shapes: Sequence[int], axis_names: Sequence[str], axis_types: Any = None, *, devices: Any = None
 ) -> Mesh:
-    if math.prod(axis_shapes) != 1:
-        raise ValueError(f"A mesh of shape {tuple(axis_shapes)} needs several devices, but Murni has one.")
-    kinds = axis_types or [AxisType.Explicit] * len(axis_names)
-    return Mesh(np.reshape(np.asarray(devices or murni.devices(), object), axis_shapes), axis_names, kinds)
+    return murni.make_mesh(
+        axis_shapes, axis_names, axis_types or [AxisType.Explicit] * len(axis_names), devices=devices
+    )
 
 
 def create_device_mesh(mesh_shape: Sequence[int], devices: Any = None, **_: Any) -> Any:
-    """The further options choose among arrangements, and one device has only one."""
-    return make_mesh(mesh_shape, [str(axis) for axis in range(len(mesh_shape))], devices=devices).devices
+    """The further options choose among the arrangements of a TPU pod."""
+    return murni.make_mesh(mesh_shape, [str(axis) for axis in range(len(mesh_shape))], devices=devices).devices
 
 
 def check_placements(placements: Any, what: str) -> None:
-    """Raise unless each leaf says where an array goes. All of them then mean the one device."""
     for leaf in tree.leaves(placements):
-        if not isinstance(leaf, Sharding | PartitionSpec | murni.Device):
-            raise TypeError(f"{what} must be a device, a sharding or None, not {leaf!r:.80}.")
+        as_sharding(leaf, what)
 
 
-def taking_out_sharding(value: Any, module: str) -> Any:
-    """`value` itself, unless it is a function with the option `out_sharding`: that then accepts these shardings."""
-    if not isinstance(value, types.FunctionType) or "out_sharding" not in (inspect.unwrap(value).__kwdefaults__ or ()):
-        return value
-
-    @functools.wraps(value)
-    def placed(*args: Any, out_sharding: Any = None, **kwargs: Any) -> Any:
-        if out_sharding is not None:
-            check_placements(out_sharding, "out_sharding")
-        return value(*args, **kwargs)
-
-    placed.__module__ = module  # Where pickle looks for it.
-    return placed
+def device_put_sharded(shards: Sequence[Any], devices: Sequence[murni.Device]) -> Any:
+    if len(shards) != len(devices):
+        raise ValueError(f"There are {len(shards)} shards for {len(devices)} devices. Give one for each.")
+    sharding = NamedSharding(Mesh(devices, "pmap"), PartitionSpec("pmap"))
+    return murni.device_put(tree.tree_map(lambda *parts: murni.numpy.stack(parts), *shards), sharding)
 
 
-def set_mesh(mesh: Mesh) -> contextlib.AbstractContextManager[Any]:
-    if not isinstance(mesh, Mesh):
-        raise TypeError(f"set_mesh needs a Mesh, not {mesh!r:.80}.")
-    return mesh
+def device_put_replicated(x: Any, devices: Sequence[murni.Device]) -> Any:
+    return device_put_sharded([x] * len(devices), devices)
 
 
-def device_put(x: Any, device: Any = None, *, src: Any = None, donate: Any = False, may_alias: Any = None) -> Any:
-    check_placements(device, "device_put's device")
-    return murni.device_put(x)
+def initialize(*_: Any, **__: Any) -> None:
+    """The launcher has already joined the processes."""
 
 
-def with_sharding_constraint(x: Any, shardings: Any) -> Any:
-    check_placements(shardings, "A sharding constraint")
-    return murni.device_put(x)
+def sync_global_devices(name: str) -> None:
+    if processes := job():
+        processes.agree(name, lambda: f"waits at {name!r}")
 
 
-def local_devices(process_index: int | None = None, backend: str | None = None) -> list[murni.Device]:
-    if process_index:
-        raise ValueError(f"There is no process {process_index}: Murni runs in one, with the index 0.")
-    return murni.devices(backend)
+def process_allgather(in_tree: Any, tiled: bool = False) -> Any:
+    def gathered(x: Any) -> Any:
+        if isinstance(x, murni.Array) and not x.is_fully_addressable:
+            return np.asarray(x)
+        every = processes.allgather(np.asarray(x)) if (processes := job()) else [np.asarray(x)]
+        return np.concatenate([np.atleast_1d(part) for part in every]) if tiled else np.stack(every)
+
+    return tree.tree_map(gathered, in_tree)
 
 
-def device_count(backend: str | None = None) -> int:
-    return len(murni.devices(backend))
+def broadcast_one_to_all(in_tree: Any, is_source: bool | None = None) -> Any:
+    own = murni.device_get(in_tree) if (murni.process_index() == 0 if is_source is None else is_source) else None
+    return next(x for x in processes.allgather(own) if x is not None) if (processes := job()) else own
+
+
+def host_local_array_to_global_array(local_inputs: Any, global_mesh: Mesh, pspecs: Any) -> Any:
+    leaves, structure = tree.flatten(local_inputs)
+    specs = tree.broadcast_prefix(pspecs, local_inputs, lambda node: node is None)
+    shardings = [NamedSharding(global_mesh, spec or PartitionSpec()) for spec in specs]
+    return structure.unflatten(map(from_local_data, shardings, leaves))

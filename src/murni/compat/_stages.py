@@ -1,4 +1,4 @@
-"""`jax.jit` with JAX's further options, its ahead-of-time stages, and `pmap`."""
+"""`jax.jit` with JAX's further options, and its ahead-of-time stages."""
 
 import functools
 import logging
@@ -10,14 +10,14 @@ from typing import Any
 from murni import compiler
 from murni.compat._config import config, warn
 from murni.compat._core import trace_closed
-from murni.compat._sharding import check_placements, local_devices
 from murni.core import tree
 from murni.core.array import Array, Concrete
+from murni.core.devices import local_devices
 from murni.core.skeleton import Skeleton, split
 from murni.transforms import jit as native
-from murni.transforms.arguments import Function, Selection, as_tuple, name_of
+from murni.transforms import placing
+from murni.transforms.arguments import Function, Selection, name_of
 from murni.transforms.shapes import abstract_split, describe
-from murni.transforms.vmap import vmap
 
 __all__ = ["Compiled", "Lowered", "Traced", "Wrapped"]
 
@@ -107,7 +107,8 @@ class Compiled:
         )
         donated = tuple(self._arguments.at_arrays(tree.broadcast_prefix(flags, (args, kwargs))))
         self._donates = any(donated)
-        self._executable = compiler.executable(graph, donated) if self._donates else compiler.executable(graph)
+        self._donated = donated if self._donates else ()
+        self._executable = compiler.executable(graph, self._donated)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arrays, arguments = split((args, kwargs))
@@ -119,11 +120,14 @@ class Compiled:
             )
         if not all(isinstance(array, Concrete) for array in arrays):
             raise TypeError("A compiled function cannot be transformed. Transform the jitted function instead.")
+        graph = self._traced.jaxpr.jaxpr.graph
+        if placing.needs_devices(graph, arrays):
+            return self._traced.results.fill(placing.call(graph, arrays, self._donated)(arrays))
         if self._donates:
             buffers = self._executable.run_donating(arrays)
         else:
             buffers = self._executable.run(tuple([array.buffer for array in arrays]))
-        return self._traced.results.fill(map(Concrete, buffers, self._traced.jaxpr.jaxpr.graph.output_types))
+        return self._traced.results.fill(map(Concrete, buffers, graph.output_types))
 
     def as_text(self) -> str:
         return repr(self._traced.jaxpr)
@@ -148,42 +152,15 @@ def jit(
     **options: Any,
 ) -> Any:
     """`murni.jit`, which also takes JAX's options for placing arrays, and has `lower`, `trace` and `eval_shape`."""
-    check_placements((in_shardings, out_shardings, device), "Each of jit's shardings")
     local_devices(backend=backend)
     _warn_of_options(compiler_options)
+    options |= {"in_shardings": in_shardings, "out_shardings": device if out_shardings is None else out_shardings}
     if fun is None:
         return functools.partial(jit, **options)
     plain = native.jit(fun, **options)
-    return Wrapped(fun, plain._static, plain._donated)
+    return Wrapped(plain.__wrapped__, plain._static, plain._donated)
 
 
 def clear_caches() -> None:
     for jitted in list(_live):
         jitted.clear_cache()
-
-
-def pmap(
-    fun: Function,
-    axis_name: Any = None,
-    *,
-    in_axes: Any = 0,
-    out_axes: Any = 0,
-    static_broadcasted_argnums: int | Sequence[int] = (),
-    devices: Any = None,
-    backend: str | None = None,
-    axis_size: int | None = None,
-    donate_argnums: int | Sequence[int] = (),
-) -> Any:
-    """`jit` of `vmap`: the one device takes the whole of the mapped axis."""
-    check_placements(devices, "Each of pmap's devices")
-    static = Selection(fun, as_tuple(static_broadcasted_argnums))
-
-    @functools.wraps(fun)
-    def mapped(*args: Any, **kwargs: Any) -> Any:
-        revealed = static.call(fun)
-        args, kwargs = static.hide(args, kwargs)
-        return vmap(lambda *args, **kwargs: revealed(args, kwargs), in_axes, out_axes, axis_name, axis_size)(
-            *args, **kwargs
-        )
-
-    return jit(mapped, static_argnums=static_broadcasted_argnums, donate_argnums=donate_argnums, backend=backend)

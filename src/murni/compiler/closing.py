@@ -5,7 +5,7 @@ that run in Python are replaced by their numbers in two tables, so that equal pr
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,13 +45,13 @@ class Closed(NamedTuple):
 
 
 class _Closer(StagingTrace):
-    def __init__(self, tables: Closed, numbers: dict[Any, Any]) -> None:
+    def __init__(self, tables: Closed, numbers: dict[Any, Any], whole: Collection[Primitive]) -> None:
         super().__init__("the compiler")
-        self.tables, self.numbers = tables, numbers
+        self.tables, self.numbers, self.whole = tables, numbers, whole
 
     def close(self, graph: Graph) -> Graph:
         if graph not in self.numbers:
-            with _Closer(self.tables, self.numbers) as inner:
+            with _Closer(self.tables, self.numbers, self.whole) as inner:
                 results = pruned(graph)(*(inner.new_input(type.strong) for type in graph.input_types))
                 self.numbers[graph] = inner.finish([inner.plain(result) for result in results])[0]
         return self.numbers[graph]
@@ -73,7 +73,8 @@ class _Closer(StagingTrace):
         return self.record(constant_p, (), {"number": self.numbers[place][0], "type": value.type.strong})
 
     def process(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
-        if primitive.expand and (result := primitive.expand(*operands, **params)) is not NotImplemented:
+        expand = None if primitive in self.whole else primitive.expand
+        if expand and (result := expand(*operands, **params)) is not NotImplemented:
             return result
         operands = [self.plain(operand) for operand in operands]
         if primitive.effects & Effect.COLLECTIVE:
@@ -102,16 +103,17 @@ class _Closer(StagingTrace):
 
     def _check(self, operands: Sequence[Array], params: Params) -> list[Array]:
         """Only a check that fails leaves native code."""
-        with _Closer(self.tables, self.numbers) as inner:
+        with _Closer(self.tables, self.numbers, self.whole) as inner:
             inner._on_host(check_p, [inner.new_input(operand.type) for operand in operands], params)
             failure = inner.finish([])[0]
         failed = convert(reduce(operands[0], "or", range(operands[0].ndim)), dtypes.int32)
         return self.record(cond_p, [failed, *operands], {"branches": (Graph(failure.inputs, [], []), failure)})
 
 
-def close(graph: Graph) -> Closed:
+def close(graph: Graph, whole: Collection[Primitive] = ()) -> Closed:
+    """The primitives in `whole` are not expanded."""
     tables = Closed(graph, [], [])
-    return tables._replace(graph=_Closer(tables, {}).close(graph))
+    return tables._replace(graph=_Closer(tables, {}, whole).close(graph))
 
 
 def fingerprint(graph: Graph) -> str:

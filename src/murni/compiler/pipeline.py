@@ -11,12 +11,14 @@ from murni.compiler.cpu.complexes import split_complex
 from murni.compiler.cpu.emitting import Module, emit
 from murni.compiler.cpu.lowering import lower
 from murni.compiler.cpu.merging import merge_nests
+from murni.compiler.cpu.nests import Program
 from murni.compiler.cpu.ordering import advance_results
 from murni.compiler.cpu.packing import pack_operands
 from murni.compiler.cpu.pairs import pair_products
 from murni.compiler.cpu.planning import remove_copies
 from murni.compiler.cpu.target import Target
 from murni.compiler.cpu.tiling import form_kernels
+from murni.compiler.partition.overlap import overlap
 from murni.compiler.rewriting import Rules
 from murni.compiler.simplify import algebra, contractions, loops, views
 from murni.compiler.simplify.pruning import prune
@@ -32,6 +34,14 @@ simplify = Rules(views.RULES, algebra.RULES, contractions.RULES, loops.RULES)
 Observer = Callable[[str, Any], None]
 
 
+def tidy(graph: Graph) -> Graph:
+    """The passes that suit every device."""
+    graph = prune(simplify(prune(graph)))
+    if os.environ.get("MURNI_VERIFY"):
+        verify(graph)
+    return graph
+
+
 def graph_passes(target: Target) -> list[tuple[str, Callable[[Graph], Graph]]]:
     passes: list[tuple[str, Callable[[Graph], Graph]]] = [
         ("prune", prune),
@@ -41,21 +51,14 @@ def graph_passes(target: Target) -> list[tuple[str, Callable[[Graph], Graph]]]:
         ("suit the CPU", rewrites.suit_cpu),
     ]
     passes += [("pair bfloat16 products", pair_products)] * target.multiplies_pairs
-    return passes + [("choose multiply-adds", rewrites.choose_multiply_adds)] * target.has_fma
+    passes += [("choose multiply-adds", rewrites.choose_multiply_adds)] * target.has_fma
+    return passes + [("hide latency", overlap)]
 
 
-def translate(
-    graph: Graph,
-    constants: int,
-    donated: Sequence[bool],
-    target: Target,
-    publish: Callable[[str], None],
-    observe: Observer = lambda *_: None,
-) -> tuple[Module, dict[int, int]]:
-    """Give `publish` the program's LLVM modules, and `observe` the program after each stage.
-
-    Also says which outputs reuse which donated inputs.
-    """
+def plan_steps(
+    graph: Graph, constants: int, donated: Sequence[bool], target: Target, observe: Observer = lambda *_: None
+) -> tuple[Program, dict[int, int]]:
+    """Every stage but the last; `observe` is given the program after each. Also says which outputs reuse which inputs."""
     sizes = [type.nbytes for type in graph.output_types]
     for name, run in graph_passes(target):
         graph = run(graph)
@@ -77,6 +80,20 @@ def translate(
         observe("pack operands", program)
         form_kernels(program, target)
         observe("form kernels", program)
+        return program, reused
+
+
+def translate(
+    graph: Graph,
+    constants: int,
+    donated: Sequence[bool],
+    target: Target,
+    publish: Callable[[str], None],
+    observe: Observer = lambda *_: None,
+) -> tuple[Module, dict[int, int]]:
+    """`plan_steps`, and then the program's LLVM modules, which go to `publish`."""
+    with loader.lock:
+        program, reused = plan_steps(graph, constants, donated, target, observe)
         return emit(program, target, publish), reused
 
 
@@ -84,7 +101,8 @@ def build(graph: Graph, constants: int, donated: Sequence[bool], target: Target)
     with _without_collection(), loader.Assembler(target.processor) as assembler:
         module, reused = translate(graph, constants, donated, target, assembler.add)
         objects, arena = assembler.finish(), module.arena
-    return Image(objects, module.frame_slots, arena.size, arena.scratch, module.cycles > _GIL_CYCLES, [*reused.items()])
+    long = module.cycles > _GIL_CYCLES
+    return Image(objects, module.frame_slots, arena.size, arena.scratch, long, [*reused.items()], module.transfers)
 
 
 @contextlib.contextmanager

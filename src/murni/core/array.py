@@ -98,6 +98,8 @@ class Concrete(Array):
             )
         return self._buffer
 
+    at_hand = buffer  # The buffer, where NumPy may compute on it at once.
+
     def delete(self) -> None:
         self._buffer = None
 
@@ -120,7 +122,7 @@ class Concrete(Array):
         return dlpack.export(exported, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self.buffer.__dlpack_device__()
+        return np.empty(0).__dlpack_device__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self.buffer, self.type)
@@ -157,17 +159,17 @@ class Concrete(Array):
         return int(self._scalar())
 
     def __format__(self, spec: str) -> str:
-        if not spec and (self.ndim or self._buffer is None or self.dtype == dtypes.key):
+        if not spec and (self.ndim or self.is_deleted() or self.dtype == dtypes.key):
             return str(self)
         return format(self.buffer if self.ndim else self.item(), spec)
 
     def __str__(self) -> str:
-        return repr(self) if self._buffer is None or self.dtype == dtypes.key else str(self.buffer)
+        return repr(self) if self.is_deleted() or self.dtype == dtypes.key else str(self.buffer)
 
     def __repr__(self) -> str:
-        if self._buffer is None:
+        if self.is_deleted():
             return f"Array(deleted {self.type})"
-        data = self._buffer.view(np.uint64) if self.dtype == dtypes.key else self._buffer
+        data = self.buffer.view(np.uint64) if self.dtype == dtypes.key else self.buffer
         text = np.array2string(data, prefix="Array(", separator=", ")
         shape = f", shape={self.shape}" if self.size == 0 else ""
         return f"Array({text}{shape}, dtype={dtypes.name(self.dtype)}{', weak_type=True' * self.type.weak})"

@@ -1,7 +1,10 @@
 """The places where arrays live."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from murni.core.types import ArrayType
 
 
 @dataclass(frozen=True)
@@ -12,6 +15,7 @@ class Device:
     platform: str = "cpu"
     device_kind: str = "cpu"
     process_index: int = 0
+    host_index: int = 0  # Devices of one machine have the same.
 
     def __repr__(self) -> str:
         return f"{self.platform.capitalize()}Device(id={self.id})"
@@ -20,18 +24,72 @@ class Device:
         return f"{self.platform}:{self.id}"
 
 
-CPU = Device()
+class Platform:
+    """The devices of a job, and how data reaches them. This base is the CPU's, whose buffers are NumPy arrays."""
+
+    name = "cpu"
+    on_host = True
+
+    def __init__(self, devices: Sequence[Device], process_index: int = 0, process_count: int = 1) -> None:
+        self.devices, self.process_index, self.process_count = list(devices), process_index, process_count
+        self.local_devices = [device for device in devices if device.process_index == process_index]
+
+    def put(self, data: Any, device: Device) -> Any:
+        """A buffer on `device` with the contents of a NumPy array that nobody will change."""
+        return data
+
+    def get(self, buffer: Any, type: ArrayType) -> Any:
+        return buffer
+
+    def wait(self, buffer: Any) -> None:
+        """Return once `buffer` has been computed."""
+
+
+_find: Callable[[], Platform]
+
+
+def define_platform(find: Callable[[], Platform]) -> None:
+    """The hook through which the runtime says which devices there are. `find` must give the same each time."""
+    global _find
+    _find = find
+
+
+def platform() -> Platform:
+    return _find()
 
 
 def devices(backend: str | None = None) -> list[Device]:
-    """The devices of `backend`, by default those that new arrays are made on."""
-    if backend not in (None, CPU.platform):
-        raise RuntimeError(f"Unknown backend {backend!r}. The only platform here is {CPU.platform!r}.")
-    return [CPU]
+    """The devices of all processes."""
+    found = platform()
+    kind = found.devices[0].platform
+    if backend not in (None, found.name, kind, *["gpu"] * (found.name in ("cuda", "rocm"))):
+        raise RuntimeError(f"Unknown backend {backend!r}. The platform here is {found.name!r}; see `murni doctor`.")
+    return list(found.devices)
 
 
-def check_placement(*placements: Any) -> None:
-    """Refuse a `device=` or `out_sharding=` argument that asks for anything but the CPU."""
-    for placement in placements:
-        if placement is not None and placement != CPU and getattr(placement, "device_set", None) != {CPU}:
-            raise ValueError(f"An array cannot be placed on {placement!r}. Pass {CPU!r} or None.")
+def local_devices(process_index: int | None = None, backend: str | None = None) -> list[Device]:
+    """The devices of one process, by default this one."""
+    index, count = platform().process_index if process_index is None else process_index, platform().process_count
+    if not 0 <= index < count:
+        raise ValueError(f"There is no process {index}: this job has {count}, numbered from 0.")
+    return [device for device in devices(backend) if device.process_index == index]
+
+
+def device_count(backend: str | None = None) -> int:
+    """How many devices all processes have together."""
+    return len(devices(backend))
+
+
+def local_device_count(backend: str | None = None) -> int:
+    """How many devices this process has."""
+    return len(local_devices(backend=backend))
+
+
+def process_index(backend: str | None = None) -> int:
+    """This process's number in its job, from 0."""
+    return platform().process_index
+
+
+def process_count(backend: str | None = None) -> int:
+    """How many processes run this program together."""
+    return platform().process_count

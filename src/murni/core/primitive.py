@@ -18,6 +18,7 @@ class Effect(enum.Flag):
     IO = enum.auto()  # Prints and callbacks.
     CHECK = enum.auto()  # May raise.
     COLLECTIVE = enum.auto()  # Refers to a named axis, so an enclosing `vmap` must see it.
+    PLACES = enum.auto()  # Lays a value out over a mesh, so the program must be partitioned.
     ORDERED = IO | CHECK  # Kept in program order, and never pruned, shared, hoisted or recomputed.
 
 
@@ -33,8 +34,8 @@ Dimensions = Sequence[Hashable]
 class Factors(NamedTuple):
     """An einsum-like signature: a product is `Factors(["ik", "kj"], ["ij"], summed="k")`.
 
-    Each dimension has a label, or a list of labels where a reshape merges factors, or None where the operation
-    needs all of it at once. A label in `summed` is reduced by addition.
+    Each dimension has a label, or None where the operation needs all of it at once. Dimensions that a reshape merges
+    share one. A label in `summed` is reduced by addition.
     """
 
     operands: Sequence[Sequence[Any]]
@@ -86,6 +87,7 @@ class Primitive:
 
     def __post_init__(self) -> None:
         registry[self.name] = self
+        self.may_place = self.multiple or Effect.PLACES in self.effects  # Spares most operations a slower look.
 
     def define(self, **rules: Rule) -> None:
         """The hook through which transformations supply the rules of primitives that hold graphs."""

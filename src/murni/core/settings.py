@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Settings(NamedTuple):
@@ -11,6 +11,9 @@ class Settings(NamedTuple):
     explicit_64: bool = True  # A 64-bit dtype that is asked for by name is honoured even without `x64`.
     strict: bool = True  # An index out of range raises, where JAX would clamp, drop or fill.
     disable_jit: bool = False
+    nans: bool = False  # `debug.nans` is looking.
+    mesh: Any = None  # The one that a bare PartitionSpec refers to.
+    manual: tuple[Any, ...] = ()  # The axes that `shard_map` has taken over.
 
 
 class _Local(threading.local):
@@ -26,7 +29,7 @@ def current() -> Settings:
     return _local.override or _defaults
 
 
-def update(**changes: bool) -> None:
+def update(**changes: Any) -> None:
     """Change the settings of the whole process."""
     global _defaults
     _defaults = _defaults._replace(**changes)
@@ -35,7 +38,7 @@ def update(**changes: bool) -> None:
 
 
 @contextlib.contextmanager
-def using(**changes: bool) -> Iterator[None]:
+def using(**changes: Any) -> Iterator[None]:
     """Change this thread's settings for the length of a block."""
     before, _local.override = _local.override, current()._replace(**changes)
     try:

@@ -5,9 +5,10 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from murni.core import errors
+from murni.core import errors, placed
 from murni.core.array import Array, Concrete
-from murni.core.primitive import Context, Primitive, context
+from murni.core.graph import effects_of
+from murni.core.primitive import Context, Effect, Primitive, context
 from murni.core.source import Source, at, user_source
 from murni.core.types import ArrayType
 
@@ -158,12 +159,17 @@ class EagerTrace(Trace):
     @np.errstate(all="ignore")
     def process(self, primitive: Primitive, operands: Sequence[Any], params: Params) -> Any:
         try:
-            buffers = [operand.buffer for operand in operands]
+            buffers = [operand.at_hand for operand in operands]
         except AttributeError:
-            stray = next(operand for operand in operands if not isinstance(operand, Concrete))
-            if isinstance(stray, Tracer):
+            stray = next((operand for operand in operands if not isinstance(operand, Concrete)), self)
+            if stray is self:
+                buffers = None
+            elif isinstance(stray, Tracer):
                 raise leaked(stray) from None
-            raise TypeError(f"{primitive.name}: expected Arrays, but got {type(stray).__name__}.") from None
+            else:
+                raise TypeError(f"{primitive.name}: expected Arrays, but got {type(stray).__name__}.") from None
+        if buffers is None or (primitive.may_place and effects_of(primitive, params) & Effect.PLACES):
+            return placed.Hooks.apply(primitive, operands, params)
         result_type = infer(primitive, [operand.type for operand in operands], params)
         result = primitive.evaluate(*buffers, **params)
         if primitive.multiple:

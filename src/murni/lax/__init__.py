@@ -209,6 +209,8 @@ from murni.lax._windows import padtype_to_pads, reduce_window, reduce_window_sha
 from murni.transforms.control.cond import cond, switch
 from murni.transforms.control.scan import scan
 from murni.transforms.control.while_loop import fori_loop, while_loop
+from murni.transforms.placing import accept_placements as _accept_placements
+from murni.transforms.placing import with_sharding_constraint
 
 __all__ = [
     "AccuracyMode", "ConvDimensionNumbers", "ConvGeneralDilatedDimensionNumbers", "DotAlgorithm", "DotAlgorithmPreset",
@@ -236,6 +238,8 @@ __all__ = [
     "scan", "scatter", "scatter_add", "scatter_apply", "scatter_max", "scatter_min", "scatter_mul", "scatter_sub",
     "select", "select_n", "shape_as_value", "shift_left", "shift_right_arithmetic", "shift_right_logical", "sign",
     "sin", "sinh", "slice", "slice_in_dim", "sort", "sort_key_val", "split", "sqrt", "square", "squeeze", "stack",
-    "stage", "stop_gradient", "sub", "switch", "tan", "tanh", "tile", "top_k", "transpose", "unstack", "while_loop",
+    "stage", "stop_gradient", "sub", "switch", "tan", "tanh", "tile", "top_k", "transpose", "unstack", "while_loop", "with_sharding_constraint",
     "zeta",
 ]  # fmt: skip
+
+_accept_placements(globals())

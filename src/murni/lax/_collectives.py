@@ -1,4 +1,4 @@
-"""Communication between the examples of a `vmap` with an `axis_name`. A tuple of names acts as one axis."""
+"""Communication along a named axis of `vmap`, `shard_map` or `pmap`. A tuple of names acts as one axis."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from murni.core import dtypes, tree
-from murni.core.array import Array, as_array, from_numpy, is_python_scalar
+from murni.core.array import Array, from_numpy, is_python_scalar
 from murni.core.skeleton import split
 from murni.core.types import canonical_axis
 from murni.lax._common import Ints, require, sizes_of
 from murni.primitives import axes
 from murni.primitives.arithmetic import add, div, mul
-from murni.primitives.elementwise import convert, ge, select
+from murni.primitives.elementwise import convert, ne, select
 from murni.primitives.indexing import gather
 from murni.primitives.reductions import reduce
 from murni.primitives.shapes import move_axis, reshape, zeros
@@ -52,13 +52,11 @@ class _Peers:
                 ValueError,
             )
 
-    def _own(self, table: Any) -> Array:
+    def own(self, table: Any) -> Array:
         return gather(from_numpy(table, dtypes.int32), [axis_index(self.name)], [0])
 
     def position(self) -> Array:
-        return (
-            axis_index(self.name) if self.groups is None else self._own(np.argsort(np.ravel(self.groups)) % self.size)
-        )
+        return axis_index(self.name) if self.groups is None else self.own(np.argsort(np.ravel(self.groups)) % self.size)
 
     def stacked(self, x: Array) -> Array:
         """The `x` of each peer, along a new first axis."""
@@ -68,7 +66,7 @@ class _Peers:
         every = reshape(every, (axis_size(self.name), *x.shape))
         if self.groups is None:
             return every
-        return gather(every, [self._own(np.array(self.groups)[np.argsort(np.ravel(self.groups)) // self.size])], [0])
+        return gather(every, [self.own(np.array(self.groups)[np.argsort(np.ravel(self.groups)) // self.size])], [0])
 
     def total(self, x: Array) -> Array:
         return reduce(self.stacked(convert(x, dtypes.int32) if x.dtype == dtypes.bool_ else x), "sum", [0])
@@ -79,7 +77,12 @@ class _Peers:
         message = f"An axis of size {x.shape[axis]} must be {'a multiple of' if tiled else 'equal to'} {self.size}"
         require(not left and (tiled or part == 1), f"{message}, the number of examples that share it.", ValueError)
         x = reshape(x, (*x.shape[:axis], self.size, *[part] * tiled, *x.shape[axis + 1 :]))
-        return gather(x, [self.position()], [axis])
+        return self.varying(gather(x, [self.position()], [axis]))
+
+    def varying(self, x: Array, only_if_checked: bool = False) -> Array:
+        for name in _names(self.name):
+            x = axes.varying(x, name, only_if_checked)
+        return x
 
 
 def _placed(stack: Array, axis: int, tiled: bool) -> Array:
@@ -120,7 +123,9 @@ def all_gather(
     x: Any, axis_name: Any, *, axis_index_groups: Groups = None, axis: int = 0, tiled: bool = False, to: str = "varying"
 ) -> Any:
     """Every example's `x`, stacked along a new `axis`, or if `tiled` joined along an existing one."""
-    return _each(lambda x: _placed(_Peers(axis_name, axis_index_groups).stacked(x), axis, tiled), x)
+    peers = _Peers(axis_name, axis_index_groups)
+    gathered = _each(lambda x: _placed(peers.stacked(x), axis, tiled), x)
+    return _each(lambda x: peers.varying(x, only_if_checked=True), gathered) if to == "varying" else gathered
 
 
 def psum_scatter(
@@ -157,9 +162,11 @@ def ppermute(x: Any, axis_name: Any, perm: Sequence[Ints]) -> Any:
         ValueError,
     )
     sources = {destination: source for source, destination in pairs}
-    table = as_array(np.array([sources.get(position, -1) for position in range(peers.size)], np.int32))
-    source = gather(table, [peers.position()], [0])
-    return _each(lambda x: select(ge(source, 0), gather(peers.stacked(x), [source], [0]), zeros(x.type)), x)
+    # Completed to a permutation, this is one exchange between pairs of devices.
+    idle = iter(sorted(set(range(peers.size)) - set(sources.values())))
+    source = peers.own([sources[place] if place in sources else next(idle) for place in range(peers.size)])
+    receives = ne(peers.own([place in sources for place in range(peers.size)]), 0)
+    return _each(lambda x: select(receives, peers.varying(gather(peers.stacked(x), [source], [0])), zeros(x.type)), x)
 
 
 def pshuffle(x: Any, axis_name: Any, perm: Ints) -> Any:
@@ -176,6 +183,6 @@ def pbroadcast(x: Any, axis_name: Any, source: int) -> Any:
 
 
 def pcast(x: Any, axis_name: Any, *, to: str) -> Any:
-    """`x`. Murni infers which values vary along a named axis, so there is nothing to declare."""
+    """`x`, as a value that each device has for itself. Inside `shard_map`, its gradient is then not summed."""
     require(to == "varying", f'Values can only be cast to "varying", not {to!r}.', NotImplementedError)
-    return x
+    return _each(_Peers(axis_name).varying, x)

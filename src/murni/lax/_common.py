@@ -63,9 +63,3 @@ def other_axes(ndim: int, *excluded: Ints) -> list[int]:
 def require(condition: Any, message: str, error: type[Exception] = TypeError) -> None:
     if not condition:
         raise error(message + at(user_source()))
-
-
-def unsharded(sharding: Any) -> None:
-    require(
-        sharding is None, "A result's sharding cannot be chosen here. Leave out that argument.", NotImplementedError
-    )

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array
+from murni.core.sharding import check_placement
 from murni.core.types import Shape
-from murni.lax._common import ArrayLike, Ints, require, sizes_of, unsharded
+from murni.lax._common import ArrayLike, Ints, require, sizes_of
 from murni.lax._products import PrecisionLike, accumulated
 from murni.lax._windows import Padding, dilated, explicit_padding, per_axis, reduce_window_shape_tuple, sliding_windows
 from murni.primitives import products
@@ -89,7 +90,7 @@ def conv_general_dilated(
 
     With groups, the input's features or examples are cut into runs, and each gives its own run of output features.
     """
-    unsharded(out_sharding)
+    check_placement(out_sharding)
 
     def product(x: Array, kernel: Array) -> Array:
         numbers, given = conv_dimension_numbers(x.shape, kernel.shape, dimension_numbers), (x.type, kernel.type)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array
-from murni.lax._common import ArrayLike, Ints, matched, other_axes, require, sizes_of, unsharded
+from murni.core.sharding import check_placement
+from murni.lax._common import ArrayLike, Ints, matched, other_axes, require, sizes_of
 from murni.primitives import products
 from murni.primitives.arithmetic import mul, sub
 from murni.primitives.elementwise import and_, convert, le, lt, select
@@ -103,7 +104,7 @@ def dot_general(
 
     The result has the batch axes, then the other axes of `lhs`, then those of `rhs`.
     """
-    unsharded(out_sharding)
+    check_placement(out_sharding)
     return accumulated(
         lambda x, y: products.dot(x, y, *_labels(x, y, dimension_numbers)), lhs, rhs, preferred_element_type
     )
@@ -193,7 +194,7 @@ def ragged_dot_general(
     If that axis is free, each group meets its own part of `rhs`. If it is summed, each group is summed alone, along a
     new first axis of the result. Cutting a batch axis changes nothing.
     """
-    unsharded(out_sharding)
+    check_placement(out_sharding)
     require(group_offset is None, "group_offset is not supported. Slice the groups instead.", NotImplementedError)
     numbers = ragged_dot_dimension_numbers
     (summed, _), (batch, _) = (map(sizes_of, pair) for pair in numbers.dot_dimension_numbers)

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 from murni.core import dtypes, tree
 from murni.core.array import Array, as_array
 from murni.core.graph import pruned
+from murni.core.sharding import check_placement
 from murni.core.staging import stage
 from murni.core.tracing import concrete_value
 from murni.core.types import ArrayType, canonical_axis
-from murni.lax._common import ArrayLike, Ints, axes_of, like, other_axes, require, unsharded
+from murni.lax._common import ArrayLike, Ints, axes_of, like, other_axes, require
 from murni.primitives import reductions, shapes
 from murni.primitives.arithmetic import add, is_finite, sub
 from murni.primitives.elementwise import and_, convert, eq, ge, not_, select, where
@@ -88,14 +89,14 @@ def reduce(
     operands: Any, init_values: Any, computation: Callable[[Any, Any], Any], dimensions: Ints, out_sharding: Any = None
 ) -> Any:
     """A tree of arrays reduced over `dimensions` by an associative function of two trees of scalars."""
-    unsharded(out_sharding)
+    check_placement(out_sharding)
     reducer = Reducer.of(operands, init_values, computation)
     return reducer.over(reducer.operands, axes_of(dimensions, reducer.operands[0].ndim))
 
 
 def _reduction(kind: str, result: str) -> Callable[..., Array]:
     def function(operand: ArrayLike, axes: Ints, *, out_sharding: Any = None) -> Array:
-        unsharded(out_sharding)
+        check_placement(out_sharding)
         x = as_array(operand)
         return reductions.reduce(x, kind, axes_of(axes, x.ndim))
 

@@ -399,6 +399,7 @@ pow = power
 radians = deg2rad
 single = float32
 true_divide = divide
+from murni.transforms.placing import accept_placements as _accept_placements
 
 __all__ = [
     "ComplexWarning", "abs", "absolute", "acos", "acosh", "add", "all", "allclose", "amax", "amin", "angle", "any",
@@ -443,3 +444,5 @@ __all__ = [
     "unravel_index", "unsignedinteger", "unstack", "unwrap", "vander", "var", "vdot", "vecdot", "vecmat", "vectorize",
     "vsplit", "vstack", "where", "zeros", "zeros_like",
 ]  # fmt: skip
+
+_accept_placements(globals())

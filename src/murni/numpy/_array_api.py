@@ -7,6 +7,7 @@ from typing import Any
 from murni.core import devices, dtypes
 from murni.core.array import Array
 from murni.core.dtypes import DType
+from murni.core.sharding import check_placement
 from murni.numpy._types import isdtype
 
 VERSION = "2024.12"
@@ -34,11 +35,11 @@ class NamespaceInfo:
         return list(devices.devices())
 
     def default_dtypes(self, *, device: Any = None) -> dict[str, DType]:
-        devices.check_placement(device)
+        check_placement(device)
         kinds = {"real floating": float, "complex floating": complex, "integral": int, "indexing": int}
         return {name: dtypes.explicit(python_type) for name, python_type in kinds.items()}
 
     def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, DType]:
-        devices.check_placement(device)
+        check_placement(device)
         standard = [dtype for dtype in dtypes.KINDS if dtype not in (*dtypes.HALVES, dtypes.key)]
         return {d.name: d for d in standard if dtypes.explicit(d) == d and (kind is None or isdtype(d, kind))}

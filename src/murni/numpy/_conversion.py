@@ -8,8 +8,9 @@ import numpy as np
 
 from murni.core import dlpack, dtypes
 from murni.core.array import Array, Concrete, adopt, as_array, from_numpy, is_python_scalar
-from murni.core.devices import check_placement
 from murni.core.dtypes import DType
+from murni.core.placed import Placed
+from murni.core.sharding import check_placement
 from murni.numpy._promotion import cast, joined_type, kind
 from murni.primitives.elementwise import convert
 from murni.primitives.shapes import reshape
@@ -64,6 +65,8 @@ def _from_nested(nested: Any, dtype: DType | None) -> Array:
 
 def _own_copy(x: Array) -> Array:
     """A copy that outlives the deletion or donation of `x`."""
+    if type(x) is Placed:  # Donation copies a buffer that two arrays share.
+        return Placed(list(x.shards), x.type, x.sharding)
     return Concrete(x.buffer.copy(), x.type) if isinstance(x, Concrete) else x
 
 

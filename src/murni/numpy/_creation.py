@@ -9,8 +9,9 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array, from_numpy, is_python_scalar, type_of
-from murni.core.devices import check_placement
 from murni.core.dtypes import DType
+from murni.core.placed import Placed
+from murni.core.sharding import check_placement
 from murni.core.types import ArrayType, Shape, canonical_axis
 from murni.lax._replay import replayed
 from murni.numpy._arguments import as_shape, known
@@ -22,6 +23,7 @@ from murni.primitives import shapes, slicing
 from murni.primitives import transcendental as tr
 from murni.primitives.base import broadcast_shapes, zero
 from murni.primitives.indexing import gather
+from murni.transforms.placing import place
 from murni.transforms.vmap import vmap
 
 
@@ -61,19 +63,23 @@ def _like(a: Any, dtype: Any, shape: Any) -> ArrayType:
     return found if shape is None else found.with_shape(as_shape(shape))
 
 
+def _placed_like(a: Any, result: Array) -> Array:
+    return place(result, a.sharding, "A sharding") if type(a) is Placed and a.shape == result.shape else result
+
+
 def full_like(
     a: Any, fill_value: Any, dtype: Any = None, shape: Any = None, *, device: Any = None, out_sharding: Any = None
 ) -> Array:
     """`fill_value` with the shape and dtype of `a`, unless others are given."""
     check_placement(device, out_sharding)
     like = _like(a, dtype, shape)
-    return shapes.broadcast_to(cast(fill_value, like.dtype, like.weak), like.shape)
+    return _placed_like(a, shapes.broadcast_to(cast(fill_value, like.dtype, like.weak), like.shape))
 
 
 def zeros_like(a: Any, dtype: Any = None, shape: Any = None, *, device: Any = None, out_sharding: Any = None) -> Array:
     """Zeros with the shape and dtype of `a`, unless others are given."""
     check_placement(device, out_sharding)
-    return shapes.zeros(_like(a, dtype, shape))
+    return _placed_like(a, shapes.zeros(_like(a, dtype, shape)))
 
 
 def ones_like(a: Any, dtype: Any = None, shape: Any = None, *, device: Any = None, out_sharding: Any = None) -> Array:

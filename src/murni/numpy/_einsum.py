@@ -12,7 +12,7 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array
-from murni.core.devices import check_placement
+from murni.core.sharding import check_placement
 from murni.core.types import Shape
 from murni.numpy._arguments import refuse_out
 from murni.numpy._creation import diagonal

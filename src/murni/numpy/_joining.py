@@ -10,7 +10,7 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array
-from murni.core.devices import check_placement
+from murni.core.sharding import check_placement
 from murni.core.tracing import Tracer, concrete_value
 from murni.core.types import canonical_axis
 from murni.lax._replay import replayed

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from murni.core import devices, dtypes
+from murni.core import dtypes
 from murni.core.array import Array, Concrete, define_methods
 from murni.numpy import (
     _arithmetic,
@@ -30,6 +30,7 @@ from murni.primitives import arithmetic as ar
 from murni.primitives import elementwise as ew
 from murni.primitives import shapes
 from murni.primitives.reductions import reduce
+from murni.transforms.placing import place
 
 Binary = Callable[[Any, Any], Any]
 
@@ -156,7 +157,7 @@ def to_device(self: Array, device: Any, *, stream: None = None) -> Array:
     """The array on `device`."""
     if stream is not None:
         raise NotImplementedError("to_device takes no stream: the CPU has none.")
-    return _conversion.asarray(self, device=device)
+    return place(self, device, "The device")
 
 
 def _address(self: Array) -> int:
@@ -221,8 +222,6 @@ def install() -> None:
             "real": property(_arithmetic.real),
             "imag": property(_arithmetic.imag),
             "flat": property(lambda self: _iterate(_shapes.ravel(self)), doc="An iterator over the elements."),
-            "device": property(lambda self: devices.CPU, doc="The device that holds the array."),
-            "devices": lambda self: {self.device},
             "is_ready": lambda self: isinstance(self, Concrete),
             "copy_to_host_async": lambda self: None,
             "on_device_size_in_bytes": lambda self: self.nbytes,

@@ -6,8 +6,8 @@ from typing import Any
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array
-from murni.core.devices import check_placement
 from murni.core.dtypes import DType
+from murni.core.sharding import check_placement
 from murni.core.tracing import Tracer
 from murni.core.types import canonical_axis
 from murni.lax._replay import replayed

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from murni.core.array import Array, as_array
-from murni.core.devices import check_placement
+from murni.core.sharding import check_placement
 from murni.core.types import Shape, canonical_axis
 from murni.numpy._arguments import as_integers, as_shape, canonical_axes
 from murni.primitives import base, shapes

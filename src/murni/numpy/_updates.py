@@ -9,7 +9,7 @@ import numpy as np
 
 from murni.core import dtypes, settings
 from murni.core.array import Array, as_array
-from murni.core.devices import check_placement
+from murni.core.sharding import check_placement
 from murni.core.source import at, user_source
 from murni.numpy import _arithmetic
 from murni.numpy._conversion import asarray

@@ -1,17 +1,21 @@
 """Operations across a named axis. The `vmap` that binds the name gives them their meaning."""
 
-from collections.abc import Hashable
-from typing import Any, NoReturn
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
-from murni.core import dtypes
+from murni.core import dtypes, settings
 from murni.core.array import Array
+from murni.core.mesh import AbstractMesh
 from murni.core.primitive import Effect, Factors, Primitive, context
+from murni.core.sharding import NamedSharding, PartitionSpec
 from murni.core.tracing import EAGER
 from murni.core.types import ArrayType
+from murni.primitives.arithmetic import div
 from murni.primitives.base import Batched, linear_jvp
 from murni.primitives.indexing import gather
+from murni.primitives.placement import constrain_p
 from murni.primitives.reductions import reduce
-from murni.primitives.shapes import move_axis
+from murni.primitives.shapes import all_batched, move_axis
 
 
 def named_axes() -> tuple[tuple[Hashable, int], ...]:
@@ -67,5 +71,69 @@ all_gather_p: Primitive = Primitive(
     transpose=_transpose_all_gather,
     batch=_batch_all_gather,
     factors=lambda x, name, size: Factors([range(x.ndim)], [[None, *range(x.ndim)]]),
+    effects=Effect.COLLECTIVE,
+)
+
+
+class ManualAxis(NamedTuple):
+    """An axis of a mesh, inside `shard_map`."""
+
+    name: Any
+    mesh: AbstractMesh
+    checked: bool
+
+
+def varying(x: Array, name: Hashable, only_if_checked: bool = False) -> Array:
+    """`x`, as a value that each device along a manual axis has for itself."""
+    for axis in settings.current().manual:
+        if axis.name == name and (axis.checked or not only_if_checked):
+            return match_p.bind(x, x, name=name, mesh=axis.mesh, how="vary")[0]
+    return x
+
+
+def as_tangent_of(tangent: Array, primal: Array, how: str) -> Array:
+    """Inside `shard_map`, a value that does not vary is one value, and not one for each device. So its cotangent is
+    summed where it "enters" a differentiated function, and counts only once where it "leaves".
+    """
+    for axis in settings.current().manual:
+        if axis.checked:
+            (tangent,) = match_p.bind(tangent, primal, name=axis.name, mesh=axis.mesh, how=how)
+    return tangent
+
+
+def resolve_match(operands: Sequence[Array], batched: Batched, name: Any, mesh: AbstractMesh, how: str) -> Any:
+    """What `match` means to the `vmap` that binds its name: the result, and whether that is batched."""
+    x = operands[0]
+    if how == "vary":
+        layout = (*NamedSharding(mesh, PartitionSpec(name)).layout(1), *[None] * (x.ndim - batched[0]))
+        return [constrain_p.bind(all_batched([x], batched)[0], mesh=mesh, layout=layout, asked=None)], [True]
+    if batched[1] or how in ("enters", "leaves"):
+        return [x], batched[:1]
+    if how == "share":
+        return [div(x, batched.size)], batched[:1]
+    return [reduce(all_batched([x], batched)[0], "sum", [0])], [False]
+
+
+def _jvp_match(primals: Sequence[Array], tangents: Sequence[Array | None], **params: Any) -> Any:
+    moved = [None] if tangents[0] is None else match_p.bind(tangents[0], primals[1], **params)
+    return match_p.bind(*primals, **params), moved
+
+
+def _transpose_match(cotangents: Sequence[Array], x: Any, like: Any, how: str, **params: Any) -> list[Array | None]:
+    if how == "vary":
+        return [cotangents[0], None]
+    return [*match_p.bind(cotangents[0], like, how={"enters": "sum", "leaves": "share"}.get(how, how), **params), None]
+
+
+# (x, like) -> x, adjusted as `how` says if `like` does not vary along the named axis.
+match_p: Primitive = Primitive(
+    "match",
+    infer=lambda x, like, **_: [x],
+    evaluate=_unbound,
+    jvp=_jvp_match,
+    transpose=_transpose_match,
+    batch=lambda operands, batched, **params: (match_p.bind(*operands, **params), batched[:1]),
+    factors=lambda x, like, **_: Factors([range(x.ndim), [None] * like.ndim], [range(x.ndim)]),
+    multiple=True,
     effects=Effect.COLLECTIVE,
 )

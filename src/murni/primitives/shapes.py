@@ -115,18 +115,16 @@ def _infer_reshape(x: ArrayType, shape: Shape) -> ArrayType:
 
 
 def _reshape_factors(x: ArrayType, shape: Shape) -> Factors:
-    """Each factor is a range of strides. If the two shapes cut the elements incompatibly, nothing is shared."""
+    """A run of axes that holds the same elements on both sides is one factor, named by the elements before it."""
 
-    def strides(sizes: Shape) -> list[int]:
-        return [math.prod(sizes[axis:]) for axis in range(len(sizes) + 1)]
+    def leading(sizes: Shape) -> list[int]:
+        return [math.prod(sizes[:axis]) for axis in range(len(sizes))]
 
-    cuts = sorted({*strides(x.shape), *strides(shape)}, reverse=True)
-    if not x.size or any(outer % inner for outer, inner in zip(cuts, cuts[1:])):
-        return Factors([[None] * x.ndim], [[None] * len(shape)])
+    cuts = set(leading(x.shape)) & set(leading(shape))
 
-    def labels(sizes: Shape) -> list[list[int]]:
-        bounds = strides(sizes)
-        return [[cut for cut in cuts if inner < cut <= outer] for outer, inner in zip(bounds, bounds[1:])]
+    def labels(sizes: Shape) -> list[int | None]:
+        runs = (max((cut for cut in cuts if cut <= before), default=1) for before in leading(sizes))
+        return [run if size > 1 and x.size else None for run, size in zip(runs, sizes)]
 
     return Factors([labels(x.shape)], [labels(shape)])
 

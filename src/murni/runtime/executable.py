@@ -14,6 +14,7 @@ from murni.core.primitive import Primitive
 from murni.core.tracing import EAGER, Params, under
 from murni.core.types import ArrayType
 from murni.runtime import loader, memory, native
+from murni.runtime.link import Link, Transfer
 
 
 class Site(NamedTuple):
@@ -34,6 +35,7 @@ class Image(NamedTuple):
     scratch_bytes: int  # For each thread.
     releases_gil: bool
     reused: Sequence[Sequence[int]]  # (output, the donated input whose memory it takes)
+    transfers: Sequence[Transfer] = ()
 
     def to_bytes(self) -> bytes:
         return json.dumps([[*map(len, self.objects)], *self[1:]]).encode() + b"\n" + b"".join(self.objects)
@@ -41,8 +43,9 @@ class Image(NamedTuple):
     @staticmethod
     def from_bytes(data: bytes) -> "Image":
         header, _, code = data.partition(b"\n")
-        sizes, *fields = json.loads(header)
-        return Image([code[end - size : end] for size, end in zip(sizes, itertools.accumulate(sizes))], *fields)
+        sizes, *fields, transfers = json.loads(header)
+        objects = [code[end - size : end] for size, end in zip(sizes, itertools.accumulate(sizes))]
+        return Image(objects, *fields)._replace(transfers=[*map(Transfer.from_json, transfers)])
 
 
 class Loaded:
@@ -73,9 +76,11 @@ class Executable:
         sites: Sequence[Site],
         output_types: Sequence[ArrayType],
         donated: Sequence[bool],
+        link: Link | None = None,
     ) -> None:
         self.loaded, self.constants, self.sites = loaded, tuple(constants), sites
-        self.output_types, self.donated = output_types, donated
+        self.output_types, self.donated, self.link = output_types, donated, link
+        self._links = (link.table,) if link else ()
         self._makers = [
             (memory.pooled, (t.shape, t.dtype, t.nbytes))
             if t.nbytes >= memory.POOLED_BYTES
@@ -98,11 +103,11 @@ class Executable:
             del arena
             arena = self._new_arena()
         try:
-            if loaded.enter((loaded.header, self._serve, *inputs, *self.constants, *outputs, arena)):
+            if loaded.enter((loaded.header, self._serve, *inputs, *self.constants, *outputs, *self._links, arena)):
                 inputs = [_usable(buffer) for buffer in inputs]
                 for owner, buffer in zip(owners, inputs):
                     owner._buffer = buffer  # type: ignore[attr-defined]
-                if loaded.enter((loaded.header, self._serve, *inputs, *self.constants, *outputs, arena)):
+                if loaded.enter((loaded.header, self._serve, *inputs, *self.constants, *outputs, *self._links, arena)):
                     raise RuntimeError("Compiled code was given an array that it cannot read: a fault in Murni.")
         finally:
             memory.arenas.append(arena)
@@ -137,6 +142,8 @@ class Executable:
 
     def _serve(self, number: int, addresses: int) -> None:
         """Do one call that native code has asked Python for."""
+        if number < 0 and self.link:
+            return self.link.serve(number, addresses)
         primitive, params, operand_types, result_types = self.sites[number]
         count, types = len(operand_types), [*operand_types, *result_types]
         pointers = (ctypes.c_size_t * len(types)).from_address(addresses)

@@ -9,6 +9,7 @@ import ctypes
 import functools
 import hashlib
 import os
+import time
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,11 @@ DECLARATIONS = (
     "declare void @murni_parallel(ptr, ptr, i64)",
     "declare i32 @murni_poll(ptr)",
     "declare i32 @murni_host(ptr, i64, ptr)",
+    "declare i32 @murni_start(ptr, ptr, i64, ptr, ptr)",
+    "declare i32 @murni_wait(ptr, ptr, i64)",
+    "declare void @murni_advance(ptr)",
 )
-_SERVICES = ("murni_parallel", "murni_poll", "murni_host")
+_SERVICES = ("murni_parallel", "murni_poll", "murni_host", "murni_start", "murni_wait", "murni_advance")
 _GLOBALS = ("array_type", "threads", "sleepers", "busy", "mutex", "wake", "queues")
 _SPINS = 20_000  # About half a millisecond: longer than the gap between two calls in a Python loop.
 _WORD = ctypes.sizeof(ctypes.c_void_p)
@@ -31,7 +35,7 @@ _CONTIGUOUS_AND_ALIGNED = 0x101
 
 
 def source(processor: loader.Processor) -> str:
-    """`native.ll` for this processor and for the layout of this Python's objects."""
+    """`native.ll` and `link.ll` for this processor and for the layout of this Python's objects."""
     on_x86 = processor.triple.startswith("x86_64")
     values = {
         "pause_declaration": "declare void @llvm.x86.sse2.pause()" if on_x86 else "",
@@ -44,8 +48,11 @@ def source(processor: loader.Processor) -> str:
         "first_buffer_less_two": FIRST_BUFFER - 2,
         "max_threads": MAX_THREADS,
         "spins": _SPINS,
+        "clock": time.CLOCK_MONOTONIC,
+        "advance_nanoseconds": 50_000,
+        "attend_nanoseconds": 50_000_000,
     }
-    text = Path(__file__).with_suffix(".ll").read_text()
+    text = "".join(Path(__file__).with_name(name).read_text() for name in ("native.ll", "link.ll"))
     for name, value in values.items():
         text = text.replace(f"${name}", str(value))
     return text

@@ -4,11 +4,16 @@ import math
 import os
 from pathlib import Path
 
+from murni.runtime.processes import job
+
 MAX_THREADS = 512
 
 
 def thread_count() -> int:
-    """MURNI_NUM_THREADS, or else the cores that this process may run on, within its cgroup's quota."""
+    """MURNI_NUM_THREADS, or else the cores that this process may run on, within its cgroup's quota.
+
+    The processes of a job that may run on the same cores share them.
+    """
     chosen = os.environ.get("MURNI_NUM_THREADS", "").strip()
     if chosen:
         if not (chosen.isdecimal() and 1 <= int(chosen) <= MAX_THREADS):
@@ -17,7 +22,8 @@ def thread_count() -> int:
             )
         return int(chosen)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, math.ceil(min(cores, cgroup_quota(), MAX_THREADS)))
+    sharing = processes.neighbours if (processes := job()) else 1
+    return max(1, math.ceil(min(cores, cgroup_quota(), MAX_THREADS)) // sharing)
 
 
 def cgroup_quota(root: Path = Path("/")) -> float:

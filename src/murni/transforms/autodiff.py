@@ -13,6 +13,7 @@ from murni.core.primitive import Linear
 from murni.core.skeleton import FlatFunction, Skeleton, split
 from murni.core.source import at, user_source
 from murni.core.types import ArrayType
+from murni.primitives.axes import as_tangent_of
 from murni.primitives.elementwise import convert
 from murni.primitives.shapes import full, instantiate
 from murni.transforms.arguments import Function, as_tuple, like, name_of, user_facing
@@ -82,8 +83,8 @@ class _Evaluation:
         self.value, untraced = flat.out.fill(results)
         fresh = iter(untraced)  # Every other leaf of the auxiliary data stays as it was given.
         aux = tree.tree_map(lambda leaf: next(fresh) if isinstance(leaf, Array) else leaf, given[0])
-        arrays, self.skeleton = split(self.value)
-        self.types, self.tangents = [array.type for array in arrays], moved[: len(arrays)]
+        self.arrays, self.skeleton = split(self.value)
+        self.types, self.tangents = [array.type for array in self.arrays], moved[: len(self.arrays)]
         self.aux = (aux,) if has_aux else ()
 
 
@@ -152,13 +153,18 @@ def _differentiable(skeleton: Skeleton, types: list[ArrayType]) -> _Side:
     return _Side(skeleton, types, [dtypes.is_inexact(type.dtype) for type in types])
 
 
+def _crossing(tangents: Tangents, primals: Sequence[Array], how: str) -> Tangents:
+    return [None if tangent is None else as_tangent_of(tangent, x, how) for tangent, x in zip(tangents, primals)]
+
+
 def _linearize(function: Function, primals: Sequence[Any], has_aux: bool, transposed: bool) -> tuple[Any, ...]:
     arrays, skeleton = split(tuple(primals))
     inputs = _differentiable(skeleton, [array.type for array in arrays])
     with PartialTrace() as trace:
         tangents = spread(inputs.held, map(trace.new_input, keep(inputs.types, inputs.held)))
-        run = _Evaluation(function, skeleton, arrays, tangents, has_aux)
-        return run.value, _linear_map(trace, inputs, run.skeleton, run.types, run.tangents, transposed), *run.aux
+        run = _Evaluation(function, skeleton, arrays, _crossing(tangents, arrays, "enters"), has_aux)
+        results = _crossing(run.tangents, run.arrays, "leaves")
+        return run.value, _linear_map(trace, inputs, run.skeleton, run.types, results, transposed), *run.aux
 
 
 @user_facing

@@ -12,13 +12,15 @@ from murni.core import dtypes, settings, tree
 from murni.core.array import Array, Concrete, as_array, scalar
 from murni.core.errors import without_internal_frames
 from murni.core.graph import Graph
+from murni.core.lists import drop, keep, merge
+from murni.core.placed import Placed
 from murni.core.primitive import context
 from murni.core.skeleton import FlatFunction, Skeleton, split_leaves
 from murni.core.staging import stage
 from murni.core.tracing import EAGER
 from murni.primitives.axes import named_axes
 from murni.primitives.control import call_p
-from murni.transforms import closures
+from murni.transforms import closures, placing
 from murni.transforms.arguments import Function, Selection, argument_paths, name_of, require_parameters
 from murni.transforms.dispatch import MISS, FastCall, fast_call
 
@@ -32,6 +34,7 @@ class _Trace:
     def __init__(self, graph: Graph, results: Skeleton, bindings: list[closures.Binding]) -> None:
         self.graph, self.results, self.bindings = graph, results, bindings
         self.calls = 0
+        self.captured: list[Array] = []  # Arrays on devices that the function closes over.
         self.fast: FastCall | None = None
 
 
@@ -81,18 +84,24 @@ class Jitted:
         arrays = _as_arrays(leaves)
         signature = (arguments, tuple([array.type for array in arrays]), current, named_axes())
         trace = self._traces.get(signature)
-        captured: list[Array] = []
-        if trace is None or not all(binding.holds() for binding in trace.bindings):
+        if trace is not None and all(binding.holds() for binding in trace.bindings):
+            captured = trace.captured
+        else:
             trace, captured = self._trace(arguments, signature[1])
-            if not captured:  # A trace that holds another transformation's values is good for one call only.
+            # A trace that holds another transformation's values is good for one call only.
+            if all(type(x) is Placed for x in captured):
+                trace.captured = [Placed(list(x.shards), x.type, x.sharding) for x in captured]
                 self._recent = ()
                 self._traces[signature] = trace
                 if len(self._traces) > _TRACES:
                     self._traces.pop(next(iter(self._traces)), None)
         graph = trace.graph
-        if context.trace is not EAGER or captured or not all(type(array) is Concrete for array in arrays):
+        if context.trace is not EAGER or not all(isinstance(array, Concrete) for array in (*captured, *arrays)):
             return trace.results.fill(call_p.bind(*captured, *arrays, body=graph, name=name_of(self.__wrapped__)))
         donated = self._donated_arrays(arguments, args, kwargs)
+        if placing.needs_devices(graph, everything := [*captured, *arrays]):
+            donated = donated and (False,) * len(captured) + donated
+            return trace.results.fill(placing.call(graph, everything, donated)(everything))
         executable = compiler.executable(graph, donated)
         trace.calls += 1
         if trace.calls == 2:  # A function that is called once does not repay generating code.
@@ -137,6 +146,8 @@ def jit(
     fun: Function | None = None,
     /,
     *,
+    in_shardings: Any = None,
+    out_shardings: Any = None,
     static_argnums: int | Sequence[int] | None = None,
     static_argnames: str | Sequence[str] | None = None,
     donate_argnums: int | Sequence[int] | None = None,
@@ -148,17 +159,33 @@ def jit(
 
     Static arguments, and all leaves that are no arrays or numbers, stay Python values: each new one compiles again.
     The memory of donated arguments may be reused for results, and they cannot be used afterwards.
+    It runs on the devices that hold its arguments. `in_shardings`, a prefix of the positional arguments that are not
+    static, and `out_shardings` lay those out anew; None leaves a layout to the compiler.
     `inline` and `keep_unused` need no action: inner calls are always inlined, and every argument is passed.
     """
     if fun is None:
         options: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": static_argnames}
+        options |= {"in_shardings": in_shardings, "out_shardings": out_shardings}
         return functools.partial(jit, **options, donate_argnums=donate_argnums, donate_argnames=donate_argnames)
     if not callable(fun):
         raise TypeError(f"jit needs a function, but got {fun!r:.80}. Pass it without calling it.")
     static, donated = Selection(fun, static_argnums, static_argnames), Selection(fun, donate_argnums, donate_argnames)
     require_parameters(fun, static_argnums, static_argnames)
     require_parameters(fun, donate_argnums, donate_argnames)
+    if in_shardings is not None or out_shardings is not None:
+        fun = _laid_out(fun, static, tuple(in_shardings) if type(in_shardings) is list else in_shardings, out_shardings)
     return Jitted(fun, static, donated)
+
+
+def _laid_out(function: Function, static: Selection, inputs: Any, outputs: Any) -> Function:
+    @functools.wraps(function, updated=())
+    def constrained(*args: Any, **kwargs: Any) -> Any:
+        traced = static.map(lambda _: False, lambda _: True, args, {})[0]
+        placed = placing.place_tree(tuple(keep(args, traced)), inputs, "in_shardings")
+        results = function(*merge(traced, placed, drop(args, traced)), **kwargs)
+        return placing.place_tree(results, outputs, "out_shardings")
+
+    return constrained
 
 
 @contextlib.contextmanager

@@ -152,8 +152,9 @@ def _scale_by_instruction(value: X, n: X) -> X:
 
 
 def exp(x: X) -> X:
-    p, n = _exp_parts(x.max(-105 if x.single else -746).min(89 if x.single else 710))
-    return _scaled(p + 1, n)
+    vanishes = x < (-104 if x.single else -746)  # Scaling that underflows is many times slower.
+    p, n = _exp_parts(vanishes.choose(0, x).min(89 if x.single else 710))
+    return vanishes.choose(0, _scaled(p + 1, n))
 
 
 def _moderate_expm1(x: X) -> X:

@@ -19,10 +19,12 @@ from murni.compiler.cpu.sorting import sort_rows
 from murni.compiler.cpu.target import Target
 from murni.core.dtypes import DType
 from murni.runtime import native
+from murni.runtime.link import ATTEND, Transfer
 
 _POLL_CYCLES = 50_000_000  # About how long a loop may run before it looks for Ctrl-C.
 _CALLS_PER_FUNCTION = 256  # LLVM's time grows faster than the length of a function.
 _MODULE_CHARACTERS = 20_000
+_EXCHANGE_CYCLES = 50_000
 _SORT_TASK = 8192  # Keys
 
 
@@ -30,6 +32,7 @@ class Module(NamedTuple):
     frame_slots: int
     arena: Arena
     cycles: float
+    transfers: list[Transfer]
 
 
 class Parameter(NamedTuple):
@@ -54,13 +57,15 @@ def emit(program: Program, target: Target, publish: Callable[[str], None]) -> Mo
     cycles = main.block(program.steps, runs=1)
     writer.define("i32 @murni_main(ptr %frame)", [*main.lines, "ret i32 0", "failed:", "ret i32 1"], leaf=False)
     writer.publish([*writer.callers, *writer.leaves, *writer.published, *writer.literals])
-    return Module(writer.frame_slots, writer.arena, cycles)
+    return Module(writer.frame_slots, writer.arena, cycles, program.transfers)
 
 
 class _ModuleWriter:
     def __init__(self, program: Program, target: Target, sink: Callable[[str], None]) -> None:
         self.target, self.sink, self.arena = target, sink, plan_arena(program.steps)
-        self.arena_slot = native.FIRST_BUFFER + program.slots
+        self.link_slot = native.FIRST_BUFFER + program.slots if program.transfers else None
+        self.arena_slot = native.FIRST_BUFFER + program.slots + bool(program.transfers)
+        self.in_flight = 0  # How many exchanges have started and not ended.
         self.frame_slots = self.arena_slot + 1
         self.callers: list[str] = []
         self.leaves: list[str] = []  # Functions that call no other of ours, and so can go in any module.
@@ -171,6 +176,8 @@ class _Caller:
                 cycles += self.loop(step, runs)
             elif isinstance(step, Branch):
                 cycles += self.branch(step, runs)
+            elif isinstance(step, Routine) and step.name in ("start", "wait"):
+                cycles += self.exchange(step)
             elif isinstance(step, Routine):
                 cycles += self.host(step) if step.name == "host" else self.sort(step)
         return cycles
@@ -194,13 +201,15 @@ class _Caller:
             self.lines.append(f"call void {name}({', '.join(arguments)})")
 
     def in_parallel(self, task: "_Caller", count: int) -> None:
+        task.advance_transfers()
         lines = [*task.lines, "ret void"]
         name = self.module.function(tuple(lines), "ptr %frame, i64 %task, ptr %scratch", lambda: lines)
         self.lines.append(f"call void @murni_parallel(ptr {name}, ptr %frame, i64 {count})")
 
     def kernel(self, kernel: Kernel, runs: int) -> None:
         if kernel.task.op != "axis":
-            return self.call_nests(kernel.nests, runs)
+            self.call_nests(kernel.nests, runs)
+            return self.advance_transfers()
         task = _Caller(self.module)
         if kernel.last:
             is_last = task.write(f"icmp eq i64 %task, {kernel.task.high}")
@@ -266,6 +275,21 @@ class _Caller:
             f"{name}.poll:",
         ]
         self.leave_if_failed("call i32 @murni_poll(ptr %frame)")
+        if self.module.link_slot:  # Only the main thread hears Ctrl-C, so the others must ask.
+            self.leave_if_failed(f"call i32 @murni_host(ptr %frame, i64 {ATTEND}, ptr null)")
+
+    def exchange(self, step: Routine) -> float:
+        assert self.module.link_slot
+        arguments = f"ptr %frame, ptr {self.read(self.module.link_slot)}, i64 {step.number}"
+        if step.name == "start":
+            arguments += f", ptr {self.address(step.inputs[0])}, ptr {self.address(step.results[0])}"
+        self.leave_if_failed(f"call i32 @murni_{step.name}({arguments})")
+        self.module.in_flight += 1 if step.name == "start" else -1
+        return _EXCHANGE_CYCLES
+
+    def advance_transfers(self) -> None:
+        if self.module.in_flight and self.module.link_slot:
+            self.lines.append(f"call void @murni_advance(ptr {self.read(self.module.link_slot)})")
 
     def host(self, step: Routine) -> float:
         buffers = [*step.inputs, *step.results]

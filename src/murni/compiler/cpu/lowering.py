@@ -20,6 +20,8 @@ from murni.core.graph import Atom, Graph, Op, Var
 from murni.core.lists import cut
 from murni.core.source import Source, at
 from murni.core.types import ArrayType
+from murni.primitives.collectives import Exchange
+from murni.runtime.link import Transfer
 
 _SHORT_AXIS = 4
 
@@ -45,6 +47,7 @@ class _Block:
         self.program, self.constants, self.depth = program, constants, depth
         self.steps: list[Step] = []
         self.sources: frozenset[Source] = frozenset()
+        self.exchanges: dict[Buffer, int] = {}  # The number of the one that fills each buffer.
 
     def inner(self) -> "_Block":
         return _Block(self.program, self.constants, self.depth + 1)
@@ -238,6 +241,21 @@ class _Block:
         return self._routine("host", op, operands, site)
 
     _lower_host_effect = _lower_host
+
+    def _lower_start(self, op: Op, x: Value, exchange: Exchange, **_: Any) -> list[Value]:
+        sent, received, number = self.in_memory(x), self.new(op.output.type), len(self.program.transfers)
+        width = x.type.dtype.itemsize
+        code = x.type.dtype.str[1:] if exchange.kind in ("sum", "max", "sum_scatter") else f"i{width}"
+        self.program.transfers.append(Transfer(exchange, code, x.type.size))
+        self.steps.append(Routine("start", [sent], [received], [x.type, op.output.type], number))
+        self.exchanges[received] = number
+        return [stored(op.output.type, received), stored(x.type, sent)]
+
+    def _lower_wait(self, op: Op, received: Value, sent: Value) -> list[Value]:
+        assert received.buffer and sent.buffer
+        buffers, types = [received.buffer, sent.buffer], [received.type, sent.type, received.type]
+        self.steps.append(Routine("wait", buffers, buffers[:1], types, self.exchanges[received.buffer]))
+        return [received]
 
     def _lower_barrier(self, op: Op, *operands: Value) -> list[Value]:
         results = [x if x.buffer or not x.type.size else self.store(x.type, x.at) for x in operands]

@@ -12,6 +12,7 @@ from murni.compiler.cpu.expressions import Node
 from murni.core.dtypes import DType
 from murni.core.source import Source
 from murni.core.types import ArrayType
+from murni.runtime.link import Transfer
 
 PRODUCTS = ("mul", "pair_product")  # What a sum can take in with one instruction.
 
@@ -178,13 +179,15 @@ class Copy(Step):
 
 @dataclass(eq=False)
 class Routine(Step):
-    """Work that is no loop nest: a sort, or a call of Python. Its buffers are in row-major order."""
+    """Work that is no loop nest: a sort, a call of Python, or an end of an exchange. Its buffers are in row-major order."""
 
     name: str
     inputs: list[Buffer]
     results: list[Buffer]
     types: list[ArrayType]  # Of the inputs and then the results.
-    number: int = 0  # For a call of Python, its site; for a sorting network, how many elements are no padding.
+    number: int = (
+        0  # For a call of Python or an exchange, its site; for a sorting network, how many elements are no padding.
+    )
     ordered: bool = False
 
     reads = property(lambda self: set(self.inputs))  # type: ignore[assignment]
@@ -310,6 +313,7 @@ class Program:
     slots: int  # How many arrays the caller passes: inputs, constants and outputs.
     inputs: list[Buffer] = field(default_factory=list)
     buffers: int = 0
+    transfers: list[Transfer] = field(default_factory=list)  # If any, the caller passes their link after the outputs.
 
     def new_buffer(self, dtype: DType, size: int) -> Buffer:
         self.buffers += 1

@@ -1,0 +1,44 @@
+"""Compiling a graph for the devices of a mesh."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from murni.compiler import native, pipeline
+from murni.compiler.closing import close, fingerprint
+from murni.compiler.partition import Partitioned, partition
+from murni.compiler.partition.traffic import Collective, collectives
+from murni.core import settings
+from murni.core.graph import Graph
+from murni.core.mesh import AbstractMesh, Mesh
+from murni.core.sharding import Layout
+from murni.core.tracing import EAGER, under
+from murni.primitives.placement import constrain_p
+from murni.runtime.team import Team
+
+Shards = list[list[Any]]  # By argument or result, and then by local device.
+
+
+class DeviceProgram(NamedTuple):
+    run: Callable[[Shards], Shards]  # On a mesh of several devices, its last argument is each one's position.
+    collectives: list[Collective]
+    fingerprint: str
+
+
+def partitioned(graph: Graph, mesh: AbstractMesh, inputs: Sequence[Layout]) -> Partitioned:
+    """The closed and simplified graph that each device runs."""
+
+    def make() -> Partitioned:
+        with under(EAGER), settings.using(disable_jit=False):
+            closed = close(graph, [constrain_p] * (mesh.size > 1))
+            closed = closed._replace(graph=pipeline.tidy(closed.graph))
+            if mesh.size == 1:
+                return Partitioned(closed, [((),) * type.ndim for type in graph.output_types])
+            return partition(closed, mesh, inputs, pipeline.tidy)
+
+    return graph.derived(("partitioned", mesh, tuple(inputs)), make)
+
+
+def program(graph: Graph, mesh: Mesh, inputs: Sequence[Layout], donated: tuple[bool, ...]) -> DeviceProgram:
+    closed = partitioned(graph, mesh, inputs).closed
+    run = Team(native.linker(closed, donated, closed.graph.output_types), mesh, closed.graph.input_types)
+    return DeviceProgram(run, list(collectives(closed.graph)), fingerprint(closed.graph))

@@ -1,0 +1,60 @@
+"""Machine code for a graph: from this process's memory, from the disk cache, or compiled now."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from murni.compiler import pipeline
+from murni.compiler.closing import Closed, close, fingerprint
+from murni.compiler.cpu import target
+from murni.core import settings
+from murni.core.graph import Graph
+from murni.core.source import PACKAGE
+from murni.core.tracing import EAGER, under
+from murni.core.types import ArrayType
+from murni.runtime import cache, loader
+from murni.runtime.executable import Executable, Image, Loaded
+from murni.runtime.link import Link
+
+_KEPT_PROGRAMS = 256
+_recent: dict[str, Loaded] = {}
+
+
+def executable(graph: Graph, donated: tuple[bool, ...] = ()) -> Executable:
+    """`graph` as native code for one device."""
+
+    def make() -> Executable:
+        with under(EAGER), settings.using(disable_jit=False):
+            return linker(close(graph), donated, graph.output_types)(None)
+
+    return graph.derived(("executable", donated), make)
+
+
+def linker(
+    closed: Closed, donated: tuple[bool, ...], types: Sequence[ArrayType]
+) -> Callable[[Link | None], Executable]:
+    """Loads the code of a closed graph. The function that it gives joins that code to other devices, or to none."""
+    parts = (fingerprint(closed.graph), len(closed.constants), donated, _compiler_identity())
+    key = hashlib.sha256(repr(parts).encode()).hexdigest()
+    loaded = _recent.pop(key, None)
+    if loaded is None and (stored := cache.read(key)):
+        loaded = Loaded(Image.from_bytes(stored))
+    elif loaded is None:
+        with under(EAGER), settings.using(disable_jit=False):
+            loaded = Loaded(pipeline.build(closed.graph, len(closed.constants), donated, target.host()))
+        cache.write(key, loaded.image.to_bytes())
+    _recent[key] = loaded
+    if len(_recent) > _KEPT_PROGRAMS:
+        _recent.pop(next(iter(_recent)), None)
+    return functools.partial(Executable, loaded, closed.constants, closed.sites, types, donated)
+
+
+@functools.cache
+def _compiler_identity() -> str:
+    """Changes with anything that could change the code made for a graph: our own source, LLVM and the CPU."""
+    digest = hashlib.sha256(repr((loader.llvm_version(), target.host())).encode())
+    for layer in ("core", "primitives", "compiler", "runtime"):
+        for path in sorted(Path(PACKAGE, layer).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,193 @@
+"""The processes of an MPI job: joining it, agreeing on what to do next, and ending all of it when one fails."""
+
+import atexit
+import contextlib
+import ctypes
+import functools
+import hashlib
+import importlib
+import math
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from murni.core.errors import ProcessError
+from murni.core.source import at, user_source
+
+_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")  # What launchers set.
+_OWNER = "MURNI_JOB_PID"  # A child inherits the launcher's variables, but is no member of the job.
+_DEFAULT_TIMEOUT = 600.0
+_HERE, _FAILED = 1, 2  # Tags.
+_ROLL_CALL_SECONDS, _ELECTION_SECONDS, _PATIENCE_SECONDS = 1.5, 0.4, 4.0
+_EXIT = "has reached the end of the program"
+
+
+def _timeout() -> float:
+    text = os.environ.get("MURNI_TIMEOUT", "").strip()
+    with contextlib.suppress(ValueError):
+        if (seconds := float(text or _DEFAULT_TIMEOUT)) > 0:
+            return seconds
+    raise ValueError(f"MURNI_TIMEOUT is {text!r}. Set it to a positive number of seconds, or unset it.")
+
+
+def _named(ranks: list[int]) -> str:
+    listed = ", ".join(map(str, ranks[:8])) + f" and {len(ranks) - 8} more" * (len(ranks) > 8)
+    return f"process {listed}" if len(ranks) == 1 else f"processes {listed}"
+
+
+class Job:
+    def __init__(self, mpi: Any) -> None:
+        self.mpi, self.world, self.pid = mpi, mpi.COMM_WORLD.Dup(), os.getpid()
+        self.rank, self.size, self.timeout = self.world.rank, self.world.size, _timeout()
+        self.lock = threading.RLock()  # One thread at a time communicates.
+        self.wreckage: list[Any] = []  # Memory that transfers which were cut off may still write to.
+        self._groups: dict[Any, Any] = {}
+        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+        places = self.world.allgather((socket.gethostname(), cores))
+        numbers = {name: number for number, name in enumerate(dict.fromkeys(name for name, _ in places))}
+        self.hosts = [numbers[name] for name, _ in places]
+        self.neighbours = sum(name == places[self.rank][0] and bool(cores & own) for name, own in places)
+
+    def function(self, name: str) -> int:
+        """The address of a function of the MPI library that mpi4py uses."""
+        return ctypes.cast(getattr(ctypes.CDLL(self.mpi.__file__), name), ctypes.c_void_p).value or 0
+
+    def group(self, groups: tuple[tuple[int, ...], ...]) -> Any:
+        """The communicator of the group that this process is in. All must ask together."""
+        if groups not in self._groups:
+            colour, own = next((n, group) for n, group in enumerate(groups) if self.rank in group)
+            self._groups[groups] = self.world.Split(colour, own.index(self.rank))
+        return self._groups[groups]
+
+    def agree(self, key: str, doing: Callable[[], str], timeout: float | None = None) -> None:
+        """Wait until every process is here, and raise unless all have the same `key`. `doing` describes it."""
+        if self.wreckage:
+            raise ProcessError("An earlier exchange between the processes was cut off, so this job cannot go on.")
+        number = int.from_bytes(hashlib.sha256(key.encode()).digest()[:7])
+        own, extremes = np.array([number, -number]), np.empty(2, np.int64)
+        with self.lock:
+            request, began = self.world.Iallreduce(own, extremes, self.mpi.MAX), time.monotonic()
+            try:
+                while not request.Test():
+                    if (waited := time.monotonic() - began) > 0.02:
+                        self.attend(waited, timeout)
+                    time.sleep(0.001) if waited > 0.02 else os.sched_yield()
+            except BaseException:
+                self.wreckage.append((request, own, extremes))
+                raise
+            if extremes[0] == -extremes[1]:
+                return
+            parties: dict[tuple[int, str], list[int]] = {}
+            for rank, party in enumerate(self.world.allgather((number, doing()))):
+                parties.setdefault(party, []).append(rank)
+        listed = "".join(f"\n- {_named(ranks)}: {what}" for (_, what), ranks in parties.items())
+        raise ProcessError(
+            f"The processes of this job are not doing the same thing.{listed}\nEvery process must make the same calls, "
+            "with the same shapes, static values and unsharded data. Seed random numbers alike, and pass a process's "
+            "own data through murni.make_array_from_process_local_data."
+        )
+
+    def allgather(self, value: Any, purpose: str = "shares a value") -> list[Any]:
+        """The `value` of each process."""
+        with self.lock:
+            self.agree(purpose, lambda: purpose + at(user_source()))
+            return self.world.allgather(value)
+
+    def _heard(self, tag: int, seconds: float) -> set[int]:
+        """Tell every process `tag`, and give those that say the same within some seconds."""
+        sent = [self.world.isend(None, rank, tag) for rank in range(self.size) if rank != self.rank]
+        self.wreckage.append(sent)
+        heard, status, deadline = {self.rank}, self.mpi.Status(), time.monotonic() + seconds
+        while time.monotonic() < deadline and len(heard) < self.size:
+            if self.world.iprobe(tag=tag, status=status):
+                self.world.recv(source=status.source, tag=tag)
+                heard.add(status.source)
+            else:
+                time.sleep(0.002)
+        return heard
+
+    def attend(self, waited: float, timeout: float | None = None) -> None:
+        """For a process that is kept waiting. Once any has waited too long, all that wait find out who is missing."""
+        if waited < (timeout or self.timeout) and not self.world.iprobe(tag=_HERE):
+            return
+        missing = sorted(set(range(self.size)) - self._heard(_HERE, _ROLL_CALL_SECONDS))
+        who = (
+            f"{_named(missing).capitalize()} did not arrive" if missing else "The processes did not finish an exchange"
+        )
+        raise ProcessError(
+            f"{who} within {self.timeout:g} seconds. Every process must make the same calls on sharded arrays, "
+            f"printing them too. If it is only slow, raise MURNI_TIMEOUT.{at(user_source())}"
+        )
+
+    def fail(self, show: Callable[[], None], status: int = 1) -> NoReturn:
+        """End the whole job. Of the processes that fail together, only the first shows why."""
+        try:
+            with contextlib.suppress(OSError, ValueError):
+                sys.stdout.flush()
+            if min(self._heard(_FAILED, _ELECTION_SECONDS)) < self.rank:
+                time.sleep(_PATIENCE_SECONDS)
+            sys.stderr = sys.__stderr__
+            show()
+            print(f"murni: process {self.rank} of {self.size} failed, which ends the job.", file=sys.stderr, flush=True)
+            time.sleep(0.1)  # For the launcher to pass that on.
+        finally:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPI would add a message of its own.
+            self.world.Abort(status)
+            os._exit(status)
+
+    def leave(self) -> None:
+        """Wait for the others, however long. One that still needs this process is told that it has ended."""
+        while os.getpid() == self.pid and not self.mpi.Is_finalized():
+            if self.wreckage:
+                self.fail(lambda: None)
+            with contextlib.suppress(ProcessError):
+                return self.agree(_EXIT, lambda: _EXIT, math.inf)
+
+
+def _is_launched() -> bool:
+    sizes = [os.environ.get(name, "") for name in _SIZES]
+    several = any(size.isdecimal() and int(size) > 1 for size in sizes) or (
+        "PMIX_RANK" in os.environ and not any(sizes)
+    )
+    return several and os.environ.get(_OWNER, str(os.getpid())) == str(os.getpid())
+
+
+@functools.cache
+def job() -> Job | None:
+    """The job that `murni run -n`, mpiexec or srun started this process in, if any."""
+    if not _is_launched():
+        return None
+    try:
+        mpi = importlib.import_module("mpi4py.MPI")
+    except (ImportError, RuntimeError) as error:
+        raise ProcessError(f"Several processes need MPI, which did not load: {error}. Install murni[mpi].") from None
+    os.environ[_OWNER] = str(os.getpid())
+    if mpi.COMM_WORLD.size == 1:
+        if "PMI_SIZE" in os.environ or "OMPI_COMM_WORLD_SIZE" in os.environ:
+            raise ProcessError(
+                f"This launcher does not belong to the MPI that mpi4py loaded ({mpi.Get_library_version()[:40]!r}), so "
+                "each process would work alone. Use `murni run -n`, or install mpi4py without the mpich package."
+            )
+        return None
+    joined, show = Job(mpi), sys.excepthook
+
+    def on_exception(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        if os.getpid() != joined.pid:
+            return show(kind, error, trace)
+        joined.fail(lambda: show(kind, error, trace), 130 if isinstance(error, KeyboardInterrupt) else 1)
+
+    sys.excepthook = on_exception
+    atexit.register(joined.leave)
+    return joined
+
+
+def join_early() -> None:
+    """So that an error before the first use of a device also ends the job. Without MPI, that use says what is wrong."""
+    with contextlib.suppress(ProcessError):
+        job()

@@ -1,0 +1,85 @@
+"""What a sharded program would send and hold, found without running it."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from murni.compiler import distributed, pipeline
+from murni.compiler.cpu import target
+from murni.compiler.cpu.arena import plan_arena
+from murni.compiler.partition.traffic import collectives
+from murni.core import tree
+from murni.core.graph import Graph
+from murni.core.placed import Placed
+from murni.core.sharding import Sharding, sharding_of
+from murni.core.skeleton import FlatFunction, Skeleton
+from murni.core.staging import stage
+from murni.core.tracing import EAGER, under
+from murni.transforms.arguments import Selection, argument_paths, user_facing
+from murni.transforms.jit import Jitted
+from murni.transforms.placing import layout_on, mesh_for
+from murni.transforms.shapes import ShapeDtypeStruct, abstract_split
+
+
+def _size(count: float) -> str:
+    power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.{int(power > 0)}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+class Plan:
+    """A program, partitioned. All bytes are those of one device, in one call. It prints as a summary."""
+
+    def __init__(self, graph: Graph, shardings: Sequence[Sharding | None], results: Skeleton) -> None:
+        self.mesh = mesh = mesh_for(graph, shardings)
+        given = zip(shardings, graph.input_types)
+        layouts = [layout_on(mesh, sharding, type.ndim) or ((),) * type.ndim for sharding, type in given]
+        self._closed, layouts = distributed.partitioned(graph, mesh, layouts)
+        local = self._closed.graph
+        self.collectives = list(collectives(local))  # Each has a kind, bytes, times, a reason and a source.
+        self.bytes_moved = sum(found.bytes for found in self.collectives)
+        self.argument_bytes = sum(type.nbytes for type in local.input_types[: len(graph.inputs)])
+        self.result_bytes = sum(type.nbytes for type in local.output_types)
+        self.out_shardings = results.fill(sharding_of(mesh, layout) for layout in layouts)
+
+    @functools.cached_property
+    def temporary_bytes(self) -> int:
+        """The most that intermediate values take at once, as planned for this machine's CPU."""
+        with under(EAGER):
+            program, _ = pipeline.plan_steps(self._closed.graph, len(self._closed.constants), (), target.host())
+        return plan_arena(program.steps).size
+
+    @property
+    def memory_per_device(self) -> int:
+        """Arguments, constants, results and intermediate values together. Donation saves some of it."""
+        constants = sum(constant.nbytes for constant in self._closed.constants)
+        return self.argument_bytes + constants + self.result_bytes + self.temporary_bytes
+
+    def __repr__(self) -> str:
+        sent: Counter[tuple[Any, ...]] = Counter()
+        counts: Counter[tuple[Any, ...]] = Counter()
+        for found in self.collectives:
+            names = ", ".join(self.mesh.axis_names[axis] for axis in found.exchange.axes)
+            sent[key := (found.kind, names, found.reason, found.source)] += found.bytes
+            counts[key] += found.times
+        lines = [
+            f"On each device of {self.mesh}: {_size(self.bytes_moved)} sent, {_size(self.memory_per_device)} held "
+            f"({_size(self.argument_bytes)} of arguments, {_size(self.result_bytes)} of results, "
+            f"{_size(self.temporary_bytes)} in between)"
+        ]
+        for (kind, names, reason, source), total in sent.most_common():
+            lines.append(f"  {_size(total):>10}  {counts[kind, names, reason, source]} x {kind} over {names}: {reason}")
+            lines += [f"{'':14}at {source.quoted()}"] if source else []
+        return "\n".join(lines)
+
+
+@user_facing
+def plan(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
+    """Partition `fun` for these arguments, which may be ShapeDtypeStructs with shardings on an AbstractMesh."""
+    function, static = (fun.__wrapped__, fun._static) if isinstance(fun, Jitted) else (fun, Selection(fun, ()))
+    hidden = static.hide(args, kwargs)
+    types, arguments = abstract_split(hidden)
+    flat = FlatFunction(static.call(function), arguments)
+    graph, captured = stage(flat, types, "plan", lambda: argument_paths(function, arguments))
+    leaves = [*captured, *arguments.at_arrays(tree.leaves(hidden))]
+    return Plan(graph, [x.sharding if isinstance(x, Placed | ShapeDtypeStruct) else None for x in leaves], flat.out)

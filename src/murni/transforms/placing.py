@@ -1,0 +1,220 @@
+"""Computing where the arguments are: running a graph on the devices of a mesh, and moving arrays between them."""
+
+import functools
+import inspect
+import warnings
+import zlib
+from collections.abc import Sequence
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from murni.compiler import distributed
+from murni.compiler.closing import constant_p
+from murni.core import tree
+from murni.core.array import Array, Concrete, as_array, is_array_like
+from murni.core.devices import platform
+from murni.core.errors import GatherWarning
+from murni.core.graph import Graph, Op, Var, all_ops
+from murni.core.mesh import AbstractMesh, Mesh, mesh_of
+from murni.core.placed import Hooks, Placed, distribute, runnable
+from murni.core.primitive import Effect, Primitive, context
+from murni.core.sharding import Layout, Sharding, as_sharding, sharding_of, translated
+from murni.core.source import at, user_source
+from murni.core.tracing import EAGER, Params, infer, under
+from murni.core.types import ArrayType
+from murni.primitives.placement import constrain, constrain_p
+from murni.runtime.processes import job
+from murni.transforms.arguments import user_facing
+
+_WARNED_BYTES = 16 << 20  # A smaller last resort shows only in `plan` and `explain`.
+
+
+def needs_devices(graph: Graph, arrays: Sequence[Array]) -> bool:
+    """Whether a call on these concrete arrays is more than one run of native code."""
+    return any(type(x) is Placed for x in arrays) or Effect.PLACES in graph.effects or not platform().on_host
+
+
+def mesh_for(graph: Graph, shardings: Sequence[Sharding | None]) -> AbstractMesh:
+    """The largest and finest mesh that the arguments or the constraints name. What lies on any other moves to it."""
+    named = graph.derived("meshes", lambda: [op.params["mesh"] for op in all_ops(graph) if op.primitive is constrain_p])
+    meshes = [sharding.mesh for sharding in shardings if sharding] + named or [mesh_of(platform().local_devices[0])]
+    return max(meshes, key=lambda mesh: (mesh.size, bool(mesh.device_list), len(mesh.axis_names)))
+
+
+def layout_on(mesh: AbstractMesh, sharding: Sharding | None, ndim: int) -> Layout | None:
+    """How an argument with this sharding lies on `mesh`, if it does."""
+    return sharding and translated(sharding.layout(ndim), sharding.mesh, mesh)
+
+
+def _checksum(x: Concrete) -> int:
+    return zlib.crc32(np.ascontiguousarray(x.buffer).reshape(-1).view(np.uint8))
+
+
+class Call:
+    """A graph, compiled for arguments with certain shardings. None is an array that every process has in memory."""
+
+    def __init__(self, graph: Graph, shardings: Sequence[Sharding | None], donated: tuple[bool, ...]) -> None:
+        self.graph, self.donated, self.mesh = graph, donated, runnable(mesh_for(graph, shardings))
+        found = [layout_on(self.mesh, sharding, type.ndim) for sharding, type in zip(shardings, graph.input_types)]
+        self.strays = [position for position, layout in enumerate(found) if layout is None]
+        self.layouts = [((),) * type.ndim if own is None else own for own, type in zip(found, graph.input_types)]
+        self.local, layouts = distributed.partitioned(graph, self.mesh, self.layouts)
+        self.shardings = [sharding_of(self.mesh, layout) for layout in layouts]
+        asked = {op.output: op.params["asked"] for op in graph.ops if op.primitive is constrain_p}
+        self.asked = [(n, asked[y]) for n, y in enumerate(graph.outputs) if type(y) is Var and asked.get(y)]
+        places = zip(self.mesh.local_positions, self.mesh.local_devices)
+        self.positions = [[platform().put(np.array(n, np.int32), device) for n, device in places]] * (
+            self.mesh.size > 1
+        )
+
+    @functools.cached_property
+    def program(self) -> distributed.DeviceProgram:
+        program = distributed.program(self.graph, self.mesh, self.layouts, self.donated)
+        for found in program.collectives:
+            if found.is_last_resort and found.bytes >= _WARNED_BYTES:
+                message = f"Each device gathers {found.bytes >> 20} MiB, as a {found.reason}. Split another axis."
+                warnings.warn(message + at(found.source), GatherWarning, stacklevel=2)
+        return program
+
+    def _shards(self, arrays: Sequence[Any]) -> distributed.Shards:
+        moved = list(arrays)
+        for position in self.strays:
+            moved[position] = _repeated(arrays[position], self.mesh)
+        return [list(x.shards) for x in moved] + self.positions
+
+    def _results(self, shards: distributed.Shards) -> list[Array]:
+        results: list[Array] = list(map(Placed, shards, self.graph.output_types, self.shardings))
+        for position, sharding in self.asked:
+            if sharding.mesh.device_list:
+                results[position] = _moved(results[position], sharding)  # type: ignore[arg-type]
+        return results
+
+    def __call__(self, arrays: Sequence[Any]) -> list[Array]:
+        program, shards = self.program, self._shards(arrays)
+        if program.collectives and self.mesh.is_multi_process:
+            self._agree(program.fingerprint, [arrays[position] for position in self.strays])
+        for array, donated in zip(arrays, self.donated):
+            if donated:
+                array.delete()
+        return self._results(program.run(shards))
+
+    def _agree(self, fingerprint: str, unsharded: Sequence[Concrete]) -> None:
+        sums = [_checksum(x) for x in unsharded]
+
+        def doing() -> str:
+            data = f", with unsharded data {zlib.crc32(repr(sums).encode()):08x}" * bool(sums)
+            return f"runs program {fingerprint[:8]} on {self.graph.input_types!r:.200}{data}{at(user_source())}"
+
+        job().agree(f"{fingerprint} {sums}", doing)  # type: ignore[union-attr]
+
+    def interpret(self, arrays: Sequence[Any]) -> list[Array]:
+        """With NumPy, if the devices need not communicate, so that a new shape costs no compilation."""
+        graph = self.local.graph
+        if not platform().on_host or any(op.primitive.multiple or op.primitive is constant_p for op in graph.ops):
+            return self(arrays)
+        blocks = [graph(*map(Concrete, own, graph.input_types)) for own in zip(*self._shards(arrays))]
+        return self._results([[y.buffer for y in own] for own in zip(*blocks)])
+
+
+def call(graph: Graph, arrays: Sequence[Array], donated: tuple[bool, ...] = ()) -> Call:
+    shardings = tuple([x.sharding if type(x) is Placed else None for x in arrays])
+    return graph.derived(("call", shardings, donated), lambda: Call(graph, shardings, donated))
+
+
+@functools.lru_cache(maxsize=1024)
+def _one_operation(primitive: Primitive, types: tuple[ArrayType, ...], params: tuple[tuple[str, Any], ...]) -> Graph:
+    inputs, found = [Var(type) for type in types], infer(primitive, types, dict(params))
+    outputs = [Var(type) for type in (found if primitive.multiple else [found])]
+    return Graph(inputs, [Op(primitive, inputs, dict(params), outputs, user_source())], outputs)
+
+
+def _apply(primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
+    arguments = primitive, tuple(x.type for x in operands), tuple(params.items())
+    try:
+        hash(arguments)
+    except TypeError:
+        graph = _one_operation.__wrapped__(*arguments)
+    else:
+        graph = _one_operation(*arguments)
+    results = call(graph, operands).interpret(operands)
+    return results if primitive.multiple else results[0]
+
+
+def _repeated(x: Concrete, mesh: Mesh) -> Placed:
+    return distribute(x, sharding_of(mesh, ()))
+
+
+def _replicate(x: Placed) -> Placed:
+    with under(EAGER):
+        return constrain(x, sharding_of(x.mesh, ()))  # type: ignore[return-value]
+
+
+Hooks.apply, Hooks.replicate = _apply, _replicate  # type: ignore[method-assign]
+
+
+def _moved(x: Concrete, sharding: Sharding) -> Array:
+    mesh, layout = runnable(sharding.mesh), sharding.layout(x.ndim)
+    if mesh.empty and mesh.device_list[0] == platform().local_devices[0] and platform().on_host:
+        return Concrete(x.buffer, x.type) if type(x) is Placed else x
+    if type(x) is Placed and translated(x.layout, x.mesh, mesh) == layout:
+        return Placed(list(x.shards), x.type, sharding)
+    if type(x) is Placed and (own := translated(layout, mesh, x.mesh)) is not None:
+        laid_out = constrain_p.bind(x, mesh=x.mesh, layout=own, asked=None)
+        return Placed(laid_out.shards, x.type, sharding)
+    if mesh.is_multi_process and type(x) is not Placed:
+        key = f"puts {x.type} data {_checksum(x):08x} on {sharding}"
+        job().agree(key, lambda: key + at(user_source()))  # type: ignore[union-attr]
+    return distribute(x, sharding)
+
+
+def place(x: Array, placement: Any, what: str) -> Array:
+    """`x` on a device or in a sharding. Under a transformation, that is a constraint."""
+    if placement is None:
+        return x
+    sharding = as_sharding(placement, what)
+    if context.trace is EAGER and isinstance(x, Concrete) and sharding.spec.UNCONSTRAINED not in sharding.spec:
+        return _moved(x, sharding)
+    return x if sharding.mesh.empty and len(platform().devices) == 1 else constrain(x, sharding)
+
+
+def place_tree(values: Any, placements: Any, what: str) -> Any:
+    """`placements` is a prefix of the tree `values`. Leaves that are no arrays or numbers stay as they are."""
+    leaves, structure = tree.flatten(values)
+    try:
+        own = tree.broadcast_prefix(placements, values, lambda node: node is None)
+    except ValueError as error:
+        raise ValueError(f"{what} must be a prefix of the tree that it describes. {error}{at(user_source())}") from None
+    return structure.unflatten([place(as_array(x), p, what) if is_array_like(x) else x for x, p in zip(leaves, own)])
+
+
+@user_facing
+def with_sharding_constraint(x: Any, shardings: Any) -> Any:
+    """The tree `x`, laid out as `shardings` says. Its cotangent is laid out in the same way."""
+    return place_tree(x, shardings, "A sharding constraint")
+
+
+def accept_placements(namespace: dict[str, Any]) -> None:
+    """Make each function of a public module that takes `device=` or `out_sharding=` put its result there."""
+
+    def placing(function: Any) -> Any:
+        @functools.wraps(function)
+        def placed(*args: Any, **kwargs: Any) -> Any:
+            if not kwargs:
+                return function(*args)
+            placement = kwargs.pop("out_sharding", None), kwargs.pop("device", None)
+            result = function(*args, **kwargs)
+            for own in (own for own in placement if own is not None):
+                result = place_tree(result, own, "A device or an out_sharding")
+            return result
+
+        placed.__module__ = namespace["__name__"]  # Where pickle looks for it.
+        return placed
+
+    for name in namespace["__all__"]:
+        value = namespace.get(name)
+        if isinstance(value, FunctionType) and {"device", "out_sharding"} & {
+            *(inspect.unwrap(value).__kwdefaults__ or ())
+        }:
+            namespace[name] = placing(value)

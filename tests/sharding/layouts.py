@@ -1,0 +1,103 @@
+"""Random meshes and shardings, and an interpreter of partitioned graphs that needs no compilation."""
+
+import threading
+
+import numpy as np
+
+import murni
+from murni.compiler.closing import constant_p, host_effect_p, host_p
+from murni.core.array import Concrete
+from murni.core.placed import Placed
+from murni.core.skeleton import FlatFunction, split
+from murni.core.staging import graph_of
+from murni.core.tracing import EAGER, EagerTrace, under
+from murni.primitives.collectives import collective_p
+from murni.transforms import placing
+
+SHAPES = [(2,), (3,), (4,), (5,), (8,), (2, 2), (2, 3), (3, 2), (4, 2), (2, 2, 2), (1, 3)]
+
+
+def random_mesh(rng):
+    shape = SHAPES[rng.integers(len(SHAPES))]
+    return murni.make_mesh(shape, ("a", "b", "c")[: len(shape)], devices=list(rng.permutation(murni.devices())))
+
+
+def random_sharding(mesh, ndim, rng):
+    entries = [[] for _ in range(ndim)]
+    for name in rng.permutation(mesh.axis_names):
+        if ndim and rng.random() < 0.85:
+            entries[rng.integers(ndim)].append(str(name))
+    return murni.NamedSharding(mesh, murni.P(*entries))
+
+
+def scattered(x, mesh, rng):
+    """`x` in a random sharding, with every bit of its padding set: NaN, or a wild index."""
+    placed = murni.device_put(x, random_sharding(mesh, x.ndim, rng))
+    if not all(isinstance(shard, np.ndarray) for shard in placed.shards):
+        return placed
+    blocks = []
+    for shard, block in zip(placed.addressable_shards, placed.shards):
+        spoilt = np.frombuffer((b"\1" if x.dtype == bool else b"\xff") * block.nbytes, x.dtype).reshape(block.shape)
+        blocks.append(spoilt.copy())
+        blocks[-1][tuple(map(slice, shard.data.shape))] = shard.data.buffer
+    return Placed(blocks, x.type, placed.sharding)
+
+
+class _Device(EagerTrace):
+    def __init__(self, position, closed, board, barrier):
+        super().__init__()
+        self.position, self.closed, self.board, self.barrier = position, closed, board, barrier
+
+    def process(self, primitive, operands, params):
+        if primitive is constant_p:
+            return Concrete(self.closed.constants[params["number"]], params["type"])
+        if primitive in (host_p, host_effect_p):
+            site = self.closed.sites[params["site"]]
+            results = super().process(site.primitive, operands, site.params)
+            return results if site.primitive.multiple else [results]
+        if primitive is not collective_p:
+            return super().process(primitive, operands, params)
+        exchange, self.board[self.position] = params["exchange"], operands[0].buffer
+        group = next(group for group in exchange.groups() if self.position in group)
+        self.barrier.wait()
+        every, place = np.stack([self.board[n] for n in group]), group.index(self.position)
+        self.barrier.wait()
+        source = {b: a for a, b in exchange.routes()}.get(place, -1)
+        result = {
+            "sum": lambda: every.sum(0, every.dtype),
+            "max": lambda: every.max(0),
+            "gather": lambda: every,
+            "sum_scatter": lambda: every.sum(0, every.dtype)[place],
+            "all_to_all": lambda: every[:, place],
+            "permute": lambda: every[source],
+        }[exchange.kind]()
+        return [Concrete(np.asarray(result), exchange.result(operands[0].type))]
+
+
+def interpreted(function, *arguments):
+    """What the partitioned graph gives when each device's is run by NumPy."""
+    arrays, skeleton = split(arguments)
+    graph = graph_of(flat := FlatFunction(function, skeleton), [x.type for x in arrays])
+    call = placing.call(graph, arrays)
+    local, count, results = call.local, call.mesh.size, {}
+    board, barrier = [None] * count, threading.Barrier(count)
+    blocks = [[Concrete(murni.core.devices.platform().get(b, t), t) for b, t in zip(own, local.graph.input_types)] for own in zip(*call._shards(arrays))]  # fmt: skip
+
+    def work(position):
+        try:
+            with under(_Device(position, local, board, barrier)), murni.disable_jit(), np.errstate(all="ignore"):
+                results[position] = [y.buffer for y in local.graph(*blocks[position])]
+        except Exception as error:
+            results[position] = error
+            barrier.abort()
+
+    threads = [threading.Thread(target=work, args=(position,)) for position in range(count)]
+    for method in ("start", "join"):
+        for thread in threads:
+            getattr(thread, method)()
+    for error in results.values():
+        if isinstance(error, Exception) and not isinstance(error, threading.BrokenBarrierError):
+            raise error
+    put, devices = murni.core.devices.platform().put, call.mesh.device_list
+    with under(EAGER):
+        return flat.out.fill(call._results([[*map(put, own, devices)] for own in zip(*map(results.get, range(count)))]))
