@@ -24,6 +24,7 @@ from murni.primitives.collectives import Exchange
 from murni.runtime.link import Transfer
 
 _SHORT_AXIS = 4
+_LONG_TRANSFER = 32 << 10
 
 
 def lower(graph: Graph, constants: int) -> Program:
@@ -34,7 +35,10 @@ def lower(graph: Graph, constants: int) -> Program:
     program.inputs = [Buffer(t.dtype, t.size, f"in{i}", i) for i, t in enumerate(graph.input_types)]
     block = _Block(program, {}, depth=0)
     results = block.run(graph, list(map(stored, graph.input_types, program.inputs)))
-    for result, buffer in zip(results, outputs):
+    made_at = {id(var): op.source for op in graph.ops for var in op.outputs}
+    for atom, result, buffer in zip(graph.outputs, results, outputs):
+        buffer.origin = atom.type, made_at.get(id(atom))
+        block.sources = _only(buffer.origin[1])
         block.assign(buffer, result)
     program.steps = block.steps
     return program
@@ -46,11 +50,14 @@ class _Block:
     def __init__(self, program: Program, constants: dict[Any, Buffer], depth: int) -> None:
         self.program, self.constants, self.depth = program, constants, depth
         self.steps: list[Step] = []
-        self.sources: frozenset[Source] = frozenset()
+        self.source: Source | None = None  # Of the operation that is being lowered,
+        self.sources: frozenset[Source] = frozenset()  # and of all that is fused into it.
         self.exchanges: dict[Buffer, int] = {}  # The number of the one that fills each buffer.
 
     def inner(self) -> "_Block":
-        return _Block(self.program, self.constants, self.depth + 1)
+        block = _Block(self.program, self.constants, self.depth + 1)
+        block.source, block.sources = self.source, _only(self.source)
+        return block
 
     def run(
         self, graph: Graph, arguments: Sequence[Value], defined: Callable[[Var, Value], None] | None = None
@@ -59,6 +66,7 @@ class _Block:
         values, leaving = dict(zip(graph.inputs, arguments)), set(map(id, graph.outputs))
         keep = stored_values(graph, fusible := fusible_ops(graph))
         lines: dict[Var, frozenset[Source]] = {}
+        outer = self.source, self.sources
 
         def read(atom: Atom) -> Value:
             return values[atom] if isinstance(atom, Var) else self.literal(atom)
@@ -66,9 +74,8 @@ class _Block:
         for var in graph.inputs if defined else ():
             defined(var, values[var])  # type: ignore[misc]
         for op in graph.ops:
-            self.sources = frozenset([op.source] if op.source else []).union(
-                *(lines.get(a, ()) for a in op.inputs if type(a) is Var)
-            )
+            self.sources = _only(op.source).union(*(lines.get(a, ()) for a in op.inputs if type(a) is Var))
+            self.source = op.source
             operands = [read(atom) for atom in op.inputs]
             if op not in fusible or (op.primitive.name == "concatenate" and op.output in keep):
                 handler: Any = getattr(self, f"_lower_{op.primitive.name}", self._unknown)
@@ -83,6 +90,7 @@ class _Block:
                 values[var] = value
                 if defined:
                     defined(var, value)
+        self.source, self.sources = outer
         return [read(atom) for atom in graph.outputs]
 
     def _unknown(self, op: Op, *_: Any, **__: Any) -> None:
@@ -100,7 +108,9 @@ class _Block:
         return stored(array.type, self.constants[key])
 
     def new(self, type: ArrayType) -> Buffer:
-        return self.program.new_buffer(type.dtype, type.size)
+        buffer = self.program.new_buffer(type.dtype, type.size)
+        buffer.origin = type, self.source
+        return buffer
 
     def emit(self, axes: Iterable[Node], output: Output, serial: Iterable[Node] = ()) -> None:
         real = tuple(axis for axis in axes if axis.op == "axis")
@@ -133,7 +143,7 @@ class _Block:
     def assign(self, buffer: Buffer, value: Value) -> None:
         """Make `buffer` hold `value`, in row-major order."""
         if value.buffer and value.is_row_major and buffer.size:
-            self.steps.append(Copy(value.buffer, buffer))
+            self.steps.append(Copy(value.buffer, buffer, self.sources))
         else:
             self.write(buffer, value, lambda index: flat_index(index, value.type.shape))
 
@@ -197,7 +207,7 @@ class _Block:
         operands = [apart(operand) for operand in operands]
         if x.buffer is None:
             return stored(x.type, self.copy_of(x)), operands
-        self.steps.append(Copy(x.buffer, buffer := self.new(x.type)))
+        self.steps.append(Copy(x.buffer, buffer := self.new(x.type), _only(self.source)))
         return stored(x.type, buffer, x.strides), operands
 
     def _lower_dynamic_update_slice(self, op: Op, x: Value, *operands: Value) -> list[Value]:
@@ -228,7 +238,8 @@ class _Block:
     def _routine(self, name: str, op: Op, operands: Sequence[Value], number: int = 0) -> list[Value]:
         types = [var.type for var in op.outputs]
         inputs, results = [self.in_memory(operand) for operand in operands], [self.new(type) for type in types]
-        self.steps.append(Routine(name, inputs, results, [x.type for x in operands] + types, number, op.ordered))
+        every = [x.type for x in operands] + types
+        self.steps.append(Routine(name, inputs, results, every, number, op.ordered, sources=_only(op.source)))
         return list(map(stored, types, results))
 
     def _lower_argsort(self, op: Op, keys: Value, count: int) -> list[Value]:
@@ -247,14 +258,14 @@ class _Block:
         width = x.type.dtype.itemsize
         code = x.type.dtype.str[1:] if exchange.kind in ("sum", "max", "sum_scatter") else f"i{width}"
         self.program.transfers.append(Transfer(exchange, code, x.type.size))
-        self.steps.append(Routine("start", [sent], [received], [x.type, op.output.type], number))
+        self.steps.append(Routine("start", [sent], [received], [x.type, op.output.type], number, sources=_only(op.source)))
         self.exchanges[received] = number
         return [stored(op.output.type, received), stored(x.type, sent)]
 
     def _lower_wait(self, op: Op, received: Value, sent: Value) -> list[Value]:
         assert received.buffer and sent.buffer
         buffers, types = [received.buffer, sent.buffer], [received.type, sent.type, received.type]
-        self.steps.append(Routine("wait", buffers, buffers[:1], types, self.exchanges[received.buffer]))
+        self.steps.append(Routine("wait", buffers, buffers[:1], types, self.exchanges[received.buffer], sources=_only(op.source)))
         return [received]
 
     def _lower_barrier(self, op: Op, *operands: Value) -> list[Value]:
@@ -271,7 +282,7 @@ class _Block:
             for buffer, value in zip(results, block.run(branch, operands)):
                 block.assign(buffer, value)
             blocks.append(block.steps)
-        self.steps.append(Branch(blocks, selector))
+        self.steps.append(Branch(blocks, selector, sources=_only(op.source)))
         return [stored(var.type, buffer) for var, buffer in zip(op.outputs, results)]
 
     def _carries(self, initial: Sequence[Value]) -> list[Value]:
@@ -281,7 +292,7 @@ class _Block:
         """End a step. Every new value is complete before any carry changes, as carries may trade places."""
         carried = {value.buffer for value in state}
         ready = [self.copy_of(new) if new.buffer in carried else self.in_memory(new) for new in results]
-        self.steps += [Copy(new, old.buffer) for old, new in zip(state, ready) if old.buffer and new.size]
+        self.steps += [Copy(new, old.buffer, self.sources) for old, new in zip(state, ready) if old.buffer and new.size]
 
     def _lower_scan(
         self, op: Op, *operands: Value, body: Graph, constants: int, carries: int, length: int, reverse: bool
@@ -303,7 +314,7 @@ class _Block:
         for atom, value in zip(body.outputs, results):
             stack_up(atom, value)
         block._advance(state, results[:carries])
-        self.steps.append(Loop([block.steps], None, _buffers(state), counter))
+        self.steps.append(Loop([block.steps], None, _buffers(state), counter, sources=_only(op.source)))
         return state + stacks
 
     def _lower_while(self, op: Op, *operands: Value, test: Graph, body: Graph, constants: int) -> list[Value]:
@@ -311,8 +322,12 @@ class _Block:
         state, header, block = self._carries(initial), self.inner(), self.inner()
         header.assign(going := self.program.new_buffer(dtypes.bool_, 1), header.run(test, fixed + state)[0])
         block._advance(state, block.run(body, fixed + state))
-        self.steps.append(Loop([header.steps, block.steps], going, _buffers(state)))
+        self.steps.append(Loop([header.steps, block.steps], going, _buffers(state), sources=_only(op.source)))
         return state
+
+
+def _only(source: Source | None) -> frozenset[Source]:
+    return frozenset([source] if source else [])
 
 
 def _buffers(values: Sequence[Value]) -> list[Buffer]:
