@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "spec",
         metavar="SPEC",
-        help="file.py:factory, where factory() returns (module, args) or (module, args, kwargs); or a Hugging Face name",
+        help="a Hugging Face name, or file.py:factory, where factory() gives (module, args[, kwargs])",
     )
     parser.add_argument("--out", metavar="DIR", required=True, type=Path, help="for model.py and weights.safetensors")
     parser.add_argument("--force", action="store_true", help="replace those files if they exist")

@@ -50,10 +50,14 @@ class Shaped:
         return found if found.dtype in dtypes.HALVES and isinstance(value, Array) else jnp.asarray(value, self.dtype)
 
 
+class _Unmet(ValueError):
+    """`expects` adds the line of the model's caller."""
+
+
 def require(condition: bool, message: str) -> None:
     """Raise unless something holds that PyTorch's tracing assumed."""
     if not condition:
-        raise ValueError(f"This model was traced assuming that {message}. {_REMEDY}{at(user_source())}")
+        raise _Unmet(f"This model was traced assuming that {message}. {_REMEDY}")
 
 
 def _fitted(name: str, expected: Any, value: Any, sizes: dict[str, tuple[int, str]]) -> Any:
@@ -108,7 +112,10 @@ def expects(**arguments: Any) -> Callable[[Callable[..., Any]], Callable[..., An
             sizes: dict[str, tuple[int, str]] = {}
             for name, expected in arguments.items():
                 bound.arguments[name] = _fitted(name, expected, bound.arguments[name], sizes)
-            result = method(*bound.args, **bound.kwargs)
+            try:
+                result = method(*bound.args, **bound.kwargs)
+            except _Unmet as error:
+                raise ValueError(f"{error}{at(user_source())}") from None
             return result[0] if state and bound.arguments[state] is None else result
 
         return call

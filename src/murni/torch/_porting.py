@@ -33,13 +33,13 @@ def require_free(folder: Path, overwrite: bool) -> None:
             raise FileExistsError(f"{path} exists. Choose another folder, or replace it with --force (overwrite=True).")
 
 
-def _formatted(source: str, path: Path) -> str:
-    """`source` as ruff lays it out under the settings that apply at `path`, or as it is if ruff cannot."""
+def _write_formatted(file: Path, source: str) -> None:
+    """Let ruff lay the file out, under the settings that apply there. Without ruff, some lines stay long."""
+    file.write_text(source, encoding="utf-8")
     for command in (["check", "--select", "I", "--fix-only"], ["format"]):
-        words = [sys.executable, "-m", "ruff", *command, "--quiet", "--no-cache", "--stdin-filename", str(path), "-"]
-        done = subprocess.run(words, input=source, capture_output=True, encoding="utf-8", check=False)
-        source = done.stdout if done.returncode == 0 and done.stdout else source
-    return source
+        subprocess.run(
+            [sys.executable, "-P", "-m", "ruff", *command, "--no-cache", file], capture_output=True, check=False
+        )
 
 
 def _outputs_without_torch(folder: Path, arguments: Any, is_inference: bool) -> list[Any]:
@@ -95,7 +95,7 @@ def port(
     try:
         with tempfile.TemporaryDirectory(prefix=".porting-", dir=folder) as name:
             draft = Path(name)
-            (draft / "model.py").write_text(_formatted(code.source, folder / "model.py"), encoding="utf-8")
+            _write_formatted(draft / "model.py", code.source)
             store.save(draft / "weights.safetensors", filled(code))
             report = _checked(module, args, kwargs, draft)
             require_free(folder, overwrite)

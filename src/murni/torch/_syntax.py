@@ -34,7 +34,7 @@ RESERVED = frozenset({*IMPORTS, *BUILTINS, "self", "keys", "build", "load", "l",
 
 def identifier(text: str) -> str:
     """A harmless name that is close to `text`. One that starts with two underscores would be mangled in a class."""
-    name = re.sub(r"^_+(?=_)", "", re.sub(r"\W", "_", text, flags=re.ASCII))
+    name = re.sub(r"^_+(?=_)", "", re.sub(r"\W+", "_", text, flags=re.ASCII))
     name = name if name.strip("_")[:1].isalpha() else f"item_{name.strip('_')}"
     return f"{name}_" if keyword.iskeyword(name) else name
 

@@ -8,6 +8,7 @@ for shapes in (((2, 1, 3, 4), (5, 4, 2)), ((4,), (2, 4, 3)), ((3, 4), (4,))):
     case("matmul linalg_matmul", *(f(*shape) for shape in shapes))
 case("mm", f(3, 4), f(4, 2))
 case("mm", ints(9, 3, 4), ints(9, 4, 2))
+case("_grouped_mm", f(6, 4), f(3, 4, 4), np.array([2, 2, 6], np.int32))
 case("bmm", f(2, 3, 4), f(2, 4, 2))
 case("mv", f(3, 4), f(4))
 case("dot outer linalg_cross", f(3), f(3))

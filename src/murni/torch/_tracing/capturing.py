@@ -61,8 +61,8 @@ def expression_of(size: Any) -> Any:
 
 @contextlib.contextmanager
 def unchanged(module: torch.nn.Module) -> Iterator[None]:
-    """Within this block runs are repeatable, and what is done to buffers and modes does not last."""
-    saved = [(m, m.training, dict(m._buffers)) for m in module.modules()]
+    """Within this block runs are repeatable, and what is done to buffers and attributes does not last."""
+    saved = [(m, dict(vars(m)), dict(m._buffers)) for m in module.modules()]
     values = [(buffer, buffer.detach().clone()) for buffer in module.buffers()]
     has_fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
@@ -72,8 +72,9 @@ def unchanged(module: torch.nn.Module) -> Iterator[None]:
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(has_fast_path)
-        for part, training, buffers in saved:
-            part.training = training
+        for part, attributes, buffers in saved:
+            vars(part).clear()
+            vars(part).update(attributes)
             part._buffers.update(buffers)
         for buffer, value in values:
             buffer.data.copy_(value)
@@ -179,7 +180,7 @@ def _explained(exporter: Exporter, error: Exception) -> ConversionError:
     place = f"in {members.names[module] or 'the top module'} ({type(module).__name__})"
     for frame in model_frames(traceback.extract_tb(error.__traceback__))[-1:]:
         place += f"\n  at {frame.filename}:{frame.lineno}: {frame.line}"
-    if isinstance(error, GuardOnDataDependentSymNode) or "data-dependent" in str(error).lower():
+    if "DataDependent" in type(error).__name__ or "data-dependent" in str(error).lower():
         return DataDependentError(f"Control flow depends on the data in a tensor, {place}\n{CONTROL_FLOW_REMEDY}")
     cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     return ConversionError(

@@ -71,6 +71,7 @@ class Exported:
     program: Any
     events: list[Event]
     result: Any = None
+    replaced: list[Any] = dataclasses.field(default_factory=list)  # (module, name, tensor) of reassigned attributes.
     reads_mode: bool = False  # Whether code that is not a matched layer's looked at `self.training`.
 
     def placeholders(self) -> dict[Any, torch.Tensor | None]:
@@ -88,7 +89,7 @@ def _is_model_code(frame: traceback.FrameSummary) -> bool:
         file = frame.filename.removeprefix(_TORCH).replace(os.sep, "/")
         is_layer = file.startswith("nn/modules/") and not file.endswith(("/module.py", "/container.py"))
         return is_layer or frame.name in ("multi_head_attention_forward", "_in_projection_packed")
-    return not frame.filename.startswith((_OWN, contextlib.__file__, "<frozen"))
+    return not frame.filename.startswith((_OWN, contextlib.__file__, "<frozen", "<eval_with_key>"))
 
 
 def model_frames(frames: Sequence[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
@@ -119,6 +120,10 @@ def _slotted(value: Any, caches: bool = True) -> tuple[Any, list[torch.Tensor]]:
     return structures.described(value, slot, caches), tensors
 
 
+def _tensors_of(module: layers.Module) -> dict[str, torch.Tensor]:
+    return {name: x for name, x in (vars(module) | module._buffers).items() if isinstance(x, torch.Tensor)}
+
+
 class Exporter:
     """Exports a module as a function from the tensors among its arguments to those in its result."""
 
@@ -139,9 +144,10 @@ class Exporter:
         class Flat(layers.Module):
             def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
                 exporter._shapes = tensors[0].fake_mode.shape_env if is_limited else None  # type: ignore[attr-defined]
+                before = {module: _tensors_of(module) for module in exporter.members.names}
                 with exporter._watching():
                     exporter._exported.result, results = exporter.run(tensors)
-                return results
+                    return exporter._settled(before, results)
 
         flat = Flat()
         flat.root = self.members.root
@@ -150,6 +156,25 @@ class Exporter:
         with _quiet(), shims.installed(self.members), torch.enable_grad():
             self._exported.program = torch.export.export(flat, (copies,), dynamic_shapes=(shapes,) if free else None)
         return self._exported
+
+    def _settled(self, before: dict[Any, dict[str, Any]], results: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Turn `self.buffer = new`, which export forgets, into a write to the buffer."""
+        changes = []
+        for module, tensors in before.items():
+            for name, old in tensors.items():
+                if (new := getattr(module, name, None)) is old:
+                    continue
+                if name not in module._buffers:
+                    self._exported.replaced.append((module, name, old))
+                elif new is None or new.shape != old.shape:
+                    raise ValueError(f"the buffer {name} changes its shape, and a state cannot")
+                else:
+                    changes.append((old, new.detach().clone()))
+                (module._buffers if name in module._buffers else vars(module))[name] = old
+        results = [x.clone() for x in results] if changes else results
+        for old, new in changes:
+            old.copy_(new)
+        return results
 
     def _mark(self, subject: Any, is_start: bool, value: Any) -> None:
         if self._shapes and len(self._shapes.guards) > _MOST_GUARDS:

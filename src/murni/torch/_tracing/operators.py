@@ -34,7 +34,7 @@ class Operators:
 
     def apply(self, operator: Any, args: Sequence[Any], kwargs: Arguments, example: Any) -> Any:
         """The variable, the list of variables or the number that `operator` gives."""
-        operator = MEANINGS.get(operator, operator)
+        operator = MEANINGS.get(str(operator), operator)
         schema = operator._schema.arguments
         arguments = {a.name: kwargs.get(a.name, a.default_value) for a in schema} | dict(
             zip((a.name for a in schema), args)
@@ -90,6 +90,10 @@ class Operators:
         if aten.lookup(operator) is None:
             return self._decomposed(operator, arguments, example)
         name, base = next(iter(arguments.items()), (None, None))
+        if "as_strided" in str(operator) and not _fills_its_memory(base.example):
+            return self._failed(
+                Problem(f"{operator} of a view; call .contiguous() or .clone() first"), arguments, example
+            )
         if operator in _INDEXING and base.example.ndim + (operator is _ATEN.unsqueeze.default):
             return self._indexed(operator, base, arguments, example)
         first = example[0] if isinstance(example, tuple | list) and example else example
@@ -118,11 +122,11 @@ class Operators:
             return new
         if name in _RESHAPES:
             return emit("_0.reshape(_1)", new, tuple(example.shape), example=example)
-        if name in ("transpose", "t"):
-            return get(new)
-        with self.fake_mode:
-            numbered = torch.empty_like(example, dtype=torch.int32)
-        places = get(emit("jnp.arange(_0.size).reshape(_0.shape)", old, example=numbered))
+        if name in ("transpose", "t", "permute"):
+            order = [axis % example.ndim for axis in arguments.get("dims", ())]
+            inverse = arguments | {"self": new, "dims": sorted(range(len(order)), key=order.__getitem__)}
+            return spell(self.builder, operator, inverse, example)
+        places = get(emit("jnp.arange(_0.size).reshape(_0.shape)", old, example=example))
         return emit("_0.ravel().at[_1].set(_2).reshape(_0.shape)", old, places, new, example=example)
 
     def _indexed(self, operator: Any, base: Variable, arguments: Arguments, example: Any) -> Variable:
@@ -162,14 +166,10 @@ class Operators:
             return self.unsupported(operator, arguments, example) if example is not None else None
         arguments = {a.name: arguments.get(a.name, a.default_value) for a in pure._schema.arguments}
         if torch.Tag.inplace_view in operator.tags:
-            result = self._pure(pure, arguments, example)
-            return result
-        found = example = target.example if example is None else example
-        if any(
-            x.example.dtype != example.dtype for x in tree_leaves(arguments) if isinstance(x, Variable)
-        ) or pure.__name__[:2] in ("eq", "ne", "lt", "le", "gt", "ge", "lo"):
-            with self.fake_mode:
-                found = _called(pure, tree_map_only(Variable, lambda x: x.example, arguments))
+            return self._pure(pure, arguments, example)
+        with self.fake_mode:  # Its dtype may differ from the target's.
+            found = _called(pure, tree_map_only(Variable, lambda x: x.example, arguments))
+        example = target.example
         value = self._pure(pure, arguments, found).read()
         if found.dtype != example.dtype:
             value = self.builder.emit("_0.astype(_1)", value, example.dtype, example=example)
@@ -247,18 +247,17 @@ def _called(operator: Any, arguments: Arguments, function: Callable[..., Any] | 
     return (function or operator)(*(arguments[a.name] for a in schema if not a.kwarg_only), **keywords)
 
 
+def _fills_its_memory(x: torch.Tensor) -> bool:
+    sizes = x.untyped_storage().nbytes(), x.numel() * x.element_size()
+    return x.is_contiguous() and expression_of(sizes[0]).expand() == expression_of(sizes[1]).expand()
+
+
 def _may_share(operator: Any, base: torch.Tensor, result: Any) -> bool:
     if not isinstance(result, torch.Tensor) or result.dtype != base.dtype:
         return False
-    if (
-        operator.overloadpacket.__name__ in ("reshape", "flatten", "contiguous", "to", "reshape_as", "ravel")
-        or not operator.is_view
-    ):
-        return (
-            StorageWeakRef(base.untyped_storage()) == StorageWeakRef(result.untyped_storage())
-            and operator.overloadpacket.__name__ in _UNCHANGED | _RESHAPES
-        )
-    return True
+    if operator.overloadpacket.__name__ in _UNCHANGED | _RESHAPES:  # These copy only where they must.
+        return StorageWeakRef(base.untyped_storage()) == StorageWeakRef(result.untyped_storage())
+    return bool(operator.is_view)
 
 
 def _without_writing(operator: Any, written: str) -> Any:

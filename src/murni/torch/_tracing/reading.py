@@ -11,6 +11,7 @@ from torch.fx.node import map_arg
 
 from murni.core.source import Source
 from murni.torch import _structures as structures
+from murni.torch._errors import ConversionError
 from murni.torch._members import Members
 from murni.torch._program import Value
 from murni.torch._tracing.building import SYMBOLIC, Builder
@@ -35,6 +36,13 @@ class Reader:
 
     def read(self, arguments: Sequence[Value]) -> Any:
         """Add the graph's steps to the root scope, and give its result."""
+        read = {id(tensor) for node, tensor in self.exported.placeholders().items() if node.users}
+        for module, name, tensor in self.exported.replaced:
+            if id(tensor) in read:
+                raise ConversionError(
+                    f"{type(module).__name__} reads its attribute {name} and assigns it anew, so each call depends on "
+                    "the last. Make it a buffer with register_buffer, and it becomes explicit state."
+                )
         given = (Variable(value.example, value) for value in arguments)
         inputs = [
             next(given) if tensor is None else Stored(self.builder, tensor, node.meta["val"])

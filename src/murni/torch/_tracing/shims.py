@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 from murni.torch._members import Members
 
 _LIBRARY = torch.library.Library("murni", "FRAGMENT")
-MEANINGS: dict[Any, Any] = {}  # ATen's operator for each of the stand-ins.
+# ATen's operator for each of the stand-ins, and for those of other libraries.
+MEANINGS: dict[str, Any] = {"transformers.grouped_mm_fallback.default": torch.ops.aten._grouped_mm.default}
 
 
 def _recurrent(name: str) -> Any:
@@ -27,11 +28,16 @@ def _recurrent(name: str) -> Any:
 
     torch.library.register_fake(f"murni::{name}", shapes, lib=_LIBRARY)
     operator = getattr(torch.ops.murni, name).default
-    MEANINGS[operator] = original
+    MEANINGS[str(operator)] = original
     return operator
 
 
 _RECURRENT = {getattr(torch, name): _recurrent(name) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
+
+
+def _length(value: Any) -> Any:
+    """Python's own `len` must give an int, which would fix the batch size."""
+    return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
 
 
 class _Substitutions(TorchFunctionMode):
@@ -63,5 +69,10 @@ def installed(members: Members) -> Iterator[None]:
         for module, match in members.matches.items():
             if match.is_stateful and module.momentum is None:  # The graph inside a matched layer is never read.
                 stack.enter_context(mock.patch.object(module, "momentum", 0.1))
+        functions = (getattr(type(module).forward, "__globals__", {}) for module in members.names)
+        for names in {id(names): names for names in functions if "len" not in names}.values():
+            if not names.get("__name__", "torch.").startswith(("torch.", "transformers.")):
+                names["len"] = _length
+                stack.callback(names.pop, "len")
         stack.enter_context(_Substitutions())
         yield

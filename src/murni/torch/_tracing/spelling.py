@@ -9,6 +9,7 @@ import torch
 from murni.torch import aten
 from murni.torch._program import Problem, Value
 from murni.torch._tracing.building import Builder
+from murni.torch._tracing.capturing import expression_of
 
 Arguments = dict[str, Any]
 Spelling = tuple[Any, ...] | Value | None  # A template and its arguments; a value that is the result; or neither.
@@ -33,7 +34,9 @@ class Site:
         """`operand` in the result's dtype, unless it is a Python number."""
         if not _is_array(operand) or operand.example.dtype == self.result_dtype:
             return operand
-        return self.builder.emit("_0.astype(_1)", operand, self.result_dtype, example=None)
+        with operand.example.fake_mode:
+            example = operand.example.to(self.result_dtype)
+        return self.builder.emit("_0.astype(_1)", operand, self.result_dtype, example=example)
 
     def keeps_float(self, *others: Any) -> bool:
         """Whether the operands have the result's dtype, which is one that Murni computes in."""
@@ -193,6 +196,15 @@ def _split(s: Site) -> Spelling:
     return ("jnp.split(_0, _1, axis=_2)", s.x, len(sizes), s.dim) if is_even else None
 
 
+@_rule("copy")
+def _copy(s: Site) -> Spelling:
+    if not _is_array(s.src) or (s.src.example.is_floating_point() and not s.example.is_floating_point()):
+        return None
+    source, shape = s.cast(s.src), tuple(s.example.shape)
+    is_whole = list(map(expression_of, s.src.example.shape)) == list(map(expression_of, shape))
+    return source if is_whole else ("jnp.broadcast_to(_0, _1)", source, shape)
+
+
 @_rule("squeeze.dim")
 def _squeeze(s: Site) -> Spelling:
     return ("_0.squeeze(_1)", s.x, s.dim) if s.example.ndim < s.x.example.ndim else None
@@ -238,37 +250,24 @@ def subscript(entries: list[Any], may_elide: bool = True) -> Any:
 
 
 def _general(name: str, schema: Any, arguments: Arguments) -> tuple[Any, ...]:
-    """A call of the registered function, without the arguments that it has as defaults."""
+    """A call of the registered function. A user's gets all the arguments, as the schema orders them."""
     function: Any = aten.lookup(name)
     is_built_in = getattr(aten, getattr(function, "__name__", ""), None) is function
-    try:
-        parameters = dict(inspect.signature(function).parameters)
-    except ValueError:
-        parameters = {}
+    parameters = list(inspect.signature(function).parameters.values()) if is_built_in else []
     words, values, is_positional = [], [] if is_built_in else [name], True
     for place, argument in enumerate(schema.arguments):
         value = None if argument.name in _PLACEMENT else arguments[argument.name]
-        own = [*parameters.values()][place : place + 1] if not argument.kwarg_only else []
-        parameter = parameters.get(
-            argument.name, own[0] if own and own[0].kind == own[0].POSITIONAL_OR_KEYWORD else None
-        )
-        is_optional = parameter is not None and parameter.default is not parameter.empty
+        parameter = parameters[place] if place < len(parameters) and not argument.kwarg_only else None
+        is_optional = parameter.default is not parameter.empty if parameter else argument.kwarg_only and is_built_in
+        # A rate of dropout stays, so that the calls in training and in inference differ only by a number.
         is_default = argument.has_default_value() and value == argument.default_value and argument.name != "dropout_p"
-        if argument.name == "cudnn_enabled" and is_optional:
-            is_default = True
-        if (
-            (is_default or value is None)
-            and (is_optional if parameter else argument.kwarg_only)
-            and (is_default or argument.name in _PLACEMENT)
-        ):
+        is_idle = argument.name in _PLACEMENT or argument.name.startswith("cudnn_enable")
+        if (is_optional and (is_default or is_idle)) or (argument.kwarg_only and is_idle):
             is_positional = False
             continue
-        is_positional &= not argument.kwarg_only and not (
-            is_optional and argument.has_default_value() and not _is_array(value)
-        )
-        words.append(
-            f"_{len(values)}" if is_positional else f"{parameter.name if parameter else argument.name}=_{len(values)}"
-        )
+        is_option = not _is_array(value) and (is_optional or (place > 1 and isinstance(value, bool | float)))
+        is_positional &= not argument.kwarg_only and not (parameter and is_option)
+        words.append(("" if is_positional else f"{(parameter or argument).name}=") + f"_{len(values)}")
         values.append(value)
     words += ["key=next(keys)"] * getattr(function, "needs_key", False)
     return f"{f'aten.{function.__name__}' if is_built_in else 'aten.lookup(_0)'}({', '.join(words)})", *values
@@ -282,7 +281,8 @@ def spell(builder: Builder, operator: Any, arguments: Arguments, example: Any) -
     if isinstance(spelling, Value):
         return spelling
     template, *args = spelling or _general(name, operator._schema, arguments)
-    title = "x" if spelling else name.split(".")[1].strip("_").replace("scaled_dot_product_", "")
+    title = name.split(".")[1].strip("_").replace("scaled_dot_product_", "")
+    title = "x" if spelling or len(title) > 12 else title
     draws = "keys" in template and arguments.get("train") is not False and arguments.get("dropout_p") != 0
     is_repeated = builder.scope.function not in (None, "if_true", "if_false")
     problem = Problem(f"{name}, which draws inside a loop or an autograd.Function") if draws and is_repeated else None

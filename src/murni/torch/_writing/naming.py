@@ -22,6 +22,7 @@ def _statements(text: str) -> dict[int, tuple[int, tuple[str, ...]]]:
         target = node.targets[0] if isinstance(node, ast.Assign) else getattr(node, "target", None)
         items = target.elts if isinstance(target, ast.Tuple) else [target]
         names = tuple(item.id for item in items if isinstance(item, ast.Name))
+        names = () if any(isinstance(inner, ast.Lambda) for inner in ast.walk(node)) else names
         for line in range(node.lineno, (node.end_lineno or node.lineno) + 1):
             found[line] = node.lineno, names if len(names) == len(items) else ()
     return found

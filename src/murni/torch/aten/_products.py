@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 import murni.numpy as jnp
+from murni import lax
 from murni.core.array import Array
+from murni.core.dtypes import DType
 from murni.torch.aten._arithmetic import mul, scaled
-from murni.torch.aten._operands import Ints, Scalar, is_number, promote
+from murni.torch.aten._operands import Ints, Scalar, is_number, promote, require
 from murni.torch.aten._reductions import sum
 from murni.torch.aten._registry import operator
 
@@ -91,3 +93,13 @@ def kron(self: Array, other: Array) -> Array:
 @operator()
 def linalg_cross(self: Array, other: Array, *, dim: int = -1) -> Array:
     return jnp.cross(self, other, axis=dim)
+
+
+@operator()
+def _grouped_mm(
+    self: Array, mat2: Array, offs: Array | None = None, bias: Array | None = None, out_dtype: DType | None = None
+) -> Array:
+    """Each run of rows, which ends at its entry in `offs`, times its own matrix, as in a mixture of experts."""
+    fits = offs is not None and bias is None and (self.ndim, mat2.ndim) == (2, 3)
+    require(fits, "_grouped_mm", "takes only rows, a stack of matrices and offsets.", NotImplementedError)
+    return lax.ragged_dot(self, mat2, jnp.diff(offs, prepend=0)).astype(out_dtype or self.dtype)

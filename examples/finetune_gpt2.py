@@ -1,0 +1,109 @@
+"""Fine-tune distilgpt2 on a text file, and let it go on from a prompt. Needs murni[torch] and transformers."""
+
+import argparse
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+import torch
+import transformers
+
+import murni
+import murni.torch
+from murni import data, nn, optim, random
+
+
+def murni_losses(model, batches, options):
+    """Train a copy of `model`, and yield it after each step with the loss."""
+    optimizer = optim.adamw(options.rate, weight_decay=0.01)
+
+    def loss(model, rows, key):
+        logits = model(rows[:, :-1], key=key).logits
+        return optim.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:]).mean()
+
+    @murni.jit(donate_argnums=(0, 1))
+    def step(model, state, rows, key):
+        value, gradients = murni.value_and_grad(loss)(model, rows, key)
+        updates, state = optimizer.update(gradients, state, model)
+        return optim.apply_updates(model, updates), state, value
+
+    state = optimizer.init(model)
+    for rows, key in zip(batches.steps(stop=options.steps), random.split(random.key(options.seed), options.steps)):
+        model, state, value = step(model, state, rows, key)
+        yield model, float(value)
+
+
+def torch_losses(module, batches, options):
+    """The same training in PyTorch."""
+    optimizer = torch.optim.AdamW(module.parameters(), options.rate, weight_decay=0.01)
+    for rows in batches.steps(stop=options.steps):
+        rows = torch.tensor(np.asarray(rows)).long()
+        logits = module(rows[:, :-1], use_cache=False).logits
+        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten())
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        yield loss.item()
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8; by default Python's own documentation")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a causal language model's name or folder")
+    parser.add_argument("--steps", type=int, default=20, help="training steps")
+    parser.add_argument("--batch", type=int, default=4, help="sequences a step")
+    parser.add_argument("--context", type=int, default=64, help="tokens a sequence")
+    parser.add_argument("--rate", type=float, default=5e-5, help="AdamW's learning rate")
+    parser.add_argument("--seed", type=int, default=0, help="decides the batches and the dropout")
+    parser.add_argument("--prompt", default="The for statement", help="what the tuned model goes on from")
+    parser.add_argument("--tokens", type=int, default=40, help="how many tokens it adds")
+    parser.add_argument("--compare", action="store_true", help="train and generate in PyTorch too, without dropout")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="a new folder for the tuned model, as transformers'")
+    options = parser.parse_args()
+    if min(options.steps, options.batch, options.context, options.tokens) < 1 or not options.prompt:
+        parser.error("--steps, --batch, --context and --tokens must be at least 1, and --prompt must not be empty")
+    if options.out and options.out.exists():
+        parser.error(f"{options.out} exists. Name a new folder")
+    return options
+
+
+def main():
+    options = parse_options()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        text = options.text.read_text(encoding="utf-8") if options.text else "\n\n".join(topics.values())
+        tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+        module = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    except (OSError, ValueError) as error:
+        sys.exit(f"Cannot load the text or the model: {error}")
+    tokens, width = np.array(tokenizer(text)["input_ids"], np.int32), options.context + 1
+    prompt = tokenizer(options.prompt, return_tensors="pt")["input_ids"]
+    if len(tokens) < options.batch * width:
+        sys.exit(f"The text has {len(tokens)} tokens, and one batch needs {options.batch * width}. Give a longer one.")
+    if max(options.context, prompt.shape[1] + options.tokens) > (most := module.config.max_position_embeddings):
+        sys.exit(f"This model sees at most {most} tokens. Lower --context or --tokens.")
+    rows = tokens[: len(tokens) // width * width].reshape(-1, width)
+    batches = data.Batches(rows, options.batch, key=random.key(options.seed))
+
+    model = murni.torch.convert(module, (torch.tensor(rows[:2, :-1]).long(),), {"use_cache": False})
+    model = nn.inference_mode(model, options.compare)  # The two libraries would drop different elements.
+    expected = torch_losses(module, batches, options)
+    for count, (model, loss) in enumerate(murni_losses(model, batches, options), 1):  # noqa: B020, B007
+        print(f"step {count}: loss {loss:.5f}" + (f", PyTorch's {next(expected):.5f}" if options.compare else ""))
+
+    module.load_state_dict(murni.torch.state_dict(model))
+    if options.out:
+        module.save_pretrained(options.out)
+        tokenizer.save_pretrained(options.out)
+    generate = murni.jit(murni.torch.generate, static_argnums=2)
+    result = generate(murni.torch.convert_decoder(module), prompt, options.tokens)[0].tolist()
+    print(tokenizer.decode(result))
+    if options.compare:
+        theirs = module.generate(prompt, max_new_tokens=options.tokens, do_sample=False, eos_token_id=None)
+        print(f"transformers generates {'the same' if theirs[0].tolist() == result else 'other'} tokens")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""Small random models of transformers. conformance/ has more architectures, and pretrained ones."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+import murni
+import murni.torch
+from murni import nn
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_bert_with_a_mask_at_other_sizes():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
+    module = transformers.BertModel(transformers.BertConfig(vocab_size=20, max_position_embeddings=12, **sizes)).eval()
+
+    def inputs(batch, length):
+        mask = torch.arange(length) < length - torch.arange(batch)[:, None]
+        return {"input_ids": torch.randint(20, (batch, length)), "attention_mask": mask.long()}
+
+    model = murni.torch.convert(module, (), inputs(1, 5))
+    assert murni.torch.verify(module, model, (), inputs(3, 9))
+    output = model(**inputs(1, 1))
+    assert list(output) == ["last_hidden_state", "pooler_output"] and output.attentions is None
+    assert isinstance(model.encoder.layer[1].output.dense, nn.Linear)
+    with pytest.raises(ValueError, match="length <= 12"):
+        model(**inputs(1, 13))
+
+
+def test_fine_tuning_and_generation_follow_pytorch(tmp_path, monkeypatch, capsys):
+    torch.manual_seed(0)
+    text = (ROOT / "README.md").read_text()
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([text], vocab_size=256, show_progress=False)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    transformers.PreTrainedTokenizerFast(tokenizer_file=str(tmp_path / "tokenizer.json")).save_pretrained(tmp_path)
+    config = transformers.GPT2Config(
+        vocab_size=256, n_positions=32, n_embd=16, n_layer=1, n_head=2, initializer_range=0.5
+    )
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+
+    words = ["--model", tmp_path, "--text", ROOT / "README.md", "--context", 8, "--tokens", 10, "--rate", 0.01]
+    monkeypatch.setattr(sys, "argv", ["finetune_gpt2.py", "--compare", *map(str, words)])
+    runpy.run_path(str(ROOT / "examples" / "finetune_gpt2.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    ours, theirs = (list(map(float, x)) for x in zip(*re.findall(r"loss (\S+), PyTorch's (\S+)", printed)))
+    assert len(ours) == 20 and ours == pytest.approx(theirs, rel=1e-3) and ours[-1] < 0.8 * ours[0]
+    assert "transformers generates the same tokens" in printed
