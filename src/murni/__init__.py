@@ -13,6 +13,7 @@ from murni._devices import (
     make_array_from_process_local_data,
     make_array_from_single_device_arrays,
 )
+from murni._stablehlo import to_stablehlo
 from murni.core.array import Array
 from murni.core.devices import (
     Device,
@@ -39,13 +40,59 @@ from murni.transforms.vmap import vmap
 
 __version__ = "0.1.0"
 __all__ = [
-    "P", "Array", "CheckError", "Device", "Mesh", "NamedSharding", "PartitionSpec", "ShapeDtypeStruct",
-    "block_until_ready", "check", "checkpoint", "config", "custom_jvp", "custom_vjp", "device_count", "device_get",
-    "device_put", "devices", "disable_jit", "errors", "eval_shape", "grad", "hessian", "io_callback", "jacfwd",
-    "jacrev", "jit", "jvp", "lax", "linear_transpose", "linearize", "local_device_count", "local_devices",
-    "make_array_from_callback", "make_array_from_process_local_data", "make_array_from_single_device_arrays",
-    "make_jaxpr", "make_mesh", "numpy", "pmap", "process_count", "process_index", "pure_callback", "remat", "set_mesh",
-    "shard_map", "tree", "tree_util", "value_and_grad", "vjp", "vmap", "with_sharding_constraint",
+    "Array",
+    "CheckError",
+    "Device",
+    "Mesh",
+    "NamedSharding",
+    "P",
+    "PartitionSpec",
+    "ShapeDtypeStruct",
+    "block_until_ready",
+    "check",
+    "checkpoint",
+    "config",
+    "custom_jvp",
+    "custom_vjp",
+    "device_count",
+    "device_get",
+    "device_put",
+    "devices",
+    "disable_jit",
+    "errors",
+    "eval_shape",
+    "grad",
+    "hessian",
+    "io_callback",
+    "jacfwd",
+    "jacrev",
+    "jit",
+    "jvp",
+    "lax",
+    "linear_transpose",
+    "linearize",
+    "local_device_count",
+    "local_devices",
+    "make_array_from_callback",
+    "make_array_from_process_local_data",
+    "make_array_from_single_device_arrays",
+    "make_jaxpr",
+    "make_mesh",
+    "numpy",
+    "pmap",
+    "process_count",
+    "process_index",
+    "pure_callback",
+    "remat",
+    "set_mesh",
+    "shard_map",
+    "to_stablehlo",
+    "tree",
+    "tree_util",
+    "value_and_grad",
+    "vjp",
+    "vmap",
+    "with_sharding_constraint",
 ]  # fmt: skip
 
 remat = checkpoint
@@ -53,16 +100,19 @@ P = PartitionSpec
 
 # These load at first use, so that `import murni` stays fast.
 _LAZY = (
-    "compat", "data", "debug", "dtypes", "extend", "flatten_util", "image", "nn", "ops", "optim", "random", "scipy",
-    "sharding", "store", "testing", "torch",
+    "compat", "data", "debug", "dtypes", "extend", "flatten_util", "image", "inspection", "nn", "ops", "optim",
+    "random", "scipy", "sharding", "store", "testing", "torch",
 )  # fmt: skip
+_INSPECTION = ("explain", "profile")
 
 
 def __getattr__(name: str) -> Any:
+    if name in _INSPECTION:
+        return getattr(importlib.import_module(f"{__name__}.inspection"), name)
     if name in _LAZY:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module 'murni' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return sorted([*__all__, *_LAZY])
+    return sorted([*__all__, *_LAZY, *_INSPECTION])

@@ -1,12 +1,14 @@
-"""The exceptions that Murni raises besides Python's own."""
+"""The exceptions and warnings that Murni raises besides Python's own."""
 
 from murni.core.errors import (
     CheckError,
     ConcretizationTypeError,
     DonatedArrayError,
     GatherWarning,
+    KeyReuseWarning,
     NonConcreteBooleanIndexError,
     ProcessError,
+    RecompilationWarning,
     TracerArrayConversionError,
     TracerBoolConversionError,
     TracerIntegerConversionError,
@@ -19,8 +21,10 @@ __all__ = [
     "ConcretizationTypeError",
     "DonatedArrayError",
     "GatherWarning",
+    "KeyReuseWarning",
     "NonConcreteBooleanIndexError",
     "ProcessError",
+    "RecompilationWarning",
     "TracerArrayConversionError",
     "TracerBoolConversionError",
     "TracerIntegerConversionError",

@@ -99,13 +99,13 @@ def test_what_is_missing_says_so_and_the_real_jax_stays_unloaded(python):
         assert not hasattr(jax, "optim") and not hasattr(jax.nn, "Linear")
         with pytest.raises(NotImplementedError, match="jax_threefry_partitionable"):
             jax.config.update("jax_threefry_partitionable", False)
-        with pytest.warns(UserWarning, match="jax_debug_nans") as caught, jax.debug_nans():
-            assert jax.config.jax_debug_nans
-        assert caught[0].filename == __file__ and not jax.config.jax_debug_nans
+        with pytest.warns(UserWarning, match="jax_debug_infs") as caught, jax.debug_infs():
+            assert jax.config.jax_debug_infs
+        assert caught[0].filename == __file__ and not jax.config.jax_debug_infs
         with pytest.raises(ValueError, match="one"):
             jax.make_mesh((2,), ("data",))
         with pytest.raises(TypeError, match="sharding"):
-            jax.jit(abs, in_shardings="data")
+            jax.jit(abs, in_shardings="data")(1.0)
         for function in (jax.numpy.add, jax.numpy.var, jax.random.normal, jax.nn.relu):
             assert pickle.loads(pickle.dumps(function)) is function
         assert "jaxlib" not in sys.modules
@@ -116,3 +116,19 @@ def test_what_is_missing_says_so_and_the_real_jax_stays_unloaded(python):
 def test_installing_after_the_real_jax_is_refused(python):
     status, _, complaint = python("-c", "import jax, murni.compat; murni.compat.install()")
     assert status == 1 and "real JAX has been imported already" in complaint
+
+
+def test_a_script_chooses_its_number_of_devices_before_it_uses_one():
+    code = """
+        import os, pytest, murni.compat
+        os.environ.pop("MURNI_DEVICES", None)
+        murni.compat.install()
+        import jax
+        jax.config.update("jax_num_cpu_devices", 3)
+        assert jax.device_count() == 3
+        with pytest.raises(RuntimeError, match="too late"):
+            jax.config.update("jax_num_cpu_devices", 4)
+        with pytest.raises(RuntimeError, match="rules out cpu"):
+            jax.config.update("jax_platforms", "tpu")
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(code)], check=True)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from murni.core import errors, settings
+from murni.core.devices import platform
+from murni.runtime import platforms
 from murni.transforms.nans import watching
 
 
@@ -16,7 +18,7 @@ def warn(message: str) -> None:
 
 class _Option(NamedTuple):
     default: Any
-    # Raises or warns for a value that Murni cannot honour. Without it, every value is met by doing nothing.
+    # Acts on a value, or complains that Murni cannot. Without it, every value is met by doing nothing.
     vet: Callable[[str, Any], None] | None = None
     setting: str | None = None  # The field of `Settings` that holds it.
 
@@ -41,18 +43,31 @@ def _diagnostic(*quiet: Any) -> _Option:
     return _Option(quiet[0], vet)
 
 
-def _includes_cpu(name: str, value: Any) -> None:
-    if value and "cpu" not in value.split(","):
-        raise RuntimeError(f"{name}={value!r} rules out the CPU, which is Murni's only device. Add 'cpu' or unset it.")
+def _choose_platform(name: str, value: Any) -> None:
+    wanted = ["cuda" if kind == "gpu" else kind for kind in (value or "").split(",") if kind]
+    if wanted == ["cpu"]:
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    if wanted and "cpu" not in wanted and (found := platform().name) not in wanted:
+        raise RuntimeError(f"{name}={value!r} rules out {found}, the platform that Murni found. See `murni doctor`.")
+
+
+def _choose_device_count(name: str, value: Any) -> None:
+    if value == -1:
+        return
+    if not isinstance(value, int) or value < 1:
+        raise ValueError(f"{name} must be a number of devices, not {value!r}.")
+    if platforms.find.cache_info().currsize and (found := len(platform().local_devices)) != value:
+        raise RuntimeError(f"{name}={value} comes too late: there are already {found} devices. Set it first.")
+    os.environ["JAX_NUM_CPU_DEVICES"] = str(value)
 
 
 _OPTIONS = {
     "jax_enable_x64": _Option(False, _only(False, True), "x64"),
     "jax_disable_jit": _Option(False, _only(False, True), "disable_jit"),
     "jax_log_compiles": _Option(False),
-    "jax_platforms": _Option(None, _includes_cpu),
-    "jax_platform_name": _Option("", _includes_cpu),
-    "jax_num_cpu_devices": _Option(-1, _only(-1, 1)),
+    "jax_platforms": _Option(None, _choose_platform),
+    "jax_platform_name": _Option("", _choose_platform),
+    "jax_num_cpu_devices": _Option(-1, _choose_device_count),
     "jax_threefry_partitionable": _Option(True, _only(True)),
     "jax_default_prng_impl": _Option("threefry2x32", _only("threefry2x32")),
     "jax_debug_nans": _Option(False, _only(False, True), "nans"),
@@ -63,7 +78,7 @@ _OPTIONS = {
     "jax_numpy_rank_promotion": _diagnostic("allow"),
     "jax_numpy_dtype_promotion": _diagnostic("standard"),
     "jax_legacy_prng_key": _diagnostic("allow"),
-    # Products always have full precision, there is one device, and Murni keeps a cache of its own.
+    # Products always have full precision, arrays stay where they are put, and Murni keeps a cache of its own.
     "jax_default_matmul_precision": _Option(None),
     "jax_default_device": _Option(None),
     "jax_transfer_guard": _Option(None),

@@ -8,6 +8,7 @@ from pathlib import Path
 from murni.compiler import pipeline
 from murni.compiler.closing import Closed, close, fingerprint
 from murni.compiler.cpu import target
+from murni.compiler.cpu.buffers import Allocation, allocations
 from murni.core import settings
 from murni.core.graph import Graph
 from murni.core.source import PACKAGE
@@ -47,7 +48,13 @@ def linker(
     _recent[key] = loaded
     if len(_recent) > _KEPT_PROGRAMS:
         _recent.pop(next(iter(_recent)), None)
-    return functools.partial(Executable, loaded, closed.constants, closed.sites, types, donated)
+    largest = functools.partial(_allocations, closed.graph, len(closed.constants), donated)
+    return functools.partial(Executable, loaded, closed.constants, closed.sites, types, donated, largest=largest)
+
+
+def _allocations(graph: Graph, constants: int, donated: tuple[bool, ...]) -> list[Allocation]:
+    with under(EAGER), settings.using(disable_jit=False):
+        return allocations(*pipeline.plan_steps(graph, constants, donated, target.host()))
 
 
 @functools.cache

@@ -58,7 +58,7 @@ def graph_passes(target: Target) -> list[tuple[str, Callable[[Graph], Graph]]]:
 def plan_steps(
     graph: Graph, constants: int, donated: Sequence[bool], target: Target, observe: Observer = lambda *_: None
 ) -> tuple[Program, dict[int, int]]:
-    """Every stage but the last; `observe` is given the program after each. Also says which outputs reuse which inputs."""
+    """Every stage but the last; `observe` gets the program after each. Also says which outputs reuse which inputs."""
     sizes = [type.nbytes for type in graph.output_types]
     for name, run in graph_passes(target):
         graph = run(graph)
@@ -97,9 +97,11 @@ def translate(
         return emit(program, target, publish), reused
 
 
-def build(graph: Graph, constants: int, donated: Sequence[bool], target: Target) -> Image:
+def build(
+    graph: Graph, constants: int, donated: Sequence[bool], target: Target, observe: Observer = lambda *_: None
+) -> Image:
     with _without_collection(), loader.Assembler(target.processor) as assembler:
-        module, reused = translate(graph, constants, donated, target, assembler.add)
+        module, reused = translate(graph, constants, donated, target, assembler.add, observe)
         objects, arena = assembler.finish(), module.arena
     long = module.cycles > _GIL_CYCLES
     return Image(objects, module.frame_slots, arena.size, arena.scratch, long, [*reused.items()], module.transfers)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from murni.core import dtypes
 from murni.core.array import Array
 from murni.core.dtypes import DType
+from murni.core.sharding import check_placement
 from murni.core.types import Shape
 from murni.lax._special.gamma import lgamma_p
 from murni.lax._special.series import INF, NAN, any_of, first_of, like
@@ -15,7 +16,7 @@ from murni.primitives.reductions import cumulative
 from murni.primitives.shapes import broadcast_to, full, move_axis
 from murni.primitives.transcendental import log, log1p, sqrt
 from murni.random._discrete import floating
-from murni.random._draw import result_dtype, result_shape, unit, unsharded
+from murni.random._draw import result_dtype, result_shape, unit
 from murni.random._keys import child, children, complaint, single
 from murni.transforms.control.scan import scan
 from murni.transforms.control.while_loop import while_loop
@@ -79,7 +80,7 @@ def _poisson(key: Array, lam: Array, *, shape: Shape, dtype: DType) -> Array:
 
 def poisson(key: Any, lam: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Poisson counts of mean `lam`. A negative or NaN mean gives -1."""
-    unsharded("poisson", out_sharding)
+    check_placement(out_sharding)
     lam, dtype = floating(lam), result_dtype("poisson", dtype, "iu")
     return _poisson(single("poisson", key), lam, shape=result_shape("poisson", shape, lam.shape), dtype=dtype)
 

@@ -11,6 +11,7 @@ from murni import numpy as mnp
 from murni.core import dtypes
 from murni.core.array import Array, as_array, scalar
 from murni.core.dtypes import DType
+from murni.core.sharding import check_placement
 from murni.core.types import Shape, canonical_axis
 from murni.lax._replay import replayed
 from murni.primitives.arithmetic import add, clamp, floor, min_, mul, rem, sub
@@ -21,7 +22,7 @@ from murni.primitives.shapes import broadcast_to, full, iota, move_axis, reshape
 from murni.primitives.slicing import slice_axis
 from murni.primitives.transcendental import log, log1p
 from murni.random._continuous import gumbel_kernel, random_sign, standard_gumbel
-from murni.random._draw import draw, epsilon, result_dtype, result_shape, unit, unsharded
+from murni.random._draw import draw, epsilon, result_dtype, result_shape, unit
 from murni.random._keys import child, complaint, random_bits, single, static_shape
 from murni.transforms.large import compiled_when_large, compiled_when_large_or_frequent
 
@@ -68,7 +69,7 @@ def _randint(key: Array, shape: Any, minval: Any, maxval: Any, dtype: DType) -> 
 @replayed
 def randint(key: Any, shape: Any, minval: Any, maxval: Any, dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Uniform integers in [minval, maxval). An empty range gives `minval`."""
-    unsharded("randint", out_sharding)
+    check_placement(out_sharding)
     return _randint(single("randint", key), shape, minval, maxval, result_dtype("randint", dtype, "iu"))
 
 
@@ -101,7 +102,7 @@ def _population(name: str, x: Any, axis: int) -> tuple[Array | None, int, int]:
 
 def permutation(key: Any, x: Any, axis: int = 0, independent: bool = False, *, out_sharding: Any = None) -> Array:
     """`x`, or `arange(x)` for an integer, shuffled along `axis`: each line in its own way if `independent`."""
-    unsharded("permutation", out_sharding)
+    check_placement(out_sharding)
     key, (array, length, axis) = single("permutation", key), _population("permutation", x, axis)
     if array is not None and independent:
         return take_along(array, _shuffled_positions(key, shape=array.shape, axis=axis), axis)
@@ -152,7 +153,7 @@ def _bernoulli(key: Array, p: Array, *, shape: Shape, mode: str) -> Array:
 @replayed
 def bernoulli(key: Any, p: Any = 0.5, shape: Any = None, mode: str = "low", *, out_sharding: Any = None) -> Array:
     """Booleans that are true with probability `p`. The mode "high" spends twice the bits, for very small `p`."""
-    unsharded("bernoulli", out_sharding)
+    check_placement(out_sharding)
     if mode not in ("low", "high"):
         raise complaint(ValueError, "bernoulli", f"mode is 'low' or 'high', not {mode!r}.")
     p = floating(p)
@@ -177,7 +178,7 @@ def categorical(
     out_sharding: Any = None,
 ) -> Array:
     """Positions along `axis`, with the probabilities softmax(logits). `shape` ends with the other axes of `logits`."""
-    unsharded("categorical", out_sharding)
+    check_placement(out_sharding)
     key, logits, noise = single("categorical", key), floating(logits), gumbel_kernel("categorical", mode)
     axis = canonical_axis(axis, logits.ndim)
     shape = result_shape("categorical", shape, logits.shape[:axis] + logits.shape[axis + 1 :])
@@ -206,6 +207,6 @@ def _geometric(key: Array, p: Array, *, shape: Shape, dtype: DType) -> Array:
 
 def geometric(key: Any, p: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """The number of trials up to the first success, when each succeeds with probability `p`."""
-    unsharded("geometric", out_sharding)
+    check_placement(out_sharding)
     p, dtype = floating(p), result_dtype("geometric", dtype, "iu")
     return _geometric(single("geometric", key), p, shape=result_shape("geometric", shape, p.shape), dtype=dtype)

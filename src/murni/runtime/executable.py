@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from murni.core.tracing import EAGER, Params, under
 from murni.core.types import ArrayType
 from murni.runtime import loader, memory, native
 from murni.runtime.link import Link, Transfer
+from murni.runtime.shortage import memory_limit, shortage
 
 
 class Site(NamedTuple):
@@ -77,6 +78,7 @@ class Executable:
         output_types: Sequence[ArrayType],
         donated: Sequence[bool],
         link: Link | None = None,
+        largest: Callable[[], Sequence[object]] = tuple,  # Works out the buffers again, as the code names no line.
     ) -> None:
         self.loaded, self.constants, self.sites = loaded, tuple(constants), sites
         self.output_types, self.donated, self.link = output_types, donated, link
@@ -87,14 +89,25 @@ class Executable:
             else (np.empty, (t.shape, t.dtype))
             for t in output_types
         ]
+        reused = {pair[0] for pair in loaded.image.reused}
+        self._largest, self._result_bytes = (
+            largest,
+            sum(t.nbytes for n, t in enumerate(output_types) if n not in reused),
+        )
+        self._is_hopeless = loaded.arena_bytes + self._result_bytes > memory_limit()
 
     def run(
         self, inputs: Sequence[Any], owners: Sequence[Array] = (), outputs: list[NumpyArray] | None = None
     ) -> list[NumpyArray]:
         """An input that is a strided view must be copied. Its Array among `owners` keeps the copy for next time."""
         loaded = self.loaded
+        if self._is_hopeless:
+            raise self._shortage()
         if outputs is None:
-            outputs = [make(*arguments) for make, arguments in self._makers]  # type: ignore[operator]
+            try:
+                outputs = [make(*arguments) for make, arguments in self._makers]  # type: ignore[operator]
+            except MemoryError:
+                raise self._shortage() from None
         try:
             arena = memory.arenas.pop()
         except IndexError:
@@ -117,10 +130,10 @@ class Executable:
         try:
             return memory.new_arena(self.loaded.arena_bytes)
         except MemoryError:
-            raise MemoryError(
-                f"This jitted function needs {self.loaded.arena_bytes / 2**30:.1f} GiB for intermediate values, which "
-                "the system refused. Use a smaller batch, lax.map in place of vmap, or murni.checkpoint."
-            ) from None
+            raise self._shortage() from None
+
+    def _shortage(self) -> MemoryError:
+        return shortage(self.loaded.arena_bytes, self._result_bytes, self._largest())
 
     def run_donating(self, arrays: Sequence[Array]) -> list[NumpyArray]:
         """Run, giving up the donated arrays. One whose memory something else can see is copied first."""
@@ -134,10 +147,13 @@ class Executable:
                 copy = memory.allocate(arrays[position].type)
                 copy[...] = holders[position][0]
                 holders[position] = [copy]
-        outputs = [
-            _retyped(holders[taken[position]][0], type) if position in taken else memory.allocate(type)
-            for position, type in enumerate(self.output_types)
-        ]
+        try:
+            outputs = [
+                _retyped(holders[taken[position]][0], type) if position in taken else memory.allocate(type)
+                for position, type in enumerate(self.output_types)
+            ]
+        except MemoryError:
+            raise self._shortage() from None
         return self.run([holder[0] for holder in holders], (), outputs)
 
     def _serve(self, number: int, addresses: int) -> None:

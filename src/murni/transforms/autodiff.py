@@ -19,6 +19,7 @@ from murni.primitives.shapes import full, instantiate
 from murni.transforms.arguments import Function, as_tuple, like, name_of, user_facing
 from murni.transforms.backward import plain, pull_back, values_of
 from murni.transforms.forward import Tangents, push_forward
+from murni.transforms.nans.marks import observe
 from murni.transforms.partial import PartialTrace
 from murni.transforms.shapes import abstract_split
 
@@ -268,6 +269,7 @@ def grad(
     @like(fun)
     def gradient(*args: Any, **kwargs: Any) -> Any:
         value, gradients = both(*args, **kwargs)
+        observe(value[0] if has_aux else value)
         return (gradients, value[1]) if has_aux else gradients
 
     return gradient

@@ -16,6 +16,7 @@ from murni.primitives.arithmetic import add
 from murni.primitives.cotangents import Cotangent, Mask
 from murni.primitives.elementwise import or_
 from murni.primitives.shapes import zeros
+from murni.transforms.nans.marks import Backward
 
 Cotangents = Sequence[Cotangent | None]
 
@@ -53,7 +54,7 @@ def pull_back(graph: Graph, arguments: Sequence[Array | Linear], cotangents: Cot
         for op in reversed(linear_ops):
             incoming = [sums.pop(var, None) for var in op.outputs]
             if any(incoming):
-                replay.source = op.source
+                replay.source = op.source and Backward(*op.source)
                 for atom, cotangent in zip(op.inputs, _transpose(op, incoming, [read(atom) for atom in op.inputs])):
                     accumulate(atom, cotangent)
     finally:

@@ -7,6 +7,7 @@ from typing import Any
 from murni.core.skeleton import FlatFunction, split
 from murni.core.staging import stage
 from murni.primitives.control import checkpoint_p
+from murni.transforms import key_reuse
 from murni.transforms.arguments import Function, Selection, argument_paths, like
 
 
@@ -31,6 +32,7 @@ def checkpoint(
         arrays, arguments = split(static.hide(args, kwargs))
         flat = FlatFunction(static.call(fun), arguments)
         body, captured = stage(flat, [x.type for x in arrays], "checkpoint", lambda: argument_paths(fun, arguments))
+        key_reuse.note_call(body, [*captured, *arrays])
         return flat.out.fill(checkpoint_p.bind(*captured, *arrays, body=body, policy=policy, recomputing=False))
 
     return recomputed

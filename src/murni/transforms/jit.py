@@ -20,7 +20,7 @@ from murni.core.staging import stage
 from murni.core.tracing import EAGER
 from murni.primitives.axes import named_axes
 from murni.primitives.control import call_p
-from murni.transforms import closures, placing
+from murni.transforms import closures, key_reuse, placing, recompilation
 from murni.transforms.arguments import Function, Selection, argument_paths, name_of, require_parameters
 from murni.transforms.dispatch import MISS, FastCall, fast_call
 
@@ -46,6 +46,7 @@ class Jitted:
     def __init__(self, function: Function, static: Selection, donated: Selection) -> None:
         functools.update_wrapper(self, function, updated=())
         self._static, self._donated = static, donated
+        self._history = recompilation.History()
         self._traces: dict[Any, _Trace] = {}
         self._recent: tuple[tuple[settings.Settings, FastCall], ...] = ()
 
@@ -81,12 +82,13 @@ class Jitted:
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], current: settings.Settings) -> Any:
         leaves, arguments = split_leaves((args, kwargs))
-        arrays = _as_arrays(leaves)
+        arrays = as_arguments(leaves)
         signature = (arguments, tuple([array.type for array in arrays]), current, named_axes())
         trace = self._traces.get(signature)
         if trace is not None and all(binding.holds() for binding in trace.bindings):
             captured = trace.captured
         else:
+            self._history.note(self.__wrapped__, arguments, signature[1], trace.bindings if trace else ())
             trace, captured = self._trace(arguments, signature[1])
             # A trace that holds another transformation's values is good for one call only.
             if all(type(x) is Placed for x in captured):
@@ -97,6 +99,7 @@ class Jitted:
                     self._traces.pop(next(iter(self._traces)), None)
         graph = trace.graph
         if context.trace is not EAGER or not all(isinstance(array, Concrete) for array in (*captured, *arrays)):
+            key_reuse.note_call(graph, [*captured, *arrays])
             return trace.results.fill(call_p.bind(*captured, *arrays, body=graph, name=name_of(self.__wrapped__)))
         donated = self._donated_arrays(arguments, args, kwargs)
         if placing.needs_devices(graph, everything := [*captured, *arrays]):
@@ -134,7 +137,7 @@ class Jitted:
         return tuple(arguments.at_arrays(tree.broadcast_prefix(flags, (args, kwargs))))
 
 
-def _as_arrays(leaves: Sequence[Any]) -> list[Array]:
+def as_arguments(leaves: Sequence[Any]) -> list[Array]:
     """Beside a 64-bit array, a Python float keeps all its digits; it is still weak, so it widens nothing."""
     arrays = [as_array(leaf) for leaf in leaves]
     if any(type(leaf) is float for leaf in leaves) and any(dtypes.real_part(x.dtype) == dtypes.float64 for x in arrays):

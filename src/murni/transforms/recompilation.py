@@ -130,12 +130,10 @@ def _node_change(function: Function, old: Skeleton, new: Skeleton) -> str:
         first = next(n for n, pair in enumerate(zip(was.subtrees, now.subtrees)) if pair[0] != pair[1])
         (key, node), was, now = list(children_with_keys(node))[first], was.subtrees[first], now.subtrees[first]
         path.append(key)
-    where = "the arguments"
-    if len(path) > 1:
-        names = dict(enumerate(positional_names(function)))
-        where = (names.get(path[1].idx, f"args{path[1]}") if hasattr(path[1], "idx") else path[1].key) + keystr(
-            path[2:]
-        )
+    if len(path) < 2:
+        return "the arguments were passed in another way. Pass each always by position, or always by name."
+    (_, key, *inner), names = path, dict(enumerate(positional_names(function)))
+    where = (names.get(key.idx, f"args{key}") if hasattr(key, "idx") else key.key) + keystr(inner)
     shown = [
         f"{getattr(x.cls, '__name__', 'leaf')}({'' if x.data is None else repr(x.data)[:300]})" for x in (was, now)
     ]

@@ -5,6 +5,7 @@ Every function reaches its buffers through the call's frame (see `murni.runtime.
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,10 +15,12 @@ from murni.compiler.cpu.functions import FunctionWriter
 from murni.compiler.cpu.loops import LoopBuilder
 from murni.compiler.cpu.nests import Branch, Buffer, Kernel, Loop, Nest, Program, Routine, Step
 from murni.compiler.cpu.networks import sort_network
-from murni.compiler.cpu.scheduling import schedule
+from murni.compiler.cpu.scheduling import Schedule, schedule
 from murni.compiler.cpu.sorting import sort_rows
+from murni.compiler.cpu.stamps import CLOCK, Stamp, stamp_body
 from murni.compiler.cpu.target import Target
 from murni.core.dtypes import DType
+from murni.core.source import Source
 from murni.runtime import native
 from murni.runtime.link import ATTEND, Transfer
 
@@ -33,6 +36,8 @@ class Module(NamedTuple):
     arena: Arena
     cycles: float
     transfers: list[Transfer]
+    sources: dict[str, set[Source]]  # For reports: the lines that each function works for,
+    schedules: dict[str, tuple[Nest, Schedule]]  # and how those that run a nest do so.
 
 
 class Parameter(NamedTuple):
@@ -57,7 +62,7 @@ def emit(program: Program, target: Target, publish: Callable[[str], None]) -> Mo
     cycles = main.block(program.steps, runs=1)
     writer.define("i32 @murni_main(ptr %frame)", [*main.lines, "ret i32 0", "failed:", "ret i32 1"], leaf=False)
     writer.publish([*writer.callers, *writer.leaves, *writer.published, *writer.literals])
-    return Module(writer.frame_slots, writer.arena, cycles, program.transfers)
+    return Module(writer.frame_slots, writer.arena, cycles, program.transfers, writer.sources, writer.schedules)
 
 
 class _ModuleWriter:
@@ -73,6 +78,8 @@ class _ModuleWriter:
         self.literals: dict[str, None] = {}
         self.declarations = set(native.DECLARATIONS)
         self.functions: dict[Any, str] = {}
+        self.sources: dict[str, set[Source]] = defaultdict(set)
+        self.schedules: dict[str, tuple[Nest, Schedule]] = {}
         self.moving: dict[Buffer, int] = {}  # The frame slots of buffers that the enclosing loops swap.
         self.counters: dict[str, int] = {}  # The frame slots of those loops' counters.
 
@@ -117,6 +124,7 @@ class _ModuleWriter:
 
         def body() -> list[str]:
             plan = schedule(general, self.target, runs)
+            self.schedules[self.functions[key]] = general, plan
             writer = FunctionWriter(self.target, plan.lanes, counters, self.declarations)
             return [*writer.body(LoopBuilder(general, plan).build()), "ret void"]
 
@@ -178,6 +186,8 @@ class _Caller:
                 cycles += self.branch(step, runs)
             elif isinstance(step, Routine) and step.name in ("start", "wait"):
                 cycles += self.exchange(step)
+            elif isinstance(step, Stamp):
+                self.stamp(step)
             elif isinstance(step, Routine):
                 cycles += self.host(step) if step.name == "host" else self.sort(step)
         return cycles
@@ -194,6 +204,7 @@ class _Caller:
     def call_nests(self, nests: Sequence[Nest], runs: int) -> None:
         for nest in nests:
             name, buffers, counters = self.module.nest_function(nest, runs)
+            self.module.sources[name] |= nest.sources
             values = [
                 "%task" if x.data[0] == "task" else self.read(self.module.counters[x.data[0]], "i64") for x in counters
             ]
@@ -291,6 +302,11 @@ class _Caller:
         if self.module.in_flight and self.module.link_slot:
             self.lines.append(f"call void @murni_advance(ptr {self.read(self.module.link_slot)})")
 
+    def stamp(self, step: Stamp) -> None:
+        self.module.declarations.add(CLOCK)
+        name = self.module.function(Stamp, "ptr %log, i64 %number", lambda: stamp_body(step))
+        self.lines.append(f"call void {name}(ptr {self.address(step.log)}, i64 {step.number})")
+
     def host(self, step: Routine) -> float:
         buffers = [*step.inputs, *step.results]
         first = self.module.new_slots(len(buffers))
@@ -311,6 +327,7 @@ class _Caller:
 
         parameters = "ptr %keys, ptr %result, ptr %scratch, i64 %rows"
         name = self.module.function((step.name, width, length, count, step.number), parameters, body)
+        self.module.sources[name] |= step.sources
         first = task.write(f"mul i64 %task, {height}")
         own = task.write(f"call i64 @llvm.umin.i64(i64 {task.write(f'sub i64 {rows}, {first}')}, i64 {height})")
         source = task.write(

@@ -24,7 +24,6 @@ from murni.primitives.collectives import Exchange
 from murni.runtime.link import Transfer
 
 _SHORT_AXIS = 4
-_LONG_TRANSFER = 32 << 10
 
 
 def lower(graph: Graph, constants: int) -> Program:
@@ -258,14 +257,18 @@ class _Block:
         width = x.type.dtype.itemsize
         code = x.type.dtype.str[1:] if exchange.kind in ("sum", "max", "sum_scatter") else f"i{width}"
         self.program.transfers.append(Transfer(exchange, code, x.type.size))
-        self.steps.append(Routine("start", [sent], [received], [x.type, op.output.type], number, sources=_only(op.source)))
+        self.steps.append(
+            Routine("start", [sent], [received], [x.type, op.output.type], number, sources=_only(op.source))
+        )
         self.exchanges[received] = number
         return [stored(op.output.type, received), stored(x.type, sent)]
 
     def _lower_wait(self, op: Op, received: Value, sent: Value) -> list[Value]:
         assert received.buffer and sent.buffer
         buffers, types = [received.buffer, sent.buffer], [received.type, sent.type, received.type]
-        self.steps.append(Routine("wait", buffers, buffers[:1], types, self.exchanges[received.buffer], sources=_only(op.source)))
+        self.steps.append(
+            Routine("wait", buffers, buffers[:1], types, self.exchanges[received.buffer], sources=_only(op.source))
+        )
         return [received]
 
     def _lower_barrier(self, op: Op, *operands: Value) -> list[Value]:

@@ -26,6 +26,7 @@ class Buffer:
     name: str
     slot: int | None = None  # Its place among the arrays that the caller passes.
     contents: bytes | None = None  # For a small constant.
+    origin: tuple[ArrayType, Source | None] | None = None  # For reports: the array that it was made for, and where.
 
     @property
     def nbytes(self) -> int:
@@ -70,6 +71,7 @@ class Step:
     """Anything that the program does in sequence."""
 
     ordered = False  # Nothing moves across it.
+    sources: frozenset[Source] = frozenset()  # The user's lines that it does work for.
 
     @property
     def reads(self) -> set[Buffer]:
@@ -165,21 +167,23 @@ class Copy(Step):
 
     source: Buffer
     target: Buffer
+    sources: frozenset[Source] = frozenset()
 
     reads = property(lambda self: {self.source})  # type: ignore[assignment]
     writes = property(lambda self: {self.target})  # type: ignore[assignment]
 
     def renamed(self, name: Callable[[Buffer], Buffer]) -> "Copy":
-        return Copy(name(self.source), name(self.target))
+        return Copy(name(self.source), name(self.target), self.sources)
 
     def as_nest(self) -> Nest:
         position = ex.axis("i0", self.source.size)
-        return Nest(tuple(position.axes), (Output(self.target, position, ex.load(self.source, position)),))
+        output = Output(self.target, position, ex.load(self.source, position))
+        return Nest(tuple(position.axes), (output,), sources=self.sources)
 
 
 @dataclass(eq=False)
 class Routine(Step):
-    """Work that is no loop nest: a sort, a call of Python, or an end of an exchange. Its buffers are in row-major order."""
+    """Work that is no loop nest: a sort, a call of Python, or an end of an exchange. Its buffers are row-major."""
 
     name: str
     inputs: list[Buffer]
@@ -189,6 +193,7 @@ class Routine(Step):
         0  # For a call of Python or an exchange, its site; for a sorting network, how many elements are no padding.
     )
     ordered: bool = False
+    sources: frozenset[Source] = field(default=frozenset(), kw_only=True)
 
     reads = property(lambda self: set(self.inputs))  # type: ignore[assignment]
     writes = property(lambda self: set(self.results))  # type: ignore[assignment]
@@ -209,6 +214,7 @@ class Control(Step):
 
     bodies: list[list[Step]]
     selector: Buffer | None
+    sources: frozenset[Source] = field(default=frozenset(), kw_only=True)
 
     @property
     def blocks(self) -> Sequence[list[Step]]:
@@ -283,6 +289,10 @@ class Kernel(Step):
     last: list[Nest] | None = None  # For the last task, if it has fewer rows.
     scratch: list[Buffer] = field(default_factory=list)  # Buffers that hold one tile, private to a thread.
     cycles: float = 0
+
+    @functools.cached_property
+    def sources(self) -> frozenset[Source]:  # type: ignore[override]
+        return frozenset().union(*(nest.sources for nest in self.nests))
 
     @functools.cached_property
     def reads(self) -> set[Buffer]:  # type: ignore[override]

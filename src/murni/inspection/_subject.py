@@ -1,0 +1,52 @@
+"""The program that a call of a function would run, and a way to run a changed build of it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from murni.compiler.closing import close
+from murni.core import settings
+from murni.core.array import Array, Concrete
+from murni.core.mesh import AbstractMesh
+from murni.core.placed import Placed
+from murni.core.primitive import Effect
+from murni.core.tracing import EAGER, under
+from murni.runtime.executable import Executable
+from murni.runtime.link import Link
+from murni.runtime.team import Team
+from murni.transforms import placing
+from murni.transforms.described import DescribedCall
+
+
+class Subject(DescribedCall):
+    """`closed` is what one device runs, and `graphs` are the stages that lead to it."""
+
+    def __init__(self, *call: Any) -> None:
+        super().__init__(*call)
+        self.mesh: AbstractMesh | None = None
+        if any(self.shardings) or Effect.PLACES in self.graph.effects:
+            self.mesh, local = self.partitioned()
+            self.closed = local.closed
+        else:
+            with under(EAGER), settings.using(disable_jit=False):
+                self.closed = close(self.graph)
+        self.graphs = {"trace": self.graph, "close" if self.mesh is None else "partition": self.closed.graph}
+
+    def caller(self, make: Callable[[Link | None], Executable]) -> Callable[[Sequence[Any]], Any]:
+        """A function that runs the code from `make` on arguments such as `fresh_arguments` gives."""
+        if self.mesh is None:
+            executable = make(None)
+            return executable.run_donating if self.donated else lambda xs: executable.run([x.buffer for x in xs], xs)
+        call = placing.Call(self.graph, self.shardings, self.donated)
+        call.program = call.program._replace(run=Team(make, call.mesh, self.closed.graph.input_types))
+        return call
+
+    def fresh_arguments(self) -> list[Array]:
+        """The arguments, with a copy of each donated one."""
+        assert self.arrays is not None
+        return [_copied(x) if donated else x for x, donated in zip(self.arrays, self.donated)] or self.arrays
+
+
+def _copied(x: Concrete) -> Concrete:
+    if isinstance(x, Placed):
+        return Placed([shard.copy() for shard in x.shards], x.type, x.sharding)
+    return Concrete(x.buffer.copy(), x.type)
