@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import murni
 from murni import compat
-from murni.cli import _porting
+from murni.cli import _doctor, _porting
 from murni.cli._launching import as_member, launch, launched_words
 from murni.cli._running import run_module, run_script
 
@@ -22,6 +22,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"murni {murni.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     _porting.add_arguments(commands.add_parser("port", help="write a PyTorch model as Murni source"))
+    commands.add_parser("doctor", help="show the devices, vector unit, threads, MPI and cache that were found")
     run = commands.add_parser(
         "run",
         usage="murni run [-n COUNT] [--jax] [--strict] (script.py | -m module) [argument ...]",
@@ -43,6 +44,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     words, parser = list(launched or (sys.argv[1:] if argv is None else argv)), _parser()
     if words[:1] == ["port"]:
         return _porting.run(parser.parse_args(words))
+    if words[:1] == ["doctor"]:
+        parser.parse_args(words)
+        return _doctor.run()
     # argparse never sees the program's own arguments, as it would read options and drop a `--` among them.
     programs = (n for n in range(1, len(words)) if not words[n].startswith("-") and words[n - 1] != "-n")
     end = next(programs, len(words) - 1) + 1

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from murni import compiler
+from murni._stablehlo import to_stablehlo
 from murni.compat._config import config, warn
 from murni.compat._core import trace_closed
 from murni.core import tree
 from murni.core.array import Array, Concrete
-from murni.core.devices import local_devices
+from murni.core.devices import local_devices, platform
 from murni.core.skeleton import Skeleton, split
 from murni.transforms import jit as native
 from murni.transforms import placing
@@ -63,7 +64,7 @@ class Traced:
         self.static, self.donated = jitted._static, jitted._donated
         self.jaxpr, self.results = trace_closed(jitted.__wrapped__, self.static, args, kwargs)
         self.out_info = self.results.fill(map(describe, self.jaxpr.jaxpr.graph.output_types))
-        self.args, self.kwargs = args, kwargs
+        self.jitted, self.args, self.kwargs = jitted, args, kwargs
 
     def lower(self) -> "Lowered":
         return Lowered(self)
@@ -74,10 +75,15 @@ class Lowered:
         self._traced, self.out_info = traced, traced.out_info
 
     def as_text(self, dialect: str | None = None, *, debug_info: bool = False) -> str:
-        """Murni's graph."""
+        """Murni's graph, or the dialect "stablehlo"."""
+        traced = self._traced
+        if dialect == "stablehlo":
+            return to_stablehlo(traced.jitted, *traced.args, **traced.kwargs)
         if dialect is not None:
-            raise NotImplementedError(f"Murni cannot print the dialect {dialect!r}. Leave it out to get its own graph.")
-        return repr(self._traced.jaxpr)
+            raise NotImplementedError(
+                f"Murni cannot print the dialect {dialect!r}. Ask for 'stablehlo', or leave it out for its own graph."
+            )
+        return repr(traced.jaxpr)
 
     def cost_analysis(self) -> None:
         """None, by which JAX too says that a back end has no estimate."""
@@ -108,7 +114,8 @@ class Compiled:
         donated = tuple(self._arguments.at_arrays(tree.broadcast_prefix(flags, (args, kwargs))))
         self._donates = any(donated)
         self._donated = donated if self._donates else ()
-        self._executable = compiler.executable(graph, self._donated)
+        if platform().on_host:
+            self._executable = compiler.executable(graph, self._donated)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arrays, arguments = split((args, kwargs))

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from murni.compiler import native, pipeline
+from murni.compiler import native, pipeline, stablehlo
 from murni.compiler.closing import close, fingerprint
 from murni.compiler.partition import Partitioned, partition
 from murni.compiler.partition.traffic import Collective, collectives
 from murni.core import settings
+from murni.core.devices import platform
 from murni.core.graph import Graph
 from murni.core.mesh import AbstractMesh, Mesh
+from murni.core.primitive import Primitive
 from murni.core.sharding import Layout
 from murni.core.tracing import EAGER, under
 from murni.primitives.placement import constrain_p
@@ -24,21 +26,31 @@ class DeviceProgram(NamedTuple):
     fingerprint: str
 
 
-def partitioned(graph: Graph, mesh: AbstractMesh, inputs: Sequence[Layout]) -> Partitioned:
-    """The closed and simplified graph that each device runs."""
+def partitioned(
+    graph: Graph, mesh: AbstractMesh, inputs: Sequence[Layout], whole: frozenset[Primitive] = frozenset()
+) -> Partitioned:
+    """The closed and simplified graph that each device runs. The primitives in `whole` are not expanded."""
 
     def make() -> Partitioned:
         with under(EAGER), settings.using(disable_jit=False):
-            closed = close(graph, [constrain_p] * (mesh.size > 1))
+            closed = close(graph, whole.union([constrain_p] * (mesh.size > 1)))
             closed = closed._replace(graph=pipeline.tidy(closed.graph))
             if mesh.size == 1:
                 return Partitioned(closed, [((),) * type.ndim for type in graph.output_types])
             return partition(closed, mesh, inputs, pipeline.tidy)
 
-    return graph.derived(("partitioned", mesh, tuple(inputs)), make)
+    return graph.derived(("partitioned", mesh, tuple(inputs), whole), make)
+
+
+def for_platform(graph: Graph, mesh: AbstractMesh, inputs: Sequence[Layout]) -> Partitioned:
+    return partitioned(graph, mesh, inputs, frozenset() if platform().on_host else stablehlo.WHOLE)
 
 
 def program(graph: Graph, mesh: Mesh, inputs: Sequence[Layout], donated: tuple[bool, ...]) -> DeviceProgram:
-    closed = partitioned(graph, mesh, inputs).closed
-    run = Team(native.linker(closed, donated, closed.graph.output_types), mesh, closed.graph.input_types)
+    closed = for_platform(graph, mesh, inputs).closed
+    run: Callable[[Shards], Shards]
+    if platform().on_host:
+        run = Team(native.linker(closed, donated, closed.graph.output_types), mesh, closed.graph.input_types)
+    else:
+        run = stablehlo.program(closed, mesh, donated)
     return DeviceProgram(run, list(collectives(closed.graph)), fingerprint(closed.graph))

@@ -9,6 +9,7 @@ from typing import Any
 
 from murni.core import tree
 from murni.core.array import Concrete, as_array, is_array_like
+from murni.core.placed import Placed
 from murni.core.skeleton import Skeleton
 from murni.core.static import Static, static_key
 from murni.core.types import ArrayType
@@ -106,8 +107,12 @@ def fast_call(
     donating: bool,
     results: Skeleton,
     result_types: Sequence[ArrayType],
+    on_devices: bool = False,
 ) -> FastCall:
-    """A function of (args, kwargs) that gives MISS unless they are like `arguments`, whose arrays were `leaves`."""
+    """A function of (args, kwargs) that gives MISS unless they are like `arguments`, whose arrays were `leaves`.
+
+    With `on_devices` they must have the same shardings too, and `run` takes and gives Arrays.
+    """
     writer = _Writer()
     for binding in bindings:
         holder = writer.name(binding.holder)
@@ -127,15 +132,20 @@ def fast_call(
         if not isinstance(leaf, Concrete):
             writer.lines.append(f"{name} = {writer.name(_imported)}({name})")
         writer.require(f"{name}.type is {writer.name(array_type)}")
-    if donating:  # A reference to a buffer from here would make it look shared.
-        writer.require(" and ".join(f"type({name}) is Concrete" for name in arrays) or "True")
+    if donating or on_devices:  # A reference to a buffer from here would make it look shared.
+        for name, leaf in zip(arrays, leaves):
+            writer.require(f"type({name}) is {writer.name(Placed if type(leaf) is Placed else Concrete)}")
+            if type(leaf) is Placed:
+                sharding = writer.name(leaf.sharding)
+                writer.require(f"{name}.sharding is {sharding} or {name}.sharding == {sharding}")
     else:
         writer.lines.append(f"buffers = ({''.join(f'{name}._buffer, ' for name in arrays)})")
     checks, writer.lines = writer.lines, []
 
-    outputs, call = [], f"{writer.name(run)}({'buffers, ' * (not donating)}({''.join(f'{name}, ' for name in arrays)}))"
-    for buffer, array_type in zip(writer.unpack(call, len(result_types)), result_types):
-        outputs.append(array := writer.variable("new(Concrete)"))
+    passed = f"{'buffers, ' * (not donating and not on_devices)}({''.join(f'{name}, ' for name in arrays)})"
+    outputs = writer.unpack(f"{writer.name(run)}({passed})", len(result_types))
+    for position, array_type in enumerate(() if on_devices else result_types):
+        buffer, outputs[position] = outputs[position], (array := writer.variable("new(Concrete)"))
         writer.lines.append(f"{array}._buffer = {buffer}; {array}.type = {writer.name(array_type)}")
     for position, static in results.statics:
         outputs.insert(position, writer.name(static.value))

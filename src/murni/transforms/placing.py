@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from murni.compiler import distributed
+from murni.compiler import distributed, stablehlo
 from murni.compiler.closing import constant_p
-from murni.core import tree
+from murni.core import settings, tree
 from murni.core.array import Array, Concrete, as_array, is_array_like
 from murni.core.devices import platform
 from murni.core.errors import GatherWarning
-from murni.core.graph import Graph, Op, Var, all_ops
+from murni.core.graph import Graph, Op, Var, all_ops, effects_of
 from murni.core.mesh import AbstractMesh, Mesh, mesh_of
 from murni.core.placed import Hooks, Placed, distribute, runnable
 from murni.core.primitive import Effect, Primitive, context
@@ -25,6 +25,7 @@ from murni.core.source import at, user_source
 from murni.core.tracing import EAGER, Params, infer, under
 from murni.core.types import ArrayType
 from murni.primitives.placement import constrain, constrain_p
+from murni.runtime.pjrt import uploads
 from murni.runtime.processes import job
 from murni.transforms.arguments import user_facing
 
@@ -60,14 +61,12 @@ class Call:
         found = [layout_on(self.mesh, sharding, type.ndim) for sharding, type in zip(shardings, graph.input_types)]
         self.strays = [position for position, layout in enumerate(found) if layout is None]
         self.layouts = [((),) * type.ndim if own is None else own for own, type in zip(found, graph.input_types)]
-        self.local, layouts = distributed.partitioned(graph, self.mesh, self.layouts)
+        self.local, layouts = distributed.for_platform(graph, self.mesh, self.layouts)
         self.shardings = [sharding_of(self.mesh, layout) for layout in layouts]
         asked = {op.output: op.params["asked"] for op in graph.ops if op.primitive is constrain_p}
-        self.asked = [(n, asked[y]) for n, y in enumerate(graph.outputs) if type(y) is Var and asked.get(y)]
+        self.asked = [(n, asked[y]) for n, y in enumerate(graph.outputs) if isinstance(y, Var) and asked.get(y)]
         places = zip(self.mesh.local_positions, self.mesh.local_devices)
-        self.positions = [[platform().put(np.array(n, np.int32), device) for n, device in places]] * (
-            self.mesh.size > 1
-        )
+        self.positions = [[platform().put(np.array(n, np.int32), d) for n, d in places]] if self.mesh.size > 1 else []
 
     @functools.cached_property
     def program(self) -> distributed.DeviceProgram:
@@ -79,10 +78,10 @@ class Call:
         return program
 
     def _shards(self, arrays: Sequence[Any]) -> distributed.Shards:
-        moved = list(arrays)
-        for position in self.strays:
-            moved[position] = _repeated(arrays[position], self.mesh)
-        return [list(x.shards) for x in moved] + self.positions
+        if not self.strays:
+            return [x.shards[:] for x in arrays] + self.positions
+        moved = {position: _repeated(arrays[position], self.mesh) for position in self.strays}
+        return [(moved.get(position) or x.shards)[:] for position, x in enumerate(arrays)] + self.positions
 
     def _results(self, shards: distributed.Shards) -> list[Array]:
         results: list[Array] = list(map(Placed, shards, self.graph.output_types, self.shardings))
@@ -98,6 +97,7 @@ class Call:
         for array, donated in zip(arrays, self.donated):
             if donated:
                 array.delete()
+                uploads.forget(array)
         return self._results(program.run(shards))
 
     def _agree(self, fingerprint: str, unsharded: Sequence[Concrete]) -> None:
@@ -130,7 +130,17 @@ def _one_operation(primitive: Primitive, types: tuple[ArrayType, ...], params: t
     return Graph(inputs, [Op(primitive, inputs, dict(params), outputs, user_source())], outputs)
 
 
+def _suits_numpy(primitive: Primitive, operands: Sequence[Array], params: Params) -> bool:
+    """Whether to fetch the operands from an accelerator: for Python's sake, or because nothing may compile."""
+    if platform().on_host or not (stablehlo.needs_python(primitive) or settings.current().disable_jit):
+        return False
+    is_split = any(type(x) is Placed and x.mesh.size > 1 for x in operands)
+    return not is_split and Effect.PLACES not in effects_of(primitive, params)
+
+
 def _apply(primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
+    if _suits_numpy(primitive, operands, params):
+        return EAGER.process(primitive, [Concrete(x.buffer, x.type) for x in operands], params)
     arguments = primitive, tuple(x.type for x in operands), tuple(params.items())
     try:
         hash(arguments)
@@ -142,8 +152,11 @@ def _apply(primitive: Primitive, operands: Sequence[Array], params: Params) -> A
     return results if primitive.multiple else results[0]
 
 
-def _repeated(x: Concrete, mesh: Mesh) -> Placed:
-    return distribute(x, sharding_of(mesh, ()))
+def _repeated(x: Concrete, mesh: Mesh) -> list[Any]:
+    """A buffer with all of `x` for each of this process's devices."""
+    return (
+        distribute(x, sharding_of(mesh, ())).shards if platform().on_host or type(x) is Placed else uploads.of(x, mesh)
+    )
 
 
 def _replicate(x: Placed) -> Placed:

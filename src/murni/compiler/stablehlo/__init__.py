@@ -1,17 +1,27 @@
 """The last stage for accelerators: a closed graph becomes StableHLO, which a PJRT plugin compiles."""
 
+import json
+
 from murni.compiler.closing import Closed
 from murni.compiler.stablehlo.lowering import Target
+from murni.compiler.stablehlo.matrices import NATIVE
 from murni.compiler.stablehlo.translation import translate
 from murni.core.devices import platform
 from murni.core.mesh import Mesh
+from murni.core.primitive import Primitive
 from murni.primitives.products import conv_p
+from murni.runtime.pjrt.failures import FIRST_CHECK
 from murni.runtime.pjrt.platform import PjrtPlatform
 from murni.runtime.pjrt.program import Program
 
-__all__ = ["WHOLE", "portable_text", "program"]
+__all__ = ["WHOLE", "needs_python", "portable_text", "program"]
 
 WHOLE = frozenset([conv_p])  # The composite primitives that StableHLO has as they are.
+
+
+def needs_python(primitive: Primitive) -> bool:
+    """Whether a device would have to hand this operation to the host, at least at some sizes."""
+    return primitive.on_host and primitive.name not in NATIVE
 
 
 def program(closed: Closed, mesh: Mesh, donated: tuple[bool, ...] = ()) -> Program:
@@ -23,5 +33,9 @@ def program(closed: Closed, mesh: Mesh, donated: tuple[bool, ...] = ()) -> Progr
 
 
 def portable_text(closed: Closed, replicas: int = 1) -> str:
-    """A module that holds its constants and has no custom call."""
-    return translate(closed, Target(), replicas, embed_constants=True).text
+    """A module that needs nothing from this process, after a comment on what each value of its status means."""
+    module = translate(closed, Target(), replicas, stands_alone=True)
+    notes = ["The last result is a status, whose first element is 0 unless a check failed."] * module.can_fail
+    for code, (params, _) in enumerate(module.checks, FIRST_CHECK):
+        notes.append(f"{code}: " + json.dumps(f"{params['error'].__name__} at {params['source']}: {params['message']}"))
+    return "".join(f"// {note}\n" for note in notes) + module.text

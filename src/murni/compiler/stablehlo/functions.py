@@ -107,10 +107,14 @@ def _tail_over_gaussian(size: Array) -> Array:
     return mul(t, _polynomial(_scaled_tail, sub(mul(t, 2), 1), (11, 26)))
 
 
+def _small_erf(x: Array) -> Array:
+    return add(x, mul(x, _polynomial(_erf_excess, sub(mul(mul(x, x), 2), 1), (6, 11))))
+
+
 def _erf(x: Array) -> Array:
-    size, square = abs_(x), mul(x, x)
-    near = add(size, mul(size, _polynomial(_erf_excess, sub(mul(square, 2), 1), (6, 11))))
-    return _with_sign_of(x, select(lt(size, 1), near, sub(1, mul(_tail_over_gaussian(size), exp(neg(square))))))
+    size = abs_(x)
+    far = sub(1, mul(_tail_over_gaussian(size), exp(neg(mul(x, x)))))
+    return _with_sign_of(x, select(lt(size, 1), _small_erf(size), far))
 
 
 def _erfc(x: Array) -> Array:
@@ -120,7 +124,7 @@ def _erfc(x: Array) -> Array:
     head = bitcast(shift_left(shift_right_logical(bitcast(size, bits), dropped), dropped), x.dtype)
     rest = add(expm1(mul(sub(head, size), add(head, size))), 1)
     tail = mul(mul(_tail_over_gaussian(size), rest), exp(neg(mul(head, head))))
-    return select(gt(0, x), sub(2, tail), tail)
+    return select(lt(size, 0.5), sub(1, _small_erf(x)), select(gt(0, x), sub(2, tail), tail))
 
 
 def _threefry(key: Array, counter: Array) -> Array:

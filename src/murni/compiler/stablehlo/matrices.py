@@ -68,6 +68,9 @@ def _by_loops(lower: Lowering, site: Site, *operands: Value, **params: Any) -> S
     return results
 
 
+NATIVE: dict[str, Rule] = {"fft": _fft, "cholesky": _cholesky, "triangular_solve": _triangular_solve}
+
+
 def native_rule(site: Site, is_cpu: bool, has_callbacks: bool) -> Rule | None:
     """How to compute `site` on the device, unless that is impossible or Python's LAPACK is as near and faster.
 
@@ -80,4 +83,4 @@ def native_rule(site: Site, is_cpu: bool, has_callbacks: bool) -> Rule | None:
         return None
     if name in _LOOPED and not has_callbacks and getattr(site.primitive, "loops", None):
         return _by_loops
-    return {"cholesky": _cholesky, "triangular_solve": _triangular_solve}.get(name)  # type: ignore[return-value]
+    return NATIVE.get(name)

@@ -87,6 +87,11 @@ def joined(arrays: Sequence[Any], type: ArrayType, devices: tuple[Any, ...]) -> 
     return xla.ArrayImpl(_described(type), _sharding(devices), list(arrays), True, True)
 
 
+def copied(array: Any, devices: tuple[Any, ...]) -> Any:
+    places, always = [xla.DeviceList(devices)], [xla.ArrayCopySemantics.ALWAYS_COPY]
+    return xla.batched_copy_array_to_devices_with_sharding([array], places, [_sharding(devices)], always)[0]
+
+
 def to_device(data: NumpyArray, device: Any) -> Any:
     """On a CPU the result may view `data`, which it keeps alive and never writes to."""
     described = _described(ArrayType(data.shape, data.dtype))
@@ -133,7 +138,6 @@ class Client:
         self._client, self._flags = client, flags
         self.callback = callback  # The custom call that reaches Python, if there is one.
         self.devices = sorted(client.devices(), key=lambda device: (device.process_index, device.id))
-        self.version = f"jaxlib {VERSION}"
 
     def compile(
         self, text: str, devices: tuple[Any, ...], results: Sequence[ArrayType], callbacks: Sequence[Callable[..., Any]]
@@ -165,6 +169,7 @@ def _coordinator(job: Any) -> Any:
 
     @atexit.register
     def leave() -> None:
+        job.leave()  # That waits however long the others take, and the link would give up.
         link.shutdown()
         if service is not None:
             service.shutdown()
@@ -183,8 +188,10 @@ def open_cpu(count: int, job: Any) -> Client:
 
 
 def _load(name: str, library: str) -> Any:
-    api = xla_client.load_pjrt_plugin_dynamically(name, library)
-    xla_client.initialize_pjrt_plugin(name)
+    """The plugin's table of functions, or None if JAX has loaded it and registered its custom calls already."""
+    api = None if xla_client.pjrt_plugin_loaded(name) else xla_client.load_pjrt_plugin_dynamically(name, library)
+    if not xla_client.pjrt_plugin_initialized(name):
+        xla_client.initialize_pjrt_plugin(name)
     return api
 
 
@@ -200,7 +207,7 @@ def open_gpu(name: str, library: str, extension: str | None, toolkit: str | None
         options |= {"node_id": job.rank, "num_nodes": job.size}
         if job.hosts.count(host := job.hosts[job.rank]) > 1:
             options["visible_devices"] = [job.hosts[: job.rank].count(host)]
-    if extension:
+    if extension and api is not None:
         module, platform = importlib.import_module(extension), name.upper()
         xla_client.register_custom_type_handler(platform, functools.partial(module.register_custom_type, api))
         xla_client.register_custom_call_handler(platform, functools.partial(module.register_custom_call_target, api))

@@ -1,14 +1,16 @@
 """The devices of a PJRT client, and the arrays on them."""
 
 import atexit
+import ctypes
 import os
 import sys
 import traceback
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from murni.core.array import NumpyArray
 from murni.core.devices import Device, Platform
+from murni.core.source import at, user_source
 from murni.core.types import ArrayType
 from murni.runtime.pjrt.failures import Call, Ledger
 
@@ -16,10 +18,13 @@ from murni.runtime.pjrt.failures import Call, Ledger
 class Buffer:
     """One device's part of an array of the client's. The parts stay together until one is needed alone."""
 
-    __slots__ = ("array", "call", "devices", "place")
+    __slots__ = ("array", "call", "devices", "place", "turn")
 
-    def __init__(self, array: Any, devices: tuple[Any, ...], place: int, call: Call | None) -> None:
+    def __init__(
+        self, array: Any, devices: tuple[Any, ...], place: int, turn: int = 0, call: Call | None = None
+    ) -> None:
         self.array, self.devices, self.place = array, devices, place
+        self.turn = turn  # The ledger's, when this was started.
         self.call = call  # The run whose failure would make the contents meaningless.
 
 
@@ -37,35 +42,47 @@ class PjrtPlatform(Platform):
         }
         super().__init__([*self.handles], *(() if job is None else (job.rank, job.size)))
         self.name, self.api, self.client, self.ledger = name, api, client, Ledger()
-        self.process = os.getpid()
+        self.is_forked = False
+        os.register_at_fork(after_in_child=lambda: setattr(self, "is_forked", True))
         atexit.register(self._report_at_exit)
+
+    def refuse_fork(self) -> NoReturn:
+        """The client's threads do not exist in a forked child, which would wait for them for ever."""
+        raise RuntimeError(
+            f"The platform {self.name!r} cannot be used in a process that was forked after it started. Start the "
+            f'process with multiprocessing\'s "spawn" method, or keep to NumPy in it.{at(user_source())}'
+        )
 
     def alone(self, buffer: Buffer) -> Any:
         """The client's array of just this part."""
         return buffer.array if len(buffer.devices) == 1 else self.api.parts(buffer.array)[buffer.place]
 
     def put(self, data: NumpyArray, device: Device) -> Buffer:
+        if self.is_forked:
+            self.refuse_fork()
         handle = self.handles[device]
-        return Buffer(self.api.to_device(data, handle), (handle,), 0, None)
+        return Buffer(self.api.to_device(data, handle), (handle,), 0)
 
     def get(self, buffer: Buffer, type: ArrayType) -> NumpyArray:
-        self.ledger.raise_first(buffer.call)
+        self.wait(buffer)
         return self.api.to_host(self.alone(buffer)).view(type.dtype)
 
     def wait(self, buffer: Buffer) -> None:
+        if self.is_forked:
+            self.refuse_fork()
         ledger = self.ledger
         if ledger.pending or ledger.has_failed:
-            ledger.raise_first(buffer.call)
+            ledger.raise_first(buffer.turn, buffer.call)
         buffer.array.block_until_ready()
 
     def _report_at_exit(self) -> None:
         """A failure whose results nobody read still fails the process."""
-        if os.getpid() != self.process:
+        if self.is_forked:
             return
-        try:
-            self.ledger.raise_first()
-        except Exception as error:
+        self.ledger.settle(self.ledger.turn)
+        if self.ledger.unreported:
             print("A jitted function failed, and its results were never read:", file=sys.stderr)
-            traceback.print_exception(type(error), error, None)
-            sys.stdout.flush()
-            os._exit(1)
+            print(*traceback.format_exception_only(self.ledger.unreported[0].error), end="", file=sys.stderr)
+            # An exit handler cannot set the status. One of the C library's can, after Python has closed its files.
+            library = ctypes.CDLL(None)
+            library["__cxa_atexit"](library["_exit"], ctypes.c_void_p(1), None)

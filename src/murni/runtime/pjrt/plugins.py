@@ -53,15 +53,12 @@ def has_hardware(name: str) -> bool:
 
 
 def _api(name: str, install: str = "'murni[xla]'") -> ModuleType:
-    if importlib.util.find_spec("jaxlib") is None:
-        raise Unavailable(f"The platform {name!r} needs jaxlib, which is not installed. Run: pip install {install}")
     try:
         return importlib.import_module("murni.runtime.pjrt.client")
     except ImportError as error:
         raise Unavailable(
-            f"The platform {name!r} needs jaxlib 0.10 to 0.12, but this one does not load: {error}. "
-            f"Run: pip install --upgrade {install}"
-        ) from error
+            f"The platform {name!r} needs jaxlib 0.10 to 0.12, which did not load: {error}. Run: pip install {install}"
+        ) from None
 
 
 def open_xla_cpu(count: int, job: Any) -> PjrtPlatform:

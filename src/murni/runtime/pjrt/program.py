@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -52,10 +53,17 @@ def _serve(site: Site, process: tuple[int, int], status: NumpyArray, *buffers: N
     return status, *(_bits(np.zeros(type.shape, type.dtype)) for type in site.result_types)
 
 
+def _is_shared(buffers: Sequence[Buffer]) -> bool:
+    """Whether another array, or another argument, has one of these buffers too."""
+    return any(sys.getrefcount(buffers[place]) > 2 for place in range(len(buffers)))
+
+
 class Program:
     """Calling it with a buffer for each argument and local device starts it, and gives such buffers for its results."""
 
     def __init__(self, platform: PjrtPlatform, module: Translation, mesh: Mesh, donated: Sequence[bool]) -> None:
+        if platform.is_forked:
+            platform.refuse_fork()
         self.platform, self.module, self.donated = platform, module, [n for n, flag in enumerate(donated) if flag]
         self.devices = tuple(platform.handles[device] for device in mesh.device_list)
         self.places = range(len(mesh.local_devices))
@@ -78,23 +86,29 @@ class Program:
 
     def __call__(self, arguments: Sequence[Sequence[Buffer]]) -> list[list[Buffer]]:
         ledger, devices, call = self.platform.ledger, self.devices, None
+        if self.platform.is_forked:
+            self.platform.refuse_fork()
         if self.waits:
-            ledger.raise_first()
+            ledger.raise_first(ledger.turn)
         if len(devices) == 1:
             arrays = [x.array if len(x.devices) == 1 else self.platform.alone(x) for (x,) in arguments]
         else:
             arrays = [*map(self._together, arguments, self.module.arguments)]
+        for position in self.donated:
+            if _is_shared(arguments[position]):
+                arrays[position] = self.platform.api.copied(arrays[position], devices)
         try:
             results = self.start(arrays + self.constants)
         except self.platform.api.Error as error:
             raise _explained(error) from None
         if self.module.can_fail or ledger.pending or ledger.has_failed:
             call = self._note(arguments, results.pop() if self.module.can_fail else None)
+        turn = ledger.turn
         if self.waits:
-            ledger.raise_first(call)
+            ledger.raise_first(turn, call)
         if len(devices) == 1:
-            return [[Buffer(array, devices, 0, call)] for array in results]
-        return [[Buffer(array, devices, place, call) for place in self.places] for array in results]
+            return [[Buffer(array, devices, 0, turn, call)] for array in results]
+        return [[Buffer(array, devices, place, turn, call) for place in self.places] for array in results]
 
     def _note(self, arguments: Sequence[Sequence[Buffer]], status: Any) -> Call | None:
         causes = {buffers[0].call for buffers in arguments if buffers[0].call is not None}
@@ -106,7 +120,7 @@ class Program:
         return call
 
     def _error_in(self, status: Any) -> BaseException | None:
-        words = self.platform.api.to_host(self.platform.alone(Buffer(status, self.devices, 0, None)))
+        words = self.platform.api.to_host(self.platform.alone(Buffer(status, self.devices, 0)))
         if words[0] >= FIRST_CHECK:
             return self.module.checks[words[0] - FIRST_CHECK].error(words[1:])
         if words[0] == RAISED:

@@ -1,0 +1,223 @@
+"""The PJRT runtime. test_platforms.py and suite.py run this file in a process whose platform is not the CPU's own."""
+
+import gc
+import os
+import pickle
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from compiler.harness import assert_close, normal
+from compiler.test_random_programs import assert_close as assert_close_for
+from compiler.test_random_programs import eagerly
+from programs import ALL_DTYPES, Program
+from sharding.layouts import random_sharding
+
+import murni
+import murni.numpy as mnp
+from murni import jit, lax
+from murni.core.devices import platform
+from murni.core.placed import Placed
+from murni.runtime.pjrt import uploads
+
+several = pytest.mark.skipif(murni.device_count() < 4, reason="it needs four devices")
+calls_python = pytest.mark.skipif(not platform().client.callback, reason="this platform cannot call Python")
+take = jit(lambda x, i: x[i])
+
+
+def address(x):
+    return x.shards[0].array.unsafe_buffer_pointer()
+
+
+def test_results_stay_on_the_device_and_arguments_cross_once(monkeypatch):
+    moves, double, x = [], jit(lambda x, y: 2 * x + y), normal(50)
+    for name in ("put", "get"):
+        method = getattr(platform(), name)
+        monkeypatch.setattr(platform(), name, lambda *args, n=name, m=method: moves.append(n) or m(*args))
+    y = x
+    for _ in range(5):
+        y = mnp.tanh(double(y, x))
+    assert type(y) is Placed and moves == ["put"]
+    expected = np.asarray(x)
+    for _ in range(5):
+        expected = np.tanh(2 * expected + np.asarray(x))
+    assert_close(y, expected)
+    key = id(x)
+    del x
+    gc.collect()
+    assert key not in uploads._copies
+
+
+def test_a_call_returns_before_its_result_is_ready():
+    spin = jit(lambda x, n: lax.fori_loop(0, n, lambda _, x: mnp.tanh(x @ x), x))
+    x = spin(normal(200, 200), 1).block_until_ready()
+    y = spin(x, 200)
+    assert not y.shards[0].array.is_ready()
+    assert y.block_until_ready().shards[0].array.is_ready()
+
+
+def test_every_dtype_and_shape_makes_the_round_trip():
+    arrays = [mnp.arange(6).astype(dtype).reshape(2, 3).T for dtype in ALL_DTYPES] + [mnp.zeros((0, 3)), mnp.float32(2)]
+    for found, expected in zip(jit(lambda xs: xs)(arrays), arrays):
+        assert found.type is expected.type and found.tobytes() == expected.tobytes()
+    key = jit(murni.random.split)(murni.random.key(1))
+    assert (murni.random.key_data(key) == murni.random.key_data(murni.random.split(murni.random.key(1)))).all()
+    assert pickle.loads(pickle.dumps(take(arrays[-3], 0))).tolist() == arrays[-3][0].tolist()
+
+
+def test_eager_operations_and_their_gradients():
+    def function(x):
+        return (mnp.linalg.eigvalsh(x @ x.T) * mnp.sort(x[mnp.array([0, 2, 1]), 1])).sum()
+
+    x = normal(3, 3)
+    assert type(murni.device_put(x)) is Placed
+    assert_close(murni.value_and_grad(function)(murni.device_put(x)), murni.value_and_grad(function)(x))
+
+
+def test_donation_reuses_memory_that_nothing_else_can_see():
+    step = jit(lambda x: x + 1, donate_argnums=0)
+    x = step(mnp.zeros(1000)).block_until_ready()
+    before = address(x)
+    y = step(x)
+    assert address(y) == before and x.is_deleted()
+    with pytest.raises(murni.errors.DonatedArrayError):
+        step(x)
+
+    view, twin = np.asarray(y), murni.device_put(y, murni.devices()[0])
+    assert [float(step(y)[0]), view[0], float(twin[0])] == [3, 2, 2]
+    assert float(jit(lambda a, b: a + b, donate_argnums=(0, 1))(twin, twin)[0]) == 4
+    host = mnp.zeros(1 << 16)
+    host_view = np.asarray(host)
+    assert float(step(host)[0]) == 1 and not host_view.any() and host.is_deleted()
+
+
+def test_a_failure_raises_at_the_next_read_and_the_first_wins():
+    x = mnp.arange(3.0)
+    good, bad, worse = take(x, 1), take(x, 5), take(x, 7)
+    derived = jit(lambda a, b: a + b)(good, bad)
+    later = take(x, 0)
+    assert float(good) == 1
+    with ThreadPoolExecutor() as pool:  # Another thread hears only of what it reads.
+        assert pool.submit(float, later).result() == 0
+    with pytest.raises(IndexError, match=r"(?s)index 5 .*on_device.py:\d+: take ="):
+        float(later)
+    assert float(later) == 0
+    for spoilt, index in ((bad, 5), (worse, 7), (derived, 5), (derived * 2, 5)):
+        with pytest.raises(IndexError, match=f"index {index} "):
+            spoilt.block_until_ready()
+    assert float(take(x, 2)) == 2
+
+
+def test_checks_keep_program_order_in_loops_and_branches():
+    @jit
+    def function(x, limit):
+        def step(total, value):
+            lax.cond(value > 2, lambda: murni.check(value < limit, "late {}", value), lambda: None)
+            murni.check(value != limit - 9, "early {} {} {}", value, value > 0, mnp.stack([value * 1j, total + 0j]))
+            return total + value, None
+
+        return lax.scan(step, 0, x)[0]
+
+    x = mnp.arange(6)
+    assert int(function(x, 6)) == 15
+    for limit, message in ((0, "late 3"), (10, r"early 1 True \[0.\+1.j 0.\+0.j\]")):
+        with pytest.raises(murni.CheckError, match=message):
+            int(function(x, limit))
+    with pytest.raises(murni.CheckError, match=r"-1\.5 -1099511627776"):  # Without results, the call itself raises.
+        jit(lambda a, b: murni.check(False, "{} {}", a, b))(mnp.bfloat16(-1.5), mnp.array(-(2**40), "int64"))
+
+
+def test_a_loop_that_only_a_failure_ends():
+    search = jit(lambda x: lax.while_loop(lambda i: x[i] > 0, lambda i: i + 1, 0))
+    assert int(search(mnp.array([1, 1, 0]))) == 2
+    with pytest.raises(IndexError, match="index 3 "):
+        int(search(mnp.ones(3, int)))
+
+
+@calls_python
+def test_prints_keep_their_order_and_stop_at_a_failure():
+    log, sign = [], take(-mnp.ones(2), 0)  # A callback may use an array that is on the device.
+
+    @jit
+    def function(x, places):
+        def step(_, i):
+            murni.debug.callback(lambda v: log.append(float(v)), x[i])
+            return None, murni.io_callback(lambda v: jit(mnp.multiply)(v, sign), x[0], x[i])
+
+        return lax.scan(step, None, places)[1]
+
+    result = function(x := mnp.arange(4.0), mnp.array([2, 0, 3]))
+    assert log == [2, 0, 3] and result.tolist() == [-2, 0, -3]
+    with pytest.raises(IndexError):
+        function(x, mnp.array([1, 8, 2]))
+    assert log[3:] == [1]
+
+
+@calls_python
+def test_a_callbacks_own_exception_arrives():
+    def refuse(x):
+        time.sleep(0.01)
+        raise KeyError(float(x))
+
+    with pytest.raises(KeyError, match=r"2\.0"):
+        float(jit(lambda x: murni.pure_callback(refuse, x, x))(mnp.float32(2)))
+
+
+def test_threads_may_call_at_once():
+    x = mnp.arange(8.0)
+    with ThreadPoolExecutor(4) as pool:
+        totals = list(pool.map(lambda _: sum(float(take(x, i)) for i in range(8)), range(4)))
+    assert totals == [28] * 4
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_is_refused_instead_of_hanging():
+    x = take(mnp.ones((2, 2)), 0)
+    if not (child := os.fork()):
+        try:
+            take(x, 0)
+        except RuntimeError as error:
+            os._exit(7 * ("spawn" in str(error)))
+        finally:
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
+
+@several
+@pytest.mark.parametrize("seed", range(8))
+def test_random_programs_on_a_shuffled_mesh(seed):
+    program, rng = Program(seed + 500), np.random.default_rng(seed)
+    mesh = murni.make_mesh((2, 2), ("a", "b"), devices=list(rng.permutation(murni.devices()[:4])))
+    arguments = [murni.device_put(x, random_sharding(mesh, x.ndim, rng)) for x in program.arguments()]
+    found = jit(program, donate_argnums=[(), (0, 1, 2)][seed % 2])(*arguments)
+    assert_close_for(found, eagerly(program, *program.arguments()), program)
+
+
+@several
+def test_every_collective():
+    def function(x):
+        rows = murni.with_sharding_constraint(x @ x.T, murni.P("a"))
+        return mnp.roll(x, 1, 0), x.max(), rows, murni.with_sharding_constraint(x, murni.P(None, "a")), x.T @ x
+
+    with murni.make_mesh((4,), ("a",)):
+        x = murni.device_put(data := normal(8, 8), murni.P("a"))
+        split = jit(function, out_shardings=(None, None, None, None, murni.P("a")))
+        text, found = murni.to_stablehlo(split, x), split(x)
+    for name in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute"):
+        assert name in text
+    assert_close(found, (np.roll(data, 1, 0), data.max(), data @ data.T, data, data.T @ data))
+
+
+@several
+def test_a_failure_on_one_device_ends_a_loop_that_communicates():
+    def own(x):
+        def step(state):
+            return state[0] + 1, lax.psum(x[state[0] * lax.axis_index("a")], "a")
+
+        return lax.while_loop(lambda state: state[1] > 0, step, (0, 1.0))[0][None]
+
+    mesh = murni.make_mesh((4,), ("a",))
+    function = jit(murni.shard_map(own, mesh=mesh, in_specs=murni.P("a"), out_specs=murni.P("a")))
+    with pytest.raises(IndexError, match="index 6 "):
+        function(mnp.ones(20)).block_until_ready()
