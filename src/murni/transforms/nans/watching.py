@@ -65,6 +65,11 @@ def _has_nan(x: Array) -> bool:
     return is_floating(x.type) and bool(reduce(ne(x, x), "or", range(x.ndim)))
 
 
+def _awaited(results: Sequence[Array]) -> list[Array]:
+    """On an accelerator, a check that fails raises only when a result is waited for."""
+    return [x.block_until_ready() for x in results]
+
+
 class _Watch(Trace):
     name = "debug.nans"
 
@@ -94,11 +99,12 @@ class _Watch(Trace):
         """What may run twice runs at full speed first, and is followed only if that gives a NaN."""
         if Effect.IO not in op.effects:
             with contextlib.suppress(ObservedNan):
-                if not any(map(_has_nan, results := op.apply(operands))):
+                if not any(map(_has_nan, results := _awaited(op.apply(operands)))):
                     return results
         period, (clock, births) = Period(op), self._begin(operands)
         try:
             results, births = follow(period, clock, operands, births)
+            _awaited(results)
         except ObservedNan as observed:
             _ledger.note(period, [], [])
             raise _ledger.error(int(str(observed))) from None
