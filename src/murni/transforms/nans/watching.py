@@ -65,7 +65,7 @@ def _has_nan(x: Array) -> bool:
     return is_floating(x.type) and bool(reduce(ne(x, x), "or", range(x.ndim)))
 
 
-def _awaited(results: Sequence[Array]) -> list[Array]:
+def _awaited(results: Sequence[Array]) -> Sequence[Array]:
     """On an accelerator, a check that fails raises only when a result is waited for."""
     return [x.block_until_ready() for x in results]
 
