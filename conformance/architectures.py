@@ -92,6 +92,8 @@ def check(name, folder):
         subprocess.run([sys.executable, "-m", "ruff", "check", "-q", "--no-cache", *settings, folder], check=True)
     model = runpy.run_path(str(folder / "model.py"))["load"]()
     inputs = {key: resized(value) for key, value in example.items()}
+    if name == "MambaForCausalLM":  # Its Python loop over the sequence fixes the length.
+        inputs["input_ids"] = example["input_ids"][[0, 1, 0]]
     if not (report := murni.torch.verify(module, model, (), inputs)):
         raise ValueError(str(report))
     return f"{report} {len((folder / 'model.py').read_text().splitlines())} lines; {trains(model, inputs)}."

@@ -10,6 +10,7 @@ import murni.torch
 
 HOSTILE = "a'\"\\\n]); raise SystemExit(7) #{}"
 SHIFT = 0.5
+RELU = nn.ReLU()  # One module in many places.
 Result = collections.namedtuple("Result", "scores extras")
 
 
@@ -30,7 +31,7 @@ class Block(nn.Module):
     def __init__(self, width, hidden, factor):
         super().__init__()
         self.norm, self.factor = nn.LayerNorm(width), factor
-        self.mlp = nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Dropout(0.1), nn.Linear(hidden, width))
+        self.mlp = nn.Sequential(nn.Linear(width, hidden), RELU, nn.Dropout(0.1), nn.Linear(hidden, width))
 
     def forward(self, hidden_states):
         update = self.mlp(self.norm(hidden_states))

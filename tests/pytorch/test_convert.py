@@ -203,6 +203,7 @@ Pair = collections.namedtuple("Pair", "low high")
 IDIOMS = {
     "in place": in_place,
     "autograd.Function": lambda m, x: Reversal.apply(m.linear(x), 3.0) * x,
+    ".data": lambda m, x: x * m.linear.bias.data + x.data,
     "no_grad": without_gradient,
     "cond": branches,
     "while_loop": loop,

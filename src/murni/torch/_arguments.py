@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 import murni
 from murni import numpy as jnp
 from murni.core import dtypes
@@ -29,16 +31,18 @@ class Shaped:
 
     def fitted(self, name: str, value: Any, sizes: dict[str, tuple[int, str]]) -> Array:
         if value is None and self.fill is not None:
-            first = [size for size, _ in sizes.values()] + [1] * len(self.shape)
-            shape = [sizes.get(n, [first[axis]])[0] if isinstance(n, str) else n for axis, n in enumerate(self.shape)]
+            leading = [size for size, _ in sizes.values()] + [1] * len(self.shape)
+            shape = [sizes.get(n, [leading[axis]])[0] if isinstance(n, str) else n for axis, n in enumerate(self.shape)]
             value = jnp.full(shape, self.fill, self.dtype)
         if isinstance(value, list | tuple | int | float) or not (isinstance(value, Array) or is_array_like(value)):
             raise TypeError(f"{name} must be an array, {self}, not {value!r:.80}. {_REMEDY}{at(user_source())}")
-        found, kinds = jnp.asarray(value), str.maketrans("u", "i")
-        fits = found.ndim == len(self.shape) and all(
-            isinstance(n, str) or n == m for n, m in zip(self.shape, found.shape)
-        )
-        if not fits or dtypes.kind(found.dtype).translate(kinds) != dtypes.kind(self.dtype).translate(kinds):
+        found = jnp.asarray(value)
+        sizes_fit = all(isinstance(n, str) or n == m for n, m in zip(self.shape, found.shape))
+        if dtypes.is_integer(self.dtype):
+            dtype_fits = dtypes.is_integer(found.dtype) and np.can_cast(found.dtype, self.dtype)
+        else:
+            dtype_fits = dtypes.kind(found.dtype) == dtypes.kind(self.dtype)
+        if found.ndim != len(self.shape) or not sizes_fit or not dtype_fits:
             raise ValueError(f"{name} must be {self}, but is {found.type}. {_REMEDY}{at(user_source())}")
         for symbol, size in zip(self.shape, found.shape):
             if isinstance(symbol, str) and (first := sizes.setdefault(symbol, (size, name)))[0] != size:
@@ -71,11 +75,8 @@ def _fitted(name: str, expected: Any, value: Any, sizes: dict[str, tuple[int, st
         return tuple(_fitted(f"{name}[{i}]", e, v, sizes) for i, (e, v) in enumerate(zip(expected, value)))
     if isinstance(value, Array) and isinstance(expected, int | float) and not value.shape:  # jit traces numbers.
         if not isinstance(value, Concrete):
-            murni.check(
-                value == expected,
-                f"{name} is fixed at {expected}, but is ".replace("{", "{{").replace("}", "}}") + "{}. " + _REMEDY,
-                value,
-            )
+            claim = f"{name} is fixed at {expected}".replace("{", "{{").replace("}", "}}")
+            murni.check(value == expected, f"{claim}, but is {{}}. {_REMEDY}", value)
             return expected
         value = expected if value == expected else value.item()
     if (is_array_like(value) and not isinstance(value, int | float)) or value != expected:

@@ -9,6 +9,7 @@ import murni
 from murni import random
 from murni.core import tree
 from murni.nn._paths import named_leaves
+from murni.torch._errors import ConversionError
 from murni.torch._loading import run_source
 from murni.torch._tensors import to_array
 from murni.torch._tracing.tracing import trace
@@ -28,6 +29,10 @@ def call_arguments(function: str, args: Any, kwargs: Any) -> tuple[tuple[Any, ..
 def written(module: Any, args: Any, kwargs: Any, fills: Mapping[str, Any], stands_alone: bool) -> Written:
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"Only a torch.nn.Module can be converted, not a {type(module).__name__}. Wrap it in one.")
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        raise ConversionError("torch.export cannot trace TorchScript. Convert the module as it was before torch.jit.")
+    if any(map(torch.nn.parameter.is_lazy, module.parameters())):
+        raise ConversionError("The module has lazy layers that have no weights yet. Call it once first.")
     return write(trace(module, *call_arguments("convert", args, kwargs), fills), stands_alone)
 
 

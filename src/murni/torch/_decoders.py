@@ -17,13 +17,15 @@ def _fixed_cache(tensors: Any, positions: torch.Tensor) -> Any:
 
     class Layer(DynamicLayer):
         is_compileable = True
+        keys: torch.Tensor
+        values: torch.Tensor
 
         def __init__(self, keys: torch.Tensor, values: torch.Tensor) -> None:
             self.keys, self.values, self.is_initialized = keys, values, True
 
-        def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            self.keys = self.keys.index_copy(2, positions, keys)
-            self.values = self.values.index_copy(2, positions, values)
+        def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            self.keys = self.keys.index_copy(2, positions, key_states)
+            self.values = self.values.index_copy(2, positions, value_states)
             return self.keys, self.values
 
         def get_seq_length(self) -> Any:

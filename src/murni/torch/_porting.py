@@ -1,6 +1,5 @@
 """`port`: writing a module as source and weights, and checking both before they are put in place."""
 
-import contextlib
 import os
 import pickle
 import subprocess
@@ -36,7 +35,8 @@ def require_free(folder: Path, overwrite: bool) -> None:
 def _write_formatted(file: Path, source: str) -> None:
     """Let ruff lay the file out, under the settings that apply there. Without ruff, some lines stay long."""
     file.write_text(source, encoding="utf-8")
-    for command in (["check", "--select", "I", "--fix-only"], ["format"]):
+    # Imports that are wrapped for ruff's default width stay sorted at any greater one.
+    for command in (["check", "--select", "I", "--line-length", "88", "--fix-only"], ["format"]):
         subprocess.run(
             [sys.executable, "-P", "-m", "ruff", *command, "--no-cache", file], capture_output=True, check=False
         )
@@ -102,7 +102,7 @@ def port(
             for file in FILES:
                 os.replace(draft / file, folder / file)
     except BaseException:
-        with contextlib.suppress(OSError):
-            folder.rmdir() if is_new else None
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
         raise
     return report

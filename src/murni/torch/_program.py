@@ -24,9 +24,15 @@ class Weight(NamedTuple):
     member: Any
 
 
+CONTROL_FLOW_REMEDY = (
+    "A compiled function has one path and fixed shapes. Choose between values with torch.where or torch.cond, loop "
+    "with torch.while_loop, and mask elements instead of selecting them; all of these convert."
+)
+
+
 class Problem(NamedTuple):
     text: str
-    is_about_data: bool = False
+    remedy: str = "Give Murni a function for each operator with murni.torch.register(name, function)."
 
 
 @dataclasses.dataclass(eq=False)

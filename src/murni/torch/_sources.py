@@ -40,7 +40,7 @@ def _from_factory(file: Path, name: str | None) -> Example:
     result = factory()
     if not isinstance(result, tuple | list) or len(result) not in (2, 3) or not isinstance(result[0], torch.nn.Module):
         raise ConversionError(f"{name}() must return (module, args) or (module, args, kwargs), not {result!r:.80}.")
-    module, args, kwargs = [*result, {}][:3]
+    module, args, kwargs = result[0], result[1], result[2] if len(result) == 3 else {}
     return (
         Example(module, (), {**args, **kwargs}, {}) if isinstance(args, Mapping) else Example(module, args, kwargs, {})
     )

@@ -119,7 +119,7 @@ def literal(value: Any) -> Any:
     value = value.item() if isinstance(value, np.generic) else value
     for plain in (bool, int, float, complex):
         if isinstance(value, plain):
-            return ast.Constant(plain(value))
+            return ast.Constant(plain(value))  # type: ignore[arg-type]
     if isinstance(value, str):
         return ast.Constant(str.__str__(value))
     raise ConversionError(

@@ -128,7 +128,8 @@ def tapped(node: Any, name: str, tap: Callable[[Any, str], Any]) -> Any:
 
 @contextlib.contextmanager
 def watching(module: torch.nn.Module, started: list[Call], ended: list[Call]) -> Iterator[None]:
-    names, running = {part: name for name, part in module.named_modules()}, []
+    names = {part: name for name, part in module.named_modules()}
+    running: list[Call] = []
 
     def watch(x: torch.Tensor | None, call: Call, side: str) -> None:
         if x is not None and x.requires_grad:

@@ -60,6 +60,10 @@ def relative_error(found: Any, expected: torch.Tensor, floor: float = 0.0) -> fl
     return distance / max(float(np.linalg.norm(y)), floor, 1e-300) if math.isfinite(distance) else math.inf
 
 
+def _worst(found: list[Any], expected: list[torch.Tensor]) -> float:
+    return max((relative_error(x, y) for x, y in zip(found, expected) if x is not None), default=0.0)
+
+
 def _is_variable(x: torch.Tensor) -> bool:
     """Whether an input gets a gradient. One with infinities is a mask, which PyTorch may replace by a flag."""
     return x.is_floating_point() and bool(x.isfinite().all())
@@ -123,7 +127,8 @@ class _Comparison:
 
     def paired(self, calls: list[Call]) -> dict[int, Call]:
         """The model's call for the id of each of the module's, where both call that submodule equally often."""
-        own, theirs = collections.defaultdict(list), collections.defaultdict(list)
+        own: dict[str, list[Call]] = collections.defaultdict(list)
+        theirs: dict[str, list[Call]] = collections.defaultdict(list)
         for group, source in ((own, calls), (theirs, self.started)):
             for call in source:
                 group[call.name].append(call)
@@ -131,16 +136,21 @@ class _Comparison:
             id(a): b for name in own if len(own[name]) == len(theirs[name]) for a, b in zip(theirs[name], own[name])
         }
 
-    def output_errors(self) -> Iterator[tuple[str, float]]:
+    def output_errors(self, tolerance: float) -> Iterator[tuple[str, float]]:
         calls: list[Call] = []
-        outputs = self.run_model(self.model, {}, calls, guides=None)
-        pairs = self.paired(calls) | {id(self.ended[-1]): Call("", outputs=outputs)}
-        guides = {id(pairs[id(call)]): call for call in self.started if id(call) in pairs}
-        self.guides = [guides.get(id(c)) if all(x is not None for x in c.outputs) else None for c in calls]
+        outputs, top = self.run_model(self.model, {}, calls, guides=None), self.ended[-1]
+        last = _worst(outputs, top.outputs) if len(outputs) == len(top.outputs) else math.inf
+        pairs, guides = self.paired(calls), {}
         for call in (call for call in self.ended if id(call) in pairs):
             found = pairs[id(call)].outputs
-            errors = [relative_error(x, y) for x, y in zip(found, call.outputs) if x is not None]
-            yield call.name, math.inf if not call.name and len(found) != len(call.outputs) else max(errors, default=0.0)
+            if (error := _worst(found, call.outputs)) <= tolerance and all(x is not None for x in found):
+                guides[id(pairs[id(call)])] = call
+            elif last <= tolerance:  # PyTorch's sort orders ties as it likes, and with them a mixture's rows.
+                in_order = [None if x is None else np.sort(np.asarray(x), None) for x in found]
+                error = min(error, _worst(in_order, [y.flatten().sort().values for y in call.outputs]))
+            yield call.name, error
+        self.guides = [guides.get(id(call)) for call in calls]
+        yield "", last
 
     def gradient_errors(self, expected: dict[str, torch.Tensor], calls: list[Call]) -> dict[str, float]:
         def floating_outputs(model: Any, floating: dict[int, Array]) -> list[Array]:
@@ -149,11 +159,12 @@ class _Comparison:
         floating = {place: to_array(x) for place, x in enumerate(self.tensors) if _is_variable(x)}
         _, pull_back = murni.vjp(floating_outputs, self.model, floating)
         of_model, of_inputs = pull_back(list(map(to_array, self.seeds)))
+        # The two libraries take conjugate gradients of complex weights.
         found = state_dict(of_model) | {f"input {place}": to_tensor(x) for place, x in of_inputs.items()}
         # A gradient that is zero but for rounding, like that of the keys' bias in attention, has no scale of its own.
         floor = 1e-3 * max(float(x.nan_to_num(0, 0, 0).norm()) for x in expected.values())
         return {
-            name: relative_error(to_array(found[name]), x, floor) if name in found else math.inf
+            name: relative_error(to_array(found[name].conj()), x, floor) if name in found else math.inf
             for name, x in expected.items()
         }
 
@@ -203,7 +214,7 @@ def verify(
         expected = comparison.run_module()
     outputs: dict[str, float] = {}
     drift = None
-    for name, error in comparison.output_errors():
+    for name, error in comparison.output_errors(tolerance):
         outputs[name] = max(error, outputs.get(name, 0))
         drift = drift or (Drift(name, "output", error) if error > tolerance else None)
     if drift or not expected:

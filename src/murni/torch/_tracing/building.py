@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from murni.core.source import Source
 from murni.torch import _structures as structures
 from murni.torch._members import Members
-from murni.torch._program import Problem, Scope, Step, Value, Weight
+from murni.torch._program import CONTROL_FLOW_REMEDY, Problem, Scope, Step, Value, Weight
 from murni.torch._syntax import identifier, rewritten
 from murni.torch._tracing.capturing import expression_of
 
@@ -26,6 +27,18 @@ def printed(expression: Any, names: dict[Any, str]) -> str:
     spellings = {str(symbol): name for symbol, name in names.items()}
     text = re.sub(r"\w+", lambda word: spellings.get(word[0], word[0]), text)
     return ast.unparse(rewritten(ast.parse(text), _with_constant_last))
+
+
+def _in_terms_of(expression: Any, sizes: Sequence[Any]) -> tuple[str, list[Any]]:
+    """A template for `expression`, and its arguments: those of `sizes` that appear in it, and then bare symbols."""
+    parts: dict[Any, Any] = {}
+    for size in sorted(sizes, key=sympy.count_ops, reverse=True):
+        hole = sympy.Symbol(f"_{len(parts)}", integer=True)
+        if size.free_symbols <= expression.free_symbols and (simpler := expression.subs(size, hole)) != expression:
+            parts[hole], expression = size, simpler
+    free = sorted(expression.free_symbols - set(parts), key=str)
+    names = {symbol: f"_{place}" for place, symbol in enumerate(free, len(parts))}
+    return printed(expression, names), [*parts.values(), *free]
 
 
 def _with_constant_last(node: Any) -> Any:
@@ -197,7 +210,10 @@ class Builder:
     def write(self, tensor: torch.Tensor, value: Value) -> None:
         weight = self._weight(tensor, self.scope)
         if weight is None or not weight.member.is_buffer or self.scope.function or len(weight.member.route) > 1:
-            self.effect("", problem=Problem("changing in place a tensor that is no buffer of this module or below it"))
+            remedy = (
+                "Only buffers can be state, changed by their module or one above it. Clip weights in the training step."
+            )
+            self.effect("", problem=Problem("a change in place to a parameter, or to another module's buffer", remedy))
             return
         self.members.changed.add(id(tensor))
         self.effect("", value, weight=weight)
@@ -222,33 +238,21 @@ class Builder:
         return re.sub(r"_\d+$", "", name) if scope.parent else name
 
     def _new_size(self, expression: Any, scope: Scope) -> Value:
-        shapes, details = self._shapes[scope], {"example": expression, "scope": scope, "frames": ()}
-        title = self._size_name(expression, scope)
-        if expression in shapes and (not expression.is_Mul or not all(x in shapes for x in expression.free_symbols)):
+        shapes, title = self._shapes[scope], self._size_name(expression, scope)
+        emit = functools.partial(self.emit, example=expression, scope=scope, frames=())
+        is_plain_product = expression.is_Mul and expression.free_symbols <= shapes.keys()
+        if expression in shapes and not is_plain_product:
             array, axis = shapes[expression]
             if title == "size" and array.example.ndim == 4 and len(symbols := expression.free_symbols) == 1:
-                title = self._size_name(next(iter(symbols)), scope)
-            return self.emit(f"_0.shape[{axis}]", array, title=title, **details)
+                title = self._size_name(next(iter(symbols)), scope)  # Half a height is still a height.
+            return emit("_0.shape[_1]", array, axis, title=title)
         if expression.is_Symbol and scope.parent:
             outer = self.size(expression, scope.parent)
             outer.name = outer.name or title
             return self.local(outer, scope)
-        parts: dict[Any, Any] = {}
-        rest = expression
-        for size in sorted(
-            (size for size in shapes if not size.is_Symbol and not size.is_Mul), key=sympy.count_ops, reverse=True
-        ):
-            hole = sympy.Symbol(f"_{len(parts)}", integer=True)
-            if (
-                size.free_symbols <= rest.free_symbols
-                and shapes[size][0] in scope.parameters
-                and (simpler := rest.subs(size, hole)) != rest
-            ):
-                parts[hole], rest = size, simpler
-        free = sorted(rest.free_symbols - set(parts), key=str)
-        text = printed(rest, {symbol: f"_{place}" for place, symbol in enumerate(free, len(parts))})
-        parts |= dict(zip(free, free))
-        is_data = not expression.free_symbols.isdisjoint(self.scalars)
-        if expression.is_Symbol or "torch." in text or (is_data and re.search(r"[a-z]", text)):
-            return self.emit("", problem=Problem("a size or a number that comes from the data", True), **details)
-        return self.emit(text, *(self.size(part, scope) for part in parts.values()), title=title, **details)
+        own = [size for size, (array, _) in shapes.items() if array in scope.parameters]
+        text, parts = _in_terms_of(expression, [size for size in own if not size.is_Symbol and not size.is_Mul])
+        needs_number = not expression.free_symbols.isdisjoint(self.scalars) and re.search(r"[a-z]", text)
+        if expression.is_Symbol or "torch." in text or needs_number:
+            return emit("", problem=Problem("a size or a number that comes from the data", CONTROL_FLOW_REMEDY))
+        return emit(text, *(self.size(part, scope) for part in parts), title=title)

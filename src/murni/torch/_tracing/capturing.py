@@ -12,13 +12,9 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from murni.torch._errors import ConversionError, DataDependentError
+from murni.torch._program import CONTROL_FLOW_REMEDY
 from murni.torch._structures import tensors_in
 from murni.torch._tracing.exporting import Axes, Exported, Exporter, TooManyConditions, assumptions, model_frames
-
-CONTROL_FLOW_REMEDY = (
-    "A compiled function has one path and fixed shapes. Choose between values with torch.where or torch.cond, loop "
-    "with torch.while_loop, and mask elements instead of selecting them; all of these convert."
-)
 
 
 @dataclasses.dataclass
@@ -32,7 +28,7 @@ class Capture:
 
     def conditions(self) -> list[Any]:
         """What the graph assumes about the symbols in `sizes`. Later work on its fake tensors may add to them."""
-        symbolic = [n for x in self.exported.inputs() for n in x.shape if isinstance(n, torch.SymInt)]
+        symbolic: list[Any] = [n for x in self.exported.inputs() for n in x.shape if isinstance(n, torch.SymInt)]
         if not symbolic:
             return []
         known, symbols = (

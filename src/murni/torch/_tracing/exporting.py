@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import io
 import logging
@@ -100,7 +101,7 @@ def model_frames(frames: Sequence[traceback.FrameSummary]) -> list[traceback.Fra
 
 def named_arguments(module: layers.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     signature = inspect.signature(module.forward)
-    named = {}
+    named: dict[str, Any] = {}
     for name, value in signature.bind(*args, **kwargs).arguments.items():
         kind = signature.parameters[name].kind
         if kind == inspect.Parameter.VAR_POSITIONAL:
@@ -118,6 +119,11 @@ def _slotted(value: Any, caches: bool = True) -> tuple[Any, list[torch.Tensor]]:
         return Slot(len(tensors) - 1)
 
     return structures.described(value, slot, caches), tensors
+
+
+def is_transformed() -> bool:
+    """Whether this runs in a branch of torch.cond or under torch.vmap, where submodules are not told apart."""
+    return torch.compiler.is_dynamo_compiling() or torch._C._are_functorch_transforms_active()
 
 
 def _tensors_of(module: layers.Module) -> dict[str, torch.Tensor]:
@@ -183,8 +189,8 @@ class Exporter:
         MARK(tensors, len(self._exported.events))
         self._exported.events.append(Event(subject, is_start, structure))
 
-    def _start(self, module: layers.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # The branches of torch.cond are traced apart, with no marks.
+    def _start(self, module: layers.Module, _: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if is_transformed():
             return None
         try:
             arguments = named_arguments(module, args, kwargs)
@@ -197,8 +203,8 @@ class Exporter:
             return structures.replaced((args, kwargs), torch.ops.aten.alias.default)
         return None
 
-    def _end(self, module: layers.Module, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+    def _end(self, module: layers.Module, _: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
+        if is_transformed():
             return None
         # An argument that comes back gets a node of its own, so that later uses of the two can be told apart.
         given = set(map(id, structures.tensors_in((args, kwargs))))
@@ -215,12 +221,12 @@ class Exporter:
         members, apply = self.members, vars(torch.autograd.Function)["apply"].__func__
 
         def get_mode(module: layers.Module) -> bool:
-            if module not in members.matches or module not in self.running[-1:]:
+            if not any(vars(module) is vars(last) and last in members.matches for last in self.running[-1:]):
                 self._exported.reads_mode = True
             return vars(module)["training"]
 
         def marked_apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-            if cls.__module__.startswith("torch.") or torch.compiler.is_dynamo_compiling():
+            if cls.__module__.startswith("torch.") or is_transformed():
                 return apply(cls, *args, **kwargs)
             self._mark(cls, True, (args, kwargs))
             result = apply(cls, *args, **kwargs)
@@ -237,8 +243,10 @@ class Exporter:
             stack.enter_context(mock.patch.object(TracerBase, "_filter_traceback_frames", frames, create=True))
             for module in members.names:
                 if module is not members.root and module not in members.containers:
-                    stack.enter_context(module.register_forward_pre_hook(self._start, prepend=True, with_kwargs=True))
-                    stack.enter_context(module.register_forward_hook(self._end, with_kwargs=True))
+                    # Where any submodule is shared, export calls hooks with a proxy of their module.
+                    start, end = (functools.partial(hook, module) for hook in (self._start, self._end))
+                    stack.enter_context(module.register_forward_pre_hook(start, prepend=True, with_kwargs=True))
+                    stack.enter_context(module.register_forward_hook(end, with_kwargs=True))
             yield
 
 

@@ -7,22 +7,19 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, decomposition_table
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from murni.torch import aten
-from murni.torch._program import Problem, Value
+from murni.torch._program import CONTROL_FLOW_REMEDY, Problem, Value
 from murni.torch._tracing.building import SYMBOLIC, Builder
 from murni.torch._tracing.capturing import expression_of
 from murni.torch._tracing.shims import MEANINGS
-from murni.torch._tracing.spelling import FULL, Arguments, spell, subscript
-from murni.torch._tracing.variables import Stored, Variable, View, current
+from murni.torch._tracing.spelling import Arguments, spell
+from murni.torch._tracing.variables import Stored, Variable, current
+from murni.torch._tracing.views import is_view, view
 
 _ATEN = torch.ops.aten
-_INDEXING = (_ATEN.slice.Tensor, _ATEN.select.int, _ATEN.unsqueeze.default)
-_RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "view_as", "reshape_as", "ravel", "_unsafe_view"}
-_UNCHANGED = {"alias", "contiguous", "to", "type_as", "detach", "dropout", "feature_dropout", "lift_fresh"}
 _PURE_NAMES = {"normal": "normal_functional", "__iand_": "__and__", "__ior_": "__or__", "__ixor_": "__xor__"}
 _core_decompositions = functools.cache(core_aten_decompositions)
 
@@ -36,43 +33,30 @@ class Operators:
         """The variable, the list of variables or the number that `operator` gives."""
         operator = MEANINGS.get(str(operator), operator)
         schema = operator._schema.arguments
-        arguments = {a.name: kwargs.get(a.name, a.default_value) for a in schema} | dict(
-            zip((a.name for a in schema), args)
-        )
-        if operator in (_ATEN.item.default, _ATEN._local_scalar_dense.default) and isinstance(example, SYMBOLIC):
-            scalar = self.builder.emit(
-                "lax.stop_gradient(_0.reshape(()))", args[0].read(), example=expression_of(example)
-            )
-            self.builder.scalars[expression_of(example)] = scalar
-        if operator is _ATEN._assert_async.msg:
-            self.builder.effect(
-                "murni.check(_0 != 0, _1)", args[0].read(), args[1].replace("{", "{{").replace("}", "}}")
-            )
+        given = kwargs | {argument.name: value for argument, value in zip(schema, args)}
+        arguments = {argument.name: given.get(argument.name, argument.default_value) for argument in schema}
         written = [a.name for a in schema if a.alias_info and a.alias_info.is_write and arguments[a.name] is not None]
         if not written and not any(isinstance(x, torch.Tensor) for x in tree_leaves(example)):
-            return example  # Sizes are found again from their expressions, and assertions about them are conditions.
-        if self._has_shape_from_data(operator, arguments, example):
-            return self._failed(
-                Problem(f"{operator}, whose result's shape comes from the data", True), arguments, example
-            )
-        if arguments.get("running_mean") is not None and arguments.get("training", arguments.get("use_input_stats")):
-            if "functional" not in str(operator):
-                return self._with_statistics(operator, arguments, example)
-        elif written:
+            self._without_tensor(operator, args, example)
+            return example
+        if _has_shape_from_data(operator, arguments, example):
+            problem = Problem(f"{operator}, whose result's shape comes from the data", CONTROL_FLOW_REMEDY)
+            return self._failed(problem, arguments, example)
+        is_training = arguments.get("training", arguments.get("use_input_stats"))
+        if is_training and arguments.get("running_mean") is not None and "functional" not in str(operator):
+            return self._with_statistics(operator, arguments, example)
+        if written:
             return self._in_place(operator, arguments, written, example)
         return self._pure(operator, arguments, example)
 
-    def _has_shape_from_data(self, operator: Any, arguments: Arguments, example: Any) -> bool:
-        sizes = [a.name for a in operator._schema.arguments if "int" in str(a.type)]
-        given = [x for name in sizes for x in tree_leaves(arguments[name]) if isinstance(x, SYMBOLIC)]
-        earlier = [x.example for x in tree_leaves(arguments) if isinstance(x, Variable)]
-        shapes = [
-            [size for x in tree_leaves(tensors) if isinstance(x, torch.Tensor) for size in x.shape]
-            for tensors in (earlier, example)
-        ]
-        return not free_unbacked_symbols(shapes[0]) and bool(
-            free_unbacked_symbols(shapes[1] + given * (operator is not _ATEN.select.int))
-        )
+    def _without_tensor(self, operator: Any, args: Sequence[Any], example: Any) -> None:
+        """Most need no step: sizes are found again from their expressions, and assertions on them are conditions."""
+        builder = self.builder
+        if operator in (_ATEN.item.default, _ATEN._local_scalar_dense.default) and isinstance(example, SYMBOLIC):
+            symbol = expression_of(example)
+            builder.scalars[symbol] = builder.emit("lax.stop_gradient(_0.reshape(()))", args[0].read(), example=symbol)
+        elif operator is _ATEN._assert_async.msg:
+            builder.effect("murni.check(_0 != 0, _1)", args[0].read(), args[1].replace("{", "{{").replace("}", "}}"))
 
     def _variables(self, value: Value) -> Any:
         if isinstance(value.example, tuple | list):
@@ -89,80 +73,19 @@ class Operators:
     def _pure(self, operator: Any, arguments: Arguments, example: Any) -> Any:
         if aten.lookup(operator) is None:
             return self._decomposed(operator, arguments, example)
-        name, base = next(iter(arguments.items()), (None, None))
+        base: Any = next(iter(arguments.values()), None)
         if "as_strided" in str(operator) and not _fills_its_memory(base.example):
-            return self._failed(
-                Problem(f"{operator} of a view; call .contiguous() or .clone() first"), arguments, example
-            )
-        if operator in _INDEXING and base.example.ndim + (operator is _ATEN.unsqueeze.default):
-            return self._indexed(operator, base, arguments, example)
-        first = example[0] if isinstance(example, tuple | list) and example else example
-        if not isinstance(base, Variable) or not _may_share(operator, base.example, first):
-            result = spell(self.builder, operator, current(arguments), example)
-            return self._variables(result) if isinstance(example, tuple | list) else Variable(example, result)
-
-        @functools.cache
-        def parts(value: Value) -> list[Value]:
-            result = spell(self.builder, operator, current(arguments) | {str(name): value}, example)
-            return self.builder.tensors(result) if isinstance(example, tuple | list) else [result]
-
-        if operator is not _ATEN.alias.default and parts(base.read()) == [base.read()] and first is example:
-            return base
-
-        def view(place: int, example: Any) -> View:
-            get = lambda value: parts(value)[place]  # noqa: E731
-            return View(base, example, get, functools.partial(self._put, operator, arguments, get))
-
-        return [view(*pair) for pair in enumerate(example)] if isinstance(example, tuple | list) else view(0, example)
-
-    def _put(self, operator: Any, arguments: Arguments, get: Callable[[Value], Value], old: Value, new: Value) -> Value:
-        """The base of a view, after the view has become `new`."""
-        name, emit, example = operator.overloadpacket.__name__, self.builder.emit, old.example
-        if name in _UNCHANGED:
-            return new
-        if name in _RESHAPES:
-            return emit("_0.reshape(_1)", new, tuple(example.shape), example=example)
-        if name in ("transpose", "t", "permute"):
-            order = [axis % example.ndim for axis in arguments.get("dims", ())]
-            inverse = arguments | {"self": new, "dims": sorted(range(len(order)), key=order.__getitem__)}
-            return spell(self.builder, operator, inverse, example)
-        places = get(emit("jnp.arange(_0.size).reshape(_0.shape)", old, example=example))
-        return emit("_0.ravel().at[_1].set(_2).reshape(_0.shape)", old, places, new, example=example)
-
-    def _indexed(self, operator: Any, base: Variable, arguments: Arguments, example: Any) -> Variable:
-        """Slices, selections and new axes. Those of one line become one NumPy index."""
-        builder, is_new_axis = self.builder, operator is _ATEN.unsqueeze.default
-        axis, entry = arguments["dim"] % (base.example.ndim + is_new_axis), arguments.get("index")
-        if operator is _ATEN.slice.Tensor:
-            start, end, step = (arguments[name] for name in ("start", "end", "step"))
-            bounds = [
-                None if type(x) is int and is_default(x) else x
-                for x, is_default in ((start, (0).__eq__), (end, (2**62).__lt__), (step, (1).__eq__))
-            ]
-            if all(bound is None for bound in bounds):
-                return base
-            entry = slice(*bounds)
-        entries: list[Any] = [FULL] * base.example.ndim
-        if isinstance(base, View) and base.entries is not None and base.frames == builder.frames:
-            places = [place for place, e in enumerate(base.entries) if e is None or isinstance(e, slice)]
-            place = [*places, len(base.entries)][axis]
-            if is_new_axis or base.entries[place] is FULL:
-                base, entries, axis = base.base, list(base.entries), place
-        entries[axis : axis + (not is_new_axis)] = [entry]
-        index = subscript(entries)
-        view = View(
-            base,
-            example,
-            lambda value: builder.emit("_0[_1]", value, index, example=example),
-            lambda old, new: builder.emit("_0.at[_1].set(_2)", old, index, new, example=old.example),
-        )
-        view.entries, view.frames = entries, builder.frames
-        return view
+            return self._failed(Problem(f"{operator} of a view", "Clone a view before as_strided."), arguments, example)
+        if is_view(operator, base, example):
+            return view(self.builder, operator, arguments, example)
+        result = spell(self.builder, operator, current(arguments), example)
+        return self._variables(result) if isinstance(example, tuple | list) else Variable(example, result)
 
     def _in_place(self, operator: Any, arguments: Arguments, written: list[str], example: Any) -> Any:
         target, pure = arguments[written[0]], _without_writing(operator, written[0])
         if len(written) > 1 or pure is None or not isinstance(target, Variable):
-            self.builder.effect("", problem=Problem(f"{operator}, which writes to its arguments"))
+            problem = Problem(f"{operator}, which writes to its arguments", "Use an operator that returns its results.")
+            self.builder.effect("", problem=problem)
             return self.unsupported(operator, arguments, example) if example is not None else None
         arguments = {a.name: arguments.get(a.name, a.default_value) for a in pure._schema.arguments}
         if torch.Tag.inplace_view in operator.tags:
@@ -228,9 +151,8 @@ class Operators:
             def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
                 result = operator(*args, **(kwargs or {}))
                 if operator is not torch.ops.prim.device.default:
-                    found = operators.apply(
-                        operator, *tree_map_only(torch.Tensor, variable_of, (args, kwargs or {})), result
-                    )
+                    args, kwargs = tree_map_only(torch.Tensor, variable_of, (args, kwargs or {}))
+                    found = operators.apply(operator, args, kwargs, result)
                     variables.update({id(x): (x, v) for x, v in zip(tree_leaves(result), tree_leaves(found))})
                 return result
 
@@ -252,12 +174,16 @@ def _fills_its_memory(x: torch.Tensor) -> bool:
     return x.is_contiguous() and expression_of(sizes[0]).expand() == expression_of(sizes[1]).expand()
 
 
-def _may_share(operator: Any, base: torch.Tensor, result: Any) -> bool:
-    if not isinstance(result, torch.Tensor) or result.dtype != base.dtype:
+def _has_shape_from_data(operator: Any, arguments: Arguments, example: Any) -> bool:
+    """Whether this is the first operator whose sizes come from data. An index may."""
+
+    def sizes(tensors: Any) -> list[Any]:
+        return [size for x in tree_leaves(tensors) if isinstance(x, torch.Tensor) for size in x.shape]
+
+    if free_unbacked_symbols(sizes([x.example for x in tree_leaves(arguments) if isinstance(x, Variable)])):
         return False
-    if operator.overloadpacket.__name__ in _UNCHANGED | _RESHAPES:  # These copy only where they must.
-        return StorageWeakRef(base.untyped_storage()) == StorageWeakRef(result.untyped_storage())
-    return bool(operator.is_view)
+    integers = [arguments[a.name] for a in operator._schema.arguments if "int" in str(a.type) and a.name != "index"]
+    return bool(free_unbacked_symbols(sizes(example) + [x for x in tree_leaves(integers) if isinstance(x, SYMBOLIC)]))
 
 
 def _without_writing(operator: Any, written: str) -> Any:

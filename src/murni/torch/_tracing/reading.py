@@ -85,9 +85,9 @@ class Reader:
         if name == "wrap_with_autocast" and not args[2]:
             return self._graph(args[4], args[5:])
         if name == "cond":
-            return self._cond(*args, example=example)
+            return self._cond(example, *args)
         if name == "while_loop" and all(isinstance(x, Variable) for x in args[2]):
-            return self._while_loop(*args, example=example)
+            return self._while_loop(example, *args)
         return self.operators.unsupported(name, args, example) if example is not None else None
 
     def _without_gradient(self, result: Any, operands: Sequence[Any]) -> Any:
@@ -99,7 +99,7 @@ class Reader:
         whole = self.builder.emit(template, *args, example=tuple(example))
         return [Variable(item.example, item) for item in self.builder.tensors(whole)]
 
-    def _cond(self, test: Any, if_true: Any, if_false: Any, operands: Sequence[Any], example: Any) -> list[Variable]:
+    def _cond(self, example: Any, test: Any, if_true: Any, if_false: Any, operands: Sequence[Any]) -> list[Variable]:
         def branch(name: str, graph: Any) -> Value:
             return self.builder.function(name, {}, lambda: tuple(current(self._graph(graph, operands))))
 
@@ -107,7 +107,7 @@ class Reader:
         branches = branch("if_true", if_true), branch("if_false", if_false)
         return self._tuple(f"lax.cond({template}, _1, _2)", current(test), *branches, example=example)
 
-    def _while_loop(self, test: Any, body: Any, start: Any, constants: Any, example: Any) -> list[Variable]:
+    def _while_loop(self, example: Any, test: Any, body: Any, start: Any, constants: Any) -> list[Variable]:
         def run(graph: Any, carry: Value) -> Any:
             variables = [Variable(item.example, item) for item in self.builder.tensors(carry)]
             result = current(self._graph(graph, [*variables, *constants]))
@@ -121,28 +121,33 @@ class Reader:
         return self._tuple("lax.while_loop(_0, _1, _2)", *functions, tuple(current(start)), example=example)
 
     def _mark(self, event: Event, nodes: Sequence[torch.fx.Node], found: dict[Any, Any]) -> None:
-        builder, subject, variables = self.builder, event.subject, [found.get(node) for node in nodes]
         if self._opaque:
-            if subject is self._opaque[0].subject and not event.is_start:
-                (start, inputs, shared), self._opaque = self._opaque, None
+            if event.subject is self._opaque[0].subject and not event.is_start:
+                (start, inputs, result), self._opaque = self._opaque, None
                 examples = [node.meta["val"] for node in nodes]
-                if isinstance(subject, type):
+                if isinstance(event.subject, type):
                     found.update(zip(nodes, self._custom_function(start, inputs, examples)))
                 else:
-                    builder.start_call(subject, {"x": inputs[0].read()})
-                    result = builder.emit("", builder.scope.parameters[0], example=examples[0])
-                    shared.example = examples[0]
-                    shared.write(builder.finish_call(result))
-        elif event.is_start:
-            is_below = subject in self.members.routes(builder.scope.module) and subject is not builder.scope.module
-            if isinstance(subject, type) or (is_below and subject in self.members.matches):
-                self._opaque = event, variables, variables[0] if getattr(subject, "inplace", False) else Variable(None)
-                return
-            self._is_scope.append(is_below)
-            if is_below:
-                builder.start_call(subject, _filled(_tensors_only(event.structure), current(variables)) or {})
-        elif self._is_scope.pop():
-            builder.finish_call(_filled(_tensors_only(event.structure), current(variables)))
+                    self._matched_layer(event.subject, inputs[0], result, examples[0])
+            return
+        builder, subject, variables = self.builder, event.subject, [found[node] for node in nodes]
+        if not event.is_start:
+            if self._is_scope.pop():
+                builder.finish_call(_filled(_tensors_only(event.structure), current(variables)))
+            return
+        # A module that is passed in as an argument has no route from `self`, so its steps become the caller's.
+        is_below = subject in self.members.routes(builder.scope.module) and subject is not builder.scope.module
+        if isinstance(subject, type) or (is_below and subject in self.members.matches):
+            self._opaque = event, variables, variables[0] if getattr(subject, "inplace", False) else Variable(None)
+            return
+        self._is_scope.append(is_below)
+        if is_below:
+            builder.start_call(subject, _filled(_tensors_only(event.structure), current(variables)) or {})
+
+    def _matched_layer(self, module: Any, x: Variable, result: Variable, example: Any) -> None:
+        self.builder.start_call(module, {"x": x.read()})
+        result.example = example
+        result.write(self.builder.finish_call(self.builder.emit("", *self.builder.scope.parameters, example=example)))
 
     def _custom_function(self, event: Event, inputs: list[Variable], examples: Sequence[Any]) -> list[Variable]:
         """A `torch.autograd.Function`, whose `backward` export leaves out, is traced here in both directions."""
@@ -168,13 +173,11 @@ class Reader:
         primals = {f"x_{place}": x.example for place, x in enumerate(floating)}
         functions = [self.builder.function("forward", primals, traced)]
         if not floating or not any(y.is_floating_point() for y in examples):
-            template = "_0(*_1)"
-        else:
-            cotangents = {f"gradient_{place}": y for place, y in enumerate(examples)}
-            functions.append(self.builder.function("backward", primals | cotangents, traced))
-            template = f"with_backward({', '.join(f'_{place}' for place in range(len(floating) + 2))})"
-            return self._tuple(template, *functions, *current(floating), example=examples)
-        return self._tuple(template, *functions, current(floating), example=examples)
+            return self._tuple("_0(*_1)", *functions, current(floating), example=examples)
+        cotangents = {f"gradient_{place}": y for place, y in enumerate(examples)}
+        functions.append(self.builder.function("backward", primals | cotangents, traced))
+        template = f"with_backward({', '.join(f'_{place}' for place in range(len(floating) + 2))})"
+        return self._tuple(template, *functions, *current(floating), example=examples)
 
 
 def _tensors_only(structure: Any) -> Any:

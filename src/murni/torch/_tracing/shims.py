@@ -35,6 +35,11 @@ def _recurrent(name: str) -> Any:
 _RECURRENT = {getattr(torch, name): _recurrent(name) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 
 
+def _is_said_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    """nn.Transformer looks into its masks only to choose between equal kernels."""
+    return is_causal is True
+
+
 def _length(value: Any) -> Any:
     """Python's own `len` must give an int, which would fix the batch size."""
     return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
@@ -50,6 +55,10 @@ class _Substitutions(TorchFunctionMode):
             return function(*args, **(kwargs or {}))
         if function in _RECURRENT and isinstance(args[3], bool):  # Not a packed sequence.
             return _RECURRENT[function](*args)
+        if function == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0].detach()
+        if function == torch.Tensor.data.__set__ and args[0].shape == args[1].shape:  # type: ignore[attr-defined]
+            return args[0].detach().copy_(args[1].detach())
         # LayerDrop tests `torch.rand([]) < p` in Python, also where p is 0.
         is_test = function is torch.Tensor.lt and args[0] is self.draw and type(args[1]) in (int, float)
         if is_test and args[1] <= 0:
@@ -63,9 +72,7 @@ class _Substitutions(TorchFunctionMode):
 @contextlib.contextmanager
 def installed(members: Members) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        # nn.Transformer looks into its masks only to choose between equal kernels.
-        hinted = lambda mask, is_causal=None, size=None: is_causal is True  # noqa: E731
-        stack.enter_context(mock.patch("torch.nn.modules.transformer._detect_is_causal_mask", hinted))
+        stack.enter_context(mock.patch("torch.nn.modules.transformer._detect_is_causal_mask", _is_said_causal))
         for module, match in members.matches.items():
             if match.is_stateful and module.momentum is None:  # The graph inside a matched layer is never read.
                 stack.enter_context(mock.patch.object(module, "momentum", 0.1))

@@ -24,7 +24,7 @@ class Site:
 
     def __init__(self, builder: Builder, arguments: Arguments, example: Any) -> None:
         self.builder, self.arguments, self.example = builder, arguments, example
-        self.x = next(iter(arguments.values()), None)
+        self.x: Any = next(iter(arguments.values()), None)
         self.result_dtype = getattr(example, "dtype", None)
 
     def __getattr__(self, name: str) -> Any:
@@ -254,7 +254,8 @@ def _general(name: str, schema: Any, arguments: Arguments) -> tuple[Any, ...]:
     function: Any = aten.lookup(name)
     is_built_in = getattr(aten, getattr(function, "__name__", ""), None) is function
     parameters = list(inspect.signature(function).parameters.values()) if is_built_in else []
-    words, values, is_positional = [], [] if is_built_in else [name], True
+    values: list[Any] = [] if is_built_in else [name]
+    words, is_positional = [], True
     for place, argument in enumerate(schema.arguments):
         value = None if argument.name in _PLACEMENT else arguments[argument.name]
         parameter = parameters[place] if place < len(parameters) and not argument.kwarg_only else None
@@ -285,5 +286,9 @@ def spell(builder: Builder, operator: Any, arguments: Arguments, example: Any) -
     title = "x" if spelling or len(title) > 12 else title
     draws = "keys" in template and arguments.get("train") is not False and arguments.get("dropout_p") != 0
     is_repeated = builder.scope.function not in (None, "if_true", "if_false")
-    problem = Problem(f"{name}, which draws inside a loop or an autograd.Function") if draws and is_repeated else None
-    return builder.emit(template, *args, example=example, title=title, problem=problem)
+    problem = Problem(
+        f"{name}, which draws inside a loop or an autograd.Function", "Draw outside, and pass the numbers in."
+    )
+    return builder.emit(
+        template, *args, example=example, title=title, problem=problem if draws and is_repeated else None
+    )

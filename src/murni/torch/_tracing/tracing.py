@@ -13,9 +13,9 @@ from murni.torch import _structures as structures
 from murni.torch import _syntax as syntax
 from murni.torch._errors import ConversionError, DataDependentError, UnsupportedOperatorError
 from murni.torch._members import Members
-from murni.torch._program import Scope, Value, prune
+from murni.torch._program import CONTROL_FLOW_REMEDY, Scope, Value, prune
 from murni.torch._tracing.building import Builder, printed
-from murni.torch._tracing.capturing import CONTROL_FLOW_REMEDY, Capture, capture, unchanged
+from murni.torch._tracing.capturing import Capture, capture, unchanged
 from murni.torch._tracing.exporting import Exporter, named_arguments
 from murni.torch._tracing.reading import Reader
 
@@ -68,7 +68,7 @@ def trace(module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any], 
 
 def _in_named_order(items: Sequence[Any], named: Any, order: Sequence[torch.Tensor]) -> list[Any]:
     """Items that go with the tensors in the order of the call, in the order of the signature."""
-    waiting = collections.defaultdict(collections.deque)  # type: ignore[var-annotated]
+    waiting: dict[int, collections.deque[Any]] = collections.defaultdict(collections.deque)
     for tensor, item in zip(order, items):
         waiting[id(tensor)].append(item)
     return [waiting[id(leaf)].popleft() for leaf in structures.leaves(named) if isinstance(leaf, torch.Tensor)]
@@ -92,7 +92,8 @@ def _size_names(members: Members, captured: Capture, named: Any, order: Sequence
 def _add_signature(result: Trace, named: dict[str, Any], given_by_position: int) -> None:
     """Keep the original's order. Omitted arguments with plain defaults stay, as fixed values."""
     parameters = inspect.signature(result.members.root.forward).parameters
-    ordered, is_positional = {}, True
+    ordered: dict[str, Any] = {}
+    is_positional = True
     for name, parameter in parameters.items():
         default = parameter.default
         if parameter.kind == parameter.VAR_POSITIONAL:
@@ -178,8 +179,6 @@ def _refuse_problems(members: Members, root: Scope) -> None:
         names = list(dict.fromkeys(found))
         listed = ", ".join(names[:_LISTED]) + f" and {len(names) - _LISTED} more" * (len(names) > _LISTED)
         lines.append(f"  {problem.text}, in {listed}" + f"\n    at {line}" * bool(line))
-    kinds = {problem.is_about_data for problem, _ in places}
-    remedies = ["Give Murni a function for each operator with murni.torch.register(name, function)."] * (False in kinds)
-    remedies += [CONTROL_FLOW_REMEDY] * (True in kinds)
-    error = UnsupportedOperatorError if False in kinds else DataDependentError
+    remedies = list(dict.fromkeys(problem.remedy for problem, _ in places))
+    error = DataDependentError if remedies == [CONTROL_FLOW_REMEDY] else UnsupportedOperatorError
     raise error("\n".join([f"Cannot convert {type(members.root).__name__}. It uses:", *lines, *remedies]))

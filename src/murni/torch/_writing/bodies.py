@@ -65,7 +65,7 @@ class Body:
         self._place = -1
 
     def _is_argument_size(self, step: Step) -> bool:
-        return step.template.startswith("_0.shape[") and step.args[0] in self.scope.parameters
+        return step.template == "_0.shape[_1]" and step.args[0] in self.scope.parameters
 
     def _items(self, step: Step, value: Value) -> list[Step]:
         """The steps that unpack `value`, if it is a tuple to be unpacked where it is assigned."""
@@ -112,7 +112,7 @@ class Body:
         """Give `value` a variable, as close to `wanted` as the live ones allow."""
         live = {name for name, holder in self._holders.items() if self._last.get(holder, -1) > self._place}
         wanted = syntax.identifier(wanted)
-        wanted = f"{wanted}_" if wanted in self.reserved | reserved else wanted
+        wanted = f"{wanted}_" if wanted in self.reserved or (wanted in reserved and self._place < 0) else wanted
         return self.keep(value, syntax.unique(wanted, live, self.reserved, reserved))
 
     def keep(self, value: Value, name: str) -> str:
@@ -130,21 +130,17 @@ class Body:
             return ast.Tuple(targets, ast.Store())
         if not self._users[value]:
             return syntax.name("_")
-        dying = [x for x in self._variables(step.operands()) if self._last[x] == self._place and _are_arrays(x, value)]
-        inherited = value.origin and value.origin.name
-        wanted = value.name or self.fallbacks.get(value) or inherited
+        return syntax.name(self.bind(value, self._wanted_name(value, step)))
+
+    def _wanted_name(self, value: Value, step: Step) -> str:
         if step.callee and step.callee.function:
-            wanted = step.callee.function
-        elif not wanted:
-            is_plain = step.title == "x" or step.callee
-            wanted = (
-                self.names[dying[0]]
-                if dying and is_plain
-                else "outputs"
-                if structures.is_container(value.example) and value is step.results[0]
-                else step.title
-            )
-        return syntax.name(self.bind(value, wanted))
+            return step.callee.function
+        if known := value.name or self.fallbacks.get(value) or (value.origin and value.origin.name):
+            return known
+        if structures.is_container(value.example):
+            return "outputs"
+        dying = [x for x in self._variables(step.operands()) if self._last[x] == self._place and _are_arrays(x, value)]
+        return re.sub(r"_\d+$", "", self.names[dying[0]]) if dying and step.title == "x" else step.title
 
     def written(self, item: Any) -> Any:
         if isinstance(item, slice):
@@ -196,9 +192,14 @@ class Body:
 
     def statements(self) -> list[ast.stmt]:
         written: list[ast.stmt] = []
+        sizes: dict[str, dict[int, str]] = collections.defaultdict(dict)
         for self._place, step in enumerate(self._steps):  # noqa: B020
             if step.callee and step.callee.function:
                 written.append(self._inner_function(step, step.callee))
+                continue
+            if self._is_argument_size(step):  # These come first, and take no argument's name.
+                name = self.bind(step.results[0], step.title, frozenset(self._holders))
+                sizes[self.names[step.args[0]]][step.args[1]] = name
                 continue
             value = self._expression(step)
             targets = [self._target(result, step) for result in step.results]
@@ -206,7 +207,7 @@ class Body:
                 targets.append(syntax.name(self.state))
             target = targets[0] if len(targets) == 1 else ast.Tuple(targets, ast.Store())
             written.append(syntax.assign(target, value) if targets else ast.Expr(value))
-        return _with_shapes_unpacked(written)
+        return [*(_unpacking(array, names) for array, names in sizes.items()), *written]
 
     def results(self) -> list[Any]:
         return self.written(self.scope.results)
@@ -216,23 +217,10 @@ def _are_arrays(*values: Value) -> bool:
     return all(isinstance(value.example, torch.Tensor) for value in values)
 
 
-def _with_shapes_unpacked(statements: list[ast.stmt]) -> list[ast.stmt]:
-    """The first statements read the sizes of arguments. Those of one argument become `batch, length = x.shape[:2]`."""
-    sizes: dict[str, dict[int, str]] = collections.defaultdict(dict)
-    count = 0
-    while count < len(statements) and (
-        found := re.fullmatch(r"(\w+) = (\w+)\.shape\[(\d+)\]", syntax.source_of(statements[count]))
-    ):
-        if (
-            any(found[2] in names.values() or found[1] in names.values() for names in sizes.values())
-            or found[1] in sizes
-            or int(found[3]) in sizes[found[2]]
-        ):
-            break
-        sizes[found[2]][int(found[3])], count = found[1], count + 1
-    lines = []
-    for array, names in ((array, names) for array, names in sizes.items() if names):
-        first, last = min(names), max(names)
-        targets = ", ".join(names.get(axis, "_") for axis in range(first, last + 1))
-        lines.append(f"{targets} = {array}.shape[{first if first == last else f'{first or str()}:{last + 1}'}]")
-    return [*ast.parse("\n".join(lines)).body, *statements[count:]]
+def _unpacking(array: str, names: dict[int, str]) -> ast.stmt:
+    """`batch, length = x.shape[:2]`."""
+    first, last = min(names), max(names)
+    targets = ", ".join(names.get(axis, "_") for axis in range(first, last + 1))
+    return syntax.statement(
+        f"{targets} = {array}.shape[_0]", first if first == last else slice(first or None, last + 1)
+    )

@@ -86,7 +86,8 @@ def _build(trace: Trace, classes: Classes, ties: dict[str, str], tensors: dict[s
 
 
 def _imports(names: set[str]) -> str:
-    standard, own = collections.defaultdict(list), collections.defaultdict(list)
+    standard: dict[str, list[str]] = collections.defaultdict(list)
+    own: dict[str, list[str]] = collections.defaultdict(list)
     for module, name in sorted(syntax.IMPORTS[name] for name in names & syntax.IMPORTS.keys()):
         (own if (module or name).startswith("murni") else standard)[module].append(name)
     sections = [

@@ -2,12 +2,14 @@
 
 import ast
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from murni.torch import _syntax as syntax
 
 _LONGEST = 60  # Statements in a loop's body.
+
+Statements = list[Any]
 
 
 def _is_layer(node: ast.AST) -> bool:
@@ -92,97 +94,94 @@ def _ends(last: Sequence[Any], body: Sequence[Any], later: Sequence[ast.stmt]) -
     )
 
 
-def _loop(body: Sequence[ast.stmt], strides: Sequence[int], count: int, taken: set[str]) -> ast.For:
-    moving = [node for node, stride in zip(_layers(body), strides) if stride]
-    lists = {syntax.text_of(node): node for node in moving}
-    is_nested = any(syntax.text_of(inner) in lists for node in moving for inner in _layers([node.value]))
-    stride, steps = max(strides, key=abs, default=0), iter(strides)
-    if not moving:
-        header = f"for _ in range({count}): pass", []
-    elif stride == 1 and not is_nested and len({syntax.text_of(node.value) for node in moving}) == len(lists):
-        names, sources = {}, []
-        for key, node in lists.items():
-            title = getattr(node.value, "attr", "layer").removesuffix("s") if len(lists) > 1 else "layer"
-            names[key] = syntax.unique(title, taken, names.values(), syntax.RESERVED)
-            start, stop = node.slice.value, node.slice.value + count
-            part = slice(start or None, stop if stop < int(node.slice.kind) else None)
-            sources.append(node.value if part == slice(None) else syntax.code("_0[_1]", node.value, part))
-        source = sources[0] if len(sources) == 1 else syntax.call(syntax.name("zip"), *sources, strict=True)
-        header = f"for {', '.join(names.values())} in _0: pass", [source]
-        body = _indexed(list(body), lambda node: syntax.name(names[syntax.text_of(node)]) if next(steps) else None)
-    else:
-        index, start = syntax.unique("i", taken), min(node.slice.value for node in moving)
-        bounds = [start, start + count * stride, stride][start == 0 and stride == 1 : 3 - (stride == 1)]
-        header = f"for {index} in _0: pass", [syntax.call(syntax.name("range"), *bounds)]
-
-        def counted(node: Any) -> Any:
-            offset = node.slice.value - start
-            return syntax.code(f"_0[{index}{' + _1' * bool(offset)}]", node.value, offset) if next(steps) else None
-
-        body = _indexed(list(body), counted)
-    loop = syntax.statement(header[0], *header[1])
-    loop.body = _rolled(list(body), taken | syntax.names_in([loop]), in_loop=True)
+def _over_layers(body: Statements, strides: Sequence[int], count: int, taken: set[str]) -> Any:
+    """`for layer in self.layers:`, if the body takes one layer in turn from each of its lists."""
+    moving = {syntax.text_of(node): node for node, stride in zip(_layers(body), strides) if stride}
+    is_nested = any(syntax.text_of(inner) in moving for node in moving.values() for inner in _layers([node.value]))
+    if set(strides) - {0} != {1} or is_nested or len({syntax.text_of(x.value) for x in moving.values()}) < len(moving):
+        return None
+    names: dict[str, str] = {}
+    lists = []
+    for key, node in moving.items():
+        title = getattr(node.value, "attr", "layer").removesuffix("s") if len(moving) > 1 else "layer"
+        names[key] = syntax.unique(title, taken, names.values(), syntax.RESERVED)
+        start, stop = node.slice.value, node.slice.value + count
+        part = slice(start or None, stop if stop < int(node.slice.kind) else None)
+        lists.append(node.value if part == slice(None) else syntax.code("_0[_1]", node.value, part))
+    source = lists[0] if len(lists) == 1 else syntax.call(syntax.name("zip"), *lists, strict=True)
+    loop, steps = syntax.statement(f"for {', '.join(names.values())} in _0: pass", source), iter(strides)
+    loop.body = _indexed(body, lambda node: syntax.name(names[syntax.text_of(node)]) if next(steps) else None)
     return loop
 
 
-def _rolled(statements: list[ast.stmt], taken: set[str], in_loop: bool = False) -> list[ast.stmt]:
-    indices = [[node.slice.value for node in _layers([statement])] for statement in statements]
-    forms = [syntax.text_of(_indexed(s, lambda node: node.value)) for s in statements]
-    calls = [
-        any(isinstance(n, ast.Call) and "self" in syntax.names_in([n.func, *n.args[:1]]) for n in ast.walk(s))
-        for s in statements
-    ]
-    result: list[ast.stmt] = []
-    done = 0
+def _over_numbers(body: Statements, strides: Sequence[int], count: int, taken: set[str]) -> Any:
+    stride, steps = max(strides, key=abs, default=0), iter(strides)
+    start = min((node.slice.value for node, moves in zip(_layers(body), strides) if moves), default=0)
+    index = syntax.unique("i", taken) if stride else "_"
 
-    def flat(start: int, period: int) -> list[int]:
-        return list(itertools.chain.from_iterable(indices[start : start + period]))
+    def counted(node: Any) -> Any:
+        offset = node.slice.value - start
+        return syntax.code(f"_0[{index}{' + _1' * bool(offset)}]", node.value, offset) if next(steps) else None
 
-    def attempt(start: int, period: int) -> tuple[int, list[ast.stmt]] | None:
-        """A loop from `start`, whose first or second round is its body, and the number of its rounds."""
-        first, second = statements[start : start + period], statements[start + period : start + 2 * period]
-        before, after = flat(start, period), flat(start + period, period)
+    bounds = [start, start + count * stride, stride] if start or stride not in (0, 1) else [count]
+    loop = syntax.statement(f"for {index} in _0: pass", syntax.call(syntax.name("range"), *bounds[: 3 - (stride == 1)]))
+    loop.body = _indexed(body, counted)
+    return loop
+
+
+def _rounds(statements: Statements, body: Statements, strides: Sequence[int], outside: Statements) -> int:
+    """How many rounds of `body` the statements begin with, given that they begin with one."""
+    count, period = 1, len(body)
+    while True:
+        actual, expected = statements[count * period : (count + 1) * period], _shifted(body, strides, count)
+        if not syntax.same(actual, expected):
+            return count + _ends(actual, expected, statements[(count + 1) * period :] + outside)
+        count += 1
+
+
+class _Roller:
+    def __init__(self, statements: Statements, taken: set[str], is_in_loop: bool = False) -> None:
+        self.statements, self.taken = statements, taken
+        self.outside = [syntax.code(name) for name in taken] if is_in_loop else []  # Any variable may be read later.
+        self.indices = [[node.slice.value for node in _layers([statement])] for statement in statements]
+        self.texts = list(map(syntax.text_of, statements))
+
+    def rolled(self) -> Statements:
+        result: Statements = []
+        done = 0
+        while done < len(self.statements):
+            periods = range(1, min(_LONGEST, (len(self.statements) - done) // 2) + 1)
+            found = [loop for period in periods if (loop := self._loop(done, period))]
+            length, written = max(found, key=lambda loop: loop[0], default=(1, [self.statements[done]]))
+            result, done = result + written, done + length
+        return result
+
+    def _loop(self, start: int, period: int) -> tuple[int, Statements] | None:
+        """How many statements from `start` a loop with a body of this length can replace, and what replaces them."""
+        first, second = slice(start, start + period), slice(start + period, start + 2 * period)
+        before, after = (list(itertools.chain.from_iterable(self.indices[part])) for part in (first, second))
         strides = [b - a for a, b in zip(before, after)]
-        if (
-            len(before) != len(after)
-            or len(set(strides) - {0}) > 1
-            or not all(isinstance(s, ast.Assign) for s in first)
-        ):
+        if len(before) != len(after) or len(set(strides) - {0}) > 1:
             return None
-        if not any(strides) and (
-            forms[start : start + period] != forms[start + period : start + 2 * period]
-            or not any(calls[start : start + period])
-        ):
+        if not any(strides) and self.texts[first] != self.texts[second]:
             return None
-        for body in (first, _shifted(second, strides, -1)):
-            if (values := _start(first, body)) is None:
-                continue
-            count, end = 1, start + period
-            while _ends(
-                statements[end : end + period],
-                expected := _shifted(body, strides, count),
-                statements if in_loop else statements[end + period :],
-            ):
-                count, end = count + 1, end + period
-                if not syntax.same(statements[end - period : end], expected):
-                    break
-            if count > 1 + (not any(strides)):
-                targets, sources = [syntax.name(name) for name in values], list(values.values())
+        for body in (self.statements[first], _shifted(self.statements[second], strides, -1)):
+            values = _start(self.statements[first], body)
+            count = 0 if values is None else _rounds(self.statements[start:], body, strides, self.outside)
+            if count >= (2 if any(strides) else 3):
+                loop = _over_layers(body, strides, count, self.taken) or _over_numbers(body, strides, count, self.taken)
+                loop.body = _Roller(loop.body, self.taken | syntax.names_in([loop]), is_in_loop=True).rolled()
                 opening = (
-                    [syntax.assign(*(syntax.literal(x[0] if len(x) == 1 else tuple(x)) for x in (targets, sources)))]
-                    if values
-                    else []
+                    [syntax.statement(f"{', '.join(values)} = _0", _one_or_all(values.values()))] if values else []
                 )
-                return count * period, [*opening, _loop(body, strides, count, taken)]
+                return count * period, [*opening, loop]
         return None
 
-    while done < len(statements):
-        periods = range(1, min(_LONGEST, (len(statements) - done) // 2) + 1)
-        found = [loop for period in periods if (loop := attempt(done, period))]
-        length, written = max(found, key=lambda loop: loop[0], default=(1, [statements[done]]))
-        result, done = result + written, done + length
-    return result
+
+def _one_or_all(nodes: Iterable[ast.expr]) -> Any:
+    first, *rest = nodes
+    return (first, *rest) if rest else first
 
 
-def rolled(statements: list[ast.stmt], parameters: Sequence[str]) -> list[ast.stmt]:
-    return _rolled(statements, syntax.names_in(statements) | set(parameters))
+def rolled(statements: Statements, parameters: Sequence[str]) -> Statements:
+    return _Roller(statements, syntax.names_in(statements) | set(parameters)).rolled()

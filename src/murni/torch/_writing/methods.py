@@ -24,7 +24,7 @@ def _by_mode(inference: list[ast.stmt], training: list[ast.stmt]) -> list[ast.st
 
     merged: list[ast.stmt] = []
     keys = [list(map(syntax.without_numbers, statements)) for statements in (inference, training)]
-    for kind, *ends in difflib.SequenceMatcher(None, *keys, autojunk=False).get_opcodes():
+    for kind, *ends in difflib.SequenceMatcher(None, keys[0], keys[1], autojunk=False).get_opcodes():
         first, second = inference[ends[0] : ends[1]], training[ends[2] : ends[3]]
         if kind == "equal":
             merged += syntax.generalised([first, second], choice)
@@ -117,7 +117,8 @@ class Methods:
             f"{name}=_{place}" if name in defaults and place > max(required, default=-1) else name
             for place, name in enumerate(names)
         ] + extras
-        words.insert(trace.positional, "*") if len(words) > trace.positional else None
+        if len(words) > trace.positional:
+            words.insert(trace.positional, "*")
         if trace.failure:
             is_training = trace.members.root.training
             message = f"it runs in {'training' if is_training else 'inference'} mode, the only one that traces"
