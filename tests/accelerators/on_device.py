@@ -164,6 +164,11 @@ def test_a_callbacks_own_exception_arrives():
         float(jit(lambda x: murni.pure_callback(refuse, x, x))(mnp.float32(2)))
 
 
+def test_too_large_a_result_is_a_memory_error():
+    with pytest.raises(MemoryError, match="smaller batch"):
+        jit(lambda x: x[:, None, None] * x[:, None] * x)(mnp.ones(1 << 16)).block_until_ready()
+
+
 def test_threads_may_call_at_once():
     x = mnp.arange(8.0)
     with ThreadPoolExecutor(4) as pool:

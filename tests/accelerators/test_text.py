@@ -196,6 +196,12 @@ def test_what_needs_python_is_refused_by_name_and_line(name, function):
         murni.to_stablehlo(function, normal(3, 3))
 
 
+def test_operations_carry_the_users_line_whatever_the_file_is_called():
+    function = eval(compile("\nlambda x: x * x", 'a"\\\n)é.py', "eval"))
+    assert '= loc("a\\22\\5C\\0A)\\C3\\A9.py":2:0)' in murni.to_stablehlo(function, 1.0)
+    assert_as_eager(function, normal(3))
+
+
 def test_static_arguments_shapes_and_large_constants():
     table = np.arange(40) % 3 == 0
     function = murni.jit(lambda x, n: mnp.where(table, x**n, scipy.special.erf(np.arange(40.0))), static_argnums=1)

@@ -148,7 +148,7 @@ def _padded(x: Array, index: tuple[slice, ...], shape: Sequence[int], block: Seq
 
 def distribute(x: Concrete, sharding: Sharding) -> Placed:
     """`x`, which is the same in every process, cut up as `sharding` says."""
-    whole = x.buffer
+    whole: Any = x.buffer
     return assemble(x.shape, sharding, lambda i: Concrete(part := whole[(*i, ...)], x.type.with_shape(part.shape)))
 
 

@@ -1,5 +1,6 @@
 """`jit`: tracing a function once for each signature, and running it as native code."""
 
+import collections
 import contextlib
 import functools
 import sys
@@ -33,9 +34,9 @@ class _Trace:
 
     def __init__(self, graph: Graph, results: Skeleton, bindings: list[closures.Binding]) -> None:
         self.graph, self.results, self.bindings = graph, results, bindings
-        self.calls = 0
+        self.calls: collections.Counter[Any] = collections.Counter()  # By what runs them, as `fast` is.
         self.captured: list[Array] = []  # Arrays on devices that the function closes over.
-        self.fast: FastCall | None = None
+        self.fast: dict[Any, FastCall] = {}
 
 
 class Jitted:
@@ -102,25 +103,23 @@ class Jitted:
             key_reuse.note_call(graph, [*captured, *arrays])
             return trace.results.fill(call_p.bind(*captured, *arrays, body=graph, name=name_of(self.__wrapped__)))
         donated = self._donated_arrays(arguments, args, kwargs)
+
+        def remember(runner: Any, run: Any, on_devices: bool) -> None:
+            trace.calls[runner] += 1
+            if trace.calls[runner] == 2:  # A function that is called once does not repay generating code.
+                described = arguments, leaves, signature[1], trace.bindings
+                trace.fast[runner] = fast_call(
+                    *described, run, bool(donated), trace.results, graph.output_types, on_devices
+                )
+            if (fast := trace.fast.get(runner)) and (current, fast) not in self._recent:
+                self._recent = ((current, fast), *self._recent[: _FAST_PATHS - 1])
+
         if placing.needs_devices(graph, everything := [*captured, *arrays]):
-            donated = donated and (False,) * len(captured) + donated
-            return trace.results.fill(placing.call(graph, everything, donated)(everything))
+            call = placing.call(graph, everything, donated and (False,) * len(captured) + donated)
+            remember(call, functools.partial(_with_captured, call, trace.captured) if captured else call, True)
+            return trace.results.fill(call(everything))
         executable = compiler.executable(graph, donated)
-        trace.calls += 1
-        if trace.calls == 2:  # A function that is called once does not repay generating code.
-            run = executable.run_donating if donated else executable.run
-            trace.fast = fast_call(
-                arguments,
-                leaves,
-                graph.input_types,
-                trace.bindings,
-                run,
-                bool(donated),
-                trace.results,
-                graph.output_types,
-            )
-        if trace.fast and (current, trace.fast) not in self._recent:
-            self._recent = ((current, trace.fast), *self._recent[: _FAST_PATHS - 1])
+        remember(executable, executable.run_donating if donated else executable.run, False)
         buffers = executable.run_donating(arrays) if donated else executable.run([x.buffer for x in arrays], arrays)
         return trace.results.fill(map(Concrete, buffers, graph.output_types))
 
@@ -135,6 +134,10 @@ class Jitted:
             return ()
         flags = self._donated.map(lambda _: True, lambda _: False, args, kwargs)
         return tuple(arguments.at_arrays(tree.broadcast_prefix(flags, (args, kwargs))))
+
+
+def _with_captured(call: placing.Call, captured: Sequence[Array], arrays: Sequence[Array]) -> list[Array]:
+    return call([*captured, *arrays])
 
 
 def as_arguments(leaves: Sequence[Any]) -> list[Array]:

@@ -46,11 +46,11 @@ def mesh_for(graph: Graph, shardings: Sequence[Sharding | None]) -> AbstractMesh
 
 def layout_on(mesh: AbstractMesh, sharding: Sharding | None, ndim: int) -> Layout | None:
     """How an argument with this sharding lies on `mesh`, if it does."""
-    return sharding and translated(sharding.layout(ndim), sharding.mesh, mesh)
+    return None if sharding is None else translated(sharding.layout(ndim), sharding.mesh, mesh)
 
 
 def _checksum(x: Concrete) -> int:
-    return zlib.crc32(np.ascontiguousarray(x.buffer).reshape(-1).view(np.uint8))
+    return zlib.crc32(np.ascontiguousarray(x.buffer).reshape(-1).view(np.uint8).data)
 
 
 class Call:

@@ -32,7 +32,7 @@ def _over_windows(lower: Lowering, x: Value, kind: str, shape: Shape, **geometry
 
 def _pooled(lower: Lowering, x: Value, kind: str, axes: Sequence[int]) -> Value:
     """`x` without those of its last axes that lie within sliding windows and are among `axes`."""
-    shape, windows = x.shape, {}
+    shape, windows = x.shape, dict[int, dict[str, int]]()
     while x.primitive is window_p and x.ndim - 1 in axes and not {x.ndim - 1, x.params["axis"]} & set(windows):
         windows[x.params["axis"]] = x.params
         x = x.operands[0]

@@ -38,5 +38,5 @@ def translate(
 
     inputs = [*given, *(ArrayType(data.shape, data.dtype) for data in passed)]
     results = [*graph.output_types, *status]
-    text = module(lower.region(inputs, main, "func.return"), results, donated, replicas)
+    text = module(lower.region(inputs, main, "func.return"), lower.sources, results, donated, replicas)
     return Translation(text, inputs, results, bool(status), passed, lower.checks, lower.callbacks)

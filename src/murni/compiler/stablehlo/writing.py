@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from murni.core import dtypes
 from murni.core.array import NumpyArray
 from murni.core.dtypes import DType
 from murni.core.primitive import Primitive
+from murni.core.source import Source, replay
 from murni.core.types import ArrayType
 
 
@@ -95,7 +97,7 @@ def _literal(data: NumpyArray) -> str:
     if data.size == 1 and dtypes.is_integer(data.dtype):
         return str(data.item())
     if data.size == 1 and dtypes.kind(data.dtype) == "f" and np.isfinite(data.astype(np.float64)).all():
-        return np.format_float_scientific(data.astype(dtypes.computed_in(data.dtype)).reshape(())[()], trim="0")
+        return np.format_float_scientific(data.astype(dtypes.computed_in(data.dtype)).flat[0], trim="0")
     return f'"0x{data.tobytes().hex().upper()}"'
 
 
@@ -105,6 +107,7 @@ class Writer:
     def __init__(self) -> None:
         self._numbers = itertools.count()
         self._statements: list[_Statement] = []
+        self.sources: dict[Source, int] = {}  # The user's lines so far, numbered.
 
     def fresh(self, type: ArrayType) -> Value:
         return Value(next(self._numbers), type)
@@ -132,6 +135,8 @@ class Writer:
             lines[-1] += f" {{{', '.join(f'{key} = {text}' for key, text in attributes.items())}}}"
         produced = tensor(results[0].type) if len(results) == 1 else f"({tensors(types)})"
         lines[-1] += f" : ({tensors(operand.type for operand in operands)}) -> {produced}"
+        if replay.source is not None:
+            lines[-1] += f" loc(#line{self.sources.setdefault(replay.source, len(self.sources))})"
         uses = set(names).union(*(region.uses for region in regions))
         has_effect = has_effect or any(region.has_effect for region in regions)
         self._statements.append(_Statement(lines, defined, uses, has_effect))
@@ -193,7 +198,14 @@ def _indented(region: Region) -> Iterator[str]:
         yield "  " + line
 
 
-def module(main: Region, results: Sequence[ArrayType], donated: Sequence[bool], replicas: int) -> str:
+def _quoted(text: str) -> str:
+    plain = frozenset(range(32, 127)) - set(b'"\\')
+    return '"' + "".join(chr(byte) if byte in plain else f"\\{byte:02X}" for byte in os.fsencode(text)) + '"'
+
+
+def module(
+    main: Region, sources: Iterable[Source], results: Sequence[ArrayType], donated: Sequence[bool], replicas: int
+) -> str:
     """A whole program, of which each of `replicas` devices runs one copy."""
     flags = itertools.chain(donated, itertools.repeat(False))
     arguments = [f"{x.name}: {tensor(x.type)}" + " {jax.buffer_donor = true}" * next(flags) for x in main.arguments]
@@ -202,6 +214,7 @@ def module(main: Region, results: Sequence[ArrayType], donated: Sequence[bool], 
         f"  func.func public @main({', '.join(arguments)}) -> ({tensors(results)}) {{",
         *("    " + line for line in main.lines),
         "  }",
-        "}\n",
+        "}",
+        *(f"#line{number} = loc({_quoted(file)}:{line or 0}:0)" for number, (file, line) in enumerate(sources)),
     ]
-    return "\n".join(lines)
+    return "\n".join(lines) + "\n"

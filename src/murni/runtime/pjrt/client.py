@@ -14,7 +14,7 @@ import numpy as np
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # Read when jaxlib loads. Below this, XLA logs every device.
 
-from jaxlib import _jax as xla
+import jaxlib._jax as xla
 from jaxlib import xla_client
 from jaxlib.mlir import ir
 from jaxlib.mlir._mlir_libs import _jax_mlir_ext
@@ -27,6 +27,7 @@ from murni.core.types import ArrayType
 
 Error = xla.JaxRuntimeError
 
+_KEPT_PROGRAMS = 128
 _RELEASE = tuple(map(int, VERSION.split(".")[:2]))
 _FLAGS: dict[str, Any] = {"xla_allow_excess_precision": False}  # Or a half type is not rounded between operations.
 
@@ -136,6 +137,7 @@ class Client:
 
     def __init__(self, client: Any, callback: str | None, flags: Mapping[str, Any]) -> None:
         self._client, self._flags = client, flags
+        self._remembered = functools.lru_cache(_KEPT_PROGRAMS)(self._compile)
         self.callback = callback  # The custom call that reaches Python, if there is one.
         self.devices = sorted(client.devices(), key=lambda device: (device.process_index, device.id))
 
@@ -143,6 +145,12 @@ class Client:
         self, text: str, devices: tuple[Any, ...], results: Sequence[ArrayType], callbacks: Sequence[Callable[..., Any]]
     ) -> Callable[[Sequence[Any]], list[Any]]:
         """A function that starts a replica of the module on each device, and gives its results at once."""
+        compile = self._compile if callbacks else self._remembered
+        return compile(text, devices, tuple(results), tuple(callbacks))
+
+    def _compile(
+        self, text: str, devices: tuple[Any, ...], results: Sequence[ArrayType], callbacks: Sequence[Callable[..., Any]]
+    ) -> Callable[[Sequence[Any]], list[Any]]:
         options = xla.CompileOptions()
         options.num_replicas = len(devices)
         options.device_assignment = xla.DeviceAssignment.create(np.array([[device.id] for device in devices]))

@@ -15,10 +15,19 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import NumpyArray
+from murni.core.source import at, user_source
 from murni.core.types import ArrayType
 from murni.primitives.effects import check_p
 
 RAISED, FIRST_CHECK = 1, 2
+
+
+def explained(error: Exception, what: str = "The device could not run a jitted function") -> Exception:
+    """An error of the plugin's, with a remedy."""
+    if "RESOURCE_EXHAUSTED" in str(error):
+        remedy = "Use a smaller batch, murni.checkpoint, or more devices."
+        return MemoryError(f"{what}: it has too little memory. {remedy}\n{error}{at(user_source())}")
+    return RuntimeError(f"{what}. MURNI_PLATFORM=cpu does without it.\n{error}{at(user_source())}")
 
 
 def words_of(type: ArrayType) -> int:
@@ -73,7 +82,7 @@ class Ledger:
         try:
             own = call.read(call.status)
         except Exception as error:  # The device itself has failed.
-            own = error
+            own = explained(error)
         call.error = next((cause.error for cause in call.causes if cause.error is not None), own)
         call.is_sound, call.causes, call.status = call.error is None, (), None
         if own is not None and call.error is own:

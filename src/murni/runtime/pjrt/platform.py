@@ -12,7 +12,7 @@ from murni.core.array import NumpyArray
 from murni.core.devices import Device, Platform
 from murni.core.source import at, user_source
 from murni.core.types import ArrayType
-from murni.runtime.pjrt.failures import Call, Ledger
+from murni.runtime.pjrt.failures import Call, Ledger, explained
 
 
 class Buffer:
@@ -73,7 +73,10 @@ class PjrtPlatform(Platform):
         ledger = self.ledger
         if ledger.pending or ledger.has_failed:
             ledger.raise_first(buffer.turn, buffer.call)
-        buffer.array.block_until_ready()
+        try:
+            buffer.array.block_until_ready()
+        except self.api.Error as error:
+            raise explained(error) from None
 
     def _report_at_exit(self) -> None:
         """A failure whose results nobody read still fails the process."""

@@ -15,7 +15,7 @@ from murni.core.primitive import Effect
 from murni.core.tracing import EAGER, under
 from murni.core.types import ArrayType
 from murni.runtime.executable import Site
-from murni.runtime.pjrt.failures import FIRST_CHECK, RAISED, Call, Check
+from murni.runtime.pjrt.failures import FIRST_CHECK, RAISED, Call, Check, explained
 from murni.runtime.pjrt.platform import Buffer, PjrtPlatform
 
 _tickets = itertools.count()
@@ -69,7 +69,10 @@ class Program:
         self.places = range(len(mesh.local_devices))
         process = platform.process_index, platform.process_count
         callbacks = [functools.partial(_serve, site, process) for site in module.callbacks]
-        self.start = platform.client.compile(module.text, self.devices, module.results, callbacks)
+        try:
+            self.start = platform.client.compile(module.text, self.devices, module.results, callbacks)
+        except platform.api.Error as error:
+            raise explained(error, f"The plugin for {platform.name!r} could not compile this function") from None
         self.constants = [
             self._together([platform.put(data, device) for device in mesh.local_devices], type)
             for data, type in zip(module.constants, module.arguments[len(module.arguments) - len(module.constants) :])
@@ -100,7 +103,7 @@ class Program:
         try:
             results = self.start(arrays + self.constants)
         except self.platform.api.Error as error:
-            raise _explained(error) from None
+            raise explained(error) from None
         if self.module.can_fail or ledger.pending or ledger.has_failed:
             call = self._note(arguments, results.pop() if self.module.can_fail else None)
         turn = ledger.turn
@@ -127,12 +130,3 @@ class Program:
             other = RuntimeError(f"A callback raised an error in process {words[1] % self.platform.process_count}.")
             return _raised.pop(int(words[1]), other)
         return None
-
-
-def _explained(error: Exception) -> Exception:
-    if "RESOURCE_EXHAUSTED" not in str(error):
-        return error
-    return MemoryError(
-        f"The device has too little memory for this jitted function. Use a smaller batch, murni.checkpoint, or "
-        f"more devices.\n{error}"
-    )
