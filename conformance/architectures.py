@@ -93,7 +93,7 @@ def check(name, folder):
     model = runpy.run_path(str(folder / "model.py"))["load"]()
     inputs = {key: resized(value) for key, value in example.items()}
     if name == "MambaForCausalLM":  # Its Python loop over the sequence fixes the length.
-        inputs["input_ids"] = example["input_ids"][[0, 1, 0]]
+        inputs = {key: x[:, :9] if isinstance(x, torch.Tensor) else x for key, x in inputs.items()}
     if not (report := murni.torch.verify(module, model, (), inputs)):
         raise ValueError(str(report))
     return f"{report} {len((folder / 'model.py').read_text().splitlines())} lines; {trains(model, inputs)}."

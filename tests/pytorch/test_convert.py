@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import inspect
 import pickle
 
 import numpy as np
@@ -227,6 +228,40 @@ def test_idioms(name):
     assert sorted(str(y.dtype) for y in murni.tree.leaves(model(x)) if isinstance(y, murni.Array)) == sorted(
         str(y.dtype).removeprefix("torch.") for y in expected
     )
+
+
+def skips(m, x):
+    kept = []
+    for layer in m.down:
+        x = layer(x).sin()
+        kept.append(x)
+        x = x * 2
+    for layer in m.up:
+        x = layer(x) * kept.pop()
+    return x
+
+
+def alternating(m, x):
+    y = 2 * x
+    for layer in reversed(m.down):
+        x, y = y, x + layer(y)
+    return x, y
+
+
+def every_output(m, x):
+    outputs = [x]
+    for first, second in zip(m.down, m.up):
+        outputs.append(second(first(outputs[-1])) + outputs[len(outputs) // 2])
+    return outputs, torch.stack(outputs[1:])
+
+
+@pytest.mark.parametrize(("function", "loops"), [(skips, 2), (alternating, 0), (every_output, 0)])
+def test_loops_over_layers_keep_their_meaning(function, loops):
+    lists = {name: layers.ModuleList(layers.Linear(4, 4) for _ in range(5)) for name in ("down", "up")}
+    module, x = Holder(function, **lists), torch.randn(3, 4)
+    model = convert(module, (x,))
+    agrees(module, model, x)
+    assert inspect.getsource(type(model).__call__).count("    for ") >= loops
 
 
 def test_records_go_in_and_out():

@@ -48,9 +48,13 @@ def _convolution(m: Any) -> Match:
 
 def _whole_norm(m: Any) -> Match | None:
     shape, bias = tuple(m.normalized_shape), getattr(m, "bias", None)
-    if m.eps is None:
+    if m.eps is None and getattr(m.weight, "dtype", None) != torch.float32:  # It then depends on the input's dtype.
         return None
-    options = {"eps": m.eps, "use_weight": m.weight is not None, "use_bias": bias is not None}
+    options = {
+        "eps": torch.finfo(torch.float32).eps if m.eps is None else m.eps,
+        "use_weight": m.weight is not None,
+        "use_bias": bias is not None,
+    }
     title = "nn.LayerNorm" if isinstance(m, layers.LayerNorm) else "nn.RMSNorm"
     return Match(_made(title, m, shape=shape if len(shape) > 1 else shape[0], **options), len(shape))
 

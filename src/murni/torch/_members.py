@@ -34,13 +34,19 @@ class Member(NamedTuple):
     is_saved: bool = True
 
 
+def index_of(item: Item) -> ast.Constant:
+    """The `kind` of the constant, which is never printed, tells loops the length of its list."""
+    return ast.Constant(item.key, str(item.length) if item.length else None)
+
+
 def expression(route: Route) -> ast.expr:
     node: ast.expr = syntax.name("self")
     for hop in route:
-        if isinstance(hop, Item):  # The `kind` of a constant, which is never printed, tells loops a list's length.
-            node = syntax.code("_0[_1]", node, ast.Constant(hop.key, str(hop.length) if hop.length else None))
-        else:
-            node = ast.Attribute(node, hop, ast.Load())
+        node = (
+            syntax.code("_0[_1]", node, index_of(hop))
+            if isinstance(hop, Item)
+            else ast.Attribute(node, hop, ast.Load())
+        )
     return node
 
 

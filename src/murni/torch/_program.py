@@ -15,6 +15,9 @@ class Value:
     name: str | None = None  # What the original code calls it.
     origin: "Value | None" = None  # For a result of a call, the callee's value.
 
+    def known_name(self) -> str | None:
+        return self.name or (self.origin.known_name() if self.origin else None)
+
 
 class Weight(NamedTuple):
     """A parameter or a buffer, as the holder's route from `self`, the holder, and its member."""

@@ -28,7 +28,7 @@ IMPORTS = {
     "jnp": ("", "murni.numpy as jnp"),
     "namedtuple": ("collections", "namedtuple"),
 }
-BUILTINS = {"abs", "dict", "float", "int", "list", "max", "min", "next", "range", "round", "tuple", "zip"}
+BUILTINS = {"abs", "dict", "float", "int", "list", "max", "min", "next", "range", "reversed", "round", "tuple", "zip"}
 RESERVED = frozenset({*IMPORTS, *BUILTINS, "self", "keys", "build", "load", "l", "I", "O"})
 
 

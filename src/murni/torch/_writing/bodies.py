@@ -12,6 +12,7 @@ from murni.torch import _structures as structures
 from murni.torch import _syntax as syntax
 from murni.torch._members import Item, Members, expression
 from murni.torch._program import Scope, Step, Value, values_in
+from murni.torch._writing.collecting import collect
 from murni.torch._writing.naming import name_values
 
 _LONGEST = 75  # The estimated length at which an expression gets a variable.
@@ -43,6 +44,7 @@ class Body:
     ) -> None:
         self.scope, self.members, self.methods, self.state, self.reserved = scope, members, methods, state, reserved
         self.fallbacks = name_values(scope)
+        collect(scope, members)
         self.names: dict[Value, str] = {}
         self._steps = sorted(scope.steps, key=lambda step: not self._is_argument_size(step))
         self._users: dict[Value, list[Step | None]] = collections.defaultdict(list)
@@ -135,7 +137,7 @@ class Body:
     def _wanted_name(self, value: Value, step: Step) -> str:
         if step.callee and step.callee.function:
             return step.callee.function
-        if known := value.name or self.fallbacks.get(value) or (value.origin and value.origin.name):
+        if known := value.name or self.fallbacks.get(value) or value.known_name():
             return known
         if structures.is_container(value.example):
             return "outputs"

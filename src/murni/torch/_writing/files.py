@@ -69,7 +69,7 @@ def _tidied(node: Any) -> ast.Call | None:
 def _build(trace: Trace, classes: Classes, ties: dict[str, str], tensors: dict[str, Any]) -> ast.stmt:
     members, made = trace.members, classes.constructors[trace.members.root]
     lines = [
-        ast.Expr(ast.Constant("The model with random weights, frozen and in the mode that the original was.")),
+        ast.Expr(ast.Constant("The model in the original's mode, with random weights and blank buffers.")),
         syntax.statement(f"model = {classes.top}({'key=key' * ('keys' in syntax.names_in([made]))})"),
     ]
     if frozen := weights.frozen_paths(tensors):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from murni.torch import _syntax as syntax
+from murni.torch._writing.collecting import SUFFIX
 
 _LONGEST = 60  # Statements in a loop's body.
 
@@ -45,8 +46,16 @@ def _shifted(body: Sequence[ast.stmt], strides: Sequence[int], count: int) -> li
     return _indexed(list(body), shift)
 
 
+def _targets(statement: ast.stmt) -> list[ast.expr]:
+    return getattr(statement, "targets", [])
+
+
 def _assigned(statement: ast.stmt) -> set[str]:
-    return syntax.names_in(getattr(statement, "targets", ()))
+    return syntax.names_in(_targets(statement))
+
+
+def _are_alike(first: ast.stmt, second: ast.stmt) -> bool:
+    return type(first) is type(second) and isinstance(first, ast.Assign | ast.Expr)
 
 
 def _start(first: Sequence[Any], body: Sequence[Any]) -> dict[str, ast.expr] | None:
@@ -66,12 +75,9 @@ def _start(first: Sequence[Any], body: Sequence[Any]) -> dict[str, ast.expr] | N
         )
 
     for actual, general in zip(first, body):
-        are_assignments = isinstance(actual, ast.Assign) and isinstance(general, ast.Assign)
-        if (
-            not are_assignments
-            or not syntax.same(actual.targets, general.targets)
-            or not fits(actual.value, general.value)
-        ):
+        if not _are_alike(actual, general) or not syntax.same(_targets(actual), _targets(general)):
+            return None
+        if not fits(actual.value, general.value):
             return None
         done |= _assigned(general)
     return {name: value for name, value in values.items() if not syntax.same(value, syntax.name(name))}
@@ -87,27 +93,40 @@ def _ends(last: Sequence[Any], body: Sequence[Any], later: Sequence[ast.stmt]) -
         return is_unused or syntax.same(actual, general)
 
     return len(last) == len(body) and all(
-        isinstance(actual, ast.Assign)
+        _are_alike(actual, general)
         and syntax.same(actual.value, general.value)
-        and fits(actual.targets[0], general.targets[0], syntax.names_in([*last[place + 1 :], *later]))
+        and all(
+            fits(*pair, syntax.names_in([*last[place + 1 :], *later]))
+            for pair in zip(_targets(actual), _targets(general))
+        )
         for place, (actual, general) in enumerate(zip(last, body))
     )
 
 
 def _over_layers(body: Statements, strides: Sequence[int], count: int, taken: set[str]) -> Any:
-    """`for layer in self.layers:`, if the body takes one layer in turn from each of its lists."""
-    moving = {syntax.text_of(node): node for node, stride in zip(_layers(body), strides) if stride}
-    is_nested = any(syntax.text_of(inner) in moving for node in moving.values() for inner in _layers([node.value]))
-    if set(strides) - {0} != {1} or is_nested or len({syntax.text_of(x.value) for x in moving.values()}) < len(moving):
+    """`for layer in self.layers:`, if the body takes one item in turn from each of its lists."""
+    moving = {syntax.text_of(node): (node, stride) for node, stride in zip(_layers(body), strides) if stride}
+    sources = [node.value for node, _ in moving.values()]
+    is_nested = any(syntax.text_of(inner) in moving for inner in _layers(sources))
+    grows = {
+        syntax.text_of(s.value.func.value) for s in body if isinstance(s, ast.Expr) and hasattr(s.value.func, "value")
+    }  # type: ignore[attr-defined]
+    are_distinct = len(set(map(syntax.text_of, sources)) - grows) == len(moving)
+    if set(map(abs, strides)) - {0} != {1} or is_nested or not are_distinct:
         return None
     names: dict[str, str] = {}
     lists = []
-    for key, node in moving.items():
-        title = getattr(node.value, "attr", "layer").removesuffix("s") if len(moving) > 1 else "layer"
-        names[key] = syntax.unique(title, taken, names.values(), syntax.RESERVED)
-        start, stop = node.slice.value, node.slice.value + count
-        part = slice(start or None, stop if stop < int(node.slice.kind) else None)
-        lists.append(node.value if part == slice(None) else syntax.code("_0[_1]", node.value, part))
+    for key, (node, stride) in moving.items():
+        title = (
+            node.value.id.removesuffix(SUFFIX)
+            if isinstance(node.value, ast.Name)
+            else getattr(node.value, "attr", "layer").removesuffix("s")
+        )
+        names[key] = syntax.unique(title if len(moving) > 1 else "layer", taken, names.values(), syntax.RESERVED)
+        start = min(node.slice.value, node.slice.value + stride * (count - 1))
+        part = slice(start or None, start + count if start + count < int(node.slice.kind) else None)
+        items = node.value if part == slice(None) else syntax.code("_0[_1]", node.value, part)
+        lists.append(items if stride > 0 else syntax.code("reversed(_0)", items))
     source = lists[0] if len(lists) == 1 else syntax.call(syntax.name("zip"), *lists, strict=True)
     loop, steps = syntax.statement(f"for {', '.join(names.values())} in _0: pass", source), iter(strides)
     loop.body = _indexed(body, lambda node: syntax.name(names[syntax.text_of(node)]) if next(steps) else None)
@@ -115,16 +134,15 @@ def _over_layers(body: Statements, strides: Sequence[int], count: int, taken: se
 
 
 def _over_numbers(body: Statements, strides: Sequence[int], count: int, taken: set[str]) -> Any:
-    stride, steps = max(strides, key=abs, default=0), iter(strides)
-    start = min((node.slice.value for node, moves in zip(_layers(body), strides) if moves), default=0)
-    index = syntax.unique("i", taken) if stride else "_"
+    index, steps = syntax.unique("i", taken) if any(strides) else "_", iter(strides)
 
     def counted(node: Any) -> Any:
-        offset = node.slice.value - start
-        return syntax.code(f"_0[{index}{' + _1' * bool(offset)}]", node.value, offset) if next(steps) else None
+        start, stride = node.slice.value, next(steps)
+        term = index if abs(stride) == 1 else f"{abs(stride)} * {index}"
+        place = f"{start} - {term}" if stride < 0 else f"{term} + {start}" if start else term
+        return syntax.code(f"_0[{place}]", node.value) if stride else None
 
-    bounds = [start, start + count * stride, stride] if start or stride not in (0, 1) else [count]
-    loop = syntax.statement(f"for {index} in _0: pass", syntax.call(syntax.name("range"), *bounds[: 3 - (stride == 1)]))
+    loop = syntax.statement(f"for {index} in range({count}): pass")
     loop.body = _indexed(body, counted)
     return loop
 
@@ -161,7 +179,7 @@ class _Roller:
         first, second = slice(start, start + period), slice(start + period, start + 2 * period)
         before, after = (list(itertools.chain.from_iterable(self.indices[part])) for part in (first, second))
         strides = [b - a for a, b in zip(before, after)]
-        if len(before) != len(after) or len(set(strides) - {0}) > 1:
+        if len(before) != len(after):
             return None
         if not any(strides) and self.texts[first] != self.texts[second]:
             return None
@@ -183,5 +201,17 @@ def _one_or_all(nodes: Iterable[ast.expr]) -> Any:
     return (first, *rest) if rest else first
 
 
+def _whole_list(node: Any) -> Any:
+    """`outputs` for `[outputs[0], outputs[1]]`, if it has no more."""
+    items = node.elts if isinstance(node, ast.List | ast.Tuple) else []
+    if not items or not _is_layer(items[0]) or len(items) != int(items[0].slice.kind):  # type: ignore[attr-defined]
+        return None
+    source = items[0].value  # type: ignore[attr-defined]
+    if not syntax.same(items, [syntax.code("_0[_1]", source, place) for place in range(len(items))]):
+        return None
+    return source if isinstance(node, ast.List) else syntax.code("tuple(_0)", source)
+
+
 def rolled(statements: Statements, parameters: Sequence[str]) -> Statements:
-    return _Roller(statements, syntax.names_in(statements) | set(parameters)).rolled()
+    loops = _Roller(statements, syntax.names_in(statements) | set(parameters)).rolled()
+    return syntax.rewritten(loops, _whole_list)

@@ -93,9 +93,7 @@ class Methods:
                 parameters = [body.keep(x, str(x.name)) for x in scope.parameters]
             else:
                 own = frozenset([key] * is_random)
-                parameters = [
-                    body.bind(x, x.name or (x.origin and x.origin.name) or "x", own) for x in scope.parameters
-                ]
+                parameters = [body.bind(x, x.known_name() or "x", own) for x in scope.parameters]
             statements, results = body.statements(), body.results() + [syntax.name(state)] * is_stateful
             statements.append(syntax.statement("return _0", results[0] if len(results) == 1 else tuple(results)))
             versions.append(rolled(statements, [*parameters, *given, key]))
