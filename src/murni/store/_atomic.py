@@ -1,15 +1,20 @@
 """Replacing a file so that a crash at any moment leaves either the old one or the new one."""
 
 import contextlib
-import fcntl
+import errno
 import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+try:
+    import fcntl
+except ImportError:  # Windows, where checkpoints can still be loaded.
+    fcntl = None  # type: ignore[assignment]
 
-def _sync(descriptor: int) -> None:
+
+def sync(descriptor: int) -> None:
     os.fsync(descriptor)
     if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync leaves the data in the drive's cache.
         with contextlib.suppress(OSError):
@@ -19,7 +24,7 @@ def _sync(descriptor: int) -> None:
 def _sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        _sync(descriptor)
+        sync(descriptor)
     finally:
         os.close(descriptor)
 
@@ -49,17 +54,25 @@ def _locked(path: Path) -> Iterator[int]:
             os.close(descriptor)
 
 
+def partial_path(path: str | os.PathLike[str]) -> Path:
+    """Where the file that will replace `path` is written."""
+    target = Path(os.path.realpath(path))
+    return target.with_name(f".{target.name}.partial")
+
+
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A file that takes the place of `path`, durably, if the block ends without an error.
 
     The temporary file always has the same name, so what a killed writer left is reused by the next.
     """
+    if fcntl is None:
+        raise OSError(errno.ENOSYS, "a safe save needs POSIX file locks. On Windows, use WSL")
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise OSError(f"{os.fspath(path)} is a folder or a device. Give the path of a file.")
     _make_folder(target.parent)
-    temporary = target.with_name(f".{target.name}.partial")
+    temporary = partial_path(target)
     with _locked(temporary) as descriptor:
         try:
             os.ftruncate(descriptor, 0)
@@ -67,7 +80,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
                 os.fchmod(descriptor, stat.S_IMODE(target.stat().st_mode) | stat.S_IWUSR)
             with open(descriptor, "wb", closefd=False) as file:
                 yield file
-            _sync(descriptor)
+            sync(descriptor)
         except BaseException:
             temporary.unlink(missing_ok=True)
             raise
