@@ -14,8 +14,9 @@ from murni.core.types import Shape, canonical_axis
 from murni.primitives.elementwise import complex_
 from murni.primitives.slicing import pad
 from murni.primitives.transcendental import cos, log1p, sin, sqrt
-from murni.random._draw import parameter, unsharded
+from murni.random._draw import parameter
 from murni.random._keys import static_shape
+from murni.transforms.placing import place
 
 __all__ = [
     "Initializer",
@@ -63,11 +64,12 @@ class Initializer(Protocol):
 
 def _initializer(make: Callable[[Any, Shape, DType], Array], default: Any, scale: Any = None) -> Initializer:
     def initialize(key: Any, shape: Any, dtype: Any = None, out_sharding: Any = None) -> Array:
-        unsharded("initializer", out_sharding)
         named = default if dtype is None else dtype
         dtype = dtypes.explicit(float if named is None else named)
         values = make(key, static_shape("initializer", shape), dtype)
-        return values if scale is None else values * parameter("initializer", scale, dtype)
+        if scale is not None:
+            values = values * parameter("initializer", scale, dtype)
+        return place(values, out_sharding, "An initialiser's out_sharding")
 
     return initialize
 

@@ -46,11 +46,6 @@ def result_shape(name: str, shape: Any, *parameters: Shape) -> Shape:
     return common
 
 
-def unsharded(name: str, out_sharding: Any) -> None:
-    if out_sharding is not None:
-        raise complaint(NotImplementedError, name, "out_sharding is not supported. Leave it out.")
-
-
 def parameter(name: str, value: Any, dtype: DType) -> Array:
     """A distribution's parameter in `dtype`, rounded only once."""
     if np.iscomplexobj(value) and dtypes.kind(dtype) != "c":
