@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 import murni
 import murni.numpy as jnp
-from murni import data, lax, nn, optim, random, store
+from murni import data, lax, nn, optim, random, sharding, store
 
 HEADS = 4
 
@@ -63,7 +63,30 @@ def window_losses(model, windows):
     return optim.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean(axis=1)
 
 
-def train(model, tokens, options, key, run):
+def choose_mesh(parallel):
+    """All the devices there are, as (data, model). The second axis splits the features within each block."""
+    count = murni.device_count()
+    squarest = max(n for n in range(1, count + 1) if count % n == 0 and (n * n <= count or n == 2))
+    return murni.make_mesh((-1, {"tensor": count, "2d": squarest}.get(parallel, 1)), ("data", "model"))
+
+
+def lay_out(model, parallel, mesh):
+    """The only code that differs between the kinds of parallelism. The compiler works out all the rest."""
+
+    def by_features(path, x):
+        name = murni.tree_util.keystr(path)
+        # A block's first products are split by columns and its last by rows, so that only their sum travels.
+        columns = any(part in name for part in ("query_proj", "key_proj", "value_proj", "mlp.layers[0]"))
+        rows = x.ndim == 2 and any(part in name for part in ("output_proj", "mlp.layers[1]"))
+        return murni.device_put(x, murni.P("model") if columns else murni.P(None, "model") if rows else murni.P())
+
+    if mesh.size > 1:
+        with mesh:
+            model = murni.tree_util.tree_map_with_path(by_features, model)
+    return sharding.fully_sharded(model, mesh) if parallel in ("fsdp", "2d") else model
+
+
+def train(model, tokens, options, key, run, mesh):
     """The trained model, and the tokens a second after the first step, which compiles."""
     schedule = optim.warmup_cosine_decay_schedule(3e-4, 3e-3, options.steps // 10, options.steps, end_value=3e-4)
     optimizer = optim.chain(
@@ -86,7 +109,7 @@ def train(model, tokens, options, key, run):
     batches, seconds = data.Batches(windows, min(options.batch, len(windows)), key=key), []
     for number in tqdm(range(done + 1, options.steps + 1), initial=done, total=options.steps, unit="step", leave=False):
         start, batch = time.perf_counter(), batches[number - 1]
-        model, state, loss = step(model, state, batch)
+        model, state, loss = step(model, state, sharding.data_parallel(batch, mesh))
         loss = float(loss)
         seconds.append(time.perf_counter() - start)
         if number in (1, options.steps) or number % max(options.steps // 10, 1) == 0:
@@ -105,9 +128,10 @@ def resume(path, model, state, run):
     return saved["model"], saved["optimizer"], saved["step"]
 
 
-def held_out_loss(model, windows, batch_size):
+def held_out_loss(model, windows, batch_size, mesh):
     losses, batches = murni.jit(window_losses), data.Batches(windows, batch_size, remainder="pad")
-    return np.concatenate([np.asarray(losses(model, batch))[real] for batch, real in batches]).mean()
+    found = [np.asarray(losses(model, sharding.data_parallel(batch, mesh)))[real] for batch, real in batches]
+    return np.concatenate(found).mean()
 
 
 def bigram_loss(tokens, windows, vocabulary):
@@ -169,6 +193,12 @@ def parse_options():
     parser.add_argument("--width", type=count, default=128, help=f"features, a multiple of {2 * HEADS}")
     parser.add_argument("--context", type=count, default=64, help="characters that the model sees")
     parser.add_argument("--batch", type=count, default=16, help="sequences a step")
+    parser.add_argument(
+        "--parallel",
+        choices=("data", "fsdp", "tensor", "2d"),
+        default="data",
+        help="how several devices share the work",
+    )
     options = parser.parse_args()
     if options.width % (2 * HEADS):
         parser.error(f"--width must be a multiple of {2 * HEADS}, not {options.width}")
@@ -182,6 +212,7 @@ def digest(chunks):
 
 
 def main():
+    sharding.quiet_other_processes()
     options = parse_options()
     sys.stdout.reconfigure(errors="backslashreplace")
     # Topics share paragraphs, and held-out text must be new.
@@ -195,21 +226,27 @@ def main():
     held_out = np.lib.stride_tricks.sliding_window_view(held_out, options.context + 1)[:: options.context][:1024]
 
     model_key, batch_key, sample_key = random.split(random.key(options.seed), 3)
-    model = GPT(len(alphabet), options.width, options.layers, model_key)
+    mesh = choose_mesh(options.parallel)
+    model = lay_out(GPT(len(alphabet), options.width, options.layers, model_key), options.parallel, mesh)
     print(f"{len(text):,} characters, {len(alphabet)} distinct; {nn.parameter_count(model):,} parameters", flush=True)
+    if mesh.size > 1:
+        print(f"{options.parallel} parallelism on {mesh}", flush=True)
     settings = (f"--{name} {vars(options)[name]}" for name in ("steps", "seed", "layers", "width", "context", "batch"))
     run = f"text {digest([text.encode()])} {' '.join(settings)}"
     try:
-        model, speed = train(model, training, options, batch_key, run)
+        model, speed = train(model, training, options, batch_key, run, mesh)
     except (OSError, store.CheckpointError) as error:
         sys.exit(str(error))
 
-    loss, baseline = held_out_loss(model, held_out, options.batch), bigram_loss(training, held_out, len(alphabet))
+    loss = held_out_loss(model, held_out, options.batch, mesh)
+    baseline = bigram_loss(training, held_out, len(alphabet))
     print(f"held-out loss {loss:.4f} (bigram model {baseline:.4f})")
     if speed:
         print(f"{speed:,.0f} tokens a second")
     print(f"weights {digest(leaf.tobytes() for leaf in murni.tree.leaves(model))}")
-    new_tokens = sample(model, held_out[0, :-1], random.split(sample_key, 300))
+    new_tokens = sample(
+        murni.device_put(model, murni.local_devices()[0]), held_out[0, :-1], random.split(sample_key, 300)
+    )
     print("sample:\n" + "".join(map(chr, alphabet[np.asarray(new_tokens)])))
 
 

@@ -81,7 +81,8 @@ def interpreted(function, *arguments):
     call = placing.call(graph, arrays)
     local, count, results = call.local, call.mesh.size, {}
     board, barrier = [None] * count, threading.Barrier(count)
-    blocks = [[Concrete(murni.core.devices.platform().get(b, t), t) for b, t in zip(own, local.graph.input_types)] for own in zip(*call._shards(arrays))]  # fmt: skip
+    get, types = murni.core.devices.platform().get, local.graph.input_types
+    blocks = [[Concrete(get(b, t), t) for b, t in zip(own, types)] for own in zip(*call._shards(arrays))]
 
     def work(position):
         try:

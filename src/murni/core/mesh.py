@@ -41,9 +41,8 @@ class AbstractMesh:
     ) -> None:
         self.axis_sizes = tuple(map(operator.index, axis_sizes))
         self.axis_names = (axis_names,) if isinstance(axis_names, str) else tuple(axis_names)
-        if not len(self.axis_sizes) == len(self.axis_names) == len(set(self.axis_names)) or 0 >= min(
-            self.axis_sizes, default=1
-        ):
+        is_named = len(self.axis_sizes) == len(self.axis_names) == len(set(self.axis_names))
+        if not is_named or min(self.axis_sizes, default=1) < 1:
             raise ValueError(
                 f"A mesh of shape {self.axis_sizes} cannot have the axes {self.axis_names}. "
                 "Give each axis a positive size and a name of its own."

@@ -2,9 +2,13 @@
 ; after a dollar sign. MPI's handles are 32-bit integers or pointers; a 64-bit word passes either.
 
 declare i64 @pthread_self()
+declare i32 @usleep(i32)
 declare i32 @clock_gettime(i32, ptr)
 
+; Rows, the thread that may call MPI, when it next should, whether cores are short, MPI's error code, MPI_Test,
+; MPI_Irecv, a status, and the rows.
 %Link = type {i64, i64, i64, i64, i64, ptr, ptr, [8 x i64], [0 x %Row]}
+; Form, function, count, type, operation, communicator, source, destination, whether active, requests, buffers.
 %Row = type {i64, ptr, i64, i64, i64, i64, i64, i64, i64, [2 x i64], ptr, ptr}
 
 define internal i64 @nanoseconds() nounwind {
@@ -158,7 +162,15 @@ test:
   %urgent = or i1 %failed, %long
   br i1 %urgent, label %tell, label %check
 check:
-  br i1 %finished, label %done, label %yield
+  br i1 %finished, label %done, label %pause
+pause:
+  %crowded.at = getelementptr %Link, ptr %link, i64 0, i32 3
+  %crowded = load i64, ptr %crowded.at
+  %polite = icmp ne i64 %crowded, 0
+  br i1 %polite, label %sleep, label %yield
+sleep:
+  call i32 @usleep(i32 20)
+  br label %yield
 yield:
   call i32 @sched_yield()
   br label %test

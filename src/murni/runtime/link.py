@@ -18,7 +18,7 @@ from murni.primitives.collectives import Exchange
 from murni.runtime.processes import Job
 
 ATTEND = -1  # The host call that lets Python look up from a long wait or loop. Exchange n is host call -2 - n.
-_ROWS, _OWNER, _ERROR, _TEST, _RECEIVE, _HEADER = 0, 1, 4, 5, 6, 15
+_ROWS, _CROWDED, _ERROR, _TEST, _RECEIVE, _HEADER = 0, 3, 4, 5, 6, 15
 _ACTIVE, _REQUESTS, _ROW = 8, 9, 13
 _REDUCE, _MOVE, _PERMUTE = 1, 2, 3
 _CALLS = {
@@ -38,7 +38,7 @@ class Transfer(NamedTuple):
 
     exchange: Exchange
     code: str  # Of its elements, such as "f4". What is only moved counts as integers.
-    count: int  # How many each device sends in.
+    size: int  # How many each device sends in.
 
     @staticmethod
     def from_json(fields: Sequence[Any]) -> "Transfer":
@@ -55,7 +55,7 @@ class Transfer(NamedTuple):
 
 class Link:
     def __init__(self, transfers: Sequence[Transfer]) -> None:
-        self.transfers, self.table = transfers, np.zeros(_HEADER + _ROW * len(transfers), np.int64)
+        self.transfers, self.table = transfers, np.zeros(_HEADER + _ROW * len(transfers), np.uint64)
         self.table[_ROWS], self.rows = len(transfers), self.table[_HEADER:].reshape(-1, _ROW)
 
     def serve(self, number: int, word: int) -> None:
@@ -102,7 +102,9 @@ class ThreadLink(Link):
         (exchange, code, count), (group, source, _) = self.transfers[-2 - number], self.peers[-2 - number]
         kind, meeting, size = exchange.kind, self.meeting, len(group)
         sent, received = (ctypes.c_size_t * 2).from_address(word)
-        result = _view(received, code, count * size if kind == "gather" else count // size if kind == "sum_scatter" else count)  # fmt: skip
+        result = _view(
+            received, code, count * size if kind == "gather" else count // size if kind == "sum_scatter" else count
+        )
         meeting.offered[self.position] = _view(sent, code, count)
         meeting.wait_for_all()
         parts = [meeting.offered[position] for position in group]
@@ -121,7 +123,7 @@ class ThreadLink(Link):
 
 
 def _view(address: int, code: str, count: int) -> NumpyArray:
-    return np.frombuffer((ctypes.c_char * (count * int(code[1]))).from_address(address), code)
+    return np.frombuffer(memoryview((ctypes.c_char * (count * int(code[1]))).from_address(address)), code)
 
 
 class ProcessLink(Link):
@@ -131,6 +133,7 @@ class ProcessLink(Link):
         super().__init__(transfers)
         self.job, mpi, (position,) = job, job.mpi, mesh.local_positions
         self.table[[_TEST, _RECEIVE]] = job.function("MPI_Test"), job.function("MPI_Irecv")
+        self.table[_CROWDED] = job.is_crowded
         for row, transfer in zip(self.rows, transfers):
             (exchange, code, count), (form, name) = transfer, _CALLS[transfer.exchange.kind]
             count //= exchange.size if exchange.kind in ("sum_scatter", "all_to_all") else 1
@@ -138,7 +141,7 @@ class ProcessLink(Link):
                 raise ValueError(f"MPI cannot send {count:,} elements at once. Split the array over more devices.")
             ranks = tuple(tuple(mesh.device_list[n].process_index for n in group) for group in exchange.groups())
             handles = getattr(mpi, _MPI_TYPES[code]), mpi.MAX if exchange.kind == "max" else mpi.SUM, job.group(ranks)
-            ends = [mpi.PROC_NULL if end is None else end for end in transfer.peers(position)[1:]]
+            ends = [mpi.PROC_NULL % 2**64 if end is None else end for end in transfer.peers(position)[1:]]
             row[:_ACTIVE] = form, job.function(name), count, *(handle.handle for handle in handles), *ends
             row[_REQUESTS : _REQUESTS + 2] = mpi.REQUEST_NULL.handle
 
@@ -150,7 +153,10 @@ class ProcessLink(Link):
 
     def drain(self) -> bool:
         """After an error: wait a little for the transfers under way. Says whether none is left."""
-        test, deadline = ctypes.CFUNCTYPE(*[ctypes.c_int, *[ctypes.c_void_p] * 3])(int(self.table[_TEST])), time.monotonic() + _DRAIN_SECONDS  # fmt: skip
+        test, deadline = (
+            ctypes.CFUNCTYPE(*[ctypes.c_int, *[ctypes.c_void_p] * 3])(int(self.table[_TEST])),
+            time.monotonic() + _DRAIN_SECONDS,
+        )
         done, status = ctypes.c_int(), (ctypes.c_int64 * 8)()
         for row in self.rows[np.flatnonzero(self.rows[:, _ACTIVE])].copy():
             for request in (row[_REQUESTS:], row[_REQUESTS + 1 :]):

@@ -48,11 +48,12 @@ class Job:
         self.lock = threading.RLock()  # One thread at a time communicates.
         self.wreckage: list[Any] = []  # Memory that transfers which were cut off may still write to.
         self._groups: dict[Any, Any] = {}
-        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {*range(os.cpu_count() or 1)}
         places = self.world.allgather((socket.gethostname(), cores))
         numbers = {name: number for number, name in enumerate(dict.fromkeys(name for name, _ in places))}
         self.hosts = [numbers[name] for name, _ in places]
         self.neighbours = sum(name == places[self.rank][0] and bool(cores & own) for name, own in places)
+        self.is_crowded = self.neighbours > len(cores)  # Then a process that waits must give up its core.
 
     def function(self, name: str) -> int:
         """The address of a function of the MPI library that mpi4py uses."""
@@ -77,7 +78,9 @@ class Job:
                 while not request.Test():
                     if (waited := time.monotonic() - began) > 0.02:
                         self.attend(waited, timeout)
-                    time.sleep(0.001) if waited > 0.02 else os.sched_yield()
+                        time.sleep(0.0005)
+                    elif self.is_crowded:
+                        time.sleep(2e-5)
             except BaseException:
                 self.wreckage.append((request, own, extremes))
                 raise

@@ -2,45 +2,31 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from murni.compiler import distributed, pipeline
+from murni.compiler import pipeline
 from murni.compiler.cpu import target
 from murni.compiler.cpu.arena import plan_arena
 from murni.compiler.partition.traffic import collectives
-from murni.core import tree
-from murni.core.graph import Graph
-from murni.core.placed import Placed
-from murni.core.sharding import Sharding, sharding_of
-from murni.core.skeleton import FlatFunction, Skeleton
-from murni.core.staging import stage
+from murni.core.printing import format_bytes as _size
+from murni.core.sharding import sharding_of
 from murni.core.tracing import EAGER, under
-from murni.transforms.arguments import Selection, argument_paths, user_facing
-from murni.transforms.jit import Jitted
-from murni.transforms.placing import layout_on, mesh_for
-from murni.transforms.shapes import ShapeDtypeStruct, abstract_split
-
-
-def _size(count: float) -> str:
-    power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
-    return f"{count / 1024**power:.{int(power > 0)}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+from murni.transforms.arguments import user_facing
+from murni.transforms.described import DescribedCall
 
 
 class Plan:
     """A program, partitioned. All bytes are those of one device, in one call. It prints as a summary."""
 
-    def __init__(self, graph: Graph, shardings: Sequence[Sharding | None], results: Skeleton) -> None:
-        self.mesh = mesh = mesh_for(graph, shardings)
-        given = zip(shardings, graph.input_types)
-        layouts = [layout_on(mesh, sharding, type.ndim) or ((),) * type.ndim for sharding, type in given]
-        self._closed, layouts = distributed.partitioned(graph, mesh, layouts)
+    def __init__(self, call: DescribedCall) -> None:
+        self.mesh, (self._closed, layouts) = call.partitioned()
         local = self._closed.graph
         self.collectives = list(collectives(local))  # Each has a kind, bytes, times, a reason and a source.
         self.bytes_moved = sum(found.bytes for found in self.collectives)
-        self.argument_bytes = sum(type.nbytes for type in local.input_types[: len(graph.inputs)])
+        self.argument_bytes = sum(type.nbytes for type in local.input_types[: len(call.graph.inputs)])
         self.result_bytes = sum(type.nbytes for type in local.output_types)
-        self.out_shardings = results.fill(sharding_of(mesh, layout) for layout in layouts)
+        self.out_shardings = call.results.fill(sharding_of(self.mesh, layout) for layout in layouts)
 
     @functools.cached_property
     def temporary_bytes(self) -> int:
@@ -76,10 +62,4 @@ class Plan:
 @user_facing
 def plan(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     """Partition `fun` for these arguments, which may be ShapeDtypeStructs with shardings on an AbstractMesh."""
-    function, static = (fun.__wrapped__, fun._static) if isinstance(fun, Jitted) else (fun, Selection(fun, ()))
-    hidden = static.hide(args, kwargs)
-    types, arguments = abstract_split(hidden)
-    flat = FlatFunction(static.call(function), arguments)
-    graph, captured = stage(flat, types, "plan", lambda: argument_paths(function, arguments))
-    leaves = [*captured, *arguments.at_arrays(tree.leaves(hidden))]
-    return Plan(graph, [x.sharding if isinstance(x, Placed | ShapeDtypeStruct) else None for x in leaves], flat.out)
+    return Plan(DescribedCall("plan", fun, args, kwargs))

@@ -5,11 +5,15 @@ from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from murni.core import tree as trees
+from murni.core.placed import Placed, assemble, distribute
 from murni.nn._paths import named_leaves
+from murni.runtime.processes import job
 from murni.store import _format as container
 from murni.store._atomic import replacing
-from murni.store._format import CheckpointError, Reader
+from murni.store._format import CheckpointError
 from murni.store._leaves import convertible, decode, describe, encode, fitted, is_static, is_stored
+from murni.store._pieces import Leaves, save_together, spans_processes
+from murni.transforms.shapes import ShapeDtypeStruct
 
 T = TypeVar("T")
 FilePath = str | os.PathLike[str]
@@ -61,6 +65,7 @@ def save(path: FilePath, tree: Any) -> None:
     """Write the arrays, keys, numbers and strings of any pytree to one safetensors file.
 
     Whatever happens, even a crash or a full disk, `path` holds either what it held before or the whole new file.
+    If the tree is sharded over processes, all of them call this, and each writes only its own shards.
     """
     _require_path("save", path)
     for name, leaf in named_leaves(tree):
@@ -69,8 +74,11 @@ def save(path: FilePath, tree: Any) -> None:
                 f"Cannot save {name or 'the tree'!r}: a {type(leaf).__name__} is no pytree, so its contents would be "
                 "lost. Save the arrays or Modules that it holds, or register its class."
             )
-    tensors = {name: encode(name, leaf) for name, (_, leaf) in _stored_leaves(tree).items()}
+    leaves = {name: leaf for name, (_, leaf) in _stored_leaves(tree).items()}
     try:
+        if any(map(spans_processes, leaves.values())) and (processes := job()):
+            return save_together(processes, os.fspath(path), leaves)
+        tensors = {name: encode(name, leaf) for name, leaf in leaves.items()}
         with replacing(path) as file:
             container.write(file, tensors)
     except OSError as error:
@@ -79,21 +87,48 @@ def save(path: FilePath, tree: Any) -> None:
         raise OSError(error.errno, f"Cannot save the checkpoint: {error.strerror}", os.fspath(path)) from error
 
 
-def _read(reader: Reader, name: str) -> Any:
-    tensor = reader.read(name)
+def _read(stored: Leaves, name: str, index: tuple[slice, ...] | None = None) -> Any:
+    tensor = stored.read(name, index)
     try:
         return decode(tensor)
     except ValueError as error:
-        raise reader.damaged(f"its leaf {name!r} cannot be decoded ({error})") from None
+        raise stored.reader.damaged(f"its leaf {name!r} cannot be decoded ({error})") from None
 
 
-def _renamed(reader: Reader, rename: Rename) -> dict[str, str]:
+class _Misfit(Exception):
+    """Says how a saved leaf differs from its place in a tree."""
+
+
+def _loaded(stored: Leaves, name: str, like: Any, cast: bool) -> Any:
+    """The leaf of the file, in the type and sharding of `like`."""
+
+    def fit(saved: Any, own: Any) -> Any:
+        if (value := fitted(saved, own, cast)) is None:
+            shown = ShapeDtypeStruct(stored.split_shape(name), saved.dtype) if own is not like else saved
+            overflow = ", which cannot hold its values" * (cast and convertible(saved, own))
+            raise _Misfit(f"is {describe(shown)} in the file, but {describe(like)} in the tree{overflow}")
+        return value
+
+    def part(index: tuple[slice, ...]) -> Any:
+        saved = _read(stored, name, index)
+        return fit(saved, ShapeDtypeStruct(saved.shape, like.dtype))
+
+    sharding = like.sharding if isinstance(like, Placed | ShapeDtypeStruct) else None
+    if sharding and like.shape and stored.split_shape(name) == like.shape:
+        return assemble(like.shape, sharding, part)
+    value = fit(_read(stored, name), like)
+    return distribute(value, sharding) if sharding else value
+
+
+def _renamed(stored: Leaves, rename: Rename) -> dict[str, str]:
     """The file's name for each name in the tree."""
     names: dict[str, str] = {}
-    for old in reader.entries:
+    for old in stored.pieces:
         new = old if rename is None else rename(old)
         if new is not None and names.setdefault(new, old) != old:
-            raise CheckpointError(f"{reader.path}: rename gives both {names[new]!r} and {old!r} the name {new!r}.")
+            raise CheckpointError(
+                f"{stored.reader.path}: rename gives both {names[new]!r} and {old!r} the name {new!r}."
+            )
     return names
 
 
@@ -101,16 +136,14 @@ def load_partial(path: FilePath, like: T, *, rename: Rename = None, cast: bool =
     """`like` with those leaves of the file that fit it, and a report of all others. Damage is still an error."""
     (leaves, structure), wanted, mismatched = trees.flatten(like), _stored_leaves(like), {}
     with _open(path) as file:
-        reader = Reader(file, os.fspath(path))
-        names = _renamed(reader, rename)
+        stored = Leaves(file, path)
+        names = _renamed(stored, rename)
         for name, (position, leaf) in wanted.items():
             if name in names:
-                saved = _read(reader, names[name])
-                if (value := fitted(saved, leaf, cast)) is None:
-                    mismatched[name] = f"is {describe(saved)} in the file, but {describe(leaf)} in the tree"
-                    mismatched[name] += ", which cannot hold its values" * (cast and convertible(saved, leaf))
-                else:
-                    leaves[position] = value
+                try:
+                    leaves[position] = _loaded(stored, names[name], leaf, cast)
+                except _Misfit as misfit:
+                    mismatched[name] = str(misfit)
     missing = tuple(name for name in wanted if name not in names)
     unused = tuple(old for new, old in names.items() if new not in wanted)
     return structure.unflatten(leaves), LoadReport(missing, unused, mismatched)
@@ -119,7 +152,7 @@ def load_partial(path: FilePath, like: T, *, rename: Rename = None, cast: bool =
 def load(path: FilePath, like: Any = None, *, rename: Rename = None, cast: bool = False) -> Any:
     """Read a checkpoint, or any safetensors file, into the structure of `like`; without it, into a dict by name.
 
-    `like` gives the static values, and the shape and dtype that each leaf must have; `eval_shape` can make it.
+    `like` gives the static values, and each leaf's shape, dtype and sharding; `eval_shape` can make it.
     `rename` maps each name in the file to a path in `like`, or to None to ignore it. `cast` allows conversions
     between floating types where no number overflows, and between integer types where no value changes.
     """
@@ -127,8 +160,8 @@ def load(path: FilePath, like: Any = None, *, rename: Rename = None, cast: bool 
         if cast:
             raise ValueError("cast=True needs a tree `like` whose dtypes it can convert to.")
         with _open(path) as file:
-            reader = Reader(file, os.fspath(path))
-            return {new: _read(reader, old) for new, old in _renamed(reader, rename).items()}
+            stored = Leaves(file, path)
+            return {new: _read(stored, old) for new, old in _renamed(stored, rename).items()}
     tree, report = load_partial(path, like, rename=rename, cast=cast)
     if problems := report._problems():
         listed = "; ".join(problems[:_LISTED]) + f"; and {len(problems) - _LISTED} more" * (len(problems) > _LISTED)

@@ -1,4 +1,4 @@
-"""The safetensors container, and version 1 of Murni's metadata in it. docs/training.md describes both.
+"""The safetensors container, and Murni's metadata in it. docs/training.md describes both.
 
 The safetensors package is not used here because it cannot say which tensor of a damaged file is at fault.
 """
@@ -16,7 +16,8 @@ import numpy as np
 from murni.core import dtypes
 from murni.core.array import NumpyArray
 
-VERSION = 1
+VERSION = 2
+PIECE = "+piece"  # Ends the tag of a tensor that is only a part of its leaf. Version 1 has none.
 METADATA, _VERSION_KEY, _LEAVES_KEY = "__metadata__", "murni.version", "murni.leaves"
 _LARGEST_HEADER = 100_000_000  # The format's own limit.
 _DTYPES: dict[str, Any] = {
@@ -53,25 +54,46 @@ def _checksum(name: str, tensor: Tensor) -> str:
     return digest.hexdigest()
 
 
-def write(file: BinaryIO, tensors: Mapping[str, Tensor]) -> None:
-    leaves = {name: {"tag": tensor.tag, "sha256": _checksum(name, tensor)} for name, tensor in tensors.items()}
-    header: dict[str, Any] = {METADATA: {_VERSION_KEY: str(VERSION), _LEAVES_KEY: json.dumps(leaves)}}
-    order, offset = sorted(tensors, key=lambda name: -tensors[name].data.itemsize), 0  # Keeps every tensor aligned.
-    for name in order:
-        data = tensors[name].data
-        header[name] = {
-            "dtype": _CODES[data.dtype],
-            "shape": data.shape,
-            "data_offsets": [offset, offset + data.nbytes],
-        }
-        offset += data.nbytes
-    text = json.dumps(header, separators=(",", ":")).encode()
+class Description(NamedTuple):
+    """What the header says of a tensor."""
+
+    code: str
+    shape: tuple[int, ...]
+    tag: str
+    sha256: str
+
+
+def describe(name: str, tensor: Tensor) -> Description:
+    return Description(_CODES[tensor.data.dtype], tensor.data.shape, tensor.tag, _checksum(name, tensor))
+
+
+def header(tensors: Mapping[str, Description]) -> tuple[bytes, dict[str, int]]:
+    """The start of a file, and where in the file each tensor goes. It has the oldest version that can hold them."""
+    leaves = {name: {"tag": tensor.tag, "sha256": tensor.sha256} for name, tensor in tensors.items()}
+    version = 2 if any(tensor.tag.endswith(PIECE) for tensor in tensors.values()) else 1
+    fields: dict[str, Any] = {METADATA: {_VERSION_KEY: str(version), _LEAVES_KEY: json.dumps(leaves)}}
+    offsets, end = {}, 0
+    for name in sorted(tensors, key=lambda name: -_DTYPES[tensors[name].code].itemsize):  # Keeps each aligned.
+        code, shape = tensors[name][:2]
+        offsets[name], end = end, end + math.prod(shape) * _DTYPES[code].itemsize
+        fields[name] = {"dtype": code, "shape": shape, "data_offsets": [offsets[name], end]}
+    text = json.dumps(fields, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > _LARGEST_HEADER:
         raise CheckpointError(f"{len(tensors)} leaves are too many for one file. Gather long lists into arrays.")
-    file.write(len(text).to_bytes(8, "little") + text)
-    for name in order:
+    return len(text).to_bytes(8, "little") + text, {name: 8 + len(text) + offset for name, offset in offsets.items()}
+
+
+def write_data(file: BinaryIO, tensors: Mapping[str, Tensor], offsets: Mapping[str, int]) -> None:
+    for name in sorted(tensors, key=offsets.__getitem__):
+        file.seek(offsets[name])
         file.write(_bytes_of(tensors[name].data))
+
+
+def write(file: BinaryIO, tensors: Mapping[str, Tensor]) -> None:
+    start, offsets = header({name: describe(name, tensor) for name, tensor in tensors.items()})
+    file.write(start)
+    write_data(file, tensors, offsets)
 
 
 class _Entry(NamedTuple):
@@ -103,6 +125,8 @@ class Reader:
         self.entries = {name: self._entry(name, entry) for name, entry in header.items()}
         if self._leaves is not None and (strays := self._leaves.keys() ^ self.entries.keys()):
             raise self.damaged(f"its leaf {min(strays)!r} has lost its data or its checksum")
+        if self._leaves is not None and (self._version == 2) != any(map(self.is_piece, self.entries)):
+            raise self.damaged(f"its format version, {self._version}, does not suit its contents")
         end = 0
         for name, entry in sorted(self.entries.items(), key=lambda item: (item[1].begin, item[1].end)):
             if entry.begin != end:
@@ -139,12 +163,13 @@ class Reader:
         if _VERSION_KEY not in metadata and _LEAVES_KEY not in metadata:
             return None
         version = str(metadata.get(_VERSION_KEY))
-        if version != str(VERSION):
+        if version not in map(str, range(1, VERSION + 1)):
             if version.isascii() and version.isdigit() and version.strip("0"):
                 raise CheckpointError(
                     f"{self.path} has format version {version}, but this Murni reads up to {VERSION}. Upgrade Murni."
                 )
             raise self.damaged(f"its format version is {version!r:.40}")
+        self._version = int(version)
         try:
             return {name: (leaf["tag"], leaf["sha256"]) for name, leaf in json.loads(metadata[_LEAVES_KEY]).items()}
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
@@ -161,6 +186,9 @@ class Reader:
         if not valid or found.end < found.begin:
             raise self.damaged(f"the dtype, shape and size of its leaf {name!r} disagree")
         return found
+
+    def is_piece(self, name: str) -> bool:
+        return self._leaves is not None and str(self._leaves[name][0]).endswith(PIECE)
 
     def read(self, name: str) -> Tensor:
         entry = self.entries[name]

@@ -106,7 +106,8 @@ def shard_map(
             raise ValueError(f"shard_map needs a mesh with the axes {[*axis_names]}, not {grid}.{at(user_source())}")
         manual = [name for name in grid.axis_names if name in axis_names or not axis_names]
         arrays, arguments = split(args)
-        flat, outputs = FlatFunction(f, arguments), []
+        flat = FlatFunction(f, arguments)
+        outputs: list[_Blocks] = []
         inputs = [_Blocks(grid, manual, s, x.ndim) for x, s in zip(arrays, _specs(in_specs, arguments, "in_specs"))]
 
         def over(names: Sequence[str], *values: Array) -> list[Array]:

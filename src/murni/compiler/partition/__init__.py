@@ -30,7 +30,7 @@ def partition(
     inputs: Sequence[Layout],
     tidy: Callable[[Graph], Graph],
 ) -> Partitioned:
-    """If operands compete for an axis of the mesh, both ways of deciding are tried, and the one that moves less wins."""
+    """If operands compete for an axis of the mesh, both ways of deciding are tried, and the cheaper wins."""
     attempts = []
     for leading in (True, False):
         chooser, own = Chooser(mesh.axis_sizes, leading), closed._replace(sites=list(closed.sites))

@@ -138,7 +138,8 @@ class Chooser:
 
     def _dealt(self, axes: Axes, sizes: Sequence[int]) -> list[Axes]:
         """Of the axes that a reshape merges, a later one is split only once the earlier are down to one element."""
-        shares, rest = [], axes
+        shares: list[Axes] = []
+        rest = axes
         for size in sizes:
             if size % parts(self.mesh, rest) == 0:
                 return [*shares, rest]

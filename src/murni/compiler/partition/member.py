@@ -112,7 +112,9 @@ class Member:
             return convert(again(convert(x, dtypes.float32 if family == "f" else dtypes.int32), kind), dtype)
         signed = np.dtype(f"i{dtype.itemsize}")
         if kind in ("sum", PICK):
-            total = self.exchange("sum_scatter" if scatter else "sum", x if family == "f" else bitcast(x, signed), axes, reason)  # fmt: skip
+            total = self.exchange(
+                "sum_scatter" if scatter else "sum", x if family == "f" else bitcast(x, signed), axes, reason
+            )
             return bitcast(total, dtype)
         if kind == "min":
             flip = ar.neg if family == "f" else not_

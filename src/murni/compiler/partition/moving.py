@@ -72,7 +72,7 @@ def _iota(site: Site, dtype: Any, size: int) -> Array:
 
 @handles(reshape_p)
 def _reshape(site: Site, x: Local, shape: Shape) -> Array:
-    """Each run of axes that the reshape merges is flattened, its blocks are realigned if need be, and it is cut again."""
+    """Each run of axes that the reshape merges is flattened, realigned if need be, and cut again."""
     (before,), (after,) = site.signature.operands, site.signature.results
     runs = [label for label in dict.fromkeys(after) if label is not None]
 
@@ -109,8 +109,7 @@ def _padded_range(
 @handles(pad_p)
 def _pad(site: Site, x: Local, value: Local, padding: Sequence[Sequence[int]]) -> Array:
     # Halos go first, so that no padding travels.
-    for dim in sorted(site.signature.resized, key=lambda dim: not site.axes[dim]):  # type: ignore[index]
-        assert isinstance(dim, int)
+    for dim in sorted((dim for dim, widths in enumerate(padding) if any(widths)), key=lambda dim: not site.axes[dim]):
         (before, after, between), axes, size = padding[dim], site.axes[dim], site.shape[dim]
         if axes:
             block = site.block(x, dim, -(-size // (between + 1))) * (between + 1)

@@ -15,12 +15,14 @@ from murni.core.graph import Atom, Graph, Op, Var, all_ops, map_subgraphs, varia
 from murni.core.primitive import Primitive
 from murni.core.types import ArrayType
 from murni.primitives.collectives import Exchange, collective_p
+from murni.primitives.control import barrier_p
 from murni.primitives.products import dot_p
 from murni.primitives.reductions import reduce_p
 from murni.primitives.shapes import reshape_p
 from murni.primitives.slicing import concatenate_p, slice_p
 
 _SMALLEST_BUCKET, _LARGEST_BUCKET, _BUCKETS = 256 << 10, 4 << 20, 8
+_LONG_TRANSFER = 32 << 10
 _MAX_IN_FLIGHT = 256 << 20  # Bytes of operands that all-reduces may keep alive.
 
 # start: x -> (a buffer that is being filled, the buffer that is being sent). wait: those two -> the result.
@@ -83,7 +85,12 @@ def _merged(buckets: list[_Bucket], kind: str) -> list[_Bucket]:
     for bucket in own if kind == "gather" else sorted(own, key=lambda bucket: bucket.start):
         key = (bucket.exchange, bucket.members[0].output.type.dtype)
         last, small = latest.get(key), 2 * bucket.nbytes <= limit
-        if small and last and last.nbytes + bucket.nbytes <= limit and max(last.start, bucket.start) <= min(last.end, bucket.end):  # fmt: skip
+        if (
+            small
+            and last
+            and last.nbytes + bucket.nbytes <= limit
+            and max(last.start, bucket.start) <= min(last.end, bucket.end)
+        ):
             last.members += bucket.members
             last.prelude += bucket.prelude
             last.start, last.end = max(last.start, bucket.start), min(last.end, bucket.end)
@@ -125,6 +132,8 @@ class _Writer:
             ]
             operand = self.add(first, concatenate_p, flat, axis=len(rows))
         reasons = "; ".join(dict.fromkeys(op.params["reason"] for op in bucket.members))
+        if bucket.nbytes >= _LONG_TRANSFER:  # Later work must not fuse into earlier work, and so delay the start.
+            self.add(first, barrier_p, [])
         return self.add(first, start_p, [operand], exchange=bucket.exchange, reason=reasons)
 
     def end(self, bucket: _Bucket, pending: list[Var]) -> None:

@@ -54,7 +54,9 @@ def fetch(member: Member, x: Local, dim: int, axes: Axes, start: int, step: int,
     for hop in hops:
         first = max(low, hop * block)
         piece = slice_axis(x.array, dim, first - hop * block, min(high - hop * block, block))
-        piece = _resized(member.exchange("permute", piece, axes, HALO, -hop) if hop else piece, dim, first - low, high - low)  # fmt: skip
+        piece = _resized(
+            member.exchange("permute", piece, axes, HALO, -hop) if hop else piece, dim, first - low, high - low
+        )
         # Unlike a concatenation, this fuses into its users.
         earlier = aligned(lt(iota(dtypes.int32, (high - low,), 0), first - low), dim, piece.ndim)
         joined = piece if hop == hops[0] else select(earlier, joined, piece)
@@ -112,8 +114,8 @@ def resharded(member: Member, x: Local, layout: Layout, blocks: Sequence[int], r
         other = layout.index(own) if own and own in layout else dim
         if other != dim and not x.layout[other]:
             dealt = _stacked(x.array, other, member.parts(own), blocks[other])
-            array = _joined(member.exchange("all_to_all", dealt, own, reason), dim)
-            x = cut(x.along(dim, slice_axis(array, dim, 0, x.shape[dim]), ()).along(other, slice_axis(array, dim, 0, x.shape[dim]), own))  # fmt: skip
+            array = slice_axis(_joined(member.exchange("all_to_all", dealt, own, reason), dim), dim, 0, x.shape[dim])
+            x = cut(x._replace(array=array, layout=replaced(replaced(x.layout, dim, ()), other, own)))
     for dim, wanted in enumerate(layout):
         if (own := x.layout[dim]) and own != wanted:
             kept = len(shared_prefix(own, wanted))

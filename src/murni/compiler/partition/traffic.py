@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from murni.compiler.partition.lowering import FOR_ERROR
+from murni.compiler.partition.operations import FOR_ERROR
 from murni.core.graph import Graph, subgraphs
 from murni.core.source import Source
 from murni.core.types import ArrayType

@@ -1,0 +1,57 @@
+"""What every process of a job checks. Its argument is a folder for a checkpoint."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import murni
+import murni.numpy as jnp
+from murni import P, lax, sharding, store
+from murni.runtime.threads import thread_count
+
+rank, count, folder = murni.process_index(), murni.process_count(), Path(sys.argv[1])
+assert (murni.device_count(), murni.local_devices()) == (count, [murni.devices()[rank]])
+assert thread_count() == max(1, len(os.sched_getaffinity(0)) // count)
+murni.set_mesh(mesh := murni.make_mesh([-1], ["x"]))
+data = np.random.default_rng(0).standard_normal((10, 7), np.float32)
+x = murni.device_put(data, P("x"))
+
+
+def everything(x):
+    kinds = [x.sum(0), x.max(0), jnp.sort(x, 0), x[1:] - x[:-1], jnp.cumsum(x, 0), (x > 0).any(0), x[3]]
+    return [*kinds, murni.with_sharding_constraint(x.T @ x, P("x")), lax.fori_loop(0, 5, lambda _, u: u / u.std(), x)]
+
+
+for found, expected in zip(murni.jit(everything)(x), everything(jnp.asarray(data)), strict=True):
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
+
+own = murni.make_array_from_process_local_data(P("x"), np.full((2, 3), rank))
+assert own.shape == (2 * count, 3) and not own.is_fully_addressable
+np.testing.assert_array_equal(np.asarray(own)[:, 0], np.repeat(np.arange(count), 2))
+summed = murni.pmap(lambda v: lax.psum(v, "i") + v, "i")(np.array([rank + 1.0]))
+np.testing.assert_array_equal(summed, [count * (count + 1) / 2 + rank + 1])
+
+murni.jit(lambda x: murni.debug.print("printed {}", x.sum().astype(int) * 0))(x)
+with pytest.raises(IndexError, match="12"):
+    murni.jit(lambda x, i: x.sum(0) + x[i])(x, 12)
+with pytest.raises(murni.errors.ProcessError, match="not doing the same thing"):
+    murni.device_put(np.full(4, rank), P("x"))
+with pytest.raises(murni.errors.ProcessError, match="unsharded data"):
+    murni.jit(lambda x, scale: (x * scale).sum())(x, float(rank))
+
+keys = sharding.data_parallel(murni.random.split(murni.random.key(1), 4))
+state = {"rows": x, "columns": murni.device_put(data * 1j, P(None, "x")), "keys": keys, "step": 7, "whole": x.sum(0)}
+store.save(folder / "state.safetensors", state)
+loaded = store.load(folder / "state.safetensors", state | {"rows": murni.device_put(data, P(None, "x"))})
+assert loaded["rows"].sharding.spec == P(None, "x") and loaded["step"] == 7
+np.testing.assert_array_equal(loaded["rows"], data)
+with pytest.raises(OSError, match="folder"):
+    store.save(folder, state)
+
+if rank == 0:  # A child is no member of the job.
+    child = subprocess.check_output([sys.executable, "-c", "import murni; print(murni.process_count())"])
+    print("child", int(child), sys.argv[2:])
