@@ -242,3 +242,13 @@ def test_a_constant_in_a_subclass_of_ndarray_is_read(tmp_path):
     mapped[:] = np.arange(100)
     for constant in (mapped, mnp.asarray(mapped), murni.device_put(mapped)):
         assert_close(jit(lambda x, c=constant: x + c)(1.0), np.arange(1, 101, dtype=np.float32))
+
+
+def test_a_buffer_that_only_the_last_tile_reads_is_kept_until_then():
+    def f(x, tail):
+        rows = mnp.arange(171)[:, None]
+        shifted = mnp.where(rows < 170, mnp.pad(x[1:], ((0, 1), (0, 0))), mnp.pad(mnp.sort(tail), ((170, 0), (0, 0))))
+        return mnp.cumsum(mnp.tanh(shifted), 0)
+
+    x, tail = normal(171, 512), normal(1, 512)
+    assert_close(murni.jit(f)(x, tail), eagerly(f, x, tail), 1e-4)

@@ -33,7 +33,7 @@ def plan_arena(steps: Sequence[Step]) -> Arena:
     for step in all_steps(steps):
         if isinstance(step, Kernel) and step.scratch:
             within: dict[Buffer, list[int]] = {}
-            for time, nest in enumerate(step.nests):
+            for time, nest in (*enumerate(step.nests), *enumerate(step.last or ())):
                 _touch(within, [buffer for buffer in step.scratch if buffer in nest.reads | nest.writes], time)
             placed, needed = _place(within)
             tile_offsets |= placed
@@ -46,7 +46,8 @@ def plan_arena(steps: Sequence[Step]) -> Arena:
 def _touch(lifetimes: dict[Buffer, list[int]], buffers: Iterable[Buffer], time: int) -> None:
     for buffer in buffers:
         if buffer.temporary:
-            lifetimes.setdefault(buffer, [time, time])[1] = time
+            life = lifetimes.setdefault(buffer, [time, time])
+            life[:] = min(life[0], time), max(life[1], time)
 
 
 def _walk(

@@ -290,17 +290,22 @@ class Kernel(Step):
     scratch: list[Buffer] = field(default_factory=list)  # Buffers that hold one tile, private to a thread.
     cycles: float = 0
 
+    @property
+    def all_nests(self) -> list[Nest]:
+        """The last task may read a buffer that no other does, such as the end of a concatenation."""
+        return self.nests + (self.last or [])
+
     @functools.cached_property
     def sources(self) -> frozenset[Source]:  # type: ignore[override]
         return frozenset().union(*(nest.sources for nest in self.nests))
 
     @functools.cached_property
     def reads(self) -> set[Buffer]:  # type: ignore[override]
-        return set().union(*(nest.reads for nest in self.nests)).difference(self.scratch)
+        return set().union(*(nest.reads for nest in self.all_nests)).difference(self.scratch)
 
     @functools.cached_property
     def writes(self) -> set[Buffer]:  # type: ignore[override]
-        return set().union(*(nest.writes for nest in self.nests)).difference(self.scratch)
+        return set().union(*(nest.writes for nest in self.all_nests)).difference(self.scratch)
 
 
 def all_steps(block: Sequence[Step]) -> Iterator[Step]:
