@@ -1,14 +1,16 @@
 #!/usr/bin/env python3
-"""How compile time grows, what the disk cache saves, and what a crowded machine costs.
+"""How compile time, step time and memory grow, what the disk cache saves, and what a crowded machine costs.
 
-    scaling.py murni=.venv/bin/python jax=.venv/bin/python [--parts growth,cache,crowding] [--only hmc,heat]
+    scaling.py murni=.venv/bin/python jax=.venv/bin/python [--parts growth,cache,crowding,tenfold] [--only hmc,heat]
 
 growth: the first call of ever longer programs, with an empty cache.
 cache: the first call of the open set's workloads in a later process, against JAX's first call.
 crowding: Murni's step beside a busy process, and with more threads than cores.
+tenfold: Murni's step and peak memory on the second set, with the work multiplied by ten.
 """
 
 import argparse
+import importlib
 import os
 import statistics
 import subprocess
@@ -18,8 +20,12 @@ from pathlib import Path
 
 import measuring
 import numpy as np
+from race import memory_mb
 
-OPEN_SET = Path(__file__).with_name("open_set.py")
+
+def workloads(file):
+    listed = Path(__file__).with_name(file).read_text().rpartition("WORKLOADS = [")[2].partition("]")[0]
+    return listed.replace(",", " ").split()
 
 
 def layers(jax, open_set, count):
@@ -50,17 +56,23 @@ GROWING = {"layers": (layers, (12, 24, 48)), "operations": (operations, (5_000, 
 
 
 def measure(contender, name, size, seconds):
-    """Seconds for the first call, and for a step if `seconds` are given to time it."""
+    """Seconds for the first call, and for a step if `seconds` are given to time it; then the MB that they took."""
     jax = measuring.import_jax(contender)
     import open_set
 
-    step, args = GROWING[name][0](jax, open_set, size) if size else getattr(open_set, name)()
+    if name in GROWING:
+        step, args = GROWING[name][0](jax, open_set, size)
+    else:
+        step, args = getattr(importlib.import_module("second_set"), name)(size) if size else getattr(open_set, name)()
     compiled, args = jax.jit(step), jax.block_until_ready(args)
 
     def call():
         jax.block_until_ready(compiled(*args))
 
-    return measuring.seconds_of(call), seconds and measuring.median_seconds(call, seconds)
+    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak that making the inputs reached.
+    before = memory_mb("VmRSS")
+    times = measuring.seconds_of(call), seconds and measuring.median_seconds(call, seconds)
+    return *times, memory_mb("VmHWM") - before
 
 
 def growth(ask, names):
@@ -78,7 +90,8 @@ def cache(ask, names):
         cold, warm, theirs = (ask(c, name)[0] for c in ("murni", "murni", "jax"))
         shares.append(warm / theirs)
         print(f"{name:20} {cold:8.2f} {warm:8.2f} {theirs:8.2f} {shares[-1]:8.0%}", flush=True)
-    print(f"geometric mean {statistics.geometric_mean(shares):.0%}, worst {max(shares):.0%}")
+    if shares:
+        print(f"geometric mean {statistics.geometric_mean(shares):.0%}, worst {max(shares):.0%}")
 
 
 def crowding(ask, names):
@@ -94,17 +107,32 @@ def crowding(ask, names):
         print(f"{name:20} {1e3 * alone:12.3f} {beside / alone:13.2f}x {many / alone:11.2f}x", flush=True)
 
 
+def tenfold(ask, names):
+    def figures(name, scale):
+        ask("murni", name, scale)  # Fills the disk cache, so that the compiler's memory is not counted.
+        _, step, grown = ask("murni", name, scale, seconds=1.5)
+        return 1e3 * step, grown
+
+    print("10 times the work".ljust(20), *(t.rjust(8) for t in ("ms", "ms then", "time", "MB", "MB then", "memory")))
+    for name in names:
+        pairs = zip(figures(name, 1), figures(name, 10))
+        print(f"{name:20}", *(f"{one:8.1f} {ten:8.1f} {ten / one:7.1f}x" for one, ten in pairs), flush=True)
+
+
 def main():
-    parts = {part.__name__: part for part in (growth, cache, crowding)}
+    parts = {part.__name__: part for part in (growth, cache, crowding, tenfold)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     measuring.add_contenders(parser)
     parser.add_argument("--parts", default=",".join(parts), help="separated by commas")
-    parser.add_argument("--only", help="workloads for cache and crowding, separated by commas")
+    parser.add_argument("--only", help="workloads for cache, crowding and tenfold, separated by commas")
     options = parser.parse_args()
     pythons, chosen = dict(options.contenders), options.parts.split(",")
     if set(pythons) != {"murni", "jax"} or not set(chosen) <= set(parts):
         parser.error(f"the contenders are murni and jax, and the parts are {', '.join(parts)}")
-    listed = OPEN_SET.read_text().rpartition("WORKLOADS = [")[2].partition("]")[0]
+    first, second = workloads("open_set.py"), workloads("second_set.py")
+    only = options.only.split(",") if options.only else first + second
+    if unknown := set(only) - {*first, *second}:
+        parser.error(f"there is no workload {', '.join(sorted(unknown))}")
     with tempfile.TemporaryDirectory() as folder:
 
         def ask(contender, name, size=0, seconds=0, **environment):
@@ -112,7 +140,7 @@ def main():
             return measuring.ask(pythons[contender], __file__, contender, name, size, seconds, **environment)
 
         for part in (part for part in parts if part in chosen):
-            parts[part](ask, (options.only or listed).replace(",", " ").split())
+            parts[part](ask, [name for name in only if name in (second if part == "tenfold" else first)])
             print()
 
 
