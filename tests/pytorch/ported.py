@@ -69,5 +69,9 @@ def unfaithful():
     return nn.Sequential(nn.Linear(2, 2), Unfaithful()), (torch.ones(3, 2),)
 
 
+def too_few():
+    return Net(), ()
+
+
 def not_a_pair():
     return Net()

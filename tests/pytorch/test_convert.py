@@ -307,6 +307,15 @@ def test_buffers_that_change_are_state():
         close(tensor, module.state_dict()[name])
 
 
+def test_a_mode_that_does_not_trace_is_refused_when_called():
+    module, x = Holder(lambda m, x: x[x > 0] if m.training else x + 1).eval(), torch.ones(3)
+    with torch.inference_mode():
+        model = convert(module, (x,))
+    close(model(x), x + 1)
+    with pytest.raises(ValueError, match="inference mode, the only one that traces"):
+        nn.inference_mode(model, False)(x)
+
+
 def test_state_in_a_plain_attribute_is_refused():
     def forward(m, x):
         m.total = m.total + x
@@ -399,3 +408,13 @@ def test_verify_names_the_first_to_drift():
     straight_through = nn.replace(model, "blocks.1.act", lambda x: x + murni.lax.stop_gradient(jnp.tanh(x) - x))
     assert verify(module, straight_through, (x,)).first_drift[:2] == ("blocks.1.act", "gradient")
     assert verify(module, nn.freeze(model, "blocks.0.linear"), (x,)).first_drift[:2] == ("blocks.0.linear", "gradient")
+
+
+def test_a_sharded_batch_has_the_statistics_of_the_whole():
+    module, x = layers.Sequential(layers.Linear(4, 6), layers.BatchNorm1d(6)), torch.randn(8, 4)
+    model, state = nn.init_state(convert(module, (x,)))
+    with murni.make_mesh((len(murni.devices()),), ("data",)) as mesh:
+        rows = murni.device_put(jnp.asarray(x), murni.NamedSharding(mesh, murni.P("data")))
+        y, state = murni.jit(lambda model, x, state: model(x, state=state))(model, rows, state)
+    close(y, module(x))
+    close(state["layers.1"]["running_var"], module[1].running_var)

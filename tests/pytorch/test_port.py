@@ -61,6 +61,7 @@ def test_a_port(tmp_path):
     [
         (f"{SPEC}:unfaithful", "The first to drift is 1"),
         (f"{SPEC}:not_a_pair", "must return (module, args)"),
+        (f"{SPEC}:too_few", "does not fit its module"),
         (f"{SPEC}:missing", "has no function called 'missing'"),
         (f"{SPEC}", "Name the function"),
         ("nowhere.py:factory", "There is no file"),

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     if importlib.util.find_spec("torch") is None:
-        print("murni port needs PyTorch: pip install 'murni[torch]'", file=sys.stderr)
+        print("murni port needs PyTorch. Install Murni with its `torch` extra.", file=sys.stderr)
         return 1
     # These import PyTorch, which takes seconds that no other command should pay.
     errors, porting, sources = (importlib.import_module(f"murni.torch._{x}") for x in ("errors", "porting", "sources"))

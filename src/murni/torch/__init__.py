@@ -29,7 +29,7 @@ def __getattr__(name: str) -> Any:
     try:
         importlib.import_module("torch")
     except ImportError as error:
-        raise ImportError(f"murni.torch.{name} needs PyTorch: pip install 'murni[torch]'") from error
+        raise ImportError(f"murni.torch.{name} needs PyTorch. Install Murni with its `torch` extra.") from error
     return getattr(importlib.import_module(f"{__name__}.{_NEEDING_TORCH[name]}"), name)
 
 

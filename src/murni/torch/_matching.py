@@ -50,7 +50,7 @@ def _whole_norm(m: Any) -> Match | None:
     shape, bias = tuple(m.normalized_shape), getattr(m, "bias", None)
     if m.eps is None and getattr(m.weight, "dtype", None) != torch.float32:  # It then depends on the input's dtype.
         return None
-    options = {
+    options: dict[str, Any] = {
         "eps": torch.finfo(torch.float32).eps if m.eps is None else m.eps,
         "use_weight": m.weight is not None,
         "use_bias": bias is not None,

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from murni.torch._converting import call_arguments
 from murni.torch._errors import ConversionError
+from murni.torch._tracing.exporting import named_arguments
 
 _FILLS = {"attention_mask": 1, "token_type_ids": 0}  # What transformers assumes where these are left out.
 
@@ -41,9 +43,14 @@ def _from_factory(file: Path, name: str | None) -> Example:
     if not isinstance(result, tuple | list) or len(result) not in (2, 3) or not isinstance(result[0], torch.nn.Module):
         raise ConversionError(f"{name}() must return (module, args) or (module, args, kwargs), not {result!r:.80}.")
     module, args, kwargs = result[0], result[1], result[2] if len(result) == 3 else {}
-    return (
-        Example(module, (), {**args, **kwargs}, {}) if isinstance(args, Mapping) else Example(module, args, kwargs, {})
-    )
+    try:
+        args, kwargs = call_arguments(
+            "A module", *(((), {**args, **kwargs}) if isinstance(args, Mapping) else (args, kwargs))
+        )
+        named_arguments(module, args, kwargs)
+    except TypeError as error:
+        raise ConversionError(f"The example that {name}() returns does not fit its module: {error}") from None
+    return Example(module, args, kwargs, {})
 
 
 def _from_hugging_face(name: str) -> Example:

@@ -63,7 +63,7 @@ def unchanged(module: torch.nn.Module) -> Iterator[None]:
     has_fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
         torch.backends.mha.set_fastpath_enabled(False)  # It does not export, and gives other values at padded places.
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
             torch.manual_seed(0)
             yield
     finally:

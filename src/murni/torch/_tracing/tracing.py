@@ -29,7 +29,7 @@ class Trace:
     defaults: dict[str, Any]
     positional: int  # How many of the arguments may be given by position.
     roots: list[Scope]  # The call in the module's own mode, and then, if that matters, with every mode switched.
-    failure: str | None = None  # Why the other mode cannot be traced.
+    has_one_mode: bool = False  # Whether the other mode cannot be traced.
 
 
 def trace(module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any], fills: Mapping[str, Any]) -> Trace:
@@ -47,8 +47,8 @@ def trace(module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any], 
                 part.training = not part.training
             try:
                 result.roots.append(_program(members, capture(exporter, first), named, order, first))
-            except ConversionError as error:
-                result.failure = " ".join(str(error).splitlines()[0].split())
+            except ConversionError:
+                result.has_one_mode = True
     names = _size_names(members, first, named, order)
     shapes = iter(_in_named_order(first.sizes(), named, order))
 

@@ -195,7 +195,8 @@ class Body:
     def statements(self) -> list[ast.stmt]:
         written: list[ast.stmt] = []
         sizes: dict[str, dict[int, str]] = collections.defaultdict(dict)
-        for self._place, step in enumerate(self._steps):  # noqa: B020
+        for place, step in enumerate(self._steps):
+            self._place = place
             if step.callee and step.callee.function:
                 written.append(self._inner_function(step, step.callee))
                 continue

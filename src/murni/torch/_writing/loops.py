@@ -108,20 +108,16 @@ def _over_layers(body: Statements, strides: Sequence[int], count: int, taken: se
     moving = {syntax.text_of(node): (node, stride) for node, stride in zip(_layers(body), strides) if stride}
     sources = [node.value for node, _ in moving.values()]
     is_nested = any(syntax.text_of(inner) in moving for inner in _layers(sources))
-    grows = {
-        syntax.text_of(s.value.func.value) for s in body if isinstance(s, ast.Expr) and hasattr(s.value.func, "value")
-    }  # type: ignore[attr-defined]
+    appends = [node for s in body for node in ast.walk(s) if isinstance(node, ast.Attribute) and node.attr == "append"]
+    grows = {syntax.text_of(node.value) for node in appends}
     are_distinct = len(set(map(syntax.text_of, sources)) - grows) == len(moving)
     if set(map(abs, strides)) - {0} != {1} or is_nested or not are_distinct:
         return None
     names: dict[str, str] = {}
     lists = []
     for key, (node, stride) in moving.items():
-        title = (
-            node.value.id.removesuffix(SUFFIX)
-            if isinstance(node.value, ast.Name)
-            else getattr(node.value, "attr", "layer").removesuffix("s")
-        )
+        title = getattr(node.value, "id", None) or getattr(node.value, "attr", "layers").removesuffix("s")
+        title = title.removesuffix(SUFFIX)
         names[key] = syntax.unique(title if len(moving) > 1 else "layer", taken, names.values(), syntax.RESERVED)
         start = min(node.slice.value, node.slice.value + stride * (count - 1))
         part = slice(start or None, start + count if start + count < int(node.slice.kind) else None)

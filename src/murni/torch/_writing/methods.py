@@ -117,7 +117,7 @@ class Methods:
         ] + extras
         if len(words) > trace.positional:
             words.insert(trace.positional, "*")
-        if trace.failure:
+        if trace.has_one_mode:
             is_training = trace.members.root.training
             message = f"it runs in {'training' if is_training else 'inference'} mode, the only one that traces"
             statements = [syntax.statement(f"require({'not ' * is_training}self.inference, _0)", message), *statements]
