@@ -58,11 +58,13 @@ class Program:
             if self.large * self.limit / 30 <= math.prod(shape) <= self.limit:
                 return shape
 
-    def extend(self, values, count, depth):
+    def steps(self, depth):
         steps = [self.unary, self.binary, self.binary, self.choose, self.view, self.view, self.cut, self.join]
         steps += [self.reduce, self.reduce, self.product, self.index, self.update, self.cast, self.convolve, self.order]
-        steps += [self.control] * 2 * (depth < 2)
-        wanted = len(values) + count
+        return steps + [self.control] * 2 * (depth < 2)
+
+    def extend(self, values, count, depth):
+        steps, wanted = self.steps(depth), len(values) + count
         while len(values) < wanted:
             self.values, self.depth, self.used = values, depth, []
             used, result = self.used, self.random.choice(steps)(self.pick())

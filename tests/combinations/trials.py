@@ -1,0 +1,42 @@
+"""One random program under guard pages. Its seed also chooses its size, derivative, donation and sharding."""
+
+import random
+
+import numpy as np
+from combinations.guards import guard_pages
+from compiler.test_random_programs import assert_close, eagerly
+from programs import Program
+from sharding.layouts import random_mesh, scattered
+from sharding.test_random_layouts import gradient
+
+import murni
+
+
+class Ragged(Program):
+    """Rich in concatenations and padding, with sizes of any remainder, so that last tiles differ from the others."""
+
+    def size(self):
+        return round(2 ** self.random.uniform(0, 11 if self.large else 5.5))
+
+    def steps(self, depth):
+        return super().steps(depth) + [self.join, self.cut] * 4 + [self.reduce, self.product] * 2
+
+
+def trial(seed):
+    """The program, the function of it to compile, the arguments to donate, and a mesh or None."""
+    chance = random.Random(f"trial {seed}").random
+    program = (Ragged if chance() < 0.5 else Program)(seed, smooth=chance() < 0.25, large=chance() < 0.35)
+    donated = (0, 1, 2) if chance() < 0.4 else ()
+    mesh = random_mesh(np.random.default_rng(seed)) if chance() < 0.15 else None
+    return program, gradient(program) if program.smooth else program, donated, mesh
+
+
+def check(seed):
+    program, function, donated, mesh = trial(seed)
+    expected, arguments = eagerly(function, *program.arguments()), program.arguments()
+    if mesh:
+        arguments = [scattered(x, mesh, np.random.default_rng([seed, n])) for n, x in enumerate(arguments)]
+    with guard_pages(at_start=seed % 3 == 0) as guards:
+        found = murni.jit(function, donate_argnums=donated)(*arguments)
+    assert guards.runs
+    assert_close(found, expected, program)
