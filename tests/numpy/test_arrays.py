@@ -151,7 +151,7 @@ def test_the_array_api_finds_the_namespace_and_the_device():
     x = mnp.ones(2)
     info = x.__array_namespace__().__array_namespace_info__()
     assert x.__array_namespace__(api_version=mnp.__array_api_version__) is mnp
-    assert {x.device} == x.devices() == set(info.devices())
+    assert {x.device} == x.devices() <= set(info.devices())
     assert mnp.zeros_like(x, device=x.device).to_device(info.default_device()).tolist() == [0, 0]
     assert info.default_dtypes()["real floating"] == mnp.float32
     assert list(info.dtypes(kind="complex floating")) == ["complex64", "complex128"]

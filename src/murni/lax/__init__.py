@@ -191,20 +191,10 @@ from murni.lax._slicing import (
     slice_in_dim,
 )
 from murni.lax._sorting import approx_max_k, approx_min_k, sort, sort_key_val, top_k
-from murni.lax._special import (
-    bessel_i0e,
-    bessel_i1e,
-    betainc,
-    digamma,
-    erf_inv,
-    igamma,
-    igamma_grad_a,
-    igammac,
-    lgamma,
-    polygamma,
-    random_gamma_grad,
-    zeta,
-)
+from murni.lax._special.bessel import bessel_i0e, bessel_i1e
+from murni.lax._special.gamma import digamma, lgamma, polygamma, zeta
+from murni.lax._special.incomplete import betainc, igamma, igamma_grad_a, igammac, random_gamma_grad
+from murni.lax._special.quantiles import erf_inv
 from murni.lax._windows import padtype_to_pads, reduce_window, reduce_window_shape_tuple
 from murni.transforms.control.cond import cond, switch
 from murni.transforms.control.scan import scan
@@ -238,8 +228,8 @@ __all__ = [
     "scan", "scatter", "scatter_add", "scatter_apply", "scatter_max", "scatter_min", "scatter_mul", "scatter_sub",
     "select", "select_n", "shape_as_value", "shift_left", "shift_right_arithmetic", "shift_right_logical", "sign",
     "sin", "sinh", "slice", "slice_in_dim", "sort", "sort_key_val", "split", "sqrt", "square", "squeeze", "stack",
-    "stage", "stop_gradient", "sub", "switch", "tan", "tanh", "tile", "top_k", "transpose", "unstack", "while_loop", "with_sharding_constraint",
-    "zeta",
+    "stage", "stop_gradient", "sub", "switch", "tan", "tanh", "tile", "top_k", "transpose", "unstack", "while_loop",
+    "with_sharding_constraint", "zeta",
 ]  # fmt: skip
 
 _accept_placements(globals())

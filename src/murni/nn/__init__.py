@@ -1,6 +1,6 @@
 """Neural networks: modules, layers written for one example, activations and initialisers."""
 
-from murni.nn import initializers
+from murni.nn import functions, initializers
 from murni.nn._attention import KVCache, MultiheadAttention, RotaryPositionalEmbedding
 from murni.nn._compose import Identity, Lambda, Sequential, Stack
 from murni.nn._conv import (
@@ -45,42 +45,7 @@ from murni.nn._pool import (
 )
 from murni.nn._recurrent import GRUCell, LSTMCell
 from murni.nn._state import State, StatefulLayer, init_state
-from murni.nn.functions import (
-    celu,
-    dot_product_attention,
-    elu,
-    gelu,
-    glu,
-    hard_sigmoid,
-    hard_silu,
-    hard_swish,
-    hard_tanh,
-    identity,
-    leaky_relu,
-    log1mexp,
-    log_sigmoid,
-    log_softmax,
-    logmeanexp,
-    logsumexp,
-    mish,
-    one_hot,
-    relu,
-    relu6,
-    scaled_dot_general,
-    scaled_matmul,
-    selu,
-    sigmoid,
-    silu,
-    soft_sign,
-    softmax,
-    softplus,
-    sparse_plus,
-    sparse_sigmoid,
-    squareplus,
-    standardize,
-    swish,
-    tanh,
-)
+from murni.nn.functions import *  # noqa: F403
 
 __all__ = [
     "MLP",
@@ -124,50 +89,17 @@ __all__ = [
     "State",
     "StatefulLayer",
     "buffer",
-    "celu",
-    "dot_product_attention",
-    "elu",
     "freeze",
-    "gelu",
-    "glu",
-    "hard_sigmoid",
-    "hard_silu",
-    "hard_swish",
-    "hard_tanh",
-    "identity",
     "inference_mode",
     "init_state",
     "initializers",
-    "leaky_relu",
-    "log1mexp",
-    "log_sigmoid",
-    "log_softmax",
-    "logmeanexp",
-    "logsumexp",
-    "mish",
     "modify",
-    "one_hot",
     "parameter_count",
     "parameters",
-    "relu",
-    "relu6",
     "replace",
-    "scaled_dot_general",
-    "scaled_matmul",
     "select",
-    "selu",
-    "sigmoid",
-    "silu",
-    "soft_sign",
-    "softmax",
-    "softplus",
-    "sparse_plus",
-    "sparse_sigmoid",
-    "squareplus",
-    "standardize",
-    "swish",
-    "tanh",
     "tie",
     "unfreeze",
     "untie",
 ]
+__all__ += functions.__all__

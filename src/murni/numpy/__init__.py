@@ -31,6 +31,7 @@ from numpy.exceptions import ComplexWarning
 
 from murni.core.array import Array
 from murni.numpy import _array_api, _methods, fft, linalg
+from murni.numpy._applying import apply_along_axis, apply_over_axes
 from murni.numpy._arithmetic import (
     absolute,
     ceil,
@@ -60,6 +61,7 @@ from murni.numpy._arithmetic import (
     square,
     trunc,
 )
+from murni.numpy._bits import packbits, unpackbits
 from murni.numpy._choosing import allclose, array_equal, array_equiv, clip, isclose, select
 from murni.numpy._conversion import (
     array,
@@ -98,8 +100,30 @@ from murni.numpy._creation import (
     zeros,
     zeros_like,
 )
+from murni.numpy._editing import append, delete, insert, resize, trim_zeros
 from murni.numpy._einsum import einsum, einsum_path
 from murni.numpy._floats import copysign, frexp, ldexp, nan_to_num, nextafter, signbit, spacing
+from murni.numpy._histograms import bincount, histogram, histogram2d, histogram_bin_edges, histogramdd
+from murni.numpy._indices import (
+    c_,
+    diag_indices,
+    diag_indices_from,
+    fill_diagonal,
+    index_exp,
+    indices,
+    ix_,
+    mask_indices,
+    mgrid,
+    ogrid,
+    r_,
+    ravel_multi_index,
+    s_,
+    tril_indices,
+    tril_indices_from,
+    triu_indices,
+    triu_indices_from,
+    unravel_index,
+)
 from murni.numpy._joining import (
     array_split,
     block,
@@ -139,63 +163,10 @@ from murni.numpy._logic import (
     not_equal,
     right_shift,
 )
+from murni.numpy._masking import argwhere, choose, compress, extract, flatnonzero, nonzero, piecewise, place
 from murni.numpy._moments import average, mean, nanmean, nanstd, nanvar, std, var
-from murni.numpy._more import (
-    append,
-    apply_along_axis,
-    apply_over_axes,
-    argpartition,
-    argsort,
-    argwhere,
-    bartlett,
-    bincount,
-    blackman,
-    c_,
-    choose,
-    compress,
-    convolve,
-    corrcoef,
-    correlate,
-    cov,
-    delete,
-    diag_indices,
-    diag_indices_from,
-    diff,
-    digitize,
-    ediff1d,
-    extract,
-    fill_diagonal,
-    flatnonzero,
-    gradient,
-    hamming,
-    hanning,
-    histogram,
-    histogram2d,
-    histogram_bin_edges,
-    histogramdd,
-    index_exp,
-    indices,
-    insert,
-    interp,
-    intersect1d,
-    isin,
-    ix_,
-    kaiser,
-    lexsort,
-    mask_indices,
-    median,
-    mgrid,
-    nanmedian,
-    nanpercentile,
-    nanquantile,
-    nonzero,
-    ogrid,
-    packbits,
-    pad,
-    partition,
-    percentile,
-    piecewise,
-    place,
+from murni.numpy._padding import pad
+from murni.numpy._polynomials import (
     poly,
     polyadd,
     polyder,
@@ -205,32 +176,7 @@ from murni.numpy._more import (
     polymul,
     polysub,
     polyval,
-    quantile,
-    r_,
-    ravel_multi_index,
-    resize,
     roots,
-    s_,
-    searchsorted,
-    setdiff1d,
-    setxor1d,
-    sort,
-    sort_complex,
-    trapezoid,
-    tril_indices,
-    tril_indices_from,
-    trim_zeros,
-    triu_indices,
-    triu_indices_from,
-    union1d,
-    unique,
-    unique_all,
-    unique_counts,
-    unique_inverse,
-    unique_values,
-    unpackbits,
-    unravel_index,
-    unwrap,
     vander,
 )
 from murni.numpy._products import cross, dot, inner, kron, matmul, matvec, outer, tensordot, trace, vdot, vecdot, vecmat
@@ -258,6 +204,18 @@ from murni.numpy._reductions import (
     ptp,
     sum,
 )
+from murni.numpy._sets import (
+    intersect1d,
+    isin,
+    setdiff1d,
+    setxor1d,
+    union1d,
+    unique,
+    unique_all,
+    unique_counts,
+    unique_inverse,
+    unique_values,
+)
 from murni.numpy._shapes import (
     atleast_1d,
     atleast_2d,
@@ -282,6 +240,41 @@ from murni.numpy._shapes import (
     squeeze,
     swapaxes,
     transpose,
+)
+from murni.numpy._signals import (
+    bartlett,
+    blackman,
+    convolve,
+    correlate,
+    diff,
+    ediff1d,
+    gradient,
+    hamming,
+    hanning,
+    interp,
+    kaiser,
+    trapezoid,
+    unwrap,
+)
+from murni.numpy._sorting import (
+    argpartition,
+    argsort,
+    digitize,
+    lexsort,
+    partition,
+    searchsorted,
+    sort,
+    sort_complex,
+)
+from murni.numpy._statistics import (
+    corrcoef,
+    cov,
+    median,
+    nanmedian,
+    nanpercentile,
+    nanquantile,
+    percentile,
+    quantile,
 )
 from murni.numpy._taking import put, put_along_axis, take, take_along_axis
 from murni.numpy._transcendental import (
@@ -365,6 +358,7 @@ from murni.numpy._ufuncs import (
 )
 from murni.numpy._vectorize import vectorize
 from murni.numpy._where import where
+from murni.transforms.placing import accept_placements as _accept_placements
 
 _methods.install()
 
@@ -399,7 +393,6 @@ pow = power
 radians = deg2rad
 single = float32
 true_divide = divide
-from murni.transforms.placing import accept_placements as _accept_placements
 
 __all__ = [
     "ComplexWarning", "abs", "absolute", "acos", "acosh", "add", "all", "allclose", "amax", "amin", "angle", "any",

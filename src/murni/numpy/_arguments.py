@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from murni.core.array import Array
+from murni.core.array import Array, NumpyArray
+from murni.core.errors import ConcretizationTypeError
+from murni.core.source import at, user_source
 from murni.core.tracing import Tracer, concrete_value
 from murni.core.types import Shape, canonical_axis
 
@@ -51,3 +53,41 @@ def known(value: Any) -> Any:
 def refuse_out(name: str, out: Any) -> None:
     if out is not None:
         raise NotImplementedError(f"{name} cannot write to out=, because arrays are immutable. Use its result instead.")
+
+
+def shape_data(value: Any, what: str, remedy: str = "Pass a Python or NumPy value.") -> NumpyArray:
+    """The data of `value`, on which the shape of a result depends."""
+    if not isinstance(value, Array):
+        return np.asarray(value)
+    data = concrete_value(value)
+    if data is None:
+        raise ConcretizationTypeError(
+            f"The shape of the result depends on {what}, which is being traced. {remedy}{at(user_source())}"
+        )
+    return data
+
+
+def static_size(value: Any, what: str) -> int:
+    size = operator.index(value)
+    if size < 0:
+        raise ValueError(f"{what} must be zero or more, not {size}.")
+    return size
+
+
+def require_vector(x: Array, what: str) -> None:
+    if x.ndim != 1:
+        raise ValueError(f"{what} must have one axis, but is {x.type}. Flatten it with .ravel().")
+
+
+def refuse_in_place(name: str, inplace: bool) -> None:
+    if inplace:
+        raise ValueError(
+            f"{name} cannot work in place, as arrays are immutable. Pass inplace=False and use its result."
+        )
+
+
+def choice(name: str, value: Any, *options: Any) -> Any:
+    """`value`, which must be one of `options`."""
+    if value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")
+    return value

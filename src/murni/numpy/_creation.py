@@ -31,6 +31,11 @@ def _or_float(dtype: Any) -> DType:
     return dtypes.default_float() if dtype is None else dtypes.explicit(dtype)
 
 
+def counting(size: int) -> Array:
+    """0, 1, ..., size - 1, in the default integer type."""
+    return shapes.iota(dtypes.default_int(), (size,), 0)
+
+
 def zeros(shape: Any, dtype: Any = None, *, device: Any = None, out_sharding: Any = None) -> Array:
     """An array of zeros."""
     check_placement(device, out_sharding)

@@ -1,36 +1,32 @@
 """The operators, methods and properties of an Array."""
 
-import math
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 
-from murni.core import dtypes
 from murni.core.array import Array, Concrete, define_methods
 from murni.numpy import (
     _arithmetic,
+    _bits,
     _choosing,
     _conversion,
     _creation,
     _joining,
     _logic,
+    _masking,
     _moments,
     _products,
     _reductions,
     _shapes,
+    _sorting,
     _taking,
 )
 from murni.numpy._array_api import array_namespace
 from murni.numpy._indexing import getitem
 from murni.numpy._promotion import kind
 from murni.numpy._updates import Indexer
-from murni.primitives import arithmetic as ar
-from murni.primitives import elementwise as ew
-from murni.primitives import shapes
-from murni.primitives.reductions import reduce
-from murni.transforms.placing import place
+from murni.transforms.placing import accept_placements, place
 
 Binary = Callable[[Any, Any], Any]
 
@@ -50,16 +46,6 @@ def _operator(function: Binary, reflected: bool = False) -> Binary:
             )
         return NotImplemented
 
-    return method
-
-
-def _later(name: str) -> Callable[..., Any]:
-    """A method for a function that is itself built on this module's operators."""
-
-    def method(self: Array, *args: Any, **kwargs: Any) -> Any:
-        return getattr(sys.modules["murni.numpy"], name)(self, *args, **kwargs)
-
-    method.__name__, method.__doc__ = name, f"See murni.numpy.{name}."
     return method
 
 
@@ -96,7 +82,7 @@ def transpose(self: Array, *axes: Any) -> Array:
 
 def astype(self: Array, dtype: Any, copy: bool = False, device: Any = None) -> Array:
     """The array converted to `dtype`."""
-    return _conversion.astype(self, dtype, copy=copy, device=device)
+    return place(_conversion.astype(self, dtype, copy=copy), device, "The device")
 
 
 def clip(self: Array, min: Any = None, max: Any = None) -> Array:
@@ -106,57 +92,13 @@ def clip(self: Array, min: Any = None, max: Any = None) -> Array:
 
 def compress(self: Array, condition: Any, axis: int | None = None, **options: Any) -> Array:
     """The slices along `axis` for which `condition` holds."""
-    return sys.modules["murni.numpy"].compress(condition, self, axis, **options)
-
-
-def _regrouped_bits(x: Array, dtype: dtypes.DType) -> Array:
-    """Unsigned integers as others of another width, least significant part first."""
-    wide, narrow = sorted((x.dtype, dtype), key=lambda one: -one.itemsize)
-    count, leading = wide.itemsize // narrow.itemsize, x.shape[:-1]
-    shifts = ar.mul(shapes.iota(wide, (count,), 0), 8 * narrow.itemsize)
-    if x.dtype == wide:
-        parts = ar.shift_right_logical(shapes.reshape(x, (*x.shape, 1)), shifts)
-        return shapes.reshape(ew.convert(parts, dtype), (*leading, x.shape[-1] * count))
-    parts = shapes.reshape(ew.convert(x, dtype), (*leading, x.shape[-1] // count, count))
-    return reduce(ar.shift_left(parts, shifts), "or", [x.ndim])
-
-
-def view(self: Array, dtype: Any = None, type: None = None) -> Array:
-    """The same bytes read as `dtype`. The last axis grows or shrinks if the widths differ."""
-    if type is not None:
-        raise NotImplementedError("view cannot change the class of an Array. Use numpy.asarray(x).view(type).")
-    dtype = self.dtype if dtype is None else dtypes.explicit(dtype)
-    if dtype == self.dtype:
-        return self
-    if math.prod(self.shape[-1:]) * self.itemsize % dtype.itemsize or (
-        not self.ndim and self.itemsize != dtype.itemsize
-    ):
-        raise ValueError(f"The last axis of {self.type} does not hold a whole number of {dtype} elements.")
-    shape = (*self.shape[:-1], self.shape[-1] * self.itemsize // dtype.itemsize) if self.ndim else ()
-    if dtype.kind == "c":
-        parts = view(_shapes.atleast_1d(self), dtypes.real_part(dtype))
-        return ew.complex_(*_joining.unstack(shapes.reshape(parts, (*shape, 2)), axis=-1))
-    if kind(self) == "c":
-        parts = _joining.stack([ew.real(self), ew.imag(self)], -1)
-        return shapes.reshape(
-            view(shapes.reshape(parts, (*self.shape[:-1], 2 * math.prod(self.shape[-1:]))), dtype), shape
-        )
-    bits = ew.convert(self, dtypes.uint8) if kind(self) == "b" else ew.bitcast(self, dtypes.unsigned(self.dtype))
-    bits = bits if self.itemsize == dtype.itemsize else _regrouped_bits(bits, dtypes.unsigned(dtype))
-    return ew.convert(bits, dtype) if dtype == dtypes.bool_ else ew.bitcast(bits, dtype)
-
-
-def byteswap(self: Array) -> Array:
-    """The array with the bytes of each number reversed."""
-    width = dtypes.real_part(self.dtype).itemsize
-    groups = shapes.reshape(view(_shapes.ravel(self), dtypes.uint8), (self.nbytes // width, width))
-    return shapes.reshape(view(_shapes.ravel(shapes.reverse(groups, [1])), self.dtype), self.shape)
+    return _masking.compress(condition, self, axis, **options)
 
 
 def to_device(self: Array, device: Any, *, stream: None = None) -> Array:
     """The array on `device`."""
     if stream is not None:
-        raise NotImplementedError("to_device takes no stream: the CPU has none.")
+        raise NotImplementedError("to_device takes no stream. Leave it out.")
     return place(self, device, "The device")
 
 
@@ -193,15 +135,18 @@ _FUNCTIONS: list[Callable[..., Any]] = [
     *(_reductions.sum, _reductions.prod, _reductions.cumsum, _reductions.cumprod, _reductions.ptp),
     *(_moments.mean, _moments.var, _moments.std, _arithmetic.conjugate, _arithmetic.round, _conversion.copy),
     *(_shapes.ravel, _shapes.squeeze, _shapes.swapaxes, _joining.repeat, _taking.take, _creation.diagonal),
-    *(_products.dot, _products.trace, reshape, transpose, astype, clip, compress, view, byteswap, to_device),
-    *map(_later, ("argpartition", "argsort", "choose", "nonzero", "searchsorted", "sort")),
+    *(_products.dot, _products.trace, reshape, transpose, astype, clip, compress, _bits.view, _bits.byteswap),
+    *(_sorting.argpartition, _sorting.argsort, _sorting.searchsorted, _sorting.sort, _masking.choose, _masking.nonzero),
+    to_device,
 ]
 
 
 def install() -> None:
     define_methods({f"__{name}__": _operator(function) for name, function in (_REFLECTABLE | _COMPARISONS).items()})
     define_methods({f"__r{name}__": _operator(function, True) for name, function in _REFLECTABLE.items()})
-    define_methods({function.__name__: function for function in _FUNCTIONS})
+    functions = {function.__name__: function for function in _FUNCTIONS} | {"flatten": _shapes.ravel}
+    accept_placements(placed := {"__name__": __name__, "__all__": [*functions], **functions})
+    define_methods({name: placed[name] for name in functions})  # type: ignore[misc]
     define_methods(
         {
             "__neg__": _arithmetic.negative,
@@ -215,7 +160,6 @@ def install() -> None:
             "__contains__": _contains,
             "__array_namespace__": array_namespace,
             "conj": _arithmetic.conjugate,
-            "flatten": _shapes.ravel,
             "at": property(Indexer, doc="Reads and functional updates: `x.at[i].set(y)` is `x` with `x[i]` replaced."),
             "T": property(_shapes.transpose),
             "mT": property(_shapes.matrix_transpose),

@@ -9,7 +9,6 @@ import numpy as np
 
 from murni.core import dtypes, settings
 from murni.core.array import Array, as_array
-from murni.core.sharding import check_placement
 from murni.core.source import at, user_source
 from murni.numpy import _arithmetic
 from murni.numpy._conversion import asarray
@@ -24,6 +23,7 @@ from murni.primitives import shapes
 from murni.primitives.indexing import dynamic_update_slice, scatter
 from murni.primitives.reductions import reduce
 from murni.transforms.control.while_loop import while_loop
+from murni.transforms.placing import place
 from murni.transforms.vmap import vmap
 
 Terms = list[tuple[int, Any]]
@@ -187,8 +187,8 @@ def _updater(name: str, doc: str, change: Callable[..., Array]) -> Any:
         out_sharding: Any = None,
         wrap_negative_indices: bool = True,
     ) -> Array:
-        check_placement(out_sharding)
-        return change(self.array, self.index, values, mode=mode, unique=unique_indices, wrap=wrap_negative_indices)
+        changed = change(self.array, self.index, values, mode=mode, unique=unique_indices, wrap=wrap_negative_indices)
+        return place(changed, out_sharding, "An out_sharding")
 
     method.__name__, method.__qualname__, method.__doc__ = name, f"IndexedArray.{name}", doc
     return method
@@ -237,10 +237,10 @@ class IndexedArray:
         wrap_negative_indices: bool = True,
     ) -> Array:
         """The selected elements."""
-        check_placement(out_sharding)
         asks_to_fill = mode is None and fill_value is not None and settings.current().strict
         mode, shape = resolve_mode("fill" if asks_to_fill else mode, "unchecked"), self.array.shape
-        return read(self.array, select(parse(self.index, shape), shape, mode, wrap_negative_indices), mode, fill_value)
+        found = read(self.array, select(parse(self.index, shape), shape, mode, wrap_negative_indices), mode, fill_value)
+        return place(found, out_sharding, "An out_sharding")
 
     def apply(
         self,

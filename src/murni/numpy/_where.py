@@ -3,7 +3,7 @@
 from typing import Any
 
 from murni.numpy import _choosing
-from murni.numpy._more import nonzero
+from murni.numpy._masking import nonzero
 
 
 def where(condition: Any, x: Any = None, y: Any = None, /, *, size: int | None = None, fill_value: Any = None) -> Any:

@@ -10,10 +10,10 @@ from murni.core.array import Array, from_numpy
 from murni.core.types import canonical_axis
 from murni.lax.linalg._matrices import is_complex
 from murni.numpy import fft
+from murni.numpy._arguments import choice
 from murni.numpy.linalg._operands import inexact
 from murni.primitives.elementwise import complex_
 from murni.primitives.slicing import pad_axis
-from murni.scipy._options import choice
 
 __all__ = ["dct", "dctn", "idct", "idctn"]
 

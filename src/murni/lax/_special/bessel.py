@@ -1,6 +1,7 @@
 """The modified Bessel functions of orders 0 and 1, scaled by exp(-|x|)."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -38,3 +39,13 @@ bessel_i0e_p: Elementwise = special_function(
     "bessel_i0e", "i0e", _i0e, [lambda y, x: bessel_i1e_p(x) - sign(x) * y], wide=False
 )
 bessel_i1e_p: Elementwise = special_function("bessel_i1e", "i1e", _i1e, [_i1e_slope], wide=False)
+
+
+def bessel_i0e(x: Any) -> Array:
+    """The modified Bessel function of order 0, times exp(-|x|)."""
+    return bessel_i0e_p(x)
+
+
+def bessel_i1e(x: Any) -> Array:
+    """The modified Bessel function of order 1, times exp(-|x|)."""
+    return bessel_i1e_p(x)

@@ -95,3 +95,23 @@ polygamma_p: Elementwise = special_function(
     "polygamma", "polygamma", _polygamma, [_no_order_derivative, lambda y, m, x: polygamma_p(m + 1, x)]
 )
 zeta_p: Elementwise = special_function("zeta", "zeta", _zeta, [None, lambda y, s, q: -s * zeta_p(s + 1, q)])
+
+
+def lgamma(x: Any) -> Array:
+    """log |gamma(x)|."""
+    return lgamma_p(x)
+
+
+def digamma(x: Any) -> Array:
+    """The derivative of `lgamma`."""
+    return digamma_p(x)
+
+
+def polygamma(m: Any, x: Any) -> Array:
+    """Derivative number `m` of `digamma`. The order is a whole number in the dtype of `x`."""
+    return polygamma_p(m, x)
+
+
+def zeta(x: Any, q: Any) -> Array:
+    """Hurwitz's zeta function: the sum of (q + k) ** -x over k from 0."""
+    return zeta_p(x, q)

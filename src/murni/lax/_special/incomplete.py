@@ -21,6 +21,7 @@ from murni.lax._special.series import (
     value_and_slope,
 )
 from murni.primitives.arithmetic import clamp, floor, is_finite, max_, min_
+from murni.primitives.base import common_dtype, same_dtype
 from murni.primitives.elementwise import select, where
 from murni.primitives.transcendental import erfc, exp, log, log1p, rsqrt, sqrt
 from murni.transforms.large import always_compiled
@@ -152,3 +153,37 @@ def _beta_density(a: Array, b: Array, x: Array) -> Array:
 betainc_p = special_function(
     "betainc", _reference_betainc, _betainc, [None, None, lambda y, a, b, x: _beta_density(a, b, x)]
 )
+
+
+def igamma(a: Any, x: Any) -> Array:
+    """The regularised lower incomplete gamma function."""
+    return igamma_p(a, x)
+
+
+def igammac(a: Any, x: Any) -> Array:
+    """The regularised upper incomplete gamma function, 1 - igamma(a, x)."""
+    return igammac_p(a, x)
+
+
+def betainc(a: Any, b: Any, x: Any) -> Array:
+    """The regularised incomplete beta function."""
+    return betainc_p(a, b, x)
+
+
+def _floats(name: str, *operands: Any) -> list[Array]:
+    arrays = list(same_dtype(*operands))
+    try:
+        common_dtype([x.type for x in arrays], "f")
+    except TypeError as error:
+        raise TypeError(f"{name}: {error}") from None
+    return arrays
+
+
+def igamma_grad_a(a: Any, x: Any) -> Array:
+    """The derivative of `igamma` by `a`."""
+    return igamma_slope(*_floats("igamma_grad_a", a, x))
+
+
+def random_gamma_grad(a: Any, x: Any) -> Array:
+    """How a draw `x` from the gamma distribution moves with the shape `a`, when its quantile is held fixed."""
+    return quantile_slope(*_floats("random_gamma_grad", a, x))

@@ -57,3 +57,8 @@ def _ndtri(p: Array) -> Array:
 
 
 ndtri_p = special_function("ndtri", "ndtri", _ndtri, [lambda y, p: math.sqrt(2 * math.pi) * exp(0.5 * y * y)], False)
+
+
+def erf_inv(x: Any) -> Array:
+    """The inverse of the error function."""
+    return erf_inv_p(x)

@@ -9,12 +9,12 @@ import murni.numpy as mnp
 from murni.core import dtypes
 from murni.core.array import Array, from_numpy
 from murni.lax.linalg import _matrices as mx
+from murni.numpy._arguments import choice
 from murni.numpy.linalg._operands import inexact
 from murni.primitives.base import scipy_module
 from murni.primitives.indexing import gather
 from murni.primitives.shapes import transpose
 from murni.primitives.slicing import pad_axis
-from murni.scipy._options import choice
 
 
 def _vectors(*given: Any) -> list[Array]:

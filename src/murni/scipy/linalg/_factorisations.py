@@ -11,12 +11,12 @@ from murni.lax.linalg import _lu
 from murni.lax.linalg import _matrices as mx
 from murni.lax.linalg._triangular import substitute
 from murni.numpy import linalg
+from murni.numpy._arguments import choice
 from murni.numpy.linalg._operands import inexact, stack_of
 from murni.numpy.linalg._systems import system
 from murni.primitives.arithmetic import to_complex
 from murni.primitives.elementwise import conj, convert
 from murni.primitives.shapes import broadcast_to
-from murni.scipy._options import choice
 from murni.transforms.custom import custom_jvp
 
 

@@ -15,11 +15,11 @@ from murni.lax.linalg._lapack import matrices, matrix_primitive
 from murni.lax.linalg._lu import solve
 from murni.lax.linalg._triangular import substitute
 from murni.numpy import linalg
+from murni.numpy._arguments import choice
 from murni.numpy.linalg._operands import epsilon, inexact, stack_of
 from murni.primitives.arithmetic import to_complex
 from murni.primitives.base import scipy_module
 from murni.primitives.elementwise import convert, select, stop_gradient
-from murni.scipy._options import choice
 from murni.transforms.autodiff import jvp
 from murni.transforms.control.cond import cond
 from murni.transforms.control.while_loop import fori_loop

@@ -11,13 +11,13 @@ from murni.core.array import Array
 from murni.core.types import canonical_axis
 from murni.lax.linalg._matrices import is_complex
 from murni.numpy import fft
+from murni.numpy._arguments import choice
 from murni.numpy.linalg._operands import inexact
 from murni.primitives.base import scipy_module
 from murni.primitives.elementwise import conj
 from murni.primitives.products import conv
 from murni.primitives.shapes import reverse
 from murni.primitives.slicing import slice_axis
-from murni.scipy._options import choice
 
 
 def _operands(in1: Any, in2: Any) -> list[Array]:

@@ -11,11 +11,11 @@ from murni.core.array import Array, from_numpy
 from murni.core.types import canonical_axis
 from murni.lax.linalg._matrices import is_complex
 from murni.numpy import fft
+from murni.numpy._arguments import choice
 from murni.numpy.linalg._operands import inexact
 from murni.primitives import slicing
 from murni.primitives.base import scipy_module
 from murni.primitives.elementwise import conj
-from murni.scipy._options import choice
 from murni.transforms.autodiff import linear_transpose
 
 _EXTENSIONS: dict[str, dict[str, str]] = {

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 from murni import numpy as mnp
 from murni.core import dtypes
 from murni.core.array import Array, as_array
-from murni.core.source import at, user_source
 from murni.core.types import canonical_axis
 from murni.lax._special.series import NAN
+from murni.numpy._arguments import choice
 from murni.numpy._promotion import as_inexact
 from murni.primitives.elementwise import convert, select, stop_gradient
 from murni.primitives.reductions import cumulative
@@ -18,11 +18,6 @@ from murni.primitives.slicing import pad_axis
 class ModeResult(NamedTuple):
     mode: Array
     count: Array  # type: ignore[assignment]
-
-
-def _check(name: str, what: str, value: str, *accepted: str) -> None:
-    if value not in accepted:
-        raise ValueError(f"{name}: {what} is one of {', '.join(accepted)}, not {value!r}.{at(user_source())}")
 
 
 def _runs(ordered: Array) -> tuple[Array, Array, Array]:
@@ -36,7 +31,7 @@ def _runs(ordered: Array) -> tuple[Array, Array, Array]:
 
 def mode(a: Any, axis: int | None = 0, nan_policy: str = "propagate", keepdims: bool = False) -> ModeResult:
     """The most common value along `axis`, the smallest among equally common ones, and how often it occurs."""
-    _check("mode", "nan_policy", nan_policy, "propagate")
+    choice("mode's nan_policy", nan_policy, "propagate")
     x = mnp.atleast_1d(as_array(a))
     axes = range(x.ndim) if axis is None else [canonical_axis(axis, x.ndim)]
     shape = [1 if i in axes else size for i, size in enumerate(x.shape) if keepdims or i not in axes]
@@ -53,8 +48,8 @@ def mode(a: Any, axis: int | None = 0, nan_policy: str = "propagate", keepdims: 
 
 def rankdata(a: Any, method: str = "average", *, axis: int | None = None, nan_policy: str = "propagate") -> Array:
     """Ranks from 1, as floats. Ties get their "average", "min" or "max" rank, or count "dense"ly or "ordinal"ly."""
-    _check("rankdata", "method", method, "average", "min", "max", "dense", "ordinal")
-    _check("rankdata", "nan_policy", nan_policy, "propagate")
+    choice("rankdata's method", method, "average", "min", "max", "dense", "ordinal")
+    choice("rankdata's nan_policy", nan_policy, "propagate")
     x = stop_gradient(as_array(a))
     lines = x.ravel() if axis is None else mnp.moveaxis(x, axis, -1)
     if not lines.size:
@@ -75,7 +70,7 @@ def rankdata(a: Any, method: str = "average", *, axis: int | None = None, nan_po
 
 def sem(a: Any, axis: int | None = 0, ddof: int = 1, nan_policy: str = "propagate", *, keepdims: bool = False) -> Array:
     """The standard error of the mean along `axis`. The policy "omit" leaves NaNs out."""
-    _check("sem", "nan_policy", nan_policy, "propagate", "omit")
+    choice("sem's nan_policy", nan_policy, "propagate", "omit")
     x = as_inexact(a)
     if nan_policy == "omit":
         count = mnp.sum(x == x, axis, keepdims=keepdims).astype(x.dtype)

@@ -7,7 +7,7 @@ from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.types import canonical_axis
 from murni.lax._replay import replayed
-from murni.numpy._more._common import require_choice, require_vector
+from murni.numpy._arguments import choice, require_vector
 from murni.numpy._promotion import promote
 from murni.primitives.elementwise import convert, select, stop_gradient
 from murni.primitives.indexing import gather
@@ -111,8 +111,8 @@ def _precedes(x: Array, y: Array) -> Array:
 @replayed
 def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None, *, method: str = "scan") -> Array:
     """Where each of `v` would go in the sorted vector `a`: before its equals, or after them if `side` is "right"."""
-    require_choice(side, ("left", "right"), "searchsorted's side")
-    require_choice(method, ("scan", "scan_unrolled", "sort", "compare_all"), "searchsorted's method")
+    choice("searchsorted's side", side, "left", "right")
+    choice("searchsorted's method", method, "scan", "scan_unrolled", "sort", "compare_all")
     a, v = map(stop_gradient, promote(a, v))
     require_vector(a, "The sorted array")
     a = a if sorter is None else a[as_array(sorter)]

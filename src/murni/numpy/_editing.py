@@ -9,12 +9,13 @@ import numpy as np
 from murni.core import dtypes, settings
 from murni.core.array import Array, as_array
 from murni.core.types import canonical_axis
+from murni.numpy._arguments import shape_data, static_size
 from murni.numpy._conversion import asarray
+from murni.numpy._creation import counting
 from murni.numpy._joining import concatenate
-from murni.numpy._more._common import counting, known, static_size
-from murni.numpy._more._selecting import masked_rows
-from murni.numpy._more._sorting import argsort
+from murni.numpy._masking import masked_rows
 from murni.numpy._promotion import promote
+from murni.numpy._sorting import argsort
 from murni.primitives.effects import fail_where
 from murni.primitives.elementwise import select
 from murni.primitives.indexing import as_position, scatter
@@ -70,14 +71,14 @@ def delete(arr: Any, obj: Any, axis: int | None = None, *, assume_unique_indices
     if not isinstance(obj, slice) and asarray(obj).dtype == dtypes.bool_:
         if np.shape(obj) != (size,):
             raise ValueError(f"delete: a mask must have the length of the axis, {size}, not the shape {np.shape(obj)}.")
-        obj = np.flatnonzero(known(obj, "delete's mask", "Pass integers, with assume_unique_indices=True."))
+        obj = np.flatnonzero(shape_data(obj, "delete's mask", "Pass integers, with assume_unique_indices=True."))
     if isinstance(obj, Array) and assume_unique_indices:
         index = _positions("delete", obj, size, size).ravel().clip(0, size - 1)
         kept = scatter(full((size,), True, dtypes.bool_), full(index.shape, False, dtypes.bool_), [index], [0])
         count = size - index.size
     else:
         index_data = (
-            obj if isinstance(obj, slice) else known(obj, "delete's indices", "Pass assume_unique_indices=True.")
+            obj if isinstance(obj, slice) else shape_data(obj, "delete's indices", "Pass assume_unique_indices=True.")
         )
         kept = asarray(
             np.isin(np.arange(size), np.delete(np.arange(size), obj if isinstance(obj, list) else index_data))
@@ -107,7 +108,7 @@ def trim_zeros(filt: Any, trim: str = "fb", axis: Any = None) -> Array:
     if sides not in ("f", "b", "fb", "bf"):
         raise ValueError(f"trim_zeros: trim must be 'f', 'b' or 'fb', not {trim!r}.")
     filt = filt if filt.ndim else filt[None]
-    used = np.nonzero(known(filt, "the zeros that trim_zeros finds", "Call it outside jit and vmap."))
+    used = np.nonzero(shape_data(filt, "the zeros that trim_zeros finds", "Call it outside jit and vmap."))
     index = [slice(None)] * filt.ndim
     for chosen in range(filt.ndim) if axis is None else np.atleast_1d(axis):
         positions = used[canonical_axis(operator.index(chosen), filt.ndim)]

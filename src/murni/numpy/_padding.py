@@ -9,11 +9,11 @@ import numpy as np
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.lax._replay import replayed
+from murni.numpy._applying import apply_along_axis
+from murni.numpy._arguments import choice, shape_data
 from murni.numpy._conversion import asarray
-from murni.numpy._more._applying import apply_along_axis
-from murni.numpy._more._common import known, require_choice
-from murni.numpy._more._statistics import median
 from murni.numpy._promotion import promote_inexact
+from murni.numpy._statistics import median
 from murni.primitives import slicing
 from murni.primitives.arithmetic import floor, round_
 from murni.primitives.elementwise import convert
@@ -79,7 +79,7 @@ def _pairs(values: Any, ndim: int, name: str) -> Any:
 
 
 def _widths(pad_width: Any, ndim: int) -> list[list[int]]:
-    widths = known(pad_width, "pad_width")
+    widths = shape_data(pad_width, "pad_width")
     if widths.size and widths.dtype.kind not in "iu":
         raise TypeError(f"pad: pad_width must hold integers, not {pad_width!r}.")
     if (widths < 0).any():
@@ -109,7 +109,7 @@ def pad(array: Any, pad_width: Any, mode: str | Callable[..., Any] = "constant",
         for axis, pair in enumerate(widths):
             x = apply_along_axis(mode, axis, x, tuple(pair), axis, kwargs)
         return x
-    require_choice(mode, tuple(_MODES), "pad's mode")
+    choice("pad's mode", mode, *_MODES)
     continuation, name, default = _MODES[mode]
     if stray := sorted(kwargs.keys() - {name}):
         raise ValueError(f"pad: the mode {mode!r} does not take {', '.join(stray)}.")
@@ -117,7 +117,7 @@ def pad(array: Any, pad_width: Any, mode: str | Callable[..., Any] = "constant",
     if continuation is None:
         return _constant(x, widths, option)
     if name == "reflect_type":
-        require_choice(option, ("even", "odd"), "pad's reflect_type")
+        choice("pad's reflect_type", option, "even", "odd")
     options = _pairs(asarray(option) if name == "end_values" else np.asarray(option), x.ndim, name or "")
     for axis, ((before, after), (first, last)) in enumerate(zip(widths, options)):
         if (before or after) and not x.shape[axis]:

@@ -7,10 +7,9 @@ from murni import lax
 from murni.core import dtypes, settings
 from murni.core.array import Array, as_array, is_python_scalar
 from murni.lax._replay import replayed
-from murni.numpy._arguments import canonical_axes, refuse_out
+from murni.numpy._arguments import canonical_axes, choice, refuse_out
 from murni.numpy._conversion import asarray
 from murni.numpy._joining import concatenate
-from murni.numpy._more._common import require_choice
 from murni.numpy._promotion import promote_inexact
 from murni.primitives.arithmetic import ceil, floor
 from murni.primitives.effects import fail_where
@@ -64,7 +63,7 @@ def _fractions(q: Any, whole: int, dtype: Any) -> Array:
 def _quantile(
     a: Any, q: Any, axis: Any, method: str, keepdims: bool, weights: Any, whole: int, skip_nan: bool
 ) -> Array:
-    require_choice(method, _METHODS, "A quantile's method")
+    choice("A quantile's method", method, *_METHODS)
     (a,) = promote_inexact(a)
     if dtypes.kind(a.dtype) == "c":
         raise ValueError("Complex numbers have no quantiles. Take their real part or their magnitude.")

@@ -10,13 +10,13 @@ from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.lax import linalg
 from murni.lax._replay import replayed
+from murni.numpy._arguments import require_vector, shape_data, static_size
 from murni.numpy._conversion import asarray
-from murni.numpy._creation import eye
+from murni.numpy._creation import counting, eye
+from murni.numpy._editing import trim_zeros
 from murni.numpy._joining import concatenate
-from murni.numpy._more._common import counting, known, require_vector, static_size
-from murni.numpy._more._editing import trim_zeros
-from murni.numpy._more._signals import convolve
 from murni.numpy._promotion import promote, promote_inexact
+from murni.numpy._signals import convolve
 from murni.numpy._types import finfo
 from murni.primitives.base import broadcast_shapes
 from murni.primitives.elementwise import convert, select
@@ -49,7 +49,7 @@ def roots(p: Any, *, strip_zeros: bool = True) -> Array:
     p = p if p.ndim else p[None]
     require_vector(p, "The polynomial")
     if strip_zeros:
-        known(p, "the leading zeros of the polynomial", "Pass strip_zeros=False.")
+        shape_data(p, "the leading zeros of the polynomial", "Pass strip_zeros=False.")
         p = trim_zeros(p, "f")
     degree = len(p) - 1
     if degree < 1:
@@ -119,7 +119,7 @@ def polydiv(u: Any, v: Any, *, trim_leading_zeros: bool = False) -> tuple[Array,
         u = pad_axis(u, 0, 0, steps, -steps)
     if trim_leading_zeros:
         noise = math.sqrt(finfo(u.dtype).eps)
-        significant = np.flatnonzero(known(abs(u) >= noise, "the remainder", "Leave trim_leading_zeros out."))
+        significant = np.flatnonzero(shape_data(abs(u) >= noise, "the remainder", "Leave trim_leading_zeros out."))
         u = u[significant[0] if significant.size else len(u) :]
     return quotient, u
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array, is_array_like
+from murni.numpy._arguments import require_vector, shape_data, static_size
 from murni.numpy._conversion import asarray
 from murni.numpy._creation import linspace
 from murni.numpy._joining import stack
-from murni.numpy._more._common import known, require_vector, static_size
-from murni.numpy._more._sorting import searchsorted
 from murni.numpy._promotion import promote_inexact
+from murni.numpy._sorting import searchsorted
 from murni.primitives.effects import fail_where
 from murni.primitives.elementwise import convert, select
 from murni.primitives.indexing import as_position, scatter
@@ -41,7 +41,9 @@ def bincount(
     require_vector(x, "bincount's argument")
     x = as_position(convert(x, dtypes.int32) if x.dtype == dtypes.bool_ else x)
     if length is None:
-        largest = known(x, "the largest value in bincount", "Pass length=, the static number of bins.").max(initial=-1)
+        largest = shape_data(x, "the largest value in bincount", "Pass length=, the static number of bins.").max(
+            initial=-1
+        )
         length = max(static_size(minlength, "minlength"), int(largest) + 1, min(x.size, 1))
     return _tally([static_size(length, "length")], [x.clip(0)], None if weights is None else as_array(weights))
 

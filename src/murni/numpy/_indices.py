@@ -9,13 +9,13 @@ import numpy as np
 
 from murni.core import dtypes, settings
 from murni.core.array import Array, as_array, from_numpy
+from murni.numpy._arguments import choice, refuse_in_place, require_vector, static_size
 from murni.numpy._choosing import where
 from murni.numpy._conversion import asarray
-from murni.numpy._creation import arange, linspace
+from murni.numpy._creation import arange, counting, linspace
+from murni.numpy._editing import resize
 from murni.numpy._joining import concatenate, stack
-from murni.numpy._more._common import counting, refuse_in_place, require_choice, require_vector, static_size
-from murni.numpy._more._editing import resize
-from murni.numpy._more._selecting import flatnonzero, nonzero
+from murni.numpy._masking import flatnonzero, nonzero
 from murni.numpy._promotion import promote
 from murni.numpy._shapes import broadcast_arrays
 from murni.numpy._types import result_type
@@ -191,8 +191,8 @@ def ravel_multi_index(
     multi_index: Sequence[Any], dims: Sequence[int], mode: str = "raise", order: str = "C", *, dtype: Any = None
 ) -> Array:
     """The flat positions of coordinates in an array of shape `dims`. Those outside "raise", "wrap" or "clip"."""
-    require_choice(mode, ("raise", "wrap", "clip", "ignore"), "ravel_multi_index's mode")
-    require_choice(order, ("C", "F"), "ravel_multi_index's order")
+    choice("ravel_multi_index's mode", mode, "raise", "wrap", "clip", "ignore")
+    choice("ravel_multi_index's order", order, "C", "F")
     coordinates, sizes = [as_position(x) for x in multi_index], [operator.index(size) for size in dims]
     if len(coordinates) != len(sizes):
         raise ValueError(f"ravel_multi_index got {len(coordinates)} coordinates for the shape {tuple(sizes)}.")

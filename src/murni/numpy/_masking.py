@@ -9,18 +9,10 @@ import numpy as np
 from murni.core import dtypes
 from murni.core.array import Array, as_array, from_numpy
 from murni.core.types import canonical_axis
-from murni.numpy._arguments import refuse_out
+from murni.numpy._arguments import choice, refuse_in_place, refuse_out, require_vector, shape_data, static_size
 from murni.numpy._conversion import asarray
+from murni.numpy._creation import counting
 from murni.numpy._joining import stack
-from murni.numpy._more._common import (
-    NEEDS_SIZE,
-    counting,
-    known,
-    refuse_in_place,
-    require_choice,
-    require_vector,
-    static_size,
-)
 from murni.numpy._promotion import promote
 from murni.numpy._shapes import broadcast_arrays
 from murni.primitives.effects import fail_where
@@ -38,7 +30,10 @@ def true_positions(mask: Array, size: int | None, name: str) -> Array:
     """Where the vector `mask` is true; with `size`, cut to that length or filled up with zeros."""
     dtype = dtypes.default_int()
     if size is None:
-        return from_numpy(np.flatnonzero(known(mask, f"the data of {name}", NEEDS_SIZE)), dtype)
+        return from_numpy(
+            np.flatnonzero(shape_data(mask, f"the data of {name}", "Pass size=, the static length of the result.")),
+            dtype,
+        )
     size = static_size(size, f"The size of {name}")
     slots = where(mask, mask.cumsum() - 1, size)
     return scatter(full((size,), 0, dtype), counting(mask.size), [slots], [0])
@@ -147,7 +142,7 @@ def piecewise(x: Any, condlist: Any, funclist: Sequence[Any], *args: Any, **kw: 
 def choose(a: Any, choices: Any, out: None = None, mode: str = "raise") -> Array:
     """At each place, the element of `choices[a]`. An index out of range may "raise", "wrap" or "clip"."""
     refuse_out("choose", out)
-    require_choice(mode, ("raise", "wrap", "clip"), "choose's mode")
+    choice("choose's mode", mode, "raise", "wrap", "clip")
     a, count = as_array(a), len(choices)
     if not dtypes.is_integer(a.dtype):
         raise TypeError(f"choose needs integer indices, not {a.type}. Convert them with .astype(int).")

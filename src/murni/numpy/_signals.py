@@ -12,13 +12,12 @@ from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.types import canonical_axis
 from murni.lax._replay import replayed
-from murni.numpy._arguments import canonical_axes
+from murni.numpy._arguments import canonical_axes, choice, require_vector, static_size
 from murni.numpy._conversion import asarray
 from murni.numpy._joining import concatenate
-from murni.numpy._more._common import require_choice, require_vector, static_size
-from murni.numpy._more._sorting import searchsorted
 from murni.numpy._promotion import promote, promote_inexact
 from murni.numpy._shapes import moveaxis
+from murni.numpy._sorting import searchsorted
 from murni.primitives.elementwise import convert, select, where
 from murni.primitives.indexing import gather
 from murni.primitives.shapes import broadcast_to, full, iota, move_axis
@@ -68,7 +67,7 @@ def _slopes(f: Array, spacing: Array, edge_order: int) -> Array:
 
 def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int | None = None) -> Any:
     """Central differences along each of `axis`; `varargs` are steps or coordinates. One axis gives no list."""
-    require_choice(edge_order, (None, 1, 2), "gradient's edge_order")
+    choice("gradient's edge_order", edge_order, None, 1, 2)
     f, *spacings = promote_inexact(f, *(varargs or [1]))
     axes = canonical_axes(axis, f.ndim)
     if len(spacings) not in (1, len(axes)):
@@ -125,14 +124,14 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
     result = where((x1 == x0) & (x == x), *promote(f1, f0 + (x - x0) / select(x1 == x0, 1, x1 - x0) * (f1 - f0)))
     for given, outside, nearest in ((left, x < xp[0], fp[0]), (right, x > xp[-1], fp[-1])):
         if isinstance(given, str):
-            require_choice(given, ("extrapolate",), "interp's left or right, if it is no number,")
+            choice("interp's left or right, if it is no number,", given, "extrapolate")
         else:
             result = where(outside, *promote(nearest if given is None else given, result))
     return result
 
 
 def _convolve(name: str, a: Any, v: Any, mode: str, preferred_element_type: Any) -> Array:
-    require_choice(mode, ("full", "same", "valid"), f"{name}'s mode")
+    choice(f"{name}'s mode", mode, "full", "same", "valid")
     a, v = promote_inexact(a, v)
     if preferred_element_type is not None:
         a, v = (convert(x, dtypes.explicit(preferred_element_type)) for x in (a, v))

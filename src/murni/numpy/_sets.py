@@ -7,10 +7,11 @@ from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.types import canonical_axis
 from murni.lax._replay import replayed
-from murni.numpy._more._common import counting, require_choice
-from murni.numpy._more._selecting import masked_rows
-from murni.numpy._more._sorting import lexsort, searchsorted, sort
+from murni.numpy._arguments import choice
+from murni.numpy._creation import counting
+from murni.numpy._masking import masked_rows
 from murni.numpy._promotion import promote
+from murni.numpy._sorting import lexsort, searchsorted, sort
 from murni.primitives.elementwise import select
 from murni.primitives.indexing import gather, scatter
 from murni.primitives.shapes import full, move_axis
@@ -106,7 +107,7 @@ def isin(
     element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False, *, method: str = "auto"
 ) -> Array:
     """Whether each of `element` is among `test_elements`."""
-    require_choice(method, ("auto", "compare_all", "binary_search", "sort"), "isin's method")
+    choice("isin's method", method, "auto", "compare_all", "binary_search", "sort")
     element, members = promote(element, test_elements)
     members = members.ravel()
     if method == "compare_all" or members.size <= 32 or element.size <= 32:
