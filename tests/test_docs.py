@@ -1,7 +1,11 @@
-"""The code in the manual runs, and its listings are what the compiler gives."""
+"""The code in the manual runs, its listings are what the compiler gives, and its links and reference are current."""
 
+import os
 import pathlib
 import re
+import runpy
+import subprocess
+import sys
 
 import pytest
 
@@ -14,10 +18,17 @@ from murni.runtime.loader import Processor
 
 ROOT = pathlib.Path(__file__).parents[1]
 AVX_512 = describe(Processor("x86_64-unknown-linux-gnu", "x86-64-v4", "+avx512f,+avx512vl,+avx512bw,+avx512dq,+fma"))
+PAGES = sorted(path.relative_to(ROOT).as_posix() for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+# A page that one of these names is run there, with assertions of its own.
+OWN_TESTS = "".join(path.read_text() for name in ("manual", "guide") for path in ROOT.glob(f"tests/*/test_{name}.py"))
+
+
+def text_of(page):
+    return (ROOT / page).read_text(encoding="utf-8")
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)\n```", (ROOT / page).read_text(), re.DOTALL)
+    return re.findall(rf"```{language}\n(.*?)\n```", text_of(page), re.DOTALL)
 
 
 def run(page):
@@ -33,10 +44,50 @@ def listings():
     return [str(traced), format_steps(stages["form kernels"].steps)]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/semantics.md"])
-def test_code_runs(page):
-    assert "murni" in run(page)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page not in OWN_TESTS])
+def test_code_runs(page, tmp_path):
+    """As a script with eight devices, since a page may set a mesh, add a rule or install the `jax` alias."""
+    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")), encoding="utf-8")
+    env = os.environ | {"MURNI_DEVICES": "8"}
+    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_listings_are_true():
     assert blocks("docs/compiler.md", "text") == listings()
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", text_of(page), flags=re.DOTALL)
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    return {
+        re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", prose(page))
+    }
+
+
+def links(page):
+    """Each link within the repository, as a path from its root and an anchor."""
+    for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", re.sub(r"`[^`]*`", "", prose(page))):
+        yield os.path.normpath(os.path.join(os.path.dirname(page), path)) if path else page, anchor
+
+
+def test_links_lead_somewhere():
+    def is_good(path, anchor):
+        return (ROOT / path).exists() and (not anchor or anchor in anchors(path))
+
+    assert [(page, *link) for page in PAGES for link in links(page) if not is_good(*link)] == []
+
+
+def test_the_readme_lists_every_page():
+    listed = {path for index in ("README.md", "docs/reference/README.md") for path, _ in links(index)}
+    assert set(PAGES) - listed == {"README.md"}
+
+
+def test_the_reference_is_current():
+    written = runpy.run_path(str(ROOT / "tools" / "reference.py"))["pages"]()
+    found = {page.removeprefix("docs/reference/"): text_of(page) for page in PAGES if "/reference/" in page}
+    stale = [name for name in written | found if written.get(name) != found.get(name)]
+    assert stale == [], "Run tools/reference.py."

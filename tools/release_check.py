@@ -105,7 +105,8 @@ def main():
         folder, source = Path(name), Path(name) / "source"
         run("git", "clone", "--no-checkout", ROOT, source, cwd=folder)
         run("git", "checkout", commit, cwd=source)
-        urls = {"wheel": build(source, folder).as_uri(), "git URL": f"git+{ROOT.as_uri()}@{commit}"}
+        repository = ROOT.as_uri().replace("///", "//localhost/", 1)  # Older pips refuse a git URL with no host.
+        urls = {"wheel": build(source, folder).as_uri(), "git URL": f"git+{repository}@{commit}"}
         for python in pythons:
             version = run(python, "--version", cwd=folder).strip()
             for kind, url in urls.items():
