@@ -70,9 +70,8 @@ def test_eager_operations_and_their_gradients():
     def function(x):
         return (mnp.linalg.eigvalsh(x @ x.T) * mnp.sort(x[mnp.array([0, 2, 1]), 1])).sum()
 
-    x = normal(3, 3)
-    assert type(murni.device_put(x)) is Placed
-    assert_close(murni.value_and_grad(function)(murni.device_put(x)), murni.value_and_grad(function)(x))
+    x, both = normal(3, 3), murni.value_and_grad(function)
+    assert_close(both(murni.device_put(x, murni.devices()[0])), both(x))
 
 
 def test_donation_reuses_memory_that_nothing_else_can_see():

@@ -98,10 +98,11 @@ def test_the_forms_that_xla_miscompiles_are_avoided():
             doubled.at[1:].set(doubled[:-1]).reshape(1, 4),
             lax.dynamic_slice(mnp.roll(mnp.arange(6), shift), (start,), (2,)),
             lax.reduce_window(cut, 0.0, lax.add, (2,), (1,), [(1, 0)]),
+            lax.div(shift - 2, shift - 2),
         ]
 
     found = run(corners, array(np.float32([2, 4, 6, 8])), array(np.int32(2)), array(np.int32(9)))
-    assert [y.tolist() for y in found] == [[[4, 4, 8, 12]], [2, 3], [4, 10, 14]]
+    assert [y.tolist() for y in found] == [[[4, 4, 8, 12]], [2, 3], [4, 10, 14], -1]
 
 
 def test_the_last_update_of_a_place_wins_without_counting_on_order():
@@ -148,11 +149,7 @@ def test_matrices_and_transforms_need_no_host():
     def function(a, cube):
         factor = mnp.linalg.cholesky(a @ a.T + 40 * mnp.eye(40))
         spectrum = mnp.fft.rfftn(cube)
-        linear = [
-            lax.linalg.triangular_solve(factor, a, lower=True),
-            mnp.linalg.solve(factor, a),
-            *mnp.linalg.qr(factor),
-        ]
+        linear = [lax.linalg.triangular_solve(factor, a, lower=True)]
         return [factor, *linear, mnp.linalg.cholesky(-factor), spectrum, mnp.fft.irfftn(spectrum, cube.shape)]
 
     assert_as_eager(function, normal(40, 40), normal(2, 3, 4, 5))

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from murni.compiler.cpu.complexes import real_type, split_complex
 from murni.compiler.stablehlo.functions import COMPOSED
 from murni.compiler.stablehlo.lowering import Lowering, lowers
@@ -73,7 +75,12 @@ def _function(lower: Lowering, *operands: Value) -> Value:
         return operands[0]
     if dtypes.kind(dtype) == "u" and primitive is arithmetic.sign:
         return lower.apply(arithmetic.min_, operands[0], lower.constant(1, dtype))
-    return lower.op(operation(primitive.name, dtype), _spread(lower, *operands), lower.type)
+    result = lower.op(operation(primitive.name, dtype), _spread(lower, *operands), lower.type)
+    if primitive in (arithmetic.div, arithmetic.rem) and dtypes.is_integer(dtype):  # StableHLO leaves zero undefined.
+        by_zero = operands[0] if primitive is arithmetic.rem else lower.constant(~np.zeros((), dtype))
+        is_zero = lower.apply(eq, operands[1], lower.constant(0, dtype))
+        return lower.apply(select_p, is_zero, by_zero, result, masks=False)
+    return result
 
 
 @lowers(eq, ne, lt, le)

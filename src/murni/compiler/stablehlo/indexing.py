@@ -19,11 +19,12 @@ from murni.primitives.indexing import (
     scatter,
     scatter_p,
 )
-from murni.primitives.products import conv_p, dot_p
-from murni.primitives.shapes import full, iota, reshape, reshape_p, transpose_p
+from murni.primitives.shapes import full, iota, reshape
 from murni.primitives.slicing import concatenate_p
 
 Axes = tuple[int, ...]
+
+_NEVER_FUSED = {"case", "convolution", "custom_call", "sort", "while"}
 
 
 def _alike(lower: Lowering, indices: Sequence[Value]) -> list[Value]:
@@ -49,15 +50,15 @@ def _fitted(lower: Lowering, starts: Sequence[Value], shape: Shape, sizes: Shape
 
 def _apart_from(lower: Lowering, x: Value, update: Value) -> Value:
     """`update`, finished before `x` changes. XLA may otherwise compute it from `x` while overwriting that."""
-    while x.primitive in (reshape_p, transpose_p):
-        x = x.operands[0]
+    while x.operation in ("reshape", "transpose"):
+        x = x.inputs[0]
     pending, seen = [update], set()
     while pending:
         if (value := pending.pop()) is x:
             return lower.op("optimization_barrier", [update], update.type)
-        if value.number > x.number and value not in seen and value.primitive not in (dot_p, conv_p):
+        if value.number > x.number and value not in seen and value.operation not in _NEVER_FUSED:
             seen.add(value)
-            pending += value.operands
+            pending += value.inputs
     return update
 
 

@@ -17,27 +17,17 @@ from murni.core.types import ArrayType
 
 
 class Value:
-    """A value of the program. If a primitive made it, `primitive`, `operands` and `params` say how."""
+    """A result of the StableHLO `operation` on `inputs`, or else an argument.
 
-    __slots__ = ("name", "number", "operands", "params", "primitive", "type")
+    If it is all that a primitive gives, `primitive`, `operands` and `params` say how that was applied.
+    """
 
-    def __init__(self, number: int, type: ArrayType) -> None:
-        self.number, self.name, self.type = number, f"%{number}", type.strong
+    def __init__(self, number: int, type: ArrayType, operation: str = "", inputs: Sequence["Value"] = ()) -> None:
+        self.number, self.name, self.operation, self.inputs = number, f"%{number}", operation, inputs
+        self.type, self.shape, self.dtype, self.ndim = type.strong, type.shape, type.dtype, type.ndim
         self.primitive: Primitive | None = None
         self.operands: Sequence[Value] = ()
         self.params: dict[str, Any] = {}
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.type.shape
-
-    @property
-    def dtype(self) -> DType:
-        return self.type.dtype
-
-    @property
-    def ndim(self) -> int:
-        return self.type.ndim
 
 
 class Region(NamedTuple):
@@ -109,9 +99,6 @@ class Writer:
         self._statements: list[_Statement] = []
         self.sources: dict[Source, int] = {}  # The user's lines so far, numbered.
 
-    def fresh(self, type: ArrayType) -> Value:
-        return Value(next(self._numbers), type)
-
     def several(
         self,
         name: str,
@@ -122,7 +109,8 @@ class Writer:
         **attributes: str,
     ) -> list[Value]:
         """An operation of StableHLO with any number of results."""
-        results, names = [*map(self.fresh, types)], [operand.name for operand in operands]
+        results = [Value(next(self._numbers), type, name, operands) for type in types]
+        names = [operand.name for operand in operands]
         defined = [result.name for result in results]
         lines = [f'{", ".join(defined) + " = " if defined else ""}"stablehlo.{name}"({", ".join(names)})']
         if regions:
@@ -150,7 +138,7 @@ class Writer:
     ) -> Region:
         """What `body` writes, given arguments of these types. It may use the values around it."""
         outer, self._statements = self._statements, []
-        arguments = [*map(self.fresh, types)]
+        arguments = [Value(next(self._numbers), type) for type in types]
         results = body(*arguments)
         statements, self._statements = self._statements, outer
         live, kept = {result.name for result in results}, []
