@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from compiler.harness import array, assert_close, normal, output_of, run_for, runnable, start_python
+from compiler.harness import array, assert_close, eagerly, normal, output_of, run_for, runnable, start_python
 
 import murni.numpy as mnp
-from murni import jit
+from murni import jit, lax
 from murni.core import dtypes
 
 SIZES = [
@@ -137,3 +137,15 @@ def test_many_updates_to_few_places(places, row):
     found = jit(lambda table, where, updates: table.at[where].add(updates, mode="drop"))(table, where, updates)
     np.add.at(table, where[where < places], updates[where < places])
     np.testing.assert_array_equal(found, table)
+
+
+@pytest.mark.parametrize(
+    ("taps", "spacing", "padding"), [(8, 8, (7, 7)), (3, 5, (0, 6)), (2, 2, (-3, 1)), (1, 3, (2, 2))]
+)
+def test_a_spaced_convolution_whose_patches_do_not_overlap(taps, spacing, padding):
+    x, kernel = normal(2, 3, 5, 4), normal(2, 3, taps, taps)
+
+    def f(x, kernel):
+        return lax.conv_general_dilated(x, kernel, (1, 1), [padding] * 2, (spacing, spacing))
+
+    assert_close(jit(f)(x, kernel), eagerly(f, x, kernel), 1e-5)

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from murni.core.array import Array, NumpyArray
+from murni.core.array import Array, NumpyArray, adopt
 from murni.core.primitive import Factors, Linear, Primitive, Rule
+from murni.core.tracing import EAGER, under
 from murni.core.types import ArrayType
 from murni.primitives.arithmetic import add
 from murni.primitives.base import Batched, common_dtype
@@ -124,6 +125,7 @@ dot_p: Primitive = Primitive(
 # For each spatial axis: stride, padding before, padding after, spacing of the input, spacing of the kernel.
 Geometry = tuple[tuple[int, int, int, int, int], ...]
 _MAX_PHASES = 16
+_GAPS_MATTER = 1 << 14  # Elements. NumPy computes a smaller result the plain way, which checks the other ways.
 
 
 def conv(x: Array, kernel: Array, geometry: Sequence[Sequence[int]]) -> Array:
@@ -165,6 +167,9 @@ def _evaluate_conv(x: NumpyArray, kernel: NumpyArray, geometry: Geometry) -> Num
     result = _infer_conv(ArrayType(x.shape, x.dtype), ArrayType(kernel.shape, x.dtype), geometry)
     if not result.size:
         return np.zeros(result.shape, x.dtype)
+    if result.size > _GAPS_MATTER and (rule := _without_gaps(adopt(x).type, adopt(kernel).type, geometry)):
+        with under(EAGER):
+            return rule(adopt(x), adopt(kernel), geometry, result).buffer
     nothing = np.zeros((), x.dtype)
     return _as_product(x, kernel, geometry, lambda x, p: evaluate_pad(x, nothing, p), evaluate_window, _evaluate_dot)
 
@@ -173,10 +178,35 @@ def _expand_conv(x: Array, kernel: Array, geometry: Geometry) -> Array:
     result = _infer_conv(x.type, kernel.type, geometry)
     if not result.size:
         return zeros(result)
-    spaced = [(stride, dilation) for stride, _, _, spacing, dilation in geometry if spacing > 1]
-    if set(spaced) == {(1, 1)} and x.size and math.prod(axis[3] for axis in geometry) <= _MAX_PHASES:
-        return _by_phases(x, kernel, geometry, result)
+    if rule := _without_gaps(x.type, kernel.type, geometry):
+        return rule(x, kernel, geometry, result)
     return _as_product(x, kernel, geometry, lambda x, p: pad(x, 0, p), window, lambda x, y, labels: dot(x, y, *labels))
+
+
+def _without_gaps(x: ArrayType, kernel: ArrayType, geometry: Geometry) -> Rule | None:
+    """For a spaced input, a way to compute that multiplies none of the zeros in its gaps."""
+    if {(stride, dilation) for stride, _, _, spacing, dilation in geometry if spacing > 1} != {(1, 1)} or not x.size:
+        return None
+    if all(axis[0] == 1 and taps <= axis[3] for taps, axis in zip(kernel.shape[1:], geometry)):
+        return _by_patches
+    return _by_phases if math.prod(axis[3] for axis in geometry) <= _MAX_PHASES else None
+
+
+def _by_patches(x: Array, kernel: Array, geometry: Geometry, result: ArrayType) -> Array:
+    """If the taps span no more than the spacing, each input makes a patch of its own."""
+    rank, taps = len(geometry), kernel.shape[1:-2]
+    places, offsets = range(rank), range(rank, 2 * rank)
+    woven = [label for pair in zip(places, offsets) for label in pair]
+    flipped = reverse(kernel, range(1, rank + 1))
+    patches = dot(x, flipped, ("g", "n", *places, "i"), ("g", *offsets, "i", "o"), ("g", "n", *woven, "o"))
+    gaps = [(0, width, 0) for length, axis in zip(taps, geometry) for width in (0, axis[3] - length)]
+    sizes = [size * axis[3] for size, axis in zip(x.shape[2:], geometry)]
+    joined = reshape(
+        pad(patches, 0, [(0, 0, 0), (0, 0, 0), *gaps, (0, 0, 0)]), (*x.shape[:2], *sizes, result.shape[-1])
+    )
+    befores = [axis[1] - length + 1 for length, axis in zip(taps, geometry)]
+    edges = [(before, wanted - size - before, 0) for before, size, wanted in zip(befores, sizes, result.shape[2:])]
+    return pad(joined, 0, [(0, 0, 0), (0, 0, 0), *edges, (0, 0, 0)])
 
 
 def _by_phases(x: Array, kernel: Array, geometry: Geometry, result: ArrayType) -> Array:
