@@ -5,7 +5,7 @@ import pytest
 
 import murni
 import murni.numpy as mnp
-from murni import nn, random
+from murni import lax, nn, random
 
 CALLS = {
     "reshape": lambda x, to: x.reshape(8, 2, out_sharding=to),
@@ -16,6 +16,14 @@ CALLS = {
     "get": lambda x, to: x.at[:, 1:].get(out_sharding=to),
     "add": lambda x, to: x.at[1].add(5, out_sharding=to),
     "tensordot": lambda x, to: mnp.linalg.tensordot(x, x, axes=1, out_sharding=to),
+    "fftfreq": lambda x, to: mnp.fft.fftfreq(20, device=to),
+    "rfftfreq": lambda x, to: mnp.fft.rfftfreq(6, device=to),
+    "ones_like": lambda x, to: mnp.ones_like(x, out_sharding=to),
+    "full_like": lambda x, to: lax.full_like(x, 3, sharding=to),
+    "reduce": lambda x, to: lax.reduce(x, 0.0, lax.add, [1], to),
+    "ragged_dot": lambda x, to: lax.ragged_dot(x, mnp.stack([x, -x]), mnp.array([1, 3]), out_sharding=to),
+    "convolution": lambda x, to: lax.conv_general_dilated(x[:, None], x[:1, None], [1], "SAME", out_sharding=to),
+    "normal": lambda x, to: random.normal(random.key(0), x.shape, out_sharding=to),
     "scaled initialiser": lambda x, to: nn.initializers.normal(2)(random.key(0), x.shape, out_sharding=to),
     "initialiser, by position": lambda x, to: nn.initializers.ones(None, x.shape, None, to),
 }

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array
-from murni.core.sharding import check_placement
 from murni.core.types import Shape
 from murni.lax._common import ArrayLike, Ints, require, sizes_of
 from murni.lax._products import PrecisionLike, accumulated
@@ -14,6 +13,7 @@ from murni.lax._windows import Padding, dilated, explicit_padding, per_axis, red
 from murni.primitives import products
 from murni.primitives.elementwise import convert
 from murni.primitives.shapes import inverse, move_axis, reshape, reverse, transpose
+from murni.transforms.placing import place
 
 
 class ConvDimensionNumbers(NamedTuple):
@@ -90,7 +90,6 @@ def conv_general_dilated(
 
     With groups, the input's features or examples are cut into runs, and each gives its own run of output features.
     """
-    check_placement(out_sharding)
 
     def product(x: Array, kernel: Array) -> Array:
         numbers, given = conv_dimension_numbers(x.shape, kernel.shape, dimension_numbers), (x.type, kernel.type)
@@ -112,7 +111,7 @@ def conv_general_dilated(
         result = reshape(result, (*result.shape[:-2], kernel.shape[-1]))
         return transpose(result, inverse((out_batch, *out_space, out_features)))
 
-    return accumulated(product, lhs, rhs, preferred_element_type)
+    return place(accumulated(product, lhs, rhs, preferred_element_type), out_sharding, "An out_sharding")
 
 
 def conv_with_general_padding(

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array
-from murni.core.sharding import check_placement
 from murni.lax._common import ArrayLike, Ints, matched, other_axes, require, sizes_of
 from murni.primitives import products
 from murni.primitives.arithmetic import mul, sub
@@ -15,6 +14,7 @@ from murni.primitives.elementwise import and_, convert, le, lt, select
 from murni.primitives.indexing import as_position
 from murni.primitives.reductions import cumulative
 from murni.primitives.shapes import broadcast, inverse, iota, reshape, transpose
+from murni.transforms.placing import place
 
 DotDimensionNumbers = tuple[tuple[Ints, Ints], tuple[Ints, Ints]]
 
@@ -104,7 +104,6 @@ def dot_general(
 
     The result has the batch axes, then the other axes of `lhs`, then those of `rhs`.
     """
-    check_placement(out_sharding)
     return accumulated(
         lambda x, y: products.dot(x, y, *_labels(x, y, dimension_numbers)), lhs, rhs, preferred_element_type
     )
@@ -124,7 +123,7 @@ def dot(
     if dimension_numbers is None:
         require({x.ndim, y.ndim} <= {1, 2}, f"dot takes vectors and matrices, not {x.type} and {y.type}.", ValueError)
         dimension_numbers = (((x.ndim - 1,), (0,)), ((), ()))
-    return dot_general(x, y, dimension_numbers, precision, preferred_element_type, out_sharding=out_sharding)
+    return dot_general(x, y, dimension_numbers, precision, preferred_element_type)
 
 
 def _as_matrices(x: Array, y: Array) -> DotDimensionNumbers:
@@ -194,7 +193,6 @@ def ragged_dot_general(
     If that axis is free, each group meets its own part of `rhs`. If it is summed, each group is summed alone, along a
     new first axis of the result. Cutting a batch axis changes nothing.
     """
-    check_placement(out_sharding)
     require(group_offset is None, "group_offset is not supported. Slice the groups instead.", NotImplementedError)
     numbers = ragged_dot_dimension_numbers
     (summed, _), (batch, _) = (map(sizes_of, pair) for pair in numbers.dot_dimension_numbers)
@@ -215,7 +213,7 @@ def ragged_dot_general(
             return products.dot(x, y, left + groups, right, [label for label in result if label not in groups])
         return products.dot(x, y, [*left, "group"], right, ["group", *result])
 
-    return accumulated(product, lhs, rhs, preferred_element_type)
+    return place(accumulated(product, lhs, rhs, preferred_element_type), out_sharding, "An out_sharding")
 
 
 def ragged_dot(

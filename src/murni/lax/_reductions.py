@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from murni.core import dtypes, tree
 from murni.core.array import Array, as_array
 from murni.core.graph import pruned
-from murni.core.sharding import check_placement
 from murni.core.staging import stage
 from murni.core.tracing import concrete_value
 from murni.core.types import ArrayType, canonical_axis
@@ -18,6 +17,7 @@ from murni.primitives.elementwise import and_, convert, eq, ge, not_, select, wh
 from murni.primitives.shapes import broadcast_to, reshape, transpose
 from murni.primitives.slicing import concatenate, slice_axis
 from murni.primitives.transcendental import exp, log1p
+from murni.transforms.placing import place_tree
 from murni.transforms.vmap import vmap
 
 _KIND_OF_PRIMITIVE = {"add": "sum", "mul": "prod", "max": "max", "min": "min", "and": "and", "or": "or", "xor": "xor"}
@@ -89,14 +89,13 @@ def reduce(
     operands: Any, init_values: Any, computation: Callable[[Any, Any], Any], dimensions: Ints, out_sharding: Any = None
 ) -> Any:
     """A tree of arrays reduced over `dimensions` by an associative function of two trees of scalars."""
-    check_placement(out_sharding)
     reducer = Reducer.of(operands, init_values, computation)
-    return reducer.over(reducer.operands, axes_of(dimensions, reducer.operands[0].ndim))
+    reduced = reducer.over(reducer.operands, axes_of(dimensions, reducer.operands[0].ndim))
+    return place_tree(reduced, out_sharding, "An out_sharding")
 
 
 def _reduction(kind: str, result: str) -> Callable[..., Array]:
     def function(operand: ArrayLike, axes: Ints, *, out_sharding: Any = None) -> Array:
-        check_placement(out_sharding)
         x = as_array(operand)
         return reductions.reduce(x, kind, axes_of(axes, x.ndim))
 

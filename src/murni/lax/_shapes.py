@@ -10,33 +10,30 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array, from_numpy, type_of
-from murni.core.sharding import check_placement
 from murni.core.types import Shape, canonical_axis
 from murni.lax._bits import convert_element_type
 from murni.lax._common import ArrayLike, Ints, axes_of, like, matched, other_axes, require, sizes_of
 from murni.primitives import shapes, slicing
 from murni.primitives.elementwise import convert
+from murni.transforms.placing import place
 
 
 def full(shape: Any, fill_value: ArrayLike, dtype: Any = None, *, sharding: Any = None) -> Array:
     """An array with `fill_value` everywhere."""
-    check_placement(sharding)
     value = as_array(fill_value) if dtype is None else convert_element_type(fill_value, dtype)
-    return shapes.broadcast_to(value, sizes_of(shape))
+    return place(shapes.broadcast_to(value, sizes_of(shape)), sharding, "The sharding")
 
 
 def full_like(x: Any, fill_value: ArrayLike, dtype: Any = None, shape: Any = None, sharding: Any = None) -> Array:
     """`full`, with the shape and dtype of `x` where none is given."""
-    check_placement(sharding)
     model = x if hasattr(x, "weak_type") else type_of(x)
     value = convert_element_type(fill_value, model.dtype if dtype is None else dtype)
     value = convert(value, value.dtype, dtype is None and model.weak_type)
-    return shapes.broadcast_to(value, sizes_of(model.shape if shape is None else shape))
+    return full(model.shape if shape is None else shape, value, sharding=sharding)
 
 
 def empty(shape: Any, dtype: Any, *, out_sharding: Any = None) -> Array:
     """An array whose content is not promised. It is zeros."""
-    check_placement(out_sharding)
     return shapes.zeros(type_of(0).with_shape(sizes_of(shape)).with_dtype(dtypes.explicit(dtype)))
 
 
@@ -47,7 +44,6 @@ def iota(dtype: Any, size: int) -> Array:
 
 def broadcasted_iota(dtype: Any, shape: Any, dimension: int, *, out_sharding: Any = None) -> Array:
     """Each element's position along `dimension`."""
-    check_placement(out_sharding)
     shape, dtype = sizes_of(shape), dtypes.explicit(dtype)
     require(dtypes.kind(dtype) in "iufc", f"iota counts in numbers, not in {dtypes.name(dtype)}.")
     return shapes.iota(dtype, shape, canonical_axis(dimension, len(shape)))
@@ -70,14 +66,12 @@ def broadcast_shapes(*shapes: Ints) -> Shape:
 
 def broadcast(operand: ArrayLike, sizes: Ints, *, out_sharding: Any = None) -> Array:
     """`operand` repeated along new leading axes of these sizes."""
-    check_placement(out_sharding)
     x = as_array(operand)
     return shapes.broadcast_to(x, sizes_of(sizes) + x.shape)
 
 
 def broadcast_in_dim(operand: ArrayLike, shape: Ints, broadcast_dimensions: Ints, *, out_sharding: Any = None) -> Array:
     """`operand` repeated to `shape`, with its axis i as axis `broadcast_dimensions[i]`."""
-    check_placement(out_sharding)
     x, axes = as_array(operand), sizes_of(broadcast_dimensions)
     require(len(axes) == x.ndim, f"broadcast_in_dim needs a place for each axis of {x.type}, but got {axes}.")
     return shapes.broadcast(
@@ -97,7 +91,6 @@ def broadcast_to_rank(x: ArrayLike, rank: int) -> Array:
 
 def reshape(operand: ArrayLike, new_sizes: Ints, dimensions: Ints | None = None, *, out_sharding: Any = None) -> Array:
     """The elements in row-major order as another shape, after a transposition to `dimensions` if those are given."""
-    check_placement(out_sharding)
     return shapes.reshape(
         as_array(operand) if dimensions is None else transpose(operand, dimensions), sizes_of(new_sizes)
     )

@@ -10,7 +10,6 @@ from murni.core import dlpack, dtypes
 from murni.core.array import Array, Concrete, adopt, as_array, from_numpy, is_python_scalar
 from murni.core.dtypes import DType
 from murni.core.placed import Placed
-from murni.core.sharding import check_placement
 from murni.numpy._promotion import cast, joined_type, kind
 from murni.primitives.elementwise import convert
 from murni.primitives.shapes import reshape
@@ -81,7 +80,6 @@ def array(
     out_sharding: Any = None,
 ) -> Array:
     """An Array from an array, a number, nested lists of those, or a buffer. Mutable data is always copied."""
-    check_placement(device, out_sharding)
     if order not in ("K", "C", "A", None):
         raise NotImplementedError(f"An Array has no memory order to choose, so order={order!r} is not available.")
     dtype = None if dtype is None else dtypes.explicit(dtype)
@@ -110,7 +108,7 @@ def asarray(
     """Like `array`, but an Array that needs no conversion is returned as it is."""
     if copy is False and not (isinstance(a, Array) and (dtype is None or dtypes.explicit(dtype) == a.dtype)):
         raise ValueError(f"asarray cannot convert this {type(a).__name__} without a copy. Use copy=None.")
-    return array(a, dtype, bool(copy), order, device=device, out_sharding=out_sharding)
+    return array(a, dtype, bool(copy), order)
 
 
 def copy(a: Any, order: str | None = None) -> Array:
@@ -120,7 +118,6 @@ def copy(a: Any, order: str | None = None) -> Array:
 
 def astype(x: Any, dtype: Any, /, *, copy: bool = False, device: Any = None) -> Array:
     """`x` converted to `dtype`. Floats round toward zero and saturate when they become integers."""
-    check_placement(device)
     dtype = dtypes.explicit(float if dtype is None else dtype)
     is_complex = kind(x) == "c" if isinstance(x, Array) else np.iscomplexobj(x)
     if is_complex and dtypes.kind(dtype) in "iuf":
@@ -133,10 +130,10 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = False, device: Any = None) -> 
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Array:
     """An Array from any object that exports DLPack. Memory that its owner may change is copied."""
     if isinstance(x, Array):
-        return asarray(x, copy=copy, device=device)
+        return asarray(x, copy=copy)
     if not hasattr(x, "__dlpack__"):
         raise TypeError(f"A {type(x).__name__} has no __dlpack__ method. Convert it with asarray instead.")
-    return asarray(dlpack.view(x), copy=copy, device=device)
+    return asarray(dlpack.view(x), copy=copy)
 
 
 def frombuffer(buffer: Any, dtype: Any = float, count: int = -1, offset: int = 0) -> Array:

@@ -11,7 +11,6 @@ from murni.core import dtypes
 from murni.core.array import Array, as_array, from_numpy, is_python_scalar, type_of
 from murni.core.dtypes import DType
 from murni.core.placed import Placed
-from murni.core.sharding import check_placement
 from murni.core.types import ArrayType, Shape, canonical_axis
 from murni.lax._replay import replayed
 from murni.numpy._arguments import as_shape, known
@@ -38,23 +37,21 @@ def counting(size: int) -> Array:
 
 def zeros(shape: Any, dtype: Any = None, *, device: Any = None, out_sharding: Any = None) -> Array:
     """An array of zeros."""
-    check_placement(device, out_sharding)
     return shapes.zeros(ArrayType(as_shape(shape), _or_float(dtype)))
 
 
 def ones(shape: Any, dtype: Any = None, *, device: Any = None, out_sharding: Any = None) -> Array:
     """An array of ones."""
-    return full(shape, 1, _or_float(dtype), device=device, out_sharding=out_sharding)
+    return full(shape, 1, _or_float(dtype))
 
 
 def empty(shape: Any, dtype: Any = None, *, device: Any = None, out_sharding: Any = None) -> Array:
     """An array whose contents do not matter. They are zeros."""
-    return zeros(shape, dtype, device=device, out_sharding=out_sharding)
+    return zeros(shape, dtype)
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None, out_sharding: Any = None) -> Array:
     """`fill_value` broadcast to `shape`."""
-    check_placement(device, out_sharding)
     value = asarray(fill_value, dtype) if dtype is None or not is_python_scalar(fill_value) else fill_value
     return shapes.broadcast_to(value if dtype is None else cast(value, dtypes.explicit(dtype)), as_shape(shape))
 
@@ -76,25 +73,23 @@ def full_like(
     a: Any, fill_value: Any, dtype: Any = None, shape: Any = None, *, device: Any = None, out_sharding: Any = None
 ) -> Array:
     """`fill_value` with the shape and dtype of `a`, unless others are given."""
-    check_placement(device, out_sharding)
     like = _like(a, dtype, shape)
     return _placed_like(a, shapes.broadcast_to(cast(fill_value, like.dtype, like.weak), like.shape))
 
 
 def zeros_like(a: Any, dtype: Any = None, shape: Any = None, *, device: Any = None, out_sharding: Any = None) -> Array:
     """Zeros with the shape and dtype of `a`, unless others are given."""
-    check_placement(device, out_sharding)
     return _placed_like(a, shapes.zeros(_like(a, dtype, shape)))
 
 
 def ones_like(a: Any, dtype: Any = None, shape: Any = None, *, device: Any = None, out_sharding: Any = None) -> Array:
     """Ones with the shape and dtype of `a`, unless others are given."""
-    return full_like(a, 1, dtype, shape, device=device, out_sharding=out_sharding)
+    return full_like(a, 1, dtype, shape)
 
 
 def empty_like(prototype: Any, dtype: Any = None, shape: Any = None, *, device: Any = None) -> Array:
     """Like `zeros_like`."""
-    return zeros_like(prototype, dtype, shape, device=device)
+    return zeros_like(prototype, dtype, shape)
 
 
 def count_along(values: range, dtype: DType = dtypes.int32) -> Array:
@@ -108,7 +103,6 @@ def arange(
     start: Any, stop: Any = None, step: Any = None, dtype: Any = None, *, device: Any = None, out_sharding: Any = None
 ) -> Array:
     """Values from `start` up to, but without, `stop`, which are `step` apart. The three cannot be traced."""
-    check_placement(device, out_sharding)
     given = [value for value in (start, stop, step) if value is not None]
     if any(np.ndim(value) for value in given):
         raise ValueError("The arguments of arange must be scalars. For a grid, use linspace or meshgrid.")
@@ -158,7 +152,6 @@ def linspace(
     device: Any = None,
 ) -> Any:
     """`num` evenly spaced values from `start` to `stop`, and their spacing if `retstep`."""
-    check_placement(device)
     num, (dtype, working) = operator.index(num), _sample_types(dtype, start, stop)
     if is_python_scalar(start) and is_python_scalar(stop) and axis in (0, -1):
         exact = np.linspace(start, stop, num, endpoint)
@@ -238,7 +231,6 @@ def _compare_to_diagonal(compare: Callable[[Any, Any], Array], rows: Any, column
 
 def eye(N: int, M: int | None = None, k: Any = 0, dtype: Any = None, *, device: Any = None) -> Array:
     """An N by M matrix with ones on diagonal `k`."""
-    check_placement(device)
     return ew.convert(_compare_to_diagonal(ew.eq, N, M, k), _or_float(dtype))
 
 

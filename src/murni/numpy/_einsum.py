@@ -12,7 +12,6 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array
-from murni.core.sharding import check_placement
 from murni.core.types import Shape
 from murni.numpy._arguments import refuse_out
 from murni.numpy._creation import diagonal
@@ -150,7 +149,6 @@ def einsum(
     `optimize` chooses the order of the products: a strategy of opt_einsum, a path, or False for left to right.
     """
     refuse_out("einsum", out)
-    check_placement(out_sharding)
     given, inputs, written = _read_arguments((subscripts, *operands))
     arrays = promote(*given) if given else []
     terms, output = _resolve(arrays, inputs, written)

@@ -10,7 +10,6 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array
-from murni.core.sharding import check_placement
 from murni.core.tracing import Tracer, concrete_value
 from murni.core.types import canonical_axis
 from murni.lax._replay import replayed
@@ -175,7 +174,6 @@ def repeat(
 
     Traced `repeats` need `total_repeat_length`, to which the result is cut, or filled with the last element.
     """
-    check_placement(out_sharding)
     (a, axis), counts = along(a, axis), asarray(repeats)
     size, data = a.shape[axis], concrete_value(counts)
     if kind(counts) not in "biu" or counts.ndim > 1 or counts.size not in (1, size):

@@ -72,7 +72,7 @@ def _round(self: Array, ndigits: int | None = None) -> Array:
 
 def reshape(self: Array, *shape: Any, order: str = "C", copy: bool | None = None, out_sharding: Any = None) -> Array:
     """The same elements in another shape, given as a tuple or as separate sizes."""
-    return _shapes.reshape(self, shape[0] if len(shape) == 1 else shape, order, out_sharding=out_sharding)
+    return _shapes.reshape(self, shape[0] if len(shape) == 1 else shape, order)
 
 
 def transpose(self: Array, *axes: Any) -> Array:

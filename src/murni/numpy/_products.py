@@ -7,7 +7,6 @@ from typing import Any
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.dtypes import DType
-from murni.core.sharding import check_placement
 from murni.core.tracing import Tracer
 from murni.core.types import canonical_axis
 from murni.lax._replay import replayed
@@ -64,7 +63,6 @@ def matmul(
     a: Any, b: Any, *, precision: Any = None, preferred_element_type: Any = None, out_sharding: Any = None
 ) -> Array:
     """The matrix product over the last two axes; leading axes broadcast, and a vector is a row or a column."""
-    check_placement(out_sharding)
     a, b = promote_pair(a, b)
     if a.type.ndim == b.type.ndim == 2 and preferred_element_type is None and kind(a) != "b":
         return products.dot_p.bind(a, b, labels=((0, 2), (2, 1), (0, 1)))
@@ -107,7 +105,6 @@ def dot(
     a: Any, b: Any, *, precision: Any = None, preferred_element_type: Any = None, out_sharding: Any = None
 ) -> Array:
     """The sum of products over the last axis of `a` and the last but one, or only, axis of `b`."""
-    check_placement(out_sharding)
     a, b = promote_pair(a, b)
     if not a.ndim or not b.ndim:
         return _scaled(a, b, preferred_element_type)
@@ -139,7 +136,6 @@ def tensordot(
     out_sharding: Any = None,
 ) -> Array:
     """The sum of products over the last `axes` axes of `a` and the first of `b`, or over a pair of lists of axes."""
-    check_placement(out_sharding)
     a, b = promote_pair(a, b)
     if not isinstance(axes, list | tuple):
         if not 0 <= (count := operator.index(axes)) <= min(a.ndim, b.ndim):

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from murni.core.array import Array, as_array
-from murni.core.sharding import check_placement
 from murni.core.types import Shape, canonical_axis
 from murni.numpy._arguments import as_integers, as_shape, canonical_axes
 from murni.primitives import base, shapes
@@ -32,7 +31,6 @@ def size(a: Any, axis: Any = None) -> int:
 
 def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None, out_sharding: Any = None) -> Array:
     """The same elements in another shape, of which one size may be -1."""
-    check_placement(out_sharding)
     a, sizes = as_array(a), as_shape(shape)
     if -1 in sizes:
         others = -math.prod(sizes)
@@ -51,7 +49,7 @@ def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None, o
 def ravel(a: Any, order: str = "C", *, out_sharding: Any = None) -> Array:
     """The elements of `a` as a vector."""
     a = as_array(a)
-    return reshape(a, (a.size,), order, out_sharding=out_sharding)
+    return reshape(a, (a.size,), order)
 
 
 def along(a: Any, axis: Any) -> tuple[Array, int]:
@@ -179,7 +177,6 @@ def broadcast_shapes(*shapes: Any) -> Shape:
 
 def broadcast_to(array: Any, shape: Any, *, out_sharding: Any = None) -> Array:
     """`array` repeated along new leading axes, and along those of size one, to fill `shape`."""
-    check_placement(out_sharding)
     return shapes.broadcast_to(as_array(array), as_shape(shape))
 
 

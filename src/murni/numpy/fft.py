@@ -14,6 +14,7 @@ from murni.lax._fft import FftType
 from murni.primitives.elementwise import conj
 from murni.primitives.shapes import inverse, iota, transpose
 from murni.primitives.slicing import pad
+from murni.transforms.placing import place
 
 __all__ = [
     "fft", "fft2", "fftfreq", "fftn", "fftshift", "hfft", "ifft", "ifft2", "ifftn", "ifftshift", "ihfft", "irfft",
@@ -134,21 +135,21 @@ def irfftn(a: Any, s: _Ints = None, axes: _Ints = None, norm: str | None = None)
     return _transform(FftType.IRFFT, a, s, axes, _power(norm))
 
 
-def _frequencies(cycles: Array, n: int, spacing: Any, dtype: Any) -> Array:
+def _frequencies(cycles: Array, n: int, spacing: Any, dtype: Any, device: Any) -> Array:
     dtype = dtypes.default_float() if dtype is None else dtypes.explicit(dtype)
     wide = dtypes.computed_in(dtype)
-    return (cycles.astype(wide) / mnp.asarray(spacing * n, wide)).astype(dtype)
+    return place((cycles.astype(wide) / mnp.asarray(spacing * n, wide)).astype(dtype), device, "The device")
 
 
 def fftfreq(n: int, d: Any = 1.0, *, dtype: Any = None, device: Any = None) -> Array:
     """The frequency of each result of `fft`, for `n` samples that are `d` apart."""
     places = iota(dtypes.int32, (operator.index(n),), 0)
-    return _frequencies(mnp.where(places < (n + 1) // 2, places, places - n), n, d, dtype)
+    return _frequencies(mnp.where(places < (n + 1) // 2, places, places - n), n, d, dtype, device)
 
 
 def rfftfreq(n: int, d: Any = 1.0, *, dtype: Any = None, device: Any = None) -> Array:
     """The frequency of each result of `rfft`, for `n` samples that are `d` apart."""
-    return _frequencies(iota(dtypes.int32, (operator.index(n) // 2 + 1,), 0), n, d, dtype)
+    return _frequencies(iota(dtypes.int32, (operator.index(n) // 2 + 1,), 0), n, d, dtype, device)
 
 
 def _rolled_halfway(x: Any, axes: int | _Ints, direction: int) -> Array:

@@ -37,20 +37,20 @@ def uniform(
 ) -> Array:
     """Uniform values in [minval, maxval)."""
     if isinstance(minval, int | float) and isinstance(maxval, int | float) and (minval, maxval) == (0, 1):
-        return draw("uniform", unit, key, shape, dtype, out_sharding)
-    return draw("uniform", between, key, shape, dtype, out_sharding, minval, maxval)
+        return draw("uniform", unit, key, shape, dtype)
+    return draw("uniform", between, key, shape, dtype, minval, maxval)
 
 
 @replayed
 def normal(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Normal values of mean 0 and variance 1, real or complex."""
-    return draw("normal", standard_normal, key, shape, dtype, out_sharding, kinds="fc")
+    return draw("normal", standard_normal, key, shape, dtype, kinds="fc")
 
 
 @replayed
 def exponential(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Exponential values of rate 1."""
-    return draw("exponential", standard_exponential, key, shape, dtype, out_sharding)
+    return draw("exponential", standard_exponential, key, shape, dtype)
 
 
 @compiled_when_large
@@ -73,7 +73,7 @@ def truncated_normal(
     key: Any, lower: Any, upper: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None
 ) -> Array:
     """Standard normal values, confined to the open interval from `lower` to `upper`."""
-    return draw("truncated_normal", _truncated_normal, key, shape, dtype, out_sharding, lower, upper)
+    return draw("truncated_normal", _truncated_normal, key, shape, dtype, lower, upper)
 
 
 def _fraction_of(bits: Array) -> Array:
@@ -104,7 +104,7 @@ def gumbel_kernel(name: str, mode: str | None) -> Kernel:
 @replayed
 def gumbel(key: Any, shape: Any = (), dtype: Any = None, mode: str | None = None, *, out_sharding: Any = None) -> Array:
     """Gumbel values. The modes "high" and "highest" spend twice the bits to reach further into the tails."""
-    return draw("gumbel", gumbel_kernel("gumbel", mode), key, shape, dtype, out_sharding)
+    return draw("gumbel", gumbel_kernel("gumbel", mode), key, shape, dtype)
 
 
 @compiled_when_large
@@ -115,7 +115,7 @@ def _cauchy(key: Array, *, shape: Shape, dtype: DType) -> Array:
 
 def cauchy(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Standard Cauchy values."""
-    return draw("cauchy", _cauchy, key, shape, dtype, out_sharding)
+    return draw("cauchy", _cauchy, key, shape, dtype)
 
 
 @compiled_when_large
@@ -126,7 +126,7 @@ def _laplace(key: Array, *, shape: Shape, dtype: DType) -> Array:
 
 def laplace(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Laplace values, of density exp(-|x|) / 2."""
-    return draw("laplace", _laplace, key, shape, dtype, out_sharding)
+    return draw("laplace", _laplace, key, shape, dtype)
 
 
 @compiled_when_large
@@ -137,7 +137,7 @@ def _logistic(key: Array, *, shape: Shape, dtype: DType) -> Array:
 
 def logistic(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Standard logistic values."""
-    return draw("logistic", _logistic, key, shape, dtype, out_sharding)
+    return draw("logistic", _logistic, key, shape, dtype)
 
 
 @compiled_when_large
@@ -147,7 +147,7 @@ def _lognormal(key: Array, sigma: Array, *, shape: Shape, dtype: DType) -> Array
 
 def lognormal(key: Any, sigma: Any = 1.0, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Values whose logarithm is normal, with mean 0 and standard deviation `sigma`."""
-    return draw("lognormal", _lognormal, key, shape, dtype, out_sharding, sigma, kinds="fc")
+    return draw("lognormal", _lognormal, key, shape, dtype, sigma, kinds="fc")
 
 
 @compiled_when_large
@@ -157,7 +157,7 @@ def _pareto(key: Array, b: Array, *, shape: Shape, dtype: DType) -> Array:
 
 def pareto(key: Any, b: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Pareto values, of density b / x ** (b + 1) from 1 on."""
-    return draw("pareto", _pareto, key, shape, dtype, out_sharding, b)
+    return draw("pareto", _pareto, key, shape, dtype, b)
 
 
 @compiled_when_large
@@ -168,7 +168,7 @@ def _rayleigh(key: Array, scale: Array, *, shape: Shape, dtype: DType) -> Array:
 
 def rayleigh(key: Any, scale: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Rayleigh values: the length of a normal vector in the plane."""
-    return draw("rayleigh", _rayleigh, key, shape, dtype, out_sharding, scale)
+    return draw("rayleigh", _rayleigh, key, shape, dtype, scale)
 
 
 @compiled_when_large
@@ -193,7 +193,7 @@ def triangular(
     key: Any, left: Any, mode: Any, right: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None
 ) -> Array:
     """Values whose density rises in a line from `left` to `mode`, and falls in one to `right`."""
-    return draw("triangular", _triangular, key, shape, dtype, out_sharding, left, mode, right)
+    return draw("triangular", _triangular, key, shape, dtype, left, mode, right)
 
 
 @compiled_when_large
@@ -207,7 +207,7 @@ def _wald(key: Array, mean: Array, *, shape: Shape, dtype: DType) -> Array:
 
 def wald(key: Any, mean: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Inverse Gaussian values with this mean and the shape parameter 1."""
-    return draw("wald", _wald, key, shape, dtype, out_sharding, mean)
+    return draw("wald", _wald, key, shape, dtype, mean)
 
 
 @compiled_when_large
@@ -218,7 +218,7 @@ def _maxwell(key: Array, *, shape: Shape, dtype: DType) -> Array:
 
 def maxwell(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Maxwell values: the length of a normal vector in space."""
-    return draw("maxwell", _maxwell, key, shape, dtype, out_sharding)
+    return draw("maxwell", _maxwell, key, shape, dtype)
 
 
 @compiled_when_large

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from murni.core import dtypes
 from murni.core.array import Array
 from murni.core.dtypes import DType
-from murni.core.sharding import check_placement
 from murni.core.types import Shape
 from murni.lax._special.gamma import lgamma_p
 from murni.lax._special.series import INF, NAN, any_of, first_of, like
@@ -80,7 +79,6 @@ def _poisson(key: Array, lam: Array, *, shape: Shape, dtype: DType) -> Array:
 
 def poisson(key: Any, lam: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Poisson counts of mean `lam`. A negative or NaN mean gives -1."""
-    check_placement(out_sharding)
     lam, dtype = floating(lam), result_dtype("poisson", dtype, "iu")
     return _poisson(single("poisson", key), lam, shape=result_shape("poisson", shape, lam.shape), dtype=dtype)
 

@@ -11,7 +11,6 @@ from murni import numpy as mnp
 from murni.core import dtypes
 from murni.core.array import Array, as_array, scalar
 from murni.core.dtypes import DType
-from murni.core.sharding import check_placement
 from murni.core.types import Shape, canonical_axis
 from murni.lax._replay import replayed
 from murni.primitives.arithmetic import add, clamp, floor, min_, mul, rem, sub
@@ -35,7 +34,7 @@ def floating(value: Any) -> Array:
 
 def bits(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Unsigned integers in which every bit is random."""
-    return draw("bits", random_bits, key, shape, dtype, out_sharding, kinds="u")
+    return draw("bits", random_bits, key, shape, dtype, kinds="u")
 
 
 def _clipped(bound: Any, low: int, high: int, dtype: DType) -> tuple[Array, Array]:
@@ -69,7 +68,6 @@ def _randint(key: Array, shape: Any, minval: Any, maxval: Any, dtype: DType) -> 
 @replayed
 def randint(key: Any, shape: Any, minval: Any, maxval: Any, dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Uniform integers in [minval, maxval). An empty range gives `minval`."""
-    check_placement(out_sharding)
     return _randint(single("randint", key), shape, minval, maxval, result_dtype("randint", dtype, "iu"))
 
 
@@ -102,7 +100,6 @@ def _population(name: str, x: Any, axis: int) -> tuple[Array | None, int, int]:
 
 def permutation(key: Any, x: Any, axis: int = 0, independent: bool = False, *, out_sharding: Any = None) -> Array:
     """`x`, or `arange(x)` for an integer, shuffled along `axis`: each line in its own way if `independent`."""
-    check_placement(out_sharding)
     key, (array, length, axis) = single("permutation", key), _population("permutation", x, axis)
     if array is not None and independent:
         return take_along(array, _shuffled_positions(key, shape=array.shape, axis=axis), axis)
@@ -153,7 +150,6 @@ def _bernoulli(key: Array, p: Array, *, shape: Shape, mode: str) -> Array:
 @replayed
 def bernoulli(key: Any, p: Any = 0.5, shape: Any = None, mode: str = "low", *, out_sharding: Any = None) -> Array:
     """Booleans that are true with probability `p`. The mode "high" spends twice the bits, for very small `p`."""
-    check_placement(out_sharding)
     if mode not in ("low", "high"):
         raise complaint(ValueError, "bernoulli", f"mode is 'low' or 'high', not {mode!r}.")
     p = floating(p)
@@ -178,7 +174,6 @@ def categorical(
     out_sharding: Any = None,
 ) -> Array:
     """Positions along `axis`, with the probabilities softmax(logits). `shape` ends with the other axes of `logits`."""
-    check_placement(out_sharding)
     key, logits, noise = single("categorical", key), floating(logits), gumbel_kernel("categorical", mode)
     axis = canonical_axis(axis, logits.ndim)
     shape = result_shape("categorical", shape, logits.shape[:axis] + logits.shape[axis + 1 :])
@@ -196,7 +191,7 @@ def categorical(
 
 def rademacher(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """-1 or 1, with equal probability."""
-    return draw("rademacher", random_sign, key, shape, dtype, out_sharding, kinds="ifc")
+    return draw("rademacher", random_sign, key, shape, dtype, kinds="ifc")
 
 
 @compiled_when_large
@@ -207,6 +202,5 @@ def _geometric(key: Array, p: Array, *, shape: Shape, dtype: DType) -> Array:
 
 def geometric(key: Any, p: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """The number of trials up to the first success, when each succeeds with probability `p`."""
-    check_placement(out_sharding)
     p, dtype = floating(p), result_dtype("geometric", dtype, "iu")
     return _geometric(single("geometric", key), p, shape=result_shape("geometric", shape, p.shape), dtype=dtype)

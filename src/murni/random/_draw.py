@@ -9,7 +9,6 @@ import numpy as np
 from murni.core import dtypes
 from murni.core.array import Array, as_array, from_numpy, is_python_scalar, scalar
 from murni.core.dtypes import DType
-from murni.core.sharding import check_placement
 from murni.core.types import Shape
 from murni.lax._special.quantiles import erf_inv_p
 from murni.primitives.arithmetic import add, fma, max_, mul, neg, shift_right_logical, sub
@@ -55,11 +54,8 @@ def parameter(name: str, value: Any, dtype: DType) -> Array:
     return from_numpy(value, dtype) if isinstance(value, np.ndarray | np.generic) else convert(as_array(value), dtype)
 
 
-def draw(
-    name: str, kernel: Kernel, key: Any, shape: Any, dtype: Any, out_sharding: Any, *values: Any, kinds: str = "f"
-) -> Array:
+def draw(name: str, kernel: Kernel, key: Any, shape: Any, dtype: Any, *values: Any, kinds: str = "f") -> Array:
     """Check a sampler's arguments and call `kernel(key, *parameters, shape=, dtype=)`, all in the result's dtype."""
-    check_placement(out_sharding)
     dtype = result_dtype(name, dtype, kinds)
     parameters = [parameter(name, value, dtype) for value in values]
     shape = result_shape(name, shape, *(x.shape for x in parameters))

@@ -77,12 +77,12 @@ def _loggamma(key: Array, a: Array, *, shape: Shape, dtype: DType) -> Array:
 
 def gamma(key: Any, a: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Gamma values of shape parameter `a` and rate 1."""
-    return draw("gamma", _gamma, key, shape, dtype, out_sharding, a)
+    return draw("gamma", _gamma, key, shape, dtype, a)
 
 
 def loggamma(key: Any, a: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """The logarithm of `gamma`, which does not underflow for small `a`."""
-    return draw("loggamma", _loggamma, key, shape, dtype, out_sharding, a)
+    return draw("loggamma", _loggamma, key, shape, dtype, a)
 
 
 def _beta(key: Array, a: Array, b: Array, **result: Any) -> Array:
@@ -91,7 +91,7 @@ def _beta(key: Array, a: Array, b: Array, **result: Any) -> Array:
 
 def beta(key: Any, a: Any, b: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Beta values, of density proportional to x ** (a - 1) * (1 - x) ** (b - 1)."""
-    return draw("beta", _beta, key, shape, dtype, out_sharding, a, b)
+    return draw("beta", _beta, key, shape, dtype, a, b)
 
 
 def _dirichlet(key: Array, alpha: Array, *, shape: Shape, dtype: DType) -> Array:
@@ -106,7 +106,7 @@ def dirichlet(key: Any, alpha: Any, shape: Any = None, dtype: Any = None, *, out
     if not sizes:
         raise complaint(ValueError, "dirichlet", "alpha needs an axis, with one concentration for each coordinate.")
     shape = result_shape("dirichlet", shape, sizes[:-1]) + sizes[-1:]
-    return draw("dirichlet", _dirichlet, key, shape, dtype, out_sharding, alpha)
+    return draw("dirichlet", _dirichlet, key, shape, dtype, alpha)
 
 
 def _chisquare(key: Array, df: Array, **result: Any) -> Array:
@@ -115,7 +115,7 @@ def _chisquare(key: Array, df: Array, **result: Any) -> Array:
 
 def chisquare(key: Any, df: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Chi-square values with `df` degrees of freedom."""
-    return draw("chisquare", _chisquare, key, shape, dtype, out_sharding, df)
+    return draw("chisquare", _chisquare, key, shape, dtype, df)
 
 
 def _f(key: Array, above: Array, below: Array, **result: Any) -> Array:
@@ -124,7 +124,7 @@ def _f(key: Array, above: Array, below: Array, **result: Any) -> Array:
 
 def f(key: Any, dfnum: Any, dfden: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Values of Fisher's F distribution, with these degrees of freedom in the numerator and the denominator."""
-    return draw("f", _f, key, shape, dtype, out_sharding, dfnum, dfden)
+    return draw("f", _f, key, shape, dtype, dfnum, dfden)
 
 
 def _t(key: Array, df: Array, **result: Any) -> Array:
@@ -133,7 +133,7 @@ def _t(key: Array, df: Array, **result: Any) -> Array:
 
 def t(key: Any, df: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Values of Student's t distribution with `df` degrees of freedom."""
-    return draw("t", _t, key, shape, dtype, out_sharding, df)
+    return draw("t", _t, key, shape, dtype, df)
 
 
 def _generalized_normal(key: Array, p: Array, **result: Any) -> Array:
@@ -142,7 +142,7 @@ def _generalized_normal(key: Array, p: Array, **result: Any) -> Array:
 
 def generalized_normal(key: Any, p: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Values of density proportional to exp(-|x| ** p)."""
-    return draw("generalized_normal", _generalized_normal, key, shape, dtype, out_sharding, p)
+    return draw("generalized_normal", _generalized_normal, key, shape, dtype, p)
 
 
 def _ball(key: Array, p: Array, *, shape: Shape, dtype: DType) -> Array:
@@ -157,4 +157,4 @@ def ball(key: Any, d: int, p: Any = 2, shape: Any = (), dtype: Any = None, *, ou
     """Uniform points in the unit ball of the `p`-norm, along a last axis of length `d` that follows `shape`."""
     if as_array(p).ndim:
         raise complaint(ValueError, "ball", f"p must be one number, not {as_array(p).type}. For many, use vmap.")
-    return draw("ball", _ball, key, (*static_shape("ball", shape), d), dtype, out_sharding, p)
+    return draw("ball", _ball, key, (*static_shape("ball", shape), d), dtype, p)

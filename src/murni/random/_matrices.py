@@ -39,7 +39,7 @@ def multivariate_normal(
     if not mean.ndim or cov.shape[-2:] != mean.shape[-1:] * 2:
         raise complaint(ValueError, name, f"it needs mean[..., n] and cov[..., n, n], not {mean.type} and {cov.type}.")
     shape = result_shape(name, shape, mean.shape[:-1], cov.shape[:-2]) + mean.shape[-1:]
-    noise = draw(name, standard_normal, key, shape, common if dtype is None else dtype, out_sharding)
+    noise = draw(name, standard_normal, key, shape, common if dtype is None else dtype)
     return mean + mnp.einsum("...ij,...j->...i", _square_root(cov, method), noise)
 
 
@@ -49,7 +49,7 @@ def orthogonal(
     """Uniformly distributed n x m matrices (square by default) with orthonormal rows or columns."""
     rows, columns = static_shape("orthogonal", (n, n if m is None else m))
     tall = (*static_shape("orthogonal", shape), max(rows, columns), min(rows, columns))
-    q, r = mnp.linalg.qr(draw("orthogonal", standard_normal, key, tall, dtype, out_sharding, kinds="fc"))
+    q, r = mnp.linalg.qr(draw("orthogonal", standard_normal, key, tall, dtype, kinds="fc"))
     # Making the diagonal of r positive undoes the bias of the factorisation's sign convention (Mezzadri, 2007).
     q = q * mnp.sign(mnp.diagonal(r, axis1=-2, axis2=-1))[..., None, :]
     return mnp.swapaxes(q, -1, -2) if rows < columns else q
