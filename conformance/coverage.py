@@ -27,7 +27,6 @@ INTRODUCTION = """\
 A function is tested if the table has a case for it. Each case is compared with JAX in value, dtype, gradient, `vmap`
 and `jit`, except in the ways that it names as not applying, such as `jit` where the result's shape depends on data.
 JAX cannot run `lax.pbroadcast` and `nn.scaled_matmul` on one CPU, so these are compared with their formulas in JAX.
-`jax.lax.with_sharding_constraint` exists under the `jax` alias only.
 
 | Module | Public functions | In Murni | Tested | Share tested |
 |---|--:|--:|--:|--:|"""

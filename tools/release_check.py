@@ -3,7 +3,7 @@
 
 It builds an sdist of the last commit, and a wheel from that. For each Python, the wheel and the repository's git URL
 then each go into a new environment outside the checkout, with no compiler on the PATH and no dependency built from
-source. There the GPT example must train, and the code of the README and the tutorial must run.
+source. There the GPT example must train, and the code of the manual's main pages must run.
 """
 
 import argparse
@@ -19,7 +19,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 VERSIONS = ("3.11", "3.13")
 TOOLS = ("git", "git-upload-pack", "sh", "uname")  # All that the PATH holds, besides the environment's own programs.
-PAGES = ("README.md", "docs/tutorial.md")
+# The pages that need no extra, each with a number of devices.
+PAGES = {"README.md": 1, "docs/tutorial.md": 1, "docs/training.md": 1, "docs/inspecting.md": 1, "docs/sharding.md": 4}
 # Each of these would let the checkout, a compiler or code compiled earlier into the environment.
 DROPPED = re.compile(r"PYTHON(PATH|HOME)|VIRTUAL_ENV|CC|CXX|MURNI_.*")
 
@@ -79,10 +80,10 @@ def try_out(python, url, source, folder, steps):
     if not Path(home.strip()).resolve().is_relative_to(folder.resolve()):
         sys.exit(f"The new environment imports Murni from {home}")
     run("murni", "doctor", cwd=folder, env=env)
-    for page in PAGES:  # Before any extra is there.
+    for page, devices in PAGES.items():
         blocks = re.findall(r"```python\n(.*?)\n```", (source / page).read_text(), re.DOTALL)
         (folder / "page.py").write_text("\n".join(blocks))
-        run("python", "page.py", cwd=folder, env=env)
+        run("python", "page.py", cwd=folder, env=env | {"MURNI_DEVICES": str(devices)})
     run(*install, f"murni[examples] @ {url}", cwd=folder, env=env)
     shutil.copy(source / "examples" / "gpt.py", folder)
     output = run("python", "gpt.py", "--steps", steps, cwd=folder, env=env)
