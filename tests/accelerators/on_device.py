@@ -74,6 +74,13 @@ def test_eager_operations_and_their_gradients():
     assert_close(both(murni.device_put(x, murni.devices()[0])), both(x))
 
 
+def test_host_arrays_move_for_device_put_and_for_a_transformed_jit():
+    x, function = normal(3), jit(lambda x: mnp.sin(x).sum())
+    found = murni.device_put(x), murni.grad(function)(x), murni.vmap(function)(x)
+    assert [type(y) for y in found] == [Placed] * 3
+    assert_close(found, (x, np.cos(x), np.sin(x)))
+
+
 def test_donation_reuses_memory_that_nothing_else_can_see():
     step = jit(lambda x: x + 1, donate_argnums=0)
     x = step(mnp.zeros(1000)).block_until_ready()
@@ -161,6 +168,13 @@ def test_a_callbacks_own_exception_arrives():
 
     with pytest.raises(KeyError, match=r"2\.0"):
         float(jit(lambda x: murni.pure_callback(refuse, x, x))(mnp.float32(2)))
+
+
+def test_bytes_wrap_around_a_reduction():
+    x = np.random.default_rng(0).integers(0, 9, (64, 64), np.uint8)
+    pool = jit(lambda x: lax.reduce_window(x + x, np.uint8(0), lax.max, (4, 4), (4, 4)) - 99)
+    assert_close(jit(lambda x: x - x.max())(x), x - x.max())
+    assert_close(pool(x), (x + x).reshape(16, 4, 16, 4).max((1, 3)) - 99)
 
 
 def test_too_large_a_result_is_a_memory_error():

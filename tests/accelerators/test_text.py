@@ -150,6 +150,7 @@ def test_matrices_and_transforms_need_no_host():
         factor = mnp.linalg.cholesky(a @ a.T + 40 * mnp.eye(40))
         spectrum = mnp.fft.rfftn(cube)
         linear = [lax.linalg.triangular_solve(factor, a, lower=True)]
+        linear += [mnp.linalg.solve(factor, a), *mnp.linalg.qr(factor)]
         return [factor, *linear, mnp.linalg.cholesky(-factor), spectrum, mnp.fft.irfftn(spectrum, cube.shape)]
 
     assert_as_eager(function, normal(40, 40), normal(2, 3, 4, 5))

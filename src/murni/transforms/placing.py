@@ -24,6 +24,7 @@ from murni.core.sharding import Layout, Sharding, as_sharding, sharding_of, tran
 from murni.core.source import at, user_source
 from murni.core.tracing import EAGER, Params, infer, under
 from murni.core.types import ArrayType
+from murni.primitives.control import call_p
 from murni.primitives.placement import constrain, constrain_p
 from murni.runtime.pjrt import uploads
 from murni.runtime.processes import job
@@ -130,12 +131,18 @@ def _one_operation(primitive: Primitive, types: tuple[ArrayType, ...], params: t
     return Graph(inputs, [Op(primitive, inputs, dict(params), outputs, user_source())], outputs)
 
 
+def _claims(primitive: Primitive, params: Params) -> bool:
+    """A jitted function runs on the accelerator under `grad` and `vmap` too."""
+    is_jitted = primitive is call_p and not settings.current().disable_jit
+    return Effect.PLACES in effects_of(primitive, params) or (is_jitted and not platform().on_host)
+
+
 def _suits_numpy(primitive: Primitive, operands: Sequence[Array], params: Params) -> bool:
     """Whether to fetch the operands from an accelerator: for Python's sake, or because nothing may compile."""
     if platform().on_host or not (stablehlo.needs_python(primitive) or settings.current().disable_jit):
         return False
     is_split = any(type(x) is Placed and x.mesh.size > 1 for x in operands)
-    return not is_split and Effect.PLACES not in effects_of(primitive, params)
+    return not is_split and not _claims(primitive, params)
 
 
 def _apply(primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
@@ -164,7 +171,7 @@ def _replicate(x: Placed) -> Placed:
         return constrain(x, sharding_of(x.mesh, ()))  # type: ignore[return-value]
 
 
-Hooks.apply, Hooks.replicate = _apply, _replicate  # type: ignore[method-assign]
+Hooks.apply, Hooks.claims, Hooks.replicate = _apply, _claims, _replicate  # type: ignore[method-assign]
 
 
 def _moved(x: Concrete, sharding: Sharding) -> Array:

@@ -21,9 +21,14 @@ def combiner(lower: Lowering, kind: str, dtype: DType) -> Region:
     return lower.region([scalar] * 2, lambda x, y: [lower.op(name, [x, y], scalar)])
 
 
+def _widened(lower: Lowering, x: Value) -> Value:
+    """Half types compute in float32. Around a reduction of bytes, XLA's CPU code saturates where it should wrap."""
+    is_bytes = lower.target.is_cpu and x.dtype in (dtypes.int8, dtypes.uint8)
+    return lower.convert(x, dtypes.int32 if is_bytes else dtypes.computed_in(x.dtype))
+
+
 def _over_windows(lower: Lowering, x: Value, kind: str, shape: Shape, **geometry: str) -> Value:
-    """Half types compute in float32."""
-    wide = lower.convert(x, dtypes.computed_in(x.dtype))
+    wide = _widened(lower, x)
     operands = [wide, lower.constant(identity(kind, wide.dtype), wide.dtype)]
     return lower.op(
         "reduce_window", operands, wide.type.with_shape(shape), combiner(lower, kind, wide.dtype), **geometry
@@ -53,7 +58,7 @@ def _reduce(lower: Lowering, x: Value, kind: str, axes: Sequence[int]) -> Value:
         return lower.broadcast(lower.constant(identity(kind, x.dtype), x.dtype), type.shape)
     x = _pooled(lower, x, kind, axes)
     if axes := [axis for axis in axes if axis < x.ndim]:
-        x = lower.convert(x, dtypes.computed_in(x.dtype))
+        x = _widened(lower, x)
         operands, region = [x, lower.constant(identity(kind, x.dtype), x.dtype)], combiner(lower, kind, x.dtype)
         x = lower.op("reduce", operands, type.with_dtype(x.dtype), region, dimensions=integers(axes))
     return lower.convert(x, type.dtype)
