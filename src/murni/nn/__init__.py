@@ -1,6 +1,6 @@
 """Neural networks: modules, layers written for one example, activations and initialisers."""
 
-from murni.nn import functions, initializers
+from murni.nn import _printing, functions, initializers
 from murni.nn._attention import KVCache, MultiheadAttention, RotaryPositionalEmbedding
 from murni.nn._compose import Identity, Lambda, Sequential, Stack
 from murni.nn._conv import (
@@ -46,6 +46,8 @@ from murni.nn._pool import (
 from murni.nn._recurrent import GRUCell, LSTMCell
 from murni.nn._state import State, StatefulLayer, init_state
 from murni.nn.functions import *  # noqa: F403
+
+_printing.install()
 
 __all__ = [
     "MLP",

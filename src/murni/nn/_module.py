@@ -2,6 +2,7 @@
 
 An instance is two slots, a tuple of children and a `Layout` with all the rest, so that `jit` takes it apart and builds
 it quickly. Fields are descriptors that read those, stop the gradients of what is frozen, and fill in ties.
+`_printing` supplies its `__repr__`.
 """
 
 import abc
@@ -9,7 +10,6 @@ import copy
 import dataclasses
 import functools
 import inspect
-import math
 import operator
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -176,9 +176,6 @@ class Module(Node, metaclass=_ModuleType):
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         # Static values are shared, so that the copy has an equal structure even where they compare by identity.
         return tree.tree_map(lambda leaf: copy.deepcopy(leaf, memo), self)
-
-    def __repr__(self) -> str:
-        return _describe(self, "", frozenset())
 
 
 def layout_of(module: Module) -> Layout:
@@ -385,39 +382,3 @@ def trainable_flags(node: Any, frozen: frozenset[str] = frozenset(), path: str =
         name = paths.segment(key)
         flags += [flag and name not in buffers for flag in trainable_flags(child, frozen, paths.join(path, name))]
     return flags
-
-
-def _sizes(node: Any) -> tuple[int, int]:
-    """How many numbers are trained, and how many there are."""
-    sizes = [math.prod(leaf.shape) if isinstance(leaf, ARRAYS) else 0 for leaf in tree.leaves(node)]
-    return sum(size for size, flag in zip(sizes, trainable_flags(node)) if flag), sum(sizes)
-
-
-def _describe(node: Any, path: str, frozen: frozenset[str]) -> str:
-    if isinstance(node, ARRAYS):
-        return f"{dtypes.name(node.dtype)}[{','.join(map(str, node.shape))}]" + " (frozen)" * (path in frozen)
-    if isinstance(node, Module):
-        if node._layout is None:
-            return f"<unfinished {type(node).__name__}>"
-        frozen, (trained, total) = layout_of(node).frozen, _sizes(node)
-        entries = [
-            f"{k}={_describe(v, k, frozen)}" + " (buffer)" * (k in node._buffers) for k, v in parts(node).items()
-        ]
-        note = f"  # {trained:,} parameter{'s' * (trained != 1)}" + f", {total - trained:,} not trained" * (
-            total > trained
-        )
-        return _block(f"{type(node).__name__}(", entries, ")", note if total else "")
-    if isinstance(node, list | tuple | dict) and is_dynamic(node):
-        entries = [_describe(part, paths.join(path, name), frozen) for name, part in parts(node).items()]
-        if isinstance(node, dict):
-            return _block("{", [f"{name!r}: {entry}" for name, entry in zip(parts(node), entries)], "}")
-        return _block("[", entries, "]") if isinstance(node, list) else _block("(", entries, ")")
-    return getattr(node, "__name__", repr(node)) if callable(node) else repr(node)
-
-
-def _block(opening: str, entries: list[str], closing: str, note: str = "") -> str:
-    line = ", ".join(entries)
-    if len(line) <= 100 and "\n" not in line and "  # " not in line:
-        return f"{opening}{line}{closing}{note}"
-    body = "".join("\n  " + entry.replace("\n", "\n  ") for entry in entries)
-    return f"{opening}{note}{body}\n{closing}"
