@@ -149,3 +149,10 @@ def test_a_spaced_convolution_whose_patches_do_not_overlap(taps, spacing, paddin
         return lax.conv_general_dilated(x, kernel, (1, 1), [padding] * 2, (spacing, spacing))
 
     assert_close(jit(f)(x, kernel), eagerly(f, x, kernel), 1e-5)
+
+
+def test_a_product_with_a_vast_ragged_operand():
+    x, table = normal(600, 520), normal(8219, 520)
+    np.testing.assert_allclose(
+        jit(lambda x, table: x @ table.T)(x, table), np.asarray(x) @ np.asarray(table).T, atol=1e-3
+    )

@@ -6,7 +6,7 @@ _FREE = ("const", "axis", "lane", "affine", "index", "bitcast", "neg", "load")
 _COSTS = {
     "div": 6, "sqrt": 10, "rsqrt": 16, "floordiv": 4, "mod": 5, "max": 2, "min": 2,
     "exp": 16, "expm1": 20, "tanh": 24, "logistic": 24, "log": 30, "log1p": 40, "erf": 40,
-    "sin": 45, "cos": 45, "tan": 50, "erfc": 90, "pow": 150, "threefry": 130,
+    "sin": 45, "cos": 45, "tan": 50, "erfc": 50, "pow": 150, "threefry": 130,
 }  # fmt: skip
 _COSTS |= dict.fromkeys(("rem", "cbrt", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"), 80)
 

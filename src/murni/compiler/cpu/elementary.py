@@ -250,15 +250,19 @@ def erf(x: X) -> X:
 
 @functools.cache
 def _erfc_series() -> list[float]:
-    """erfc(a) * exp(a * a) / t, as a polynomial in t - 1/2 where t = 2 / (2 + a)."""
-    return _fit(lambda u: math.erfc(a := 2 / (u + 0.5) - 2) * math.exp(a * a) / (u + 0.5), -0.35, 0.5, 11)
+    """erfc(a) * exp(a * a) * (1 + 2a) - 1, as a polynomial in u = (a - 2) / (a + 2)."""
+    return _fit(lambda u: math.erfc(a := 2 * (1 + u) / (1 - u)) * math.exp(a * a) * (1 + 2 * a) - 1, -1, 0.68, 11)
 
 
 def erfc(x: X) -> X:
-    size = x.abs().min(11).to(dtypes.float64)
-    t = 2 / (size + 2)
-    result = t * _horner(t - 0.5, _erfc_series()) * exp(-(size * size))
-    return (x < 0).choose((2 - result).to(x.dtype), result.to(x.dtype))
+    a = x.abs().min(10.2)
+    high = (a.bits & 0xFFFFF000).read_as(x.dtype)  # Its square is exact, and exp takes the rest once it is reduced.
+    r, n = _reduced(-(high * high), _LN2, 12, 2)
+    r = (high - a).multiply_add(high + a, r)
+    p = (r * r).multiply_add(_horner(r, [1 / math.factorial(k) for k in range(2, 8)]), r)
+    q = _horner((a - 2) / (a + 2), _erfc_series())
+    result = _scaled((p.multiply_add(q, p + q) + 1) / a.multiply_add(2, 1), n)
+    return x.ne(x).choose(x, (x < 0).choose(2 - result, result))
 
 
 def _arctangent(y: X, x: X) -> X:

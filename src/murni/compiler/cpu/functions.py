@@ -46,7 +46,10 @@ class FunctionWriter:
             elif isinstance(statement, Assign):
                 self.registers[statement.register] = self.operand(statement.value, statement.register.vector)
             elif isinstance(statement, Prefetch):
-                arguments = [("ptr", self.address(*statement)), ("i32", "0"), ("i32", "3"), ("i32", "1")]
+                arguments = [
+                    ("ptr", self.address(*statement[:2])),
+                    *(("i32", str(n)) for n in (0, statement.nearness, 1)),
+                ]
                 self.builder(self.scopes[-1], False).call("void", "llvm.prefetch.p0", arguments)
             else:
                 self.store(statement)

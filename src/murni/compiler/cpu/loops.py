@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -38,6 +39,7 @@ class Store(NamedTuple):
 class Prefetch(NamedTuple):
     buffer: Any
     offset: Node  # It may be out of range.
+    nearness: int = 3  # LLVM's: 3 is the first cache, and 2 the second.
 
 
 Statement = For | Assign | Store | Prefetch
@@ -113,7 +115,10 @@ class LoopBuilder:
             for chain in itertools.product(*chains)
         }
         statements: list[Statement] = [Assign(r, _neutral(out)) for (out, *_), r in sums.items()]
-        statements += self.loops(self.serial, outer, functools.partial(self.step, sums), start, length)
+        for _, values in self.points(order, outer) if schedule.prefetches_results else ():
+            offset = ex.substituter(values)(self.nest.outputs[0].offset)
+            statements.append(Prefetch(self.nest.outputs[0].buffer, offset - lane_of(offset), 2))
+        statements += self.loops(self.serial, outer, functools.partial(self.step, sums, start), start, length)
         for place, values in self.points(order, outer):
             for out in (out for out in self.nest.outputs if out.mode is Mode.REDUCE):
                 total = _tree(out.combine, [sums[out, place, chain] for chain in itertools.product(*chains)])
@@ -126,8 +131,8 @@ class LoopBuilder:
                 statements.append(Store([Write(out.buffer, offset, total)]))
         return statements
 
-    def step(self, sums: dict[Any, Node], copies: Copies) -> list[Statement]:
-        statements: list[Statement] = [*self.prefetches(copies)]
+    def step(self, sums: dict[Any, Node], start: Node | None, copies: Copies) -> list[Statement]:
+        statements: list[Statement] = [*self.prefetches(copies), *self.next_panel(copies, start)]
         for chain, inner in self.points(self.serial, copies):
             for place, values in self.points(self.sides, copies):
                 change, writes = ex.substituter(values | inner | self.transposed(copies, values)), []
@@ -159,6 +164,23 @@ class LoopBuilder:
             ends = [{axis: values[end] for axis, values in copies.items()} for end in (0, -1)]
             ahead = (ex.substituter(end | {self.serial[-1]: end[self.serial[-1]] + steps})(x.args[0]) for end in ends)
             yield from (Prefetch(x.data, offset) for offset in dict.fromkeys(ahead))
+
+    def next_panel(self, copies: Copies, start: Node | None) -> Iterator[Prefetch]:
+        if self.schedule.panels is None:
+            return
+        (x, along, rows, width, pace), unroll = self.schedule.panels, self.schedule.unroll
+        corner = {axis: values[0] for axis, values in copies.items()}
+        corner[self.schedule.vector] -= lane_of(corner[self.schedule.vector])  # type: ignore[index]
+        origin = dict.fromkeys(self.serial, ex.index(0)) | ({self.serial[0]: start} if start else {})
+        following = corner[along] + (width if along is self.schedule.vector else unroll.get(along, 1))
+        place = ex.substituter(corner | origin | {along: following})(x.args[0])
+        for axis in self.serial:
+            place += (corner[axis] - origin[axis]) * ((ex.stride(x.args[0], axis) or 0) // width * pace)
+        each = pace * math.prod(a.extent for a in self.serial[1:]) * (self.schedule.block or self.serial[0].extent)
+        for axis in reversed(rows):
+            place += corner[axis] * (each // unroll.get(axis, 1))
+            each *= -(-axis.extent // unroll.get(axis, 1))
+        yield Prefetch(x.data, place, 2)
 
     def accumulate(self, out: Output, total: Node, value: Node, position: Node | None) -> Node:
         if out.combine == "add" and value.op == "mul" and value.dtype.kind == "f" and total.dtype == value.dtype:

@@ -23,8 +23,10 @@ def _ordered(block: list[Step], carries: Collection[Buffer]) -> list[Step]:
         if isinstance(step, Control):
             step = replace(step, bodies=[_ordered(body, set(getattr(step, "carries", ()))) for body in step.bodies])
         key: tuple[int, ...] = (position,)
-        # These buffers exist all along, so writing them early costs no memory.
-        if isinstance(step, Nest) and all(not buffer.temporary or buffer in carries for buffer in step.writes):
+        # These buffers exist all along, or are scalars such as a learning rate, so writing them early costs no memory.
+        if isinstance(step, Nest) and all(
+            not b.temporary or b in carries or (b.size == 1 and not step.axes) for b in step.writes
+        ):
             size = max(buffer.size for buffer in step.writes)
             anchors = [(touched if buffer.size >= size else written).get(buffer, fence) for buffer in step.reads]
             key = (*max([fence, *anchors, *(touched.get(buffer, fence) for buffer in step.writes)])[:8], position)

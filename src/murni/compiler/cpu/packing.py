@@ -16,7 +16,9 @@ from murni.compiler.cpu.target import Target
 
 _REUSE_TO_GATHER = 4  # Reads of each element that repay making it contiguous.
 _REUSE_TO_COMPACT = 48  # Reads that repay packing what is contiguous already, but in distant rows.
-_CROWDING_BYTES = 2048
+_REUSE_TO_TRANSPOSE = 256
+_CROWDING_BYTES, _APART_BYTES = 2048, 128
+_VAST = 8  # Times a core's cache.
 _SPREAD_BYTES = 32 << 10
 
 
@@ -44,6 +46,8 @@ class _Packer:
             if isinstance(step, Control):
                 step = replace(step, bodies=[self.block(body, step) for body in step.bodies])
             elif isinstance(step, Nest):
+                *earlier, step = self.in_whole_panels(step)
+                scope.steps += [self.nest(part) for part in earlier]
                 step = self.nest(step)
             scope.steps.append(step)
             # Copies are shared within loops only: elsewhere, keeping one costs more memory than making it again.
@@ -67,6 +71,32 @@ class _Packer:
                 home, trips = depth, trips * owner.trips
         return home, trips
 
+    def is_vast(self, nest: Nest, x: Node) -> bool:
+        """Whether `x` is the operand of one plain product that no cache holds."""
+        is_batched = any(axis not in nest.serial and all(axis in y.axes for y in nest.factors) for axis in nest.axes)
+        return not is_batched and footprint(x, nest.axes) * x.dtype.itemsize > _VAST * self.target.l2_bytes
+
+    def in_whole_panels(self, nest: Nest) -> list[Nest]:
+        """A product with a vast operand leaves its ragged end to a second nest. Then the first can go panel by panel,
+        and pack each one in the cache.
+        """
+        vast = [x for x in nest.factors if self.is_vast(nest, x)]
+        if not vast or nest.outputs[0].buffer.nbytes <= _VAST * self.target.l2_bytes:
+            return [nest]
+        vector = choose_vector(nest, self.target, lambda _: 1.0)
+        if vector is None or vector in nest.serial or vector not in vast[0].axes:
+            return [nest]
+        rest = vector.extent % self.panel(nest, vast[0], full_width(nest, self.target))
+        if not rest or vector.extent < 16 * rest:
+            return [nest]
+
+        def part(start: int, extent: int) -> Nest:
+            own = ex.axis(vector.data[0], extent)
+            axes = [own if axis is vector else axis for axis in nest.axes]
+            return nest.reindexed(axes, [*nest.serial], {vector: own + start})
+
+        return [part(vector.extent - rest, rest), part(0, vector.extent - rest)]
+
     def nest(self, nest: Nest) -> Nest:
         reuse = {x: nest.points // footprint(x, nest.axes) * self.home(x)[1] for x in nest.loads if len(x.args) == 1}
         reuse = {
@@ -84,7 +114,7 @@ class _Packer:
             if vector in x.axes and self.pays(nest, x, vector, lanes, reuse[x])
         }
         for x in nest.factors:
-            if vector not in x.axes and reuse.get(x, 0) >= _REUSE_TO_COMPACT and (across := _crowded(nest, x)):
+            if vector not in x.axes and (across := _better_rows(nest, x, reuse.get(x, 0))):
                 packed[x] = self.copy(nest, x, across, lanes_for(across, full_width(nest, self.target)))
         return split_at_divisions(nest.mapped(ex.substituter(packed))) if packed else nest
 
@@ -101,7 +131,9 @@ class _Packer:
         if x not in nest.factors or not summed or vector in nest.serial or reuse < _REUSE_TO_COMPACT:
             return False
         apart = typical_stride(x.args[0], summed[-1])
-        return apart > 2 * self.panel(nest, x, lanes) and apart * summed[-1].extent * x.dtype.itemsize > _SPREAD_BYTES
+        return (
+            apart > 2 * self.panel(nest, x, lanes) and apart * footprint(x, summed) * x.dtype.itemsize > _SPREAD_BYTES
+        )
 
     def copy(self, nest: Nest, x: Node, vector: Node, lanes: int) -> Node:
         """A load of the same value from a copy laid out as [independent axes, panel, serial axes, within the panel]."""
@@ -115,20 +147,27 @@ class _Packer:
         scope = self.scopes[self.home(x)[0]]
         if (x, offset) not in scope.copies:
             buffer = self.program.new_buffer(x.dtype, math.prod(extents))
-            scope.steps.append(
-                normalised(Nest((*outer, *inner, vector), (Output(buffer, offset, x),), sources=nest.sources))
-            )
+            # A vast operand is packed panel by panel, so that each can be used at once.
+            by_panel = self.is_vast(nest, x) and vector not in nest.serial and vector.extent % width == 0
+            axes = (*outer, vector, *inner) if by_panel else (*outer, *inner, vector)
+            scope.steps.append(normalised(Nest(axes, (Output(buffer, offset, x),), sources=nest.sources)))
             scope.copies[x, offset] = buffer, _buffers(x)
         return ex.load(scope.copies[x, offset][0], offset)
 
 
-def _crowded(nest: Nest, x: Node) -> Node | None:
-    """If the steps of a sum read rows of `x` that all fall in a few cache sets: the axis along those rows."""
+def _better_rows(nest: Nest, x: Node, reuse: int) -> Node | None:
+    """If each step of a sum takes its scalar `x` from another row: the axis that a copy should have innermost.
+
+    That is the sum's own if `x` is read often enough. Otherwise only rows that share a few cache sets are moved.
+    """
     inner = [axis for axis in nest.axes if axis in nest.serial][-1]
     apart = (ex.stride(x.args[0], inner) or 0) * x.dtype.itemsize
-    if not apart or apart % _CROWDING_BYTES or inner.extent < 128:
+    along = next((axis for axis in nest.axes if axis not in nest.serial and ex.stride(x.args[0], axis) == 1), None)
+    if along is None or apart < _APART_BYTES or inner.extent < 128 or reuse < _REUSE_TO_COMPACT:
         return None
-    return next((axis for axis in nest.axes if axis not in nest.serial and ex.stride(x.args[0], axis) == 1), None)
+    if reuse >= _REUSE_TO_TRANSPOSE and footprint(x, nest.axes) <= x.data.size:
+        return inner
+    return None if apart % _CROWDING_BYTES else along
 
 
 def _buffers(x: Node) -> set[Buffer]:

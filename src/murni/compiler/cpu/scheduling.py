@@ -6,7 +6,8 @@ A matrix product is not special here. Its register kernel is what these rules ma
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from operator import mul
+from typing import Any, NamedTuple
 
 from murni.compiler.cpu import costs
 from murni.compiler.cpu import expressions as ex
@@ -19,11 +20,25 @@ SHUFFLED_STRIDE = 4  # Up to this stride, one wide load and a shuffle replace a 
 _MAX_TERMS = 2048  # No accumulator adds more terms than this in a row, which bounds rounding error.
 _L1_BYTES = 32 << 10
 _DISTANT_BYTES, _PREFETCHED_STEPS = 512, 24
+_FEWEST_SWEEPS = 4
 _STREAMED_ROWS = 16  # How many distant rows the hardware prefetches well at once.
 _TRANSPOSED_BODY = 16  # The largest expression that is worth repeating for every row of a transposed block.
 _LONG_CHAIN, _WORTH_INTERLEAVING = 16, 1 << 15  # Instructions; points in a call.
 _UNROLLED_BODY = 64  # Instructions. A longer loop body keeps the processor busy by itself.
 _CYCLES_PER_INSTRUCTION_COMPILED = 3
+
+
+class Panels(NamedTuple):
+    """A product that sweeps one panel of `load` for every tile of `rows`, and then takes the next `along` an axis.
+
+    The first sweep would wait for memory, so the next panel is asked for meanwhile, `pace` elements at each step.
+    """
+
+    load: Node
+    along: Node
+    rows: list[Node]
+    width: int
+    pace: int
 
 
 class Schedule(NamedTuple):
@@ -34,6 +49,8 @@ class Schedule(NamedTuple):
     block: int | None = None  # The outermost serial axis is cut into blocks of this length, run outermost.
     transposed: Node | None = None  # Loads that are contiguous along this axis are read in blocks and transposed.
     prefetched: Sequence[tuple[Node, int]] = ()  # Loads, and how many innermost steps ahead to ask for them.
+    panels: Panels | None = None
+    prefetches_results: bool = False  # A register tile asks for the lines that it will write before it starts.
 
 
 def full_width(nest: Nest, target: Target) -> int:
@@ -100,7 +117,10 @@ def schedule(nest: Nest, target: Target, runs: int) -> Schedule:
     if any(out.mode is Mode.REDUCE for out in nest.outputs) and nest.serial:
         unroll = _register_tile(nest, vector, lanes, target, runs)
         order, block = _reuse_order(nest, parallel, vector), _block(nest, vector, lanes, unroll, target)
-        return Schedule(vector, lanes, unroll, order, block, prefetched=_prefetched(nest, vector))
+        panels = _panels(nest, order, vector, lanes, unroll, target) if nest.factors and vector in order else None
+        out = nest.outputs[0]
+        is_far = panels is not None and out.buffer.nbytes > target.l2_bytes and ex.stride(out.offset, vector) == 1  # type: ignore[arg-type]
+        return Schedule(vector, lanes, unroll, order, block, None, _prefetched(nest, vector), panels, is_far)
     order = by_stride(parallel, nest.outputs[0].offset)
     order.sort(key=lambda axis: axis is vector)
     if nest.serial:  # Independent chains side by side hide the latency of each.
@@ -160,7 +180,10 @@ def _register_tile(nest: Nest, vector: Node | None, lanes: int, target: Target, 
         return total + results * runs * sums * math.prod(f for axis, f in zip(axes, factors) if axis in nest.serial) / 2
 
     deepest = [axis for axis in nest.axes if axis in nest.serial][-1:] if vector not in nest.serial else []
-    others = [axis for axis in nest.axes if axis not in nest.serial and axis is not vector][-3:]
+    others = [axis for axis in nest.axes if axis not in nest.serial and axis is not vector]
+    if len(others) > 3:  # A product gains only from rows that share its vectors.
+        others.sort(key=lambda axis: not any(axis in x.axes and vector in x.axes for x in nest.factors))
+    others = others[-3:]
     best: tuple[float, dict[Node, int]] = (math.inf, {})
     # With vectors along the sum, a product unrolls an axis of each operand. So may two short axes.
     short = all(axis.extent <= 8 for axis in others)
@@ -198,6 +221,22 @@ def _prefetched(nest: Nest, vector: Node | None) -> list[tuple[Node, int]]:
     return [
         (x, _PREFETCHED_STEPS) for x in distant if vector not in x.axes and inner.extent >= 64 and inner is not vector
     ]
+
+
+def _panels(
+    nest: Nest, order: list[Node], vector: Any, lanes: int, unroll: dict[Node, int], target: Target
+) -> Panels | None:
+    x = max(nest.factors, key=lambda x: (vector in x.axes, footprint(x, nest.axes)))
+    width, serial = lanes * unroll.get(vector, 1), [axis for axis in nest.axes if axis in nest.serial]
+    steps = {axis: -(-axis.extent // (width if axis is vector else unroll.get(axis, 1))) for axis in order}
+    moving = [axis for axis in order if axis in x.axes and steps[axis] > 1]
+    strides = sorted((ex.stride(x.args[0], axis) or 0, axis.extent) for axis in serial)
+    is_dense = [stride for stride, _ in strides] == [*itertools.accumulate([width, *(n for _, n in strides[:-1])], mul)]
+    if not moving or not is_dense or 2 * x.data.nbytes <= target.l2_bytes:
+        return None
+    rows = [axis for axis in order[order.index(moving[-1]) + 1 :] if steps[axis] > 1]
+    sweeps = math.prod(steps[axis] for axis in rows)
+    return Panels(x, moving[-1], rows, width, -(-width // sweeps)) if sweeps >= _FEWEST_SWEEPS else None
 
 
 def _block(nest: Nest, vector: Node | None, lanes: int, unroll: dict[Node, int], target: Target) -> int | None:

@@ -35,6 +35,7 @@ _TASK_CYCLES = 12_000  # Less work than this does not repay waking a thread.
 _ENOUGH_TASKS = 16  # Fusion may not leave a kernel with fewer tasks than this, unless its parts had fewer.
 _MAX_PARTIALS = 1 << 20  # Elements of partial sums that one reduction may keep.
 _SMALL_RESULT = 256 << 10  # A product is split along its sum only if its result has at most this many bytes.
+_SHARED_CACHES = 8  # About how much larger than a core's own cache is the part of the shared one that it can count on.
 _STREAMED_BYTES = 2048
 _WINDOW, _MAX_MEMBERS, _MAX_MOVED = 24, 48, 6
 
@@ -78,6 +79,11 @@ def _cycles(nest: Nest, target: Target) -> float:
     # A product's weights usually come from afar. Other small operands are in this core's cache, and best left there.
     rate = target.vector_bytes if moved <= target.l2_bytes and not nest.factors else costs.BYTES_PER_CYCLE
     return max(nest.points / width * instructions / costs.ISSUE, moved / rate)
+
+
+def _remoteness(size: int, target: Target) -> int:
+    """What reading an array again costs: nothing from this core's cache, and twice as much from beyond the shared."""
+    return (2 * size > target.l2_bytes) + (size > _SHARED_CACHES * target.l2_bytes)
 
 
 def _local_rows(access: Access, axes: Sequence[Node]) -> int:
@@ -205,7 +211,7 @@ class _Tiler:
             itemsize = access.buffer.dtype.itemsize
             size = min(access.buffer.size, footprint(access.offset, nest.axes)) * itemsize
             if axes[0] not in access.offset.axes:
-                total += size * group.tasks * (3 if access.writes else 2 * size > self.target.l2_bytes)
+                total += size * group.tasks * (3 if access.writes else _remoteness(size, self.target))
             elif typical_stride(access.offset, axes[0]) == 1 and group.tile * itemsize < _STREAMED_BYTES:
                 total += size  # Short runs from distant rows defeat the prefetcher.
         return total
