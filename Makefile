@@ -8,7 +8,8 @@ PEERS := murni=$(BIN)/python jax=$(BIN)/python $(if $(NEWER_PYTHON),jax-0.12=.ve
 # Settings that hold OpenBLAS to an older processor would flatter Murni.
 FAIR := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
-.PHONY: train test check bench sweep conformance bytecode
+.PHONY: train test check bench sweep conformance soak test-xla test-gpu bytecode
+.PHONY: bench-second bench-processes bench-converted pretrained architectures
 
 train: .venv/examples
 	$(BIN)/python examples/gpt.py $(ARGS)
@@ -30,6 +31,34 @@ sweep: bytecode
 
 conformance: bytecode
 	$(BIN)/python conformance/optax_suite.py --jobs 2 $(ARGS)
+
+bench-second: bytecode
+	$(FAIR) $(BIN)/python benchmarks/race.py murni=$(BIN)/python jax=$(BIN)/python --set benchmarks/second_set.py $(ARGS)
+
+bench-processes: bytecode
+	$(FAIR) $(BIN)/python benchmarks/processes.py $(or $(ARGS),scaling)
+
+# These two download pretrained models from Hugging Face.
+bench-converted: bytecode
+	$(FAIR) $(BIN)/python benchmarks/converted.py $(ARGS)
+
+pretrained: bytecode
+	$(BIN)/python conformance/pretrained.py --port $(ARGS)
+
+architectures: bytecode
+	$(BIN)/python conformance/architectures.py $(ARGS)
+
+soak: bytecode
+	PYTHONPATH=tests $(BIN)/python -m combinations.soak $(ARGS)
+
+test-xla: bytecode
+	$(FAIR) $(BIN)/python tests/accelerators/suite.py xla-cpu $(ARGS)
+
+# It looks for a GPU before it installs anything for one.
+test-gpu: bytecode
+	@gpu=$$($(BIN)/python tests/accelerators/suite.py gpu --find) && \
+		{ [ $$gpu != cuda ] || $(BIN)/python -m pip install -q -e '.[test,cuda]'; }
+	$(BIN)/python tests/accelerators/suite.py gpu $(ARGS)
 
 # An editable install has none, and tests and benchmarks start many processes.
 bytecode: .venv/test

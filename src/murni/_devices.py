@@ -7,6 +7,7 @@ import numpy as np
 
 from murni.core import dtypes, tree
 from murni.core.array import Array, Concrete, as_array, define_methods
+from murni.core.devices import platform
 from murni.core.placed import Placed, Shard, assemble, from_local_data, runnable, sharding_of_array, shards_of
 from murni.core.sharding import Sharding, as_sharding
 from murni.core.source import at, user_source
@@ -20,7 +21,14 @@ def device_put(x: Any, device: Any = None, *, src: Any = None, donate: Any = Fal
 
     In a job of several processes, all must pass the same data, and each keeps its own part.
     """
+    if device is None and not platform().on_host:
+        return tree.tree_map(_on_accelerator, x)
     return place_tree(x, device, "device_put's device")
+
+
+def _on_accelerator(leaf: Any) -> Any:
+    stays = isinstance(leaf, Array) and type(leaf) is not Concrete
+    return place_tree(leaf, None if stays else platform().local_devices[0], "device_put's device")
 
 
 def device_get(x: Any) -> Any:

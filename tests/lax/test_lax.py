@@ -173,7 +173,7 @@ REFUSED = {
     "a reduction's dtype": (lambda: lax.reduce(X, 0.0, lax.lt, [0]), TypeError, "must return"),
     "a bitcast's last axis": (lambda: lax.bitcast_convert_type(X, np.float64), TypeError, "last axis"),
     "an unbound name": (lambda: lax.psum(X, "i"), NameError, "axis_name='i'"),
-    "a sharding": (lambda: lax.reshape(X, (12,), out_sharding="x"), TypeError, "sharding"),
+    "a sharding": (lambda: lax.reshape(X, (12,), out_sharding="x"), NotImplementedError, "sharding"),
 }
 
 

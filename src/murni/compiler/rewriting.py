@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from murni.core.array import Array, Concrete
+from murni.core.errors import VerificationError
 from murni.core.graph import Graph, Op, Var, map_subgraphs, pruned, variables
 from murni.core.primitive import Effect, Primitive, Rule
 from murni.core.staging import Staged, StagingTrace
@@ -38,7 +39,10 @@ class Rules:
             with Rewriter(self) as rewriter:
                 rewriter.old_uses = use_counts(graph.ops, graph.outputs)
                 results = graph.run([*map(rewriter.new_input, graph.input_types)], rewriter.replay)
-                result = pruned(rewriter.finish(results)[0])
+                result, captured = rewriter.finish(results)
+            if captured:
+                raise VerificationError(f"A rewrite used a {captured[0].type} value from outside its graph.")
+            result = pruned(result)
             return result.derived(self, lambda: result)
 
         return graph.derived(self, make)
@@ -102,7 +106,8 @@ class Rewriter(StagingTrace):
             type = primitive.infer(*[operand.type for operand in operands], **params)
             if type.size == 0 and primitive is not broadcast_p:
                 return zeros(type)
-            if operands and type.size <= FOLDED_SIZE and all(isinstance(operand, Concrete) for operand in operands):
+            is_foldable = operands and type.size <= FOLDED_SIZE and primitive.effects is Effect.NONE
+            if is_foldable and all(isinstance(operand, Concrete) for operand in operands):
                 with under(EAGER):
                     return EAGER.process(primitive, operands, params)
         for rule in self.rules.table.get(primitive, ()):

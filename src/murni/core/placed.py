@@ -19,6 +19,7 @@ class Hooks:
     """What placed arrays need of the compiler. `murni.transforms.placing` fills them in."""
 
     apply: Callable[[Primitive, Sequence[Array], dict[str, Any]], Any]  # One operation, outside `jit`.
+    claims: Callable[[Primitive, dict[str, Any]], bool]  # Whether it needs `apply` even for arrays on the host.
     replicate: Callable[["Placed"], "Placed"]  # Every process must call this together.
 
 

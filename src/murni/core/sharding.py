@@ -193,6 +193,10 @@ def sharding_of(mesh: AbstractMesh, layout: Layout) -> Sharding:
     return NamedSharding(mesh, PartitionSpec(*(tuple(mesh.axis_names[a] for a in axes) for axes in layout[:used])))
 
 
+class PlacementError(TypeError, ValueError, NotImplementedError):
+    """Something is no place for an array. Callers catch each of these three."""
+
+
 def as_sharding(placement: Any, what: str) -> Sharding:
     """A sharding, a device, or a PartitionSpec of the current mesh, as a Sharding."""
     if isinstance(placement, Sharding):
@@ -200,7 +204,7 @@ def as_sharding(placement: Any, what: str) -> Sharding:
     if isinstance(placement, Device):
         return SingleDeviceSharding(placement)
     if not isinstance(placement, PartitionSpec):
-        raise TypeError(
+        raise PlacementError(
             f"{what} must be a sharding, a PartitionSpec, one of murni.devices() or None, not {placement!r:.80}."
             f"{at(user_source())}"
         )

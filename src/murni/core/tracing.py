@@ -7,8 +7,7 @@ import numpy as np
 
 from murni.core import errors, placed
 from murni.core.array import Array, Concrete
-from murni.core.graph import effects_of
-from murni.core.primitive import Context, Effect, Primitive, context
+from murni.core.primitive import Context, Primitive, context
 from murni.core.source import Source, at, user_source
 from murni.core.types import ArrayType
 
@@ -168,7 +167,7 @@ class EagerTrace(Trace):
                 raise leaked(stray) from None
             else:
                 raise TypeError(f"{primitive.name}: expected Arrays, but got {type(stray).__name__}.") from None
-        if buffers is None or (primitive.may_place and effects_of(primitive, params) & Effect.PLACES):
+        if buffers is None or (primitive.may_place and placed.Hooks.claims(primitive, params)):
             return placed.Hooks.apply(primitive, operands, params)
         result_type = infer(primitive, [operand.type for operand in operands], params)
         result = primitive.evaluate(*buffers, **params)

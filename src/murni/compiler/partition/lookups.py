@@ -9,7 +9,7 @@ from murni.compiler.partition.member import Local, aligned
 from murni.compiler.partition.moving import Site, handles
 from murni.compiler.partition.resharding import FAR, fetch, gathered
 from murni.core import dtypes
-from murni.core.array import Array, Concrete, NumpyArray, from_numpy
+from murni.core.array import Array, NumpyArray, from_numpy
 from murni.core.types import Shape
 from murni.primitives import arithmetic as ar
 from murni.primitives.base import broadcast_shapes, zero
@@ -95,8 +95,7 @@ def _dynamic_update_slice(site: Site, x: Local, update: Local, *starts: Local) -
         start = _clamped(starts[dim].array, x.shape[dim] - size)
         first = _relative(site, x, dim, start)
         if update.layout[dim]:
-            assert isinstance(start, Concrete)
-            part = fetch(site.member, update, dim, axes, -int(start), block, block)
+            part = fetch(site.member, update, dim, axes, -site.signature.starts[dim], block, block)
             places = ar.sub(iota(first.dtype, (block,), 0), first)
         else:  # Only as many rows as the update has can meet it.
             corner[dim] = _clamped(first, block - min(size, block))

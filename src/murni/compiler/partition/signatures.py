@@ -33,6 +33,7 @@ class Signature(NamedTuple):
     kind: str = "sum"  # in this way.
     resized: frozenset[Hashable] = frozenset()  # Elements move along these, so the blocks need not be equal.
     orders: Mapping[int, tuple[int, NumpyArray]] = {}  # By indexed axis: a result axis that it is a permutation of.
+    starts: Mapping[int, int] = {}  # By axis: where an update that may be split begins.
 
 
 def from_factors(factors: Factors) -> Signature:
@@ -97,9 +98,10 @@ def _conv(op: Op, known: Known, geometry: Sequence[Any]) -> Signature:
 def _update_slice(op: Op, known: Known) -> Signature:
     """An update at a known place may be split too, if it is large. Any other is whole on every device."""
     x, update, changed = op.inputs[0].type, op.inputs[1].type, _changed_axes(op, 1)
-    moved = [a for a in changed if known(2 + a) is not None and _KEPT_SHARE * update.shape[a] >= x.shape[a]]
+    large = [axis for axis in changed if _KEPT_SHARE * update.shape[axis] >= x.shape[axis]]
+    moved = {a: min(max(int(at), 0), x.shape[a] - update.shape[a]) for a in large if (at := known(2 + a)) is not None}
     labels = [None if axis in changed and axis not in moved else axis for axis in range(x.ndim)]
-    return Signature([range(x.ndim), labels, *[[]] * x.ndim], [range(x.ndim)], resized=frozenset(moved))
+    return Signature([range(x.ndim), labels, *[[]] * x.ndim], [range(x.ndim)], resized=frozenset(moved), starts=moved)
 
 
 def _permutation(index: NumpyArray | None, size: int, shape: Sequence[int]) -> tuple[int, NumpyArray] | None:

@@ -24,6 +24,8 @@ SMALL = 32  # Up to this size, generated loops beat a trip through Python.
 class MatrixPrimitive(Primitive):
     """Calling it binds it. Half-precision operands are computed in float32."""
 
+    loops: Rule | None  # For a device that has neither LAPACK nor Python.
+
     def __call__(self, *operands: Array, **params: Any) -> list[Array]:
         dtype = operands[0].dtype
         if dtype not in dtypes.HALVES:
@@ -132,6 +134,7 @@ def matrix_primitive(
 
     rules = {"jvp": jvp, "batch": batch, "factors": factors, "expand": expand} | rules
     primitive = MatrixPrimitive(name, infer, evaluate, multiple=True, on_host=True, **rules)
+    primitive.loops = loops
     return primitive
 
 
