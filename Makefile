@@ -9,7 +9,7 @@ PEERS := murni=$(BIN)/python jax=$(BIN)/python $(if $(NEWER_PYTHON),jax-0.12=.ve
 FAIR := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
 .PHONY: train test check bench sweep conformance soak test-xla test-gpu bytecode
-.PHONY: bench-second bench-processes bench-converted pretrained architectures
+.PHONY: bench-second bench-processes bench-converted pretrained architectures release-check
 
 train: .venv/examples
 	$(BIN)/python examples/gpt.py $(ARGS)
@@ -47,6 +47,9 @@ pretrained: bytecode
 
 architectures: bytecode
 	$(BIN)/python conformance/architectures.py $(ARGS)
+
+release-check:
+	$(PYTHON) tools/release_check.py $(ARGS)
 
 soak: bytecode
 	PYTHONPATH=tests $(BIN)/python -m combinations.soak $(ARGS)

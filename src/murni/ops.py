@@ -7,7 +7,6 @@ from typing import Any
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.errors import ConcretizationTypeError
-from murni.core.sharding import check_placement
 from murni.core.tracing import concrete_value
 from murni.lax import GatherScatterMode
 from murni.lax._common import require
@@ -15,6 +14,7 @@ from murni.primitives.arithmetic import clamp
 from murni.primitives.indexing import as_position, scatter
 from murni.primitives.reductions import identity
 from murni.primitives.shapes import broadcast_to, full
+from murni.transforms.placing import place
 
 __all__ = ["segment_max", "segment_min", "segment_prod", "segment_sum"]
 
@@ -36,7 +36,6 @@ def _segment_function(kind: str, combine: str, for_booleans: str) -> Callable[..
         mode: Any = None,
         out_sharding: Any = None,
     ) -> Array:
-        check_placement(out_sharding)
         data, given = as_array(data), as_array(segment_ids)
         ids = as_position(given)
         count = _count(given) if num_segments is None else operator.index(num_segments)
@@ -50,7 +49,8 @@ def _segment_function(kind: str, combine: str, for_booleans: str) -> Callable[..
         )
         start = full((count, *data.shape[1:]), identity(kind, data.dtype), data.dtype)
         how = for_booleans if data.dtype == dtypes.bool_ else combine
-        return scatter(start, data, [broadcast_to(ids, data.shape[:1])], [0], how, unique_indices)
+        result = scatter(start, data, [broadcast_to(ids, data.shape[:1])], [0], how, unique_indices)
+        return place(result, out_sharding, "An out_sharding")
 
     function.__name__ = function.__qualname__ = f"segment_{kind}"
     function.__doc__ = f"""For each segment, the {kind} of the rows of `data` whose entry in `segment_ids` names it.

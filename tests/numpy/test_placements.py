@@ -18,6 +18,7 @@ CALLS = {
     "tensordot": lambda x, to: mnp.linalg.tensordot(x, x, axes=1, out_sharding=to),
     "fftfreq": lambda x, to: mnp.fft.fftfreq(20, device=to),
     "rfftfreq": lambda x, to: mnp.fft.rfftfreq(6, device=to),
+    "segment_sum": lambda x, to: murni.ops.segment_sum(x, mnp.array([0, 1, 1, 0]), 2, out_sharding=to),
     "ones_like": lambda x, to: mnp.ones_like(x, out_sharding=to),
     "full_like": lambda x, to: lax.full_like(x, 3, sharding=to),
     "reduce": lambda x, to: lax.reduce(x, 0.0, lax.add, [1], to),

@@ -61,6 +61,14 @@ def test_data_parallelism_sums_each_gradient_once_and_gathers_nothing():
     assert sum(found.operand.nbytes for found in plan.collectives) == nbytes(parameters) + 4
 
 
+def test_the_gradient_of_a_tied_embedding_travels_once():
+    table = np.random.default_rng(0).standard_normal((50, 8), np.float32)
+    tokens = sharding.data_parallel(np.arange(30).reshape(10, 3), murni.make_mesh([4], ["data"]))
+    gradient = murni.jit(murni.grad(lambda table, tokens: jnp.tanh(table.take(tokens, 0, mode="clip") @ table.T).sum()))
+    assert [found.operand.shape for found in sharding.plan(gradient, table, tokens).collectives] == [table.shape]
+    np.testing.assert_allclose(gradient(table, tokens), gradient(table, np.asarray(tokens)), atol=1e-4)
+
+
 def test_a_column_then_row_mlp_has_one_all_reduce():
     assert kinds(planned("tensor_parallel")) == ["all-reduce"]
 

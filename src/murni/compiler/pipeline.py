@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from murni.compiler.cpu import expressions, rewrites
-from murni.compiler.cpu.complexes import split_complex
 from murni.compiler.cpu.emitting import Module, emit
 from murni.compiler.cpu.lowering import lower
 from murni.compiler.cpu.merging import merge_nests
@@ -21,6 +20,7 @@ from murni.compiler.cpu.tiling import form_kernels
 from murni.compiler.partition.overlap import overlap
 from murni.compiler.rewriting import Rules
 from murni.compiler.simplify import algebra, contractions, loops, views
+from murni.compiler.simplify.complexes import split_complex
 from murni.compiler.simplify.pruning import prune
 from murni.core.errors import VerificationError
 from murni.core.graph import Graph

@@ -240,7 +240,7 @@ def translated(layout: Layout, source: AbstractMesh, target: AbstractMesh) -> La
 
 
 def check_placement(*placements: Any) -> None:
-    """Refuse a `device=` or `out_sharding=` that is neither. `placing.accept_placements` carries them out."""
+    """Refuse a `device=` or `out_sharding=` that is neither."""
     for placement in placements:
         if placement is not None:
             as_sharding(placement, "A device or an out_sharding")

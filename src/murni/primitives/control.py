@@ -131,3 +131,7 @@ barrier_p = Primitive(
     factors=_barrier_factors,
     multiple=True,
 )
+
+
+def bind_scan(body: Graph, fixed: Sequence[Any], state: Sequence[Any], sequences: Sequence[Any], **params: Any) -> Any:
+    return scan_p.bind(*fixed, *state, *sequences, body=body, constants=len(fixed), carries=len(state), **params)

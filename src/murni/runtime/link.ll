@@ -127,18 +127,38 @@ time:
   %due = icmp sge i64 %now, %next
   br i1 %due, label %begin, label %done
 begin:
-  %later = add i64 %now, $advance_nanoseconds
-  store i64 %later, ptr %next.at
+  %elapsed = sub i64 %now, %next
+  %share = lshr i64 %elapsed, 3
+  %budget = call i64 @llvm.umin.i64(i64 %share, i64 1000000)
+  %deadline = add i64 %now, %budget
   %rows = load i64, ptr %link
   br label %look
 look:
   %site = phi i64 [0, %begin], [%following, %look]
+  %idle = phi i64 [0, %begin], [%idler, %look]
+  %before = phi i64 [%now, %begin], [%after, %look]
   %row = getelementptr %Link, ptr %link, i64 0, i32 8, i64 %site
   %finished = call i1 @finished_row(ptr %link, ptr %row)
-  %following = add i64 %site, 1
+  %after = call i64 @nanoseconds()
+  %step = zext i1 %finished to i64
+  %following = add i64 %site, %step
+  ; One call moves only one segment. A call that was quick moved none, and two of those end the visit.
+  %took = sub i64 %after, %before
+  %worked = icmp sgt i64 %took, $idle_nanoseconds
+  %busy = or i1 %worked, %finished
+  %counted = add i64 %idle, 1
+  %idler = select i1 %busy, i64 0, i64 %counted
+  %patient = icmp ult i64 %idler, 2
+  %early = icmp slt i64 %after, %deadline
+  %again = and i1 %patient, %early
+  %going = or i1 %again, %finished
   %left = icmp ult i64 %following, %rows
-  %more = and i1 %finished, %left
-  br i1 %more, label %look, label %done
+  %more = and i1 %going, %left
+  br i1 %more, label %look, label %leave
+leave:
+  %later = add i64 %after, $advance_nanoseconds
+  store i64 %later, ptr %next.at
+  br label %done
 done:
   ret void
 }

@@ -50,6 +50,7 @@ def source(processor: loader.Processor) -> str:
         "spins": _SPINS,
         "clock": time.CLOCK_MONOTONIC,
         "advance_nanoseconds": 50_000,
+        "idle_nanoseconds": 3_000,
         "attend_nanoseconds": 50_000_000,
     }
     text = "".join(Path(__file__).with_name(name).read_text() for name in ("native.ll", "link.ll"))
@@ -71,6 +72,10 @@ def _check_layouts() -> None:
 
 class Runtime:
     def __init__(self) -> None:
+        if os.name != "posix":
+            raise RuntimeError(
+                "Murni's jit needs POSIX threads. On Windows, use WSL, or run under murni.disable_jit()."
+            )
         _check_layouts()
         self.threads, processor = thread_count(), loader.host_processor()
         text = source(processor)

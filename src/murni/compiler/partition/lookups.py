@@ -163,8 +163,7 @@ def _scatter(
             places[position] = _counting(x, dim, places[position], batches[dim][0], rank)
         elif x.layout[dim]:
             places[position] = _relative(site, x, dim, places[position])
-    base = (
-        site.member.only_on_first(x.array, site.choice.pending) if site.choice.pending and combine == "add" else x.array
-    )
+    is_counted_once = site.choice.pending and combine == "add" and not x.pending
+    base = site.member.only_on_first(x.array, site.choice.pending) if is_counted_once else x.array
     # Padding holds any index, so a place may repeat there.
     return scatter(base, updates.array, places, axes, combine, unique and not any(updates.layout))

@@ -21,7 +21,7 @@ from murni.core.sharding import Layout, block_shape
 from murni.primitives.arithmetic import add, div, mul, neg, sub
 from murni.primitives.effects import callback_p, check_p
 from murni.primitives.elementwise import and_, eq
-from murni.primitives.indexing import dynamic_update_slice_p
+from murni.primitives.indexing import dynamic_update_slice_p, scatter_p
 from murni.primitives.reductions import identity, reduce_p
 from murni.primitives.shapes import reshape_p, transpose_p
 
@@ -46,21 +46,30 @@ def _passes_pending(values: Values, op: Op) -> bool:
     return primitive is neg or (primitive is reduce_p and op.params["kind"] == "sum")
 
 
+def _joins_pending(values: Values, op: Op) -> bool:
+    """Whether `op` adds updates into a sum that is pending, so that one exchange might complete both."""
+    if op.primitive is not scatter_p or op.params["combine"] != "add" or not values.is_used_once(op.inputs[0]):
+        return False
+    return bool((x := values.peek(op.inputs[0])).pending) and x.kind == "sum" and not any(x.layout)
+
+
 def lower_operation(closed: Closed, chooser: Chooser, values: Values, op: Op) -> list[Local]:
     signature, member, passes = values.plan.signatures[op], values.member, _passes_pending(values, op)
-    given = [values.peek(atom) if passes else values.read(atom) for atom in op.inputs]
+    joins = _joins_pending(values, op)
+    given = [values.peek(x) if passes or (joins and not n) else values.read(x) for n, x in enumerate(op.inputs)]
     choice = chooser.choose(
         signature,
         [Side(atom.type, x.layout) for atom, x in zip(op.inputs, given)],
         [Side(var.type, ((),) * var.type.ndim if passes else values.plan.slots[var].layout) for var in op.outputs],
     )
-    if passes and [x.layout for x in given] != choice.operands:
+    joined = joins and (given[0].pending, given[0].layout) == (choice.pending, choice.operands[0])
+    if joins != joined or (passes and [x.layout for x in given] != choice.operands):
         values.read(op.inputs[0])
         return lower_operation(closed, chooser, values, op)
     blocks, operands = _blocks(values, op, choice, given), list(given)
     name = (closed.sites[op.params["site"]] if op.primitive in (host_p, host_effect_p) else op).primitive.name
     for position, (labels, layout) in enumerate(zip(signature.operands, choice.operands)):
-        if not passes:
+        if not passes and not (joins and not position):
             reason = _reason(name, given[position].layout, layout, labels)
             layout, shape = _wanted(values, op, position, layout, blocks)
             operands[position] = values.laid_out(op.inputs[position], layout, reason, shape)

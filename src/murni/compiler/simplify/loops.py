@@ -17,7 +17,7 @@ from murni.core.graph import Atom, Graph, Op, Var, all_ops, between, pruned, var
 from murni.core.lists import cut, drop, keep, merge
 from murni.core.staging import graph_of
 from murni.primitives.arithmetic import add, mul
-from murni.primitives.control import cond_p, scan_p, while_p
+from murni.primitives.control import bind_scan, cond_p, scan_p, while_p
 from murni.primitives.products import dot, dot_p
 from murni.primitives.shapes import broadcast_p, broadcast_to, iota, iota_p, reshape, reshape_p, transpose_p, zeros
 from murni.primitives.slicing import slice_p, window_p
@@ -26,10 +26,6 @@ RULES = Rules()
 
 _FREE = (broadcast_p, reshape_p, transpose_p, slice_p, window_p, iota_p)  # Index maps cost nothing in a loop.
 _MAX_STACKED_BYTES = 1 << 28  # What delaying one product until after its loop may keep in memory.
-
-
-def _scan(body: Graph, fixed: Sequence[Any], state: Sequence[Any], sequences: Sequence[Any], **params: Any) -> Any:
-    return scan_p.bind(*fixed, *state, *sequences, body=body, constants=len(fixed), carries=len(state), **params)
 
 
 def _with_constants(graph: Graph, values: Sequence[Array], known: Sequence[bool]) -> Graph:
@@ -133,7 +129,7 @@ def counters(rewriter: Rewriter, *operands: Any, body: Graph, constants: int, ca
             steps = add(mul(steps, -1), length - 1) if params["reverse"] else steps
             inputs = [var for var in body.inputs if var is not old] + [old]
             graph = Graph(inputs, body.ops, body.outputs[:position] + body.outputs[position + 1 :])
-            results = _scan(graph, fixed, state, [*sequences, add(mul(steps, step), start)], **params)
+            results = bind_scan(graph, fixed, state, [*sequences, add(mul(steps, step), start)], **params)
             return [*results[:position], add(start, mul(step, length)), *results[position:]]
     return None
 
@@ -155,7 +151,7 @@ def forward_results(
     if len(stored) == len(ys):
         return None
     state, stacks = cut(
-        _scan(pruned(body, body.outputs[:carries] + stored), fixed, state, sequences, **params), carries
+        bind_scan(pruned(body, body.outputs[:carries] + stored), fixed, state, sequences, **params), carries
     )
     known |= {id(y): stack for y, stack in zip(stored, stacks)}
     return state + [
@@ -183,7 +179,7 @@ def sink_products(
     factors = [atom for found in terms for op, _ in found for atom in op.inputs]
     graph = pruned(body, drop(body.outputs[:carries], sunk) + body.outputs[carries:] + factors)
     graph = Graph(before + drop(carried, sunk) + after, graph.ops, graph.outputs)
-    results = _scan(graph, fixed, drop(state, sunk), sequences, **params)
+    results = bind_scan(graph, fixed, drop(state, sunk), sequences, **params)
     kept, ys, stacks = cut(results, sunk.count(False), len(body.outputs) - carries)
     totals = []
     for total, found in keep(zip(state, terms), sunk):

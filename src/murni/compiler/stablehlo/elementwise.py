@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from murni.compiler.cpu.complexes import real_type, split_complex
+from murni.compiler.simplify.complexes import real_type, split_complex
 from murni.compiler.stablehlo.functions import COMPOSED
 from murni.compiler.stablehlo.lowering import Lowering, lowers
 from murni.compiler.stablehlo.writing import Value

@@ -14,7 +14,7 @@ from murni.core.source import at, user_source
 from murni.core.staging import graph_of
 from murni.primitives import arithmetic
 from murni.primitives.base import Batched
-from murni.primitives.control import scan_p, stacked
+from murni.primitives.control import bind_scan, scan_p, stacked
 from murni.primitives.elementwise import ELEMENTWISE
 from murni.primitives.shapes import broadcast_p, instantiate, move_axis, reshape, reshape_p, transpose_p, zeros
 from murni.primitives.slicing import concatenate, slice_axis, slice_p
@@ -93,10 +93,6 @@ def _python_scan(
             bar(len(rows), length)
     columns = zip(*(rows[i] for i in range(length)))
     return carry, skeleton.fill(concatenate([reshape(y, (1, *y.shape)) for y in column], 0) for column in columns)
-
-
-def bind_scan(body: Graph, fixed: Sequence[Any], state: Sequence[Any], sequences: Sequence[Any], **params: Any) -> Any:
-    return scan_p.bind(*fixed, *state, *sequences, body=body, constants=len(fixed), carries=len(state), **params)
 
 
 def _jvp(primals: Sequence[Array], tangents: Tangents, body: Graph, constants: int, carries: int, **params: Any) -> Any:
