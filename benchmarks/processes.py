@@ -115,6 +115,9 @@ def two_hosts():
         for number, host in enumerate(hosts, 1):
             for setting in (f"address add 10.77.0.{number}/24 dev wire", "link set wire up", "link set lo up"):
                 command(f"ip -n {host} {setting}")
+        for host in hosts:  # MPI gives up on a link that the kernel has not yet marked as running.
+            while b"state UP" not in subprocess.check_output(["ip", "-n", host, "link", "show", "wire"]):
+                time.sleep(0.1)
         yield hosts
 
 
