@@ -160,6 +160,13 @@ def test_a_manual_collective_is_one_exchange(function, kind):
     assert [found.kind for found in sharding.plan(mapped, x).collectives] == [kind]
 
 
+def test_shard_map_takes_missing_specs_from_its_arguments(mesh):
+    total = murni.shard_map(lambda x: lax.psum(x.sum(), "b"), out_specs=P())
+    assert total(murni.device_put(DATA, P("b"))) == pytest.approx(DATA.sum(), rel=1e-5)
+    with pytest.raises(TypeError, match="needs in_specs"):
+        murni.jit(total)(DATA)
+
+
 def test_threads_share_a_sharded_function(mesh):
     x, total, results = murni.device_put(DATA, P("a")), murni.jit(lambda x, n: (x * n).sum()), {}
     threads = [threading.Thread(target=lambda n=n: results.update({n: total(x, n)})) for n in (1.0, 2.0, 3.0, 4.0)]

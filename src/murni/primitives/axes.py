@@ -101,15 +101,24 @@ def as_tangent_of(tangent: Array, primal: Array, how: str) -> Array:
     return tangent
 
 
+def matched(cotangents: Sequence[Any], likes: Sequence[Array], axes: Sequence[ManualAxis], how: str) -> list[Any]:
+    """Each cotangent, adjusted as `how` says along the checked axes on which its primal does not vary."""
+    found = list(cotangents)
+    for axis in (axis for axis in axes if axis.checked):
+        params = {"name": axis.name, "mesh": axis.mesh, "how": how}
+        found = [None if x is None else match_p.bind(x, like, **params)[0] for x, like in zip(found, likes)]
+    return found
+
+
 def resolve_match(operands: Sequence[Array], batched: Batched, name: Any, mesh: AbstractMesh, how: str) -> Any:
     """What `match` means to the `vmap` that binds its name: the result, and whether that is batched."""
     x = operands[0]
     if how == "vary":
         layout = (*NamedSharding(mesh, PartitionSpec(name)).layout(1), *[None] * (x.ndim - batched[0]))
         return [constrain_p.bind(all_batched([x], batched)[0], mesh=mesh, layout=layout, asked=None)], [True]
-    if batched[1] or how in ("enters", "leaves"):
+    if batched[1] or how in ("enters", "leaves") or (how == "share if whole" and batched[0]):
         return [x], batched[:1]
-    if how == "share":
+    if how in ("share", "share if whole"):
         return [div(x, batched.size)], batched[:1]
     return [reduce(all_batched([x], batched)[0], "sum", [0])], [False]
 

@@ -7,13 +7,14 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-from murni.core import dtypes, tree
+from murni.core import dtypes, settings, tree
 from murni.core.array import Array
 from murni.core.lists import cut, drop, keep, merge, present, spread
 from murni.core.primitive import context
 from murni.core.skeleton import Skeleton, split
 from murni.core.tracing import Tracer
 from murni.core.types import ArrayType
+from murni.primitives.axes import axis_index, matched
 from murni.transforms.arguments import Function, Selection, name_of, user_facing
 from murni.transforms.autodiff import internal_tangents, public_tangent
 from murni.transforms.closures import traced_captures
@@ -44,6 +45,7 @@ class _Invocation:
 
     def __init__(self, owner: "_Customised", args: Sequence[Any]) -> None:
         self.owner = owner
+        self.manual = [axis for axis in settings.current().manual if axis.name is not None]
         self.is_fixed = list(owner.nondiff.map(lambda _: True, lambda _: False, args, {})[0])
         self.fixed_leaves, self.fixed_structure = tree.flatten(keep(args, self.is_fixed))
         self.is_traced = [isinstance(leaf, Tracer) for leaf in self.fixed_leaves]
@@ -119,8 +121,14 @@ class _Customised:
     @user_facing
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = _Invocation(self, self._positional(args, kwargs))
+
+        def function(*operands: Array) -> list[Array]:
+            for axis in call.manual:  # The rule may use an axis that the function does not, so its map must see this.
+                axis_index(axis.name)
+            return call.results(self.fun(*call.arguments(operands)))
+
         flat = CustomCall(
-            lambda *xs: call.results(self.fun(*call.arguments(xs))),
+            function,
             functools.partial(self._jvp, call),
             lambda: traced_captures(*(vars(self).get(rule) for rule in ("jvp", "fwd", "bwd"))),
         )
@@ -186,10 +194,14 @@ class custom_vjp(_Customised):
         is_array = [isinstance(leaf, Array) for leaf in leaves]
         others, stale = drop(leaves, is_array), [old for old, _ in renaming]
         floating = [dtypes.is_inexact(type.dtype) for type in call.out_types]
+        places = [axis_index(axis.name) for axis in call.manual]
+        likes = [keep(own, moving), keep(results, floating), places] if places else [[], [], []]
 
         def backward(residuals: Sequence[Array], cotangents: Tangents) -> Tangents:
             assert call.out is not None
-            fixed, captured, arrays = cut(residuals, call.count, len(stale))
+            fixed, captured, inputs, outputs, _, arrays = cut(residuals, call.count, len(stale), *map(len, likes))
+            # In `shard_map` the rule gets and gives the whole cotangent of what does not vary, not a share of it.
+            cotangents = matched(cotangents, outputs, call.manual, "sum")
             cotangent = call.public(call.out, call.out_types, spread(floating, cotangents))
             with RenamingTrace(list(zip(stale, captured))) as trace:
                 returned = bwd(*call.fixed(fixed), structure.unflatten(merge(is_array, arrays, others)), cotangent)
@@ -197,9 +209,11 @@ class custom_vjp(_Customised):
                     raise TypeError(f"{name_of(bwd)} must return a tuple with one cotangent for each argument.")
                 what = f"cotangent from {name_of(bwd)}"
                 found = internal_tangents(call.skeleton, call.types, returned, what, any_width=True)
-                return keep(trace.renamed(found), moving)
+                shares = keep(trace.renamed(found), moving)
+            return matched(shares, inputs, call.manual, "share if whole")
 
-        residuals = [*primals[: call.count], *(new for _, new in renaming), *keep(leaves, is_array)]
+        residuals = [*primals[: call.count], *(new for _, new in renaming)]
+        residuals += [*(x for group in likes for x in group), *keep(leaves, is_array)]
         params = {"backward": backward, "residuals": len(residuals), "types": tuple(keep(call.out_types, floating))}
         if not any(moving):
             return results, [None] * len(results)

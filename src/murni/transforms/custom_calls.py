@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
+from murni.core import settings
 from murni.core.array import Array
 from murni.core.graph import Graph, Var
 from murni.core.lists import Flags, cut, keep, present, spread
@@ -14,7 +15,8 @@ from murni.core.types import ArrayType
 from murni.primitives.base import Batched
 from murni.primitives.control import custom_p, stacked
 from murni.primitives.effects import whole_factors
-from murni.primitives.shapes import all_batched
+from murni.primitives.shapes import all_batched, reshape
+from murni.primitives.slicing import slice_axis
 from murni.transforms.batching import batched_graph, raised, run_batched, with_flags
 from murni.transforms.forward import Tangents
 from murni.transforms.narrowing import narrowed
@@ -73,18 +75,25 @@ class CustomCall(NamedTuple):
 
 
 def _batch_custom(operands: Sequence[Array], batched: Batched, body: Graph, rule: JvpRule) -> tuple[Any, Flags]:
-    count = len(body.outputs)
+    count, manual = len(body.outputs), settings.current().manual
+    # Under `vmap` each example has its own cotangent. In `shard_map`, a result that does not vary must stay so.
+    checked = any(axis.checked and axis.name == batched.name for axis in manual)
+    graph, varying = batched_graph(body, batched, [not checked] * count)
+
+    def first(x: Array | None) -> Array | None:
+        return None if x is None else reshape(slice_axis(x, 0, 0, 1), x.shape[1:])
 
     def joined(*values: Any) -> list[Any]:
         results, tangents = rule(*cut(values, len(batched)))
         return [*results, *tangents]
 
     def batched_rule(primals: Sequence[Array], tangents: Tangents) -> Any:
-        results, flags = run_batched(joined, [*primals, *tangents], with_flags(batched, batched * 2))
-        return cut(raised(results, flags, [True] * len(flags)), count)
+        with settings.using(manual=manual):
+            results, flags = run_batched(joined, [*primals, *tangents], with_flags(batched, batched * 2))
+        results = [first(x) if has and not wants else x for x, has, wants in zip(results, flags, varying * 2)]
+        return cut(raised(results, flags, varying * 2), count)
 
-    graph, flags = batched_graph(body, batched, [True] * count)
-    return custom_p.bind(*operands, body=graph, rule=batched_rule), flags
+    return custom_p.bind(*operands, body=graph, rule=batched_rule), varying
 
 
 def _partial_custom(trace: PartialTrace, operands: Sequence[Array], unknown: Flags, body: Graph, rule: JvpRule) -> Any:

@@ -13,9 +13,11 @@ import numpy as np
 from murni.core import settings, tree
 from murni.core.array import Array
 from murni.core.mesh import AbstractMesh
+from murni.core.placed import Placed
 from murni.core.sharding import NamedSharding, PartitionSpec, axis_names
-from murni.core.skeleton import FlatFunction, Skeleton, split
+from murni.core.skeleton import FlatFunction, Skeleton, split, split_leaves
 from murni.core.source import at, user_source
+from murni.core.tracing import Tracer
 from murni.primitives.axes import ManualAxis
 from murni.primitives.base import Batched
 from murni.primitives.placement import constrain, constrain_p
@@ -25,6 +27,7 @@ from murni.transforms.arguments import Function, argument_paths, like
 from murni.transforms.batching import raised, run_batched
 from murni.transforms.jit import jit
 
+_INFERRED: Any = object()
 Spec = list[tuple[str, ...]]  # For each axis of an array, the manual axes that split it.
 
 
@@ -80,7 +83,7 @@ def shard_map(
     f: Function | None = None,
     /,
     mesh: AbstractMesh | None = None,
-    in_specs: Any = None,
+    in_specs: Any = _INFERRED,
     out_specs: Any = None,
     *,
     axis_names: Collection[str] = (),
@@ -89,8 +92,8 @@ def shard_map(
 ) -> Any:
     """`f` applied to each device's block of the arguments, with `lax.psum` and its kin for communication.
 
-    `in_specs` and `out_specs` say how blocks make up the arguments and results; by default, an argument is whole on
-    every device. With `axis_names`, the mesh's other axes are left to the compiler. A result whose spec leaves an axis
+    `in_specs` and `out_specs` say how blocks make up the arguments and results; by default, sharded arguments keep
+    their blocks. With `axis_names`, the mesh's other axes are left to the compiler. A result whose spec leaves an axis
     out must not vary along it, and inside `f` the gradient of a value that does not vary is summed over the devices.
     `check_vma=False` (or `check_rep=False`) turns both off.
     """
@@ -99,16 +102,14 @@ def shard_map(
         return lambda function: shard_map(function, mesh, in_specs, out_specs, **options)
     in_specs, checked = tuple(in_specs) if isinstance(in_specs, list) else in_specs, check_vma and check_rep
 
-    @like(f)
-    def mapped(*args: Any) -> Any:
-        grid = mesh or settings.current().mesh
+    def mapped(grid: AbstractMesh | None, given: Sequence[PartitionSpec], *args: Any) -> Any:
         if not isinstance(grid, AbstractMesh) or not set(axis_names) <= set(grid.axis_names):
             raise ValueError(f"shard_map needs a mesh with the axes {[*axis_names]}, not {grid}.{at(user_source())}")
         manual = [name for name in grid.axis_names if name in axis_names or not axis_names]
         arrays, arguments = split(args)
         flat = FlatFunction(f, arguments)
         outputs: list[_Blocks] = []
-        inputs = [_Blocks(grid, manual, s, x.ndim) for x, s in zip(arrays, _specs(in_specs, arguments, "in_specs"))]
+        inputs = [_Blocks(grid, manual, s, x.ndim) for x, s in zip(arrays, given)]
 
         def over(names: Sequence[str], *values: Array) -> list[Array]:
             if not names:
@@ -134,8 +135,21 @@ def shard_map(
             own.stacked(x, lambda n=n: argument_paths(f, split((args, {}))[1])[n])
             for n, (x, own) in enumerate(zip(arrays, inputs))
         ]
-        with settings.using(manual=(*settings.current().manual, *(ManualAxis(n, grid, checked) for n in manual))):
+        axes = (*settings.current().manual, *(ManualAxis(name, grid, checked) for name in manual))
+        with settings.using(mesh=grid, manual=axes):
             results = over(manual, *stacks)
         return flat.out.fill(own.joined(y) for y, own in zip(results, outputs))
 
-    return jit(mapped)
+    compiled = jit(mapped, static_argnums=(0, 1))
+
+    @like(f)
+    def call(*args: Any) -> Any:
+        leaves, arguments = split_leaves(args)
+        if in_specs is not _INFERRED:
+            return compiled(mesh or settings.current().mesh, (*_specs(in_specs, arguments, "in_specs"),), *args)
+        if any(isinstance(x, Tracer) for x in leaves):
+            raise TypeError(f"shard_map needs in_specs here, as a traced value has no sharding yet.{at(user_source())}")
+        specs = tuple(x.sharding.spec if isinstance(x, Placed) else PartitionSpec() for x in leaves)
+        return compiled(mesh or settings.current().mesh, specs, *args)
+
+    return call

@@ -90,7 +90,8 @@ def settled(member: Member, x: Local, wish: Layout, reason: str) -> Local:
     for dim, (own, wanted) in enumerate(zip(x.layout, wish)):
         more = wanted[len(own) :]
         fits = x.kind in ("sum", PICK) and more and wanted[: len(own)] == own and set(more) <= set(x.pending)
-        if fits and (block := _finer_block(member, x, dim, more)) is not None:
+        is_short = 2 * x.array.shape[dim] <= member.parts(more)  # Dealing out its padding would cost more.
+        if fits and not is_short and (block := _finer_block(member, x, dim, more)) is not None:
             array = member.combined(_stacked(x.array, dim, member.parts(more), block), more, x.kind, reason, True)
             x = x.along(dim, array, wanted)._replace(pending=tuple(a for a in x.pending if a not in more))
     return x._replace(array=member.combined(x.array, x.pending, x.kind, reason), pending=()) if x.pending else x
