@@ -185,6 +185,17 @@ def without_gradient(m, x):
     return m.linear(x) * target + x.detach() * x
 
 
+def unrecorded_writes(m, x):
+    a, b, c, d = (m.linear(x + shift) for shift in range(4))
+    a.data.clamp_(-0.1, 0.1)
+    b.data = b.data.sign()
+    c.detach()[:, 1:].mul_(3)
+    with torch.no_grad():
+        d[:, 0] = 3
+        d.add_(x * 2)
+    return a * a, b * x, c * c, d * d
+
+
 def branches(m, x):
     y = torch.cond(x.sum() > 0, lambda x: m.linear(x).sin(), lambda x: x * x.shape[0], (x,))
     return y + torch.cond(x.sum() <= 0, lambda x: x + 1, lambda x: x.cos(), (x,))
@@ -206,6 +217,7 @@ IDIOMS = {
     "autograd.Function": lambda m, x: Reversal.apply(m.linear(x), 3.0) * x,
     ".data": lambda m, x: x * m.linear.bias.data + x.data,
     "no_grad": without_gradient,
+    "writes that autograd does not see": unrecorded_writes,
     "cond": branches,
     "while_loop": loop,
     "dtypes": dtypes,
@@ -323,6 +335,68 @@ def test_state_in_a_plain_attribute_is_refused():
 
     with pytest.raises(murni.torch.ConversionError, match=r"attribute total.*register_buffer"):
         convert(Holder(forward, total=torch.zeros(3)), (torch.ones(3),))
+
+
+def hooked(m, x):
+    y = m.linear(x)
+    if y.requires_grad:
+        y.register_hook(torch.neg)
+    return y
+
+
+class Frozen(layers.BatchNorm1d):
+    def train(self, mode=True):
+        return super().train(False)
+
+
+def counting(m, x):
+    m.calls += 1
+    return x * m.calls
+
+
+@pytest.mark.parametrize(
+    ("function", "prepare", "message"),
+    [
+        (hooked, id, r"backward hook that \S+test_convert.py:\d+ registers"),
+        (lambda m, x: x + 1, lambda m: m.linear.register_full_backward_hook(print), "backward hook on linear is"),
+        (lambda m, x: x + 1, lambda m: m.linear.bias.register_hook(torch.neg), "backward hook on linear.bias"),
+        (lambda m, x: x + 1, lambda m: m.add_module("norm", Frozen(4)), "does not run Frozen.train"),
+        (counting, id, "calls changes with every call"),
+        (lambda m, x: x * np.random.rand() if m.training else x + 1, id, "In training it draws from numpy.random"),
+        (lambda m, x: x.as_strided((2,), (1,)), id, "as_strided takes every argument for contiguous"),
+    ],
+)
+def test_what_no_graph_records_is_named(function, prepare, message):
+    prepare(module := Holder(function, linear=layers.Linear(4, 4), calls=0).eval())
+    with pytest.warns(UserWarning, match=message) as caught:
+        convert(module, (torch.ones(4, 3).T,))
+    assert [warning.filename for warning in caught if "exactly" in str(warning.message)] == [__file__]
+    assert module.calls == 0
+
+
+def test_what_depends_on_strides_is_refused():
+    with pytest.raises(murni.torch.UnsupportedOperatorError, match=r"as_strided.* permuted"):
+        convert(Holder(lambda m, x: (x.T * 2).as_strided((2,), (1,))), (torch.ones(3, 4),))
+
+    def forward(m, x):
+        y = x + 1
+        y[:, 1:].contiguous().zero_()  # A copy, except in a batch of one.
+        return y
+
+    module, x = Holder(forward), torch.ones(1, 4)
+    close(convert(module, (x,))(x), module(x))
+    with pytest.raises(ValueError, match="batch != 1"):
+        convert(module, (torch.ones(3, 4),))(x)
+
+
+def test_weights_that_the_other_mode_would_clip_stay_as_they_are():
+    def forward(m, x):
+        if m.training:
+            m.weight.data.clamp_(-1, 1)
+        return x * m.weight
+
+    module = Holder(forward, weight=layers.Parameter(torch.tensor(5.0))).eval()
+    assert convert(module, (torch.ones(3),))(np.ones(2)).tolist() == [5, 5] and module.weight == 5
 
 
 def test_mixed_modes_and_a_norm_at_the_top():

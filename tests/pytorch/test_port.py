@@ -65,6 +65,7 @@ def test_a_port(tmp_path):
         (f"{SPEC}:missing", "has no function called 'missing'"),
         (f"{SPEC}", "Name the function"),
         ("nowhere.py:factory", "There is no file"),
+        ("NOWHERE.PY:factory", "There is no file"),
     ],
 )
 def test_a_failure_writes_nothing(spec, message, tmp_path, capsys):

@@ -25,7 +25,7 @@ class Example(NamedTuple):
 
 
 def find(spec: str) -> Example:
-    if found := re.fullmatch(r"(.*\.py)(?::(.*))?", spec, re.DOTALL):
+    if found := re.fullmatch(r"(.*\.py)(?::(.*))?", spec, re.DOTALL | re.IGNORECASE):
         return _from_factory(Path(found[1]), found[2])
     return _from_hugging_face(spec)
 
@@ -35,6 +35,8 @@ def _from_factory(file: Path, name: str | None) -> Example:
         raise ConversionError(f"There is no file {file}.")
     if not name:
         raise ConversionError(f"Name the function that gives the module and its example: {file}:factory.")
+    if b"\0" in file.read_bytes():
+        raise ConversionError(f"{file} holds zero bytes, as UTF-16 does, so Python cannot read it. Save it as UTF-8.")
     sys.path.insert(0, str(file.resolve().parent))  # As for a script, so that it finds its neighbours.
     factory = runpy.run_path(str(file), run_name=file.stem).get(name)
     if not callable(factory):

@@ -97,20 +97,6 @@ class Tap:
         return _watched(result, call, "output", next(filter(is_floating, guide.outputs), None) if guide else None)
 
 
-class _Compiled:
-    def __init__(self, layer: Any) -> None:
-        self._layer = layer
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._layer, name)
-
-    def __call__(self, x: Array) -> Array:
-        return _apply(self._layer, x)
-
-
-_apply = murni.jit(lambda layer, x: layer(x))
-
-
 def tapped(node: Any, name: str, tap: Callable[[Any, str], Any]) -> Any:
     if isinstance(node, nn.Module):
         changes = {}
@@ -121,8 +107,6 @@ def tapped(node: Any, name: str, tap: Callable[[Any, str], Any]) -> Any:
     elif isinstance(node, list | dict):
         items = {key: tapped(x, join(name, key), tap) for key, x in structures.parts(node).items()}
         return items if isinstance(node, dict) else list(items.values())
-    if isinstance(node, nn.Conv):  # Eagerly, the gradient of a long stride needs too much memory.
-        return tap(_Compiled(node), name)
     return tap(node, name) if callable(node) and name else node
 
 

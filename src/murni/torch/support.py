@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import murni
-from murni import random
+from murni import lax, random
 from murni.core.array import Array
 from murni.torch._arguments import Shaped, expects, require
 from murni.torch._layers import BatchNorm, Stateful
@@ -13,6 +13,7 @@ from murni.torch._output import Output
 
 __all__ = [
     "BatchNorm", "Output", "Shaped", "Stateful", "batched", "expects", "key_stream", "require", "with_backward",
+    "with_values",
 ]  # fmt: skip
 
 
@@ -37,3 +38,12 @@ def with_backward(forward: Callable[..., Any], backward: Callable[..., Any], *in
     function = murni.custom_vjp(forward)
     function.defvjp(lambda *inputs: (forward(*inputs), inputs), pull_back)
     return function(*inputs)
+
+
+_second = murni.custom_jvp(lambda x, values: values)
+_second.defjvp(lambda primals, tangents: (_second(*primals), tangents[0]))
+
+
+def with_values(x: Array, values: Array) -> Array:
+    """`values`, whose gradient goes to `x`, as after a write to `x.data` or under `no_grad`."""
+    return _second(x, lax.stop_gradient(values))

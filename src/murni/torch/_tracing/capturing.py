@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from murni.torch._errors import ConversionError, DataDependentError
 from murni.torch._program import CONTROL_FLOW_REMEDY
 from murni.torch._structures import tensors_in
+from murni.torch._tracing.aliasing import copies_where_it_must, shares_memory
 from murni.torch._tracing.exporting import Axes, Exported, Exporter, TooManyConditions, assumptions, model_frames
 
 
@@ -56,10 +57,10 @@ def expression_of(size: Any) -> Any:
 
 
 @contextlib.contextmanager
-def unchanged(module: torch.nn.Module) -> Iterator[None]:
-    """Within this block runs are repeatable, and what is done to buffers and attributes does not last."""
+def unchanged(module: torch.nn.Module, parameters: Iterable[torch.Tensor] = ()) -> Iterator[None]:
+    """Within this block runs are repeatable, and what is done to buffers, attributes and `parameters` does not last."""
     saved = [(m, dict(vars(m)), dict(m._buffers)) for m in module.modules()]
-    values = [(buffer, buffer.detach().clone()) for buffer in module.buffers()]
+    values = [(buffer, buffer.detach().clone()) for buffer in (*module.buffers(), *parameters)]
     has_fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
         torch.backends.mha.set_fastpath_enabled(False)  # It does not export, and gives other values at padded places.
@@ -73,7 +74,8 @@ def unchanged(module: torch.nn.Module) -> Iterator[None]:
             vars(part).update(attributes)
             part._buffers.update(buffers)
         for buffer, value in values:
-            buffer.data.copy_(value)
+            if buffer.layout != torch.strided or not buffer.equal(value):
+                buffer.data.copy_(value)
 
 
 def capture(exporter: Exporter, like: Capture | None = None) -> Capture:
@@ -143,9 +145,15 @@ def _try_sizes_of_one(exporter: Exporter, captured: Capture, samples: Sequence[t
 
 
 class _AnyStrides(torch.fx.Interpreter):
-    """Export turns `reshape` into `view` where the example's strides allow it."""
+    """Runs a graph as Murni will: whatever the strides, it copies and views where it did for the example."""
+
+    def run_node(self, n: Any) -> Any:
+        result = super().run_node(n)
+        is_copy = copies_where_it_must(n.target) and not shares_memory(n.meta.get("val"), n.args[0].meta.get("val"))
+        return result.clone() if is_copy else result
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        # Export turns `reshape` into `view` where the example's strides allow it.
         return (torch.reshape if target is torch.ops.aten.view.default else target)(*args, **kwargs)
 
 

@@ -17,7 +17,7 @@ from murni.torch._tracing.capturing import expression_of
 from murni.torch._tracing.shims import MEANINGS
 from murni.torch._tracing.spelling import Arguments, spell
 from murni.torch._tracing.variables import Stored, Variable, current
-from murni.torch._tracing.views import is_view, view
+from murni.torch._tracing.views import is_view, unrecorded, view
 
 _ATEN = torch.ops.aten
 _PURE_NAMES = {"normal": "normal_functional", "__iand_": "__and__", "__ior_": "__or__", "__ixor_": "__xor__"}
@@ -28,6 +28,7 @@ class Operators:
     def __init__(self, builder: Builder, fake_mode: Any) -> None:
         self.builder, self.fake_mode = builder, fake_mode
         self._decomposing: list[Any] = []
+        self.unwatched: list[Variable] = []  # Under `no_grad`, the roots of the tensors from outside it.
 
     def apply(self, operator: Any, args: Sequence[Any], kwargs: Arguments, example: Any) -> Any:
         """The variable, the list of variables or the number that `operator` gives."""
@@ -75,7 +76,8 @@ class Operators:
             return self._decomposed(operator, arguments, example)
         base: Any = next(iter(arguments.values()), None)
         if "as_strided" in str(operator) and not _fills_its_memory(base.example):
-            return self._failed(Problem(f"{operator} of a view", "Clone a view before as_strided."), arguments, example)
+            remedy = "Give as_strided a contiguous tensor with memory of its own, or use unfold and slices."
+            return self._failed(Problem(f"{operator} of a view or a permuted tensor", remedy), arguments, example)
         if is_view(operator, base, example):
             return view(self.builder, operator, arguments, example)
         result = spell(self.builder, operator, current(arguments), example)
@@ -96,7 +98,7 @@ class Operators:
         value = self._pure(pure, arguments, found).read()
         if found.dtype != example.dtype:
             value = self.builder.emit("_0.astype(_1)", value, example.dtype, example=example)
-        target.write(value)
+        target.write(unrecorded(self.builder, target, value) if target.root() in self.unwatched else value)
         return target
 
     def _with_statistics(self, operator: Any, arguments: Arguments, example: Any) -> Any:

@@ -80,8 +80,7 @@ class Reader:
             return example
         name = getattr(target, "__name__", str(target))
         if name == "wrap_with_set_grad_enabled":
-            results = self._graph(args[1], args[2:])
-            return results if args[0] else [self._without_gradient(x, args[2:]) for x in results]
+            return self._graph(args[1], args[2:]) if args[0] else self._no_grad(args[1], args[2:])
         if name == "wrap_with_autocast" and not args[2]:
             return self._graph(args[4], args[5:])
         if name == "cond":
@@ -89,6 +88,13 @@ class Reader:
         if name == "while_loop" and all(isinstance(x, Variable) for x in args[2]):
             return self._while_loop(example, *args)
         return self.operators.unsupported(name, args, example) if example is not None else None
+
+    def _no_grad(self, graph: Any, operands: Sequence[Any]) -> list[Any]:
+        before = self.operators.unwatched
+        self.operators.unwatched = [x.root() for x in operands if isinstance(x, Variable)]
+        results = self._graph(graph, operands)
+        self.operators.unwatched = before
+        return [self._without_gradient(x, operands) for x in results]
 
     def _without_gradient(self, result: Any, operands: Sequence[Any]) -> Any:
         if not isinstance(result, Variable) or any(result is x for x in operands):

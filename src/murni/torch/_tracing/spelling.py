@@ -110,6 +110,7 @@ _rule("detach")(lambda s: ("lax.stop_gradient(_0)", s.x) if s.x.example.is_float
 _rule("view", "_unsafe_view", "reshape")(lambda s: _spread("reshape", s.x, s.arguments.get("size", s.shape)))
 _rule("permute")(lambda s: _spread("transpose", s.x, s.dims))
 _rule("transpose.int")(lambda s: _spread("swapaxes", s.x, (s.dim0, s.dim1)) if s.example.ndim else s.x)
+_rule("mT")(lambda s: ("_0.mT", s.x))
 _rule("t", "numpy_T")(lambda s: ("_0.T", s.x))
 _rule("matmul", "mm", "bmm")(lambda s: ("_0 @ _1", s.x, s.other or s.mat2) if s.keeps_float() else None)
 _rule("where.self")(lambda s: ("jnp.where(_0, _1, _2)", s.x, s.cast(s.self), s.cast(s.other)))

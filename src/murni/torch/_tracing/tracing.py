@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from murni.core.errors import warn
 from murni.torch import _structures as structures
 from murni.torch import _syntax as syntax
 from murni.torch._errors import ConversionError, DataDependentError, UnsupportedOperatorError
@@ -17,6 +18,7 @@ from murni.torch._program import CONTROL_FLOW_REMEDY, Scope, Value, prune
 from murni.torch._tracing.building import Builder, printed
 from murni.torch._tracing.capturing import Capture, capture, unchanged
 from murni.torch._tracing.exporting import Exporter, named_arguments
+from murni.torch._tracing.omissions import omissions
 from murni.torch._tracing.reading import Reader
 
 _LISTED = 3  # How many submodules an error names for one line.
@@ -39,16 +41,21 @@ def trace(module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any], 
     except TypeError as error:
         raise TypeError(f"The example does not fit {type(module).__name__}.forward: {error}.") from None
     exporter, order = Exporter(members, args, kwargs), structures.tensors_in((args, kwargs))
-    with unchanged(module):
+    with unchanged(module, module.parameters()):
         first = capture(exporter)
         result = Trace(members, {}, {}, 0, [_program(members, first, named, order, first)])
+        omitted = omissions(exporter, first.exported)
         if first.exported.reads_mode:
             for part in module.modules():
                 part.training = not part.training
             try:
-                result.roots.append(_program(members, capture(exporter, first), named, order, first))
+                second = capture(exporter, first)
+                result.roots.append(_program(members, second, named, order, first))
+                omitted += omissions(exporter, second.exported)
             except ConversionError:
                 result.has_one_mode = True
+    for text in dict.fromkeys(omitted):
+        warn(UserWarning, f"{type(module).__name__} does not convert exactly. {text}")
     names = _size_names(members, first, named, order)
     shapes = iter(_in_named_order(first.sizes(), named, order))
 

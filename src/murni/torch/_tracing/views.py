@@ -5,16 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from murni.torch._program import Value
+from murni.torch._tracing.aliasing import RESHAPES, UNCHANGED, copies_where_it_must, shares_memory
 from murni.torch._tracing.building import Builder
 from murni.torch._tracing.spelling import FULL, Arguments, spell, subscript
-from murni.torch._tracing.variables import Variable, View, current
+from murni.torch._tracing.variables import Stored, Variable, View, current
 
 _ATEN = torch.ops.aten
-_RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "view_as", "reshape_as", "ravel", "_unsafe_view"}
-_UNCHANGED = {"alias", "contiguous", "to", "type_as", "detach", "dropout", "feature_dropout", "lift_fresh"}
 _ENDLESS = 2**62  # PyTorch writes the end of an axis as the greatest integer.
 
 
@@ -22,9 +20,7 @@ def is_view(operator: Any, base: Any, example: Any) -> bool:
     first = example[0] if isinstance(example, tuple | list) and example else example
     if not isinstance(base, Variable) or not isinstance(first, torch.Tensor) or first.dtype != base.example.dtype:
         return False
-    if operator.overloadpacket.__name__ in _UNCHANGED | _RESHAPES:  # These copy only where they must.
-        return StorageWeakRef(base.example.untyped_storage()) == StorageWeakRef(first.untyped_storage())
-    return bool(operator.is_view)
+    return shares_memory(base.example, first) if copies_where_it_must(operator) else bool(operator.is_view)
 
 
 def view(builder: Builder, operator: Any, arguments: Arguments, example: Any) -> Any:
@@ -51,14 +47,23 @@ def view(builder: Builder, operator: Any, arguments: Arguments, example: Any) ->
     return base if is_base else part(0, example)
 
 
+def unrecorded(builder: Builder, target: Variable, new: Value) -> Value:
+    """What `target` holds after a write that autograd does not see: the new numbers, with its old gradient."""
+    if isinstance(target.root(), Stored) or not (target.example.is_floating_point() or target.example.is_complex()):
+        return new
+    return builder.emit("with_values(_0, _1)", target.read(), new, example=target.example)
+
+
 def _put(
     builder: Builder, operator: Any, arguments: Arguments, get: Callable[[Value], Value], old: Value, new: Value
 ) -> Value:
     """The base of a view, after the view has become `new`."""
     name, example = operator.overloadpacket.__name__, old.example
-    if name in _UNCHANGED:
+    if name == "detach":
+        return unrecorded(builder, arguments["self"], new)
+    if name in UNCHANGED:
         return new
-    if name in _RESHAPES:
+    if name in RESHAPES:
         return builder.emit("_0.reshape(_1)", new, tuple(example.shape), example=example)
     if name in ("transpose", "t", "permute"):
         order = [axis % example.ndim for axis in arguments.get("dims", ())]
