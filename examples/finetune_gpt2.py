@@ -1,6 +1,7 @@
 """Fine-tune distilgpt2 on a text file, and let it go on from a prompt. Needs murni[torch] and transformers."""
 
 import argparse
+import codecs
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -47,6 +48,20 @@ def torch_losses(module, batches, options):
         yield loss.item()
 
 
+def read_text(path):
+    """The text of a UTF-8 file, or of a UTF-16 one with a byte-order mark."""
+    try:
+        is_wide = path.is_file() and path.read_bytes().startswith((codecs.BOM_LE, codecs.BOM_BE))
+        text = path.read_text(encoding="utf-16" if is_wide else "utf-8-sig")
+    except OSError as error:
+        sys.exit(f"Cannot read {path}: {error.strerror}.")
+    except UnicodeError as error:
+        sys.exit(f"{path} cannot be decoded: {error}. Save it as UTF-8.")
+    if "\0" in text:
+        sys.exit(f"{path} holds zero bytes, as binary files and unmarked UTF-16 do. Save it as UTF-8 text.")
+    return text
+
+
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8; by default Python's own documentation")
@@ -72,12 +87,12 @@ def main():
     options = parse_options()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    text = read_text(options.text) if options.text else "\n\n".join(topics.values())
     try:
-        text = options.text.read_text(encoding="utf-8") if options.text else "\n\n".join(topics.values())
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
         module = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     except (OSError, ValueError) as error:
-        sys.exit(f"Cannot load the text or the model: {error}")
+        sys.exit(f"Cannot load the model: {error}")
     tokens, width = np.array(tokenizer(text)["input_ids"], np.int32), options.context + 1
     prompt = tokenizer(options.prompt, return_tensors="pt")["input_ids"]
     if len(tokens) < options.batch * width:
