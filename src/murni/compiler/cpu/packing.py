@@ -102,6 +102,9 @@ class _Packer:
         reuse = {
             x: count for x, count in reuse.items() if count >= _REUSE_TO_GATHER and _buffers(x).isdisjoint(nest.writes)
         }
+        for x in nest.factors:  # A matrix that streams from memory comes faster as several rows than as one panel.
+            if footprint(x, nest.axes) == nest.points and x.data.nbytes > self.target.l2_bytes:
+                reuse.pop(x, None)
         if not any(x.axes.intersection(nest.axes) for x in reuse):
             return nest
         vector = choose_vector(nest, self.target, lambda x: 1 / self.home(x)[1] if x in reuse else math.inf)
@@ -142,6 +145,8 @@ class _Packer:
         width = -(-vector.extent // lanes) * lanes
         if x in nest.factors and vector not in nest.serial:
             width = min(width, self.panel(nest, x, lanes))
+        elif outer and not inner and width * x.dtype.itemsize % _CROWDING_BYTES == 0:
+            width += lanes  # Otherwise all its rows would start in a few cache sets.
         extents = [*(a.extent for a in outer), -(-vector.extent // width), *(a.extent for a in inner), width]
         offset = flat_index([*outer, vector // width, *inner, vector % width], extents)
         scope = self.scopes[self.home(x)[0]]
