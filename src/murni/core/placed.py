@@ -38,10 +38,11 @@ class Placed(Concrete):
     All the buffers have the shape of a whole block. What lies beyond the array's end in them means nothing.
     """
 
-    __slots__ = ("_shards", "layout", "mesh", "sharding")
+    __slots__ = ("_shards", "layout", "mesh", "sharding", "unchecked")
 
     def __init__(self, shards: list[Any], type: ArrayType, sharding: Sharding) -> None:
         self._shards: list[Any] | None = shards
+        self.unchecked = 0  # A checksum of the unsharded data behind it that the processes have not yet compared.
         self.type, self.sharding, self.layout = type, sharding, sharding.layout(type.ndim)
         self.mesh: Mesh = sharding.mesh  # type: ignore[assignment]
 

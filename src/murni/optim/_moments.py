@@ -93,7 +93,7 @@ def _looking_ahead(average: Any, updates: Any, decay: Any, count: Array) -> Any:
 
 
 def _real_like(params: Any, value: Any = 0) -> Any:
-    return tree_map(lambda x: jnp.full(x.shape, value, dtypes.real_part(x.dtype)), params)
+    return tree_map(lambda x: jnp.full_like(x, value, dtypes.real_part(x.dtype)), params)
 
 
 def _require_decays(**decays: Any) -> None:
@@ -244,7 +244,8 @@ def scale_by_factored_rms(
 
     def empty(x: Array) -> list[Array]:
         shapes = [tuple(np.delete(x.shape, axis).tolist()) for axis in factored_axes(x)]
-        return [jnp.zeros(s, dtypes.real_part(x.dtype)) for s in ([*shapes, (1,)] if shapes else [(1,), (1,), x.shape])]
+        shapes = [*shapes, (1,)] if shapes else [(1,), (1,), x.shape]
+        return [jnp.zeros_like(x, dtypes.real_part(x.dtype), shape) for shape in shapes]
 
     def step(decay: Array, g: Array, row: Array, column: Array, whole: Array) -> list[Array]:
         square, axes, decay = squared(g) + epsilon, factored_axes(g), decay.astype(whole.dtype)

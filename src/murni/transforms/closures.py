@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from murni.core import source, tree
 from murni.core.primitive import context
-from murni.core.static import static_key
+from murni.core.static import Static, static_key
 from murni.core.tracing import EAGER, Trace, Tracer
 
 _LIBRARIES = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")), source.PACKAGE)
@@ -68,14 +68,26 @@ def _wrapped(value: Any) -> Iterator[Any]:
             yield method
 
 
-def bindings(function: Any) -> list[Binding]:
-    """What `function` reads, and what the user's functions that it names read, to any depth.
+def callables_in(structure: tree.TreeDef, statics: list[Any]) -> list[Any]:
+    """The code that comes with arguments: their static leaves, and the methods of their nodes, such as modules."""
+    classes, pending = set(), [structure]
+    while pending:
+        node = pending.pop()
+        classes.update(node.cls.__mro__ if node.cls else ())
+        pending += node.subtrees
+    methods = [x for cls in classes for name, x in vars(cls).items() if name not in ("__init__", "__post_init__")]
+    functions = [x for x in methods if isinstance(x, types.FunctionType)]
+    return functions + [x.value if isinstance(x, Static) else x for x in statics]
+
+
+def bindings(*functions: Any) -> list[Binding]:
+    """What `functions` read, and what the user's functions that they name read, to any depth.
 
     Variables that those functions assign themselves, such as a trace counter, are left out. Attributes and the
     contents of containers are not followed.
     """
     found: dict[tuple[int, str], Binding] = {}
-    assigned, seen, pending = set(), set(), [function]
+    assigned, seen, pending = set(), set(), list(functions)
     while pending:
         value = pending.pop()
         if not callable(value) or id(value) in seen:

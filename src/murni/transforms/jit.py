@@ -127,7 +127,8 @@ class Jitted:
         function = self.__wrapped__
         flat = FlatFunction(self._static.call(function), arguments)
         graph, captured = stage(flat, types, f"jit({name_of(function)})", lambda: argument_paths(function, arguments))
-        return _Trace(graph, flat.out, closures.bindings(function)), captured
+        given = closures.callables_in(arguments.structure, [static.value for _, static in arguments.statics])
+        return _Trace(graph, flat.out, closures.bindings(function, *given)), captured
 
     def _donated_arrays(self, arguments: Skeleton, args: Any, kwargs: Any) -> tuple[bool, ...]:
         if not self._donated:

@@ -13,7 +13,7 @@ import numpy as np
 from murni.compiler import distributed, stablehlo
 from murni.compiler.closing import constant_p
 from murni.core import settings, tree
-from murni.core.array import Array, Concrete, as_array, is_array_like
+from murni.core.array import Array, Concrete, NumpyArray, as_array, is_array_like
 from murni.core.devices import platform
 from murni.core.errors import GatherWarning
 from murni.core.graph import Graph, Op, Var, all_ops, effects_of
@@ -50,8 +50,8 @@ def layout_on(mesh: AbstractMesh, sharding: Sharding | None, ndim: int) -> Layou
     return None if sharding is None else translated(sharding.layout(ndim), sharding.mesh, mesh)
 
 
-def _checksum(x: Concrete) -> int:
-    return zlib.crc32(np.ascontiguousarray(x.buffer).reshape(-1).view(np.uint8).data)
+def _checksum(data: NumpyArray) -> int:
+    return zlib.crc32(np.ascontiguousarray(data).reshape(-1).view(np.uint8).data)
 
 
 class Call:
@@ -84,31 +84,44 @@ class Call:
         moved = {position: _repeated(arrays[position], self.mesh) for position in self.strays}
         return [(moved.get(position) or x.shards)[:] for position, x in enumerate(arrays)] + self.positions
 
-    def _results(self, shards: distributed.Shards) -> list[Array]:
+    @functools.cached_property
+    def _constants(self) -> list[int]:
+        return [_checksum(constant) for constant in self.local.constants]
+
+    def _unchecked(self, arrays: Sequence[Any]) -> int:
+        """A checksum of all that the results depend on which must be the same in every process, or else zero."""
+        if not self.mesh.is_multi_process:
+            return 0
+        sums = [x.unchecked if type(x) is Placed else _checksum(x.buffer) for x in arrays] + self._constants
+        return zlib.crc32(repr(sums).encode()) if any(sums) else 0
+
+    def _results(self, shards: distributed.Shards, unchecked: int = 0) -> list[Array]:
         results: list[Array] = list(map(Placed, shards, self.graph.output_types, self.shardings))
         for position, sharding in self.asked:
             if sharding.mesh.device_list:
                 results[position] = _moved(results[position], sharding)  # type: ignore[arg-type]
+        for result in results if unchecked else ():
+            if type(result) is Placed:
+                result.unchecked = unchecked
         return results
 
     def __call__(self, arrays: Sequence[Any]) -> list[Array]:
-        program, shards = self.program, self._shards(arrays)
+        program, shards, unchecked = self.program, self._shards(arrays), self._unchecked(arrays)
         if program.collectives and self.mesh.is_multi_process:
-            self._agree(program.fingerprint, [arrays[position] for position in self.strays])
+            self._agree(program.fingerprint, unchecked)
+            unchecked = 0
         for array, donated in zip(arrays, self.donated):
             if donated:
                 array.delete()
                 uploads.forget(array)
-        return self._results(program.run(shards))
+        return self._results(program.run(shards), unchecked)
 
-    def _agree(self, fingerprint: str, unsharded: Sequence[Concrete]) -> None:
-        sums = [_checksum(x) for x in unsharded]
-
+    def _agree(self, fingerprint: str, unchecked: int) -> None:
         def doing() -> str:
-            data = f", with unsharded data {zlib.crc32(repr(sums).encode()):08x}" * bool(sums)
+            data = f", with unsharded data {unchecked:08x}" * bool(unchecked)
             return f"runs program {fingerprint[:8]} on {self.graph.input_types!r:.200}{data}{at(user_source())}"
 
-        job().agree(f"{fingerprint} {sums}", doing)  # type: ignore[union-attr]
+        job().agree(f"{fingerprint} {unchecked}", doing)  # type: ignore[union-attr]
 
     def interpret(self, arrays: Sequence[Any]) -> list[Array]:
         """With NumPy, if the devices need not communicate, so that a new shape costs no compilation."""
@@ -116,7 +129,7 @@ class Call:
         if not platform().on_host or any(op.primitive.multiple or op.primitive is constant_p for op in graph.ops):
             return self(arrays)
         blocks = [graph(*map(Concrete, own, graph.input_types)) for own in zip(*self._shards(arrays))]
-        return self._results([[y.buffer for y in own] for own in zip(*blocks)])
+        return self._results([[y.buffer for y in own] for own in zip(*blocks)], self._unchecked(arrays))
 
 
 def call(graph: Graph, arrays: Sequence[Array], donated: tuple[bool, ...] = ()) -> Call:
@@ -184,7 +197,7 @@ def _moved(x: Concrete, sharding: Sharding) -> Array:
         laid_out = constrain_p.bind(x, mesh=x.mesh, layout=own, asked=None)
         return Placed(laid_out.shards, x.type, sharding)
     if mesh.is_multi_process and type(x) is not Placed:
-        key = f"puts {x.type} data {_checksum(x):08x} on {sharding}"
+        key = f"puts {x.type} data {_checksum(x.buffer):08x} on {sharding}"
         job().agree(key, lambda: key + at(user_source()))  # type: ignore[union-attr]
     return distribute(x, sharding)
 

@@ -37,11 +37,12 @@ def pmap(
 
     In a job of several processes, each passes and gets back the examples of its own devices.
     """
-    static, processes = Selection(fun, as_tuple(static_broadcasted_argnums)), platform().process_count
+    static = Selection(fun, as_tuple(static_broadcasted_argnums))
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
     available = list(devices or platform().devices)
     if not all(isinstance(device, Device) for device in available):
         raise TypeError(f"pmap's devices must come from murni.devices(), unlike {devices!r:.80}.")
+    processes = len({device.process_index for device in available})
 
     def along(change: Function, values: Any, axes: Any) -> Any:
         leaves, structure = tree.flatten(values)
@@ -74,6 +75,8 @@ def pmap(
         return compiled
 
     def shared(x: Any, axis: int) -> Array:
+        if not isinstance(x, Concrete | np.ndarray):
+            raise TypeError("A pmap over several processes cannot be transformed. Use shard_map, or transform inside.")
         whole = (*x.shape[:axis], x.shape[axis] * processes, *x.shape[axis + 1 :])
         return from_local_data(sharding(whole[axis], axis), x, whole)
 

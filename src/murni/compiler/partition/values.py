@@ -63,7 +63,8 @@ class Values:
         blocks = block_shape(self.member.mesh, layout, x.shape) if blocks is None else blocks
         if (x.layout, x.array.shape) == (layout, blocks):
             return x
-        key, size = (id(x.array), layout, blocks), x.array.type.with_shape(blocks).nbytes
+        key = id(x.array), x.shape, x.layout, layout, blocks  # A slice from the start has its operand's very block.
+        size = x.array.type.with_shape(blocks).nbytes
         grows = self.is_parameter(atom) and size > x.array.nbytes
         copy, before = self._copies.get(key, (None, 0))
         if copy is None or (grows and self._gathered - before > size and _KEPT_SHARE * size > self._largest):

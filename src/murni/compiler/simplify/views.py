@@ -24,6 +24,7 @@ from murni.primitives.shapes import (
     full,
     reshape,
     reshape_p,
+    reverse,
     reverse_p,
     transpose,
     transpose_p,
@@ -113,6 +114,18 @@ def slice_of_pieces(rewriter: Rewriter, x: Array, starts: Shape, limits: Shape, 
                 return slice_(piece, *shifted, strides)  # type: ignore[call-arg]
             offset += piece.shape[axis]
     return None
+
+
+@RULES.on(slice_p)
+def slice_of_reversed(rewriter: Rewriter, x: Array, starts: Shape, limits: Shape, strides: Shape) -> Array | None:
+    """Only what is kept is reversed. Along a split axis, a reversal moves all of its operand."""
+    places = [range(*bounds) for bounds in zip(starts, limits, strides)]
+    if not (made := rewriter.made(x, reverse_p)) or not all(places):
+        return None
+    for axis in made.params["axes"]:
+        places[axis] = range(x.shape[axis] - 1 - places[axis][-1], x.shape[axis] - starts[axis], strides[axis])
+    kept = slice_(made.operands[0], [own.start for own in places], [own.stop for own in places], strides)
+    return reverse(kept, [axis for axis in made.params["axes"] if kept.shape[axis] > 1])
 
 
 @RULES.on(reduce_p)
