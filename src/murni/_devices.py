@@ -12,7 +12,7 @@ from murni.core.placed import Placed, Shard, assemble, from_local_data, runnable
 from murni.core.sharding import Sharding, as_sharding
 from murni.core.source import at, user_source
 from murni.transforms.arguments import user_facing
-from murni.transforms.placing import place_tree
+from murni.transforms.placing import place, place_tree
 
 
 @user_facing
@@ -79,7 +79,7 @@ def make_array_from_single_device_arrays(shape: Sequence[int], sharding: Shardin
 def _shards(x: Array) -> list[Shard]:
     if not isinstance(x, Concrete):
         raise AttributeError(f"A traced value has no shards. Look at them outside.{at(user_source())}")
-    return shards_of(x)
+    return [shard._replace(data=place(shard.data, shard.device, "A shard's device")) for shard in shards_of(x)]
 
 
 def _device(x: Array) -> Any:

@@ -1,5 +1,6 @@
 """Meshes, placement, and what every other feature does with sharded arrays."""
 
+import copy
 import os
 import pickle
 import signal
@@ -98,11 +99,11 @@ def test_a_closure_stays_sharded_and_is_traced_once(mesh):
 
 def test_donation_reuses_the_shards(mesh):
     x = murni.device_put(DATA, P("a", "b")) + 0
-    copy, step = jnp.copy(x), murni.jit(lambda x: x + 1, donate_argnums=0)
+    kept, step = jnp.copy(x), murni.jit(lambda x: x + 1, donate_argnums=0)
     y = step(x)
     with pytest.raises(murni.errors.DonatedArrayError):
         x + 1
-    np.testing.assert_array_equal(copy, DATA)
+    np.testing.assert_array_equal(kept, DATA)
     addresses = [shard.ctypes.data for shard in y.shards]
     assert [shard.ctypes.data for shard in step(y).shards] == addresses
 
@@ -132,6 +133,17 @@ def test_effects_happen_once_and_in_order(mesh):
 def test_special_values_survive_a_reduction(mesh):
     x = murni.device_put(np.array([-0.0, np.nan, -np.inf, 1, 2], np.float32), P(("a", "b")))
     assert np.isnan(x.max()) and np.isnan(x.min()) and x.argmax() == 1 and np.signbit(x[0]) and x[2:].min() == -np.inf
+
+
+def test_half_types_are_rounded_once_after_the_whole_sum(mesh):
+    x = murni.device_put(np.array([6e4, 6e4, -6e4, -6e4, 1, 1, 1, 1], np.float16), P("a"))
+    assert x @ jnp.ones(8, jnp.float16) == lax.reduce_sum(x, [0]) == 4
+
+
+def test_copies_and_shards_stay_where_they_are(mesh):
+    x = murni.device_put(DATA, P("a"))
+    assert copy.deepcopy(x).sharding == x.sharding
+    assert [shard.data.device for shard in x.addressable_shards] == murni.devices()
 
 
 def test_masked_gradients_and_the_reverse_of_a_while_loop(mesh):

@@ -78,6 +78,12 @@ class Placed(Concrete):
     def is_deleted(self) -> bool:
         return self._shards is None
 
+    def __copy__(self) -> "Placed":
+        return Placed(list(self.shards), self.type, self.sharding)
+
+    def __deepcopy__(self, memo: Any) -> "Placed":
+        return self.__copy__()
+
     def block_until_ready(self) -> "Placed":
         for shard in self.shards:
             platform().wait(shard)

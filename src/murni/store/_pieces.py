@@ -25,17 +25,13 @@ def spans_processes(leaf: Any) -> bool:
     return isinstance(leaf, Placed) and leaf.mesh.is_multi_process
 
 
-def _own_tensors(leaves: Mapping[str, Any], rank: int) -> dict[str, Tensor]:
+def _own_tensors(leaves: Mapping[str, Any]) -> dict[str, Tensor]:
+    """This process's pieces, and every leaf that is not split."""
     tensors = {}
     for name, leaf in leaves.items():
         if not (spans_processes(leaf) and any(leaf.layout) and leaf.size):
-            if rank == 0:
-                tensors[name] = encode(
-                    name,
-                    Concrete(np.empty(leaf.shape, leaf.dtype), leaf.type)
-                    if spans_processes(leaf) and not leaf.size
-                    else leaf,
-                )
+            is_empty = spans_processes(leaf) and not leaf.size  # Reading it would be an exchange.
+            tensors[name] = encode(name, Concrete(np.empty(leaf.shape, leaf.dtype), leaf.type) if is_empty else leaf)
             continue
         for _, index, replica, data in shards_of(leaf):
             if not replica and data.size:
@@ -63,7 +59,7 @@ def save_together(job: Job, path: str, leaves: Mapping[str, Any]) -> None:
         return [value for value, _ in outcomes]
 
     def describe() -> dict[str, container.Description]:
-        tensors.update(_own_tensors(leaves, job.rank))
+        tensors.update(_own_tensors(leaves))
         return {name: container.describe(name, tensor) for name, tensor in tensors.items()}
 
     def begin() -> None:
@@ -75,13 +71,22 @@ def save_together(job: Job, path: str, leaves: Mapping[str, Any]) -> None:
     def write() -> None:
         with contextlib.suppress(FileNotFoundError), open(partial_path(path), "r+b") as file:
             if file.read(len(header)) == header:
-                container.write_data(file, tensors, offsets)
+                own = {name: x for name, x in tensors.items() if job.rank == 0 or x.tag.endswith(PIECE)}
+                container.write_data(file, own, offsets)
                 file.flush()
                 return sync(file.fileno())
         raise CheckpointError(f"Process {job.rank} cannot see {path} being written. Save to a folder that all share.")
 
     tensors: dict[str, Tensor] = {}
-    header, offsets = container.header({name: found for own in together(describe) for name, found in own.items()})
+    descriptions: dict[str, container.Description] = {}
+    for rank, own in enumerate(together(describe)):
+        for name, found in own.items():
+            if descriptions.setdefault(name, found) != found:
+                raise CheckpointError(
+                    f"Cannot save {name!r} to {path}: it is not sharded, yet differs in the processes 0 and {rank}. "
+                    "Make it one array with murni.make_array_from_process_local_data, or leave it out."
+                )
+    header, offsets = container.header(descriptions)
     with contextlib.ExitStack() as writing:
         together(begin)
         together(write)

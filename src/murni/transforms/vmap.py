@@ -50,12 +50,18 @@ def _batch_size(arrays: Sequence[Array], axes: Sequence[int | None], size: int |
 
 
 def vmap(
-    fun: Function, in_axes: Any = 0, out_axes: Any = 0, axis_name: Hashable = None, axis_size: int | None = None
+    fun: Function,
+    in_axes: Any = 0,
+    out_axes: Any = 0,
+    axis_name: Hashable = None,
+    axis_size: int | None = None,
+    spmd_axis_name: Any = None,
 ) -> Function:
     """`fun` applied along axis `in_axes` of each argument, with the results stacked along `out_axes`.
 
     Either may be a prefix of the tree that it describes, with None for what all examples share. Keyword arguments
     are mapped along their first axis. `axis_name` lets collectives such as `lax.psum` refer to the batch.
+    `spmd_axis_name` needs no action: a constraint inside `fun` leaves the batch split as it is.
     """
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
 

@@ -42,6 +42,8 @@ with pytest.raises(murni.errors.ProcessError, match="not doing the same thing"):
     murni.device_put(np.full(4, rank), P("x"))
 with pytest.raises(murni.errors.ProcessError, match="unsharded data"):
     murni.jit(lambda x, scale: (x * scale).sum())(x, float(rank))
+with pytest.raises(murni.errors.ProcessError):
+    (x + np.full((10, 7), rank, np.float32)).sum()
 
 keys = sharding.data_parallel(murni.random.split(murni.random.key(1), 4))
 state = {"rows": x, "columns": murni.device_put(data * 1j, P(None, "x")), "keys": keys, "step": 7, "whole": x.sum(0)}
@@ -51,6 +53,8 @@ assert loaded["rows"].sharding.spec == P(None, "x") and loaded["step"] == 7
 np.testing.assert_array_equal(loaded["rows"], data)
 with pytest.raises(OSError, match="folder"):
     store.save(folder, state)
+with pytest.raises(store.CheckpointError, match="'step'.*differs in the processes 0 and 1"):
+    store.save(folder / "state.safetensors", state | {"step": rank})
 
 if rank == 0:  # A child is no member of the job.
     child = subprocess.check_output([sys.executable, "-c", "import murni; print(murni.process_count())"])

@@ -152,7 +152,7 @@ def _accumulated(values: Values, carry: Var, result: Atom) -> Axes:
         if (op := values.producers.get(last)) is None or op.primitive is not add:  # type: ignore[arg-type]
             break
         terms = [values.were_pending.get(atom) if isinstance(atom, Var) else None for atom in op.inputs]
-        axes |= {x.pending for x in terms if x and x.kind == "sum"}
+        axes |= {x.pending for x in terms if x and x.kind == "sum" and x.narrow is None}
         rest = [atom for atom, x in zip(op.inputs, terms) if x is None]
     return ()
 

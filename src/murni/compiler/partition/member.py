@@ -25,7 +25,8 @@ class Local(NamedTuple):
     shape: Shape
     layout: Layout
     pending: Axes = ()  # The blocks along these axes of the mesh must still be combined,
-    kind: str = "sum"  # in this way.
+    kind: str = "sum"  # in this way,
+    narrow: Any = None  # and then rounded to this half type, whose terms are kept in float32 until then.
 
     @staticmethod
     def whole(array: Array) -> "Local":

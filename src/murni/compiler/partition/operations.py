@@ -20,7 +20,7 @@ from murni.core.primitive import Effect
 from murni.core.sharding import Layout, block_shape
 from murni.primitives.arithmetic import add, div, mul, neg, sub
 from murni.primitives.effects import callback_p, check_p
-from murni.primitives.elementwise import and_, eq
+from murni.primitives.elementwise import and_, convert, eq
 from murni.primitives.indexing import dynamic_update_slice_p, scatter_p
 from murni.primitives.reductions import identity, reduce_p
 from murni.primitives.shapes import reshape_p, transpose_p
@@ -35,7 +35,7 @@ def _passes_pending(values: Values, op: Op) -> bool:
         return False
     if primitive in (reshape_p, transpose_p):
         return True
-    if x.kind != "sum" or x.array.dtype in dtypes.HALVES:
+    if x.kind != "sum" or x.narrow is not None:
         return False
     if primitive in (add, sub):
         return values.is_used_once(op.inputs[1]) and len({y._replace(array=y.array.type) for y in operands}) == 1  # type: ignore[arg-type]
@@ -80,13 +80,20 @@ def lower_operation(closed: Closed, chooser: Chooser, values: Values, op: Op) ->
                 operands[position] = member.masked(operands[position], dim, fill)
     if op.primitive in (host_p, host_effect_p):
         return _on_host(closed, values, op, operands, choice.results)
+    narrow = given[0].narrow if passes else None
+    if choice.pending and signature.kind == "sum" and (dtype := op.output.type.dtype) in dtypes.HALVES:
+        operands = [
+            x._replace(array=convert(x.array, dtypes.float32)) if x.array.dtype == dtype else x for x in operands
+        ]
+        narrow = dtype
     if choice.axes and op.primitive in HANDLERS:
         arrays = [HANDLERS[op.primitive](Site(member, op, signature, choice, blocks), *operands, **op.params)]
     else:
         arrays = list(op.apply([x.array for x in operands]))
     pending = tuple(sorted(choice.pending + (given[0].pending if passes else ())))
     kind = given[0].kind if passes else signature.kind
-    return [Local(y, var.type.shape, own, pending, kind) for y, var, own in zip(arrays, op.outputs, choice.results)]
+    results = zip(arrays, op.outputs, choice.results)
+    return [Local(y, var.type.shape, own, pending, kind, narrow) for y, var, own in results]
 
 
 def _blocks(values: Values, op: Op, choice: Choice, given: Sequence[Local]) -> dict[Any, int]:

@@ -9,7 +9,7 @@ from murni.core import dtypes
 from murni.core.array import Array
 from murni.core.sharding import Axes, Layout
 from murni.primitives.base import zero
-from murni.primitives.elementwise import lt, select
+from murni.primitives.elementwise import convert, lt, select
 from murni.primitives.indexing import dynamic_slice
 from murni.primitives.shapes import iota, move_axis, reshape, zeros
 from murni.primitives.slicing import pad_axis, slice_axis
@@ -94,7 +94,8 @@ def settled(member: Member, x: Local, wish: Layout, reason: str) -> Local:
         if fits and not is_short and (block := _finer_block(member, x, dim, more)) is not None:
             array = member.combined(_stacked(x.array, dim, member.parts(more), block), more, x.kind, reason, True)
             x = x.along(dim, array, wanted)._replace(pending=tuple(a for a in x.pending if a not in more))
-    return x._replace(array=member.combined(x.array, x.pending, x.kind, reason), pending=()) if x.pending else x
+    array = member.combined(x.array, x.pending, x.kind, reason) if x.pending else x.array
+    return Local(array if x.narrow is None else convert(array, x.narrow), x.shape, x.layout)
 
 
 def resharded(member: Member, x: Local, layout: Layout, blocks: Sequence[int], reason: str, turn: int = 0) -> Local:

@@ -40,7 +40,7 @@ def _registered_hooks(module: torch.nn.Module) -> Iterator[str]:
 
 
 def _own_switches(module: torch.nn.Module) -> Iterator[str]:
-    for cls in dict.fromkeys(map(type, module.modules())):
+    for cls in dict.fromkeys(type(part) for part in module.modules()):
         if not cls.train.__module__.startswith(("torch.", "transformers.")):
             yield f"nn.inference_mode does not run {cls.__name__}.train. Convert the module in the mode that you need."
 
