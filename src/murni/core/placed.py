@@ -79,7 +79,9 @@ class Placed(Concrete):
         return self._shards is None
 
     def __copy__(self) -> "Placed":
-        return Placed(list(self.shards), self.type, self.sharding)
+        copy = Placed(list(self.shards), self.type, self.sharding)
+        copy.unchecked = self.unchecked
+        return copy
 
     def __deepcopy__(self, memo: Any) -> "Placed":
         return self.__copy__()

@@ -179,7 +179,7 @@ def _weibull(key: Array, scale: Array, concentration: Array, *, shape: Shape, dt
 def weibull_min(key: Any, scale: Any, concentration: Any, shape: Any = (), dtype: Any = None) -> Array:
     """Weibull values. Without a shape, they have that of the parameters."""
     shape = static_shape("weibull_min", shape) or None
-    return draw("weibull_min", _weibull, key, shape, dtype, None, scale, concentration)
+    return draw("weibull_min", _weibull, key, shape, dtype, scale, concentration)
 
 
 @compiled_when_large
@@ -239,4 +239,4 @@ def double_sided_maxwell(key: Any, loc: Any, scale: Any, shape: Any = (), dtype:
     """
     name = "double_sided_maxwell"
     own = result_shape(name, None, as_array(loc).shape, as_array(scale).shape)
-    return draw(name, _double_sided_maxwell, key, (static_shape(name, shape) or own) + own, dtype, None, loc, scale)
+    return draw(name, _double_sided_maxwell, key, (static_shape(name, shape) or own) + own, dtype, loc, scale)

@@ -53,7 +53,7 @@ assert loaded["rows"].sharding.spec == P(None, "x") and loaded["step"] == 7
 np.testing.assert_array_equal(loaded["rows"], data)
 with pytest.raises(OSError, match="folder"):
     store.save(folder, state)
-with pytest.raises(store.CheckpointError, match="'step'.*differs in the processes 0 and 1"):
+with pytest.raises(store.CheckpointError, match=r"'step'.*differs in the processes 0 and 1"):
     store.save(folder / "state.safetensors", state | {"step": rank})
 
 if rank == 0:  # A child is no member of the job.

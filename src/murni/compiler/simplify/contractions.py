@@ -152,9 +152,10 @@ def add_into_scatter(rewriter: Rewriter, x: Array, y: Array) -> Array | None:
     """Updates that are summed into zeros and then added to an array, as for a tied embedding, go straight into it."""
     for base, other in ((x, y), (y, x)):
         made = rewriter.made(other, scatter_p)
-        if made and made.params["combine"] == "add" and base.type is other.type and rewriter.used_once(other):
-            if rewriter.equals(made.operands[0], 0) and base.dtype not in dtypes.HALVES:
-                return scatter_p.bind(base, *made.operands[1:], **made.params)
+        if not made or made.params["combine"] != "add" or base.type is not other.type or base.dtype in dtypes.HALVES:
+            continue
+        if rewriter.used_once(other) and rewriter.equals(made.operands[0], 0):
+            return scatter_p.bind(base, *made.operands[1:], **made.params)
     return None
 
 
