@@ -41,8 +41,8 @@ class Platform:
     def get(self, buffer: Any, type: ArrayType) -> Any:
         return buffer
 
-    def wait(self, buffer: Any) -> None:
-        """Return once `buffer` has been computed."""
+    def wait(self, buffers: Sequence[Any]) -> None:
+        """Return once `buffers` have been computed."""
 
 
 _find: Callable[[], Platform]

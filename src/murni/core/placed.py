@@ -10,7 +10,7 @@ from murni.core.devices import Device, platform
 from murni.core.errors import DonatedArrayError
 from murni.core.mesh import Mesh
 from murni.core.primitive import Primitive
-from murni.core.sharding import Sharding, SingleDeviceSharding, block_index, block_shape, coordinate, parts
+from murni.core.sharding import Layout, Sharding, SingleDeviceSharding, block_index, block_shape, coordinate, parts
 from murni.core.source import at, user_source
 from murni.core.types import ArrayType
 
@@ -38,13 +38,20 @@ class Placed(Concrete):
     All the buffers have the shape of a whole block. What lies beyond the array's end in them means nothing.
     """
 
-    __slots__ = ("_shards", "layout", "mesh", "sharding", "unchecked")
+    __slots__ = ("_shards", "sharding", "unchecked")
 
     def __init__(self, shards: list[Any], type: ArrayType, sharding: Sharding) -> None:
         self._shards: list[Any] | None = shards
         self.unchecked = 0  # A checksum of the unsharded data behind it that the processes have not yet compared.
-        self.type, self.sharding, self.layout = type, sharding, sharding.layout(type.ndim)
-        self.mesh: Mesh = sharding.mesh  # type: ignore[assignment]
+        self.type, self.sharding = type, sharding
+
+    @property
+    def layout(self) -> Layout:
+        return self.sharding.layout(self.type.ndim)
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.sharding.mesh  # type: ignore[return-value]
 
     @property
     def shards(self) -> list[Any]:
@@ -87,8 +94,7 @@ class Placed(Concrete):
         return self.__copy__()
 
     def block_until_ready(self) -> "Placed":
-        for shard in self.shards:
-            platform().wait(shard)
+        platform().wait(self.shards)
         return self
 
 

@@ -70,7 +70,8 @@ def _wrapped(value: Any) -> Iterator[Any]:
 
 def callables_in(structure: tree.TreeDef, statics: list[Any]) -> list[Any]:
     """The code that comes with arguments: their static leaves, and the methods of their nodes, such as modules."""
-    classes, pending = set(), [structure]
+    classes: set[type] = set()
+    pending = [structure]
     while pending:
         node = pending.pop()
         classes.update(node.cls.__mro__ if node.cls else ())

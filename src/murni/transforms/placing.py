@@ -60,7 +60,7 @@ class Call:
     def __init__(self, graph: Graph, shardings: Sequence[Sharding | None], donated: tuple[bool, ...]) -> None:
         self.graph, self.donated, self.mesh = graph, donated, runnable(mesh_for(graph, shardings))
         found = [layout_on(self.mesh, sharding, type.ndim) for sharding, type in zip(shardings, graph.input_types)]
-        self.strays = [position for position, layout in enumerate(found) if layout is None]
+        self.strays = [layout is None for layout in found]
         self.layouts = [((),) * type.ndim if own is None else own for own, type in zip(found, graph.input_types)]
         self.local, layouts = distributed.for_platform(graph, self.mesh, self.layouts)
         self.shardings = [sharding_of(self.mesh, layout) for layout in layouts]
@@ -79,10 +79,11 @@ class Call:
         return program
 
     def _shards(self, arrays: Sequence[Any]) -> distributed.Shards:
-        if not self.strays:
-            return [x.shards[:] for x in arrays] + self.positions
-        moved = {position: _repeated(arrays[position], self.mesh) for position in self.strays}
-        return [(moved.get(position) or x.shards)[:] for position, x in enumerate(arrays)] + self.positions
+        mesh, upload = self.mesh, _repeated if platform().on_host else uploads.of
+        return [
+            (upload(x, mesh) if type(x) is not Placed else _repeated(x, mesh) if is_stray else x.shards)[:]
+            for x, is_stray in zip(arrays, self.strays)
+        ] + self.positions
 
     @functools.cached_property
     def _constants(self) -> list[int]:
@@ -174,9 +175,7 @@ def _apply(primitive: Primitive, operands: Sequence[Array], params: Params) -> A
 
 def _repeated(x: Concrete, mesh: Mesh) -> list[Any]:
     """A buffer with all of `x` for each of this process's devices."""
-    return (
-        distribute(x, sharding_of(mesh, ())).shards if platform().on_host or type(x) is Placed else uploads.of(x, mesh)
-    )
+    return distribute(x, sharding_of(mesh, ())).shards
 
 
 def _replicate(x: Placed) -> Placed:

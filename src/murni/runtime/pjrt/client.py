@@ -26,6 +26,7 @@ from murni.core.array import NumpyArray
 from murni.core.types import ArrayType
 
 Error = xla.JaxRuntimeError
+wait = xla.batched_block_until_ready
 
 _KEPT_PROGRAMS = 128
 _RELEASE = tuple(map(int, VERSION.split(".")[:2]))

@@ -5,6 +5,7 @@ import ctypes
 import os
 import sys
 import traceback
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -64,17 +65,18 @@ class PjrtPlatform(Platform):
         return Buffer(self.api.to_device(data, handle), (handle,), 0)
 
     def get(self, buffer: Buffer, type: ArrayType) -> NumpyArray:
-        self.wait(buffer)
+        self.wait([buffer])
         return self.api.to_host(self.alone(buffer)).view(type.dtype)
 
-    def wait(self, buffer: Buffer) -> None:
+    def wait(self, buffers: Sequence[Buffer]) -> None:
         if self.is_forked:
             self.refuse_fork()
         ledger = self.ledger
         if ledger.pending or ledger.has_failed:
-            ledger.raise_first(buffer.turn, buffer.call)
+            for turn, call in dict.fromkeys((buffer.turn, buffer.call) for buffer in buffers):
+                ledger.raise_first(turn, call)
         try:
-            buffer.array.block_until_ready()
+            self.api.wait([buffer.array for buffer in buffers])
         except self.api.Error as error:
             raise explained(error) from None
 
