@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 os.environ.setdefault("MURNI_VERIFY", "1")
@@ -6,6 +7,8 @@ os.environ.setdefault("MURNI_CACHE_DIR", os.path.join(tempfile.gettempdir(), f"m
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # As an oracle JAX only has to be right, and it compiles much faster without optimising.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# A background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_configure():

@@ -209,6 +209,12 @@ def test_static_arguments_shapes_and_large_constants():
     assert_as_eager(lambda x: function(x, 2), normal(40))
 
 
+def test_a_module_gives_inputs_and_a_closure_constants():
+    layer, placed = murni.nn.Linear(3, 2, key=murni.random.key(0)), murni.device_put(normal(3), murni.devices()[1])
+    assert "@main(%0: tensor<3xf32>) ->" in murni.to_stablehlo(lambda x: layer(x * placed), normal(3))
+    assert "%1: tensor<2xf32>, %2: tensor<3xf32>) ->" in murni.to_stablehlo(layer, normal(3))
+
+
 def test_sharded_arguments_give_the_program_of_one_device():
     if murni.device_count() < 4:
         pytest.skip("it needs four devices")

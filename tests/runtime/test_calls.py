@@ -88,7 +88,6 @@ def test_a_child_forked_while_other_threads_work_can_call_and_compile():
 def test_ctrl_c_stops_endless_loops_and_leaves_the_process_usable():
     code = """
         import os, signal, threading
-        signal.signal(signal.SIGINT, signal.default_int_handler)
 
         def tiny(x, n):
             return lax.while_loop(lambda i: i < n, lambda i: i % 1000 + 1, 0)

@@ -202,7 +202,10 @@ def test_ctrl_c_stops_every_device():
     process = subprocess.Popen([sys.executable, "-uc", code], stdout=-1, env=os.environ | {"MURNI_DEVICES": "2"})
     assert process.stdout.readline() == b"spinning\n"
     process.send_signal(signal.SIGINT)
-    assert process.communicate(timeout=60)[0] == b"1\n"
+    try:
+        assert process.communicate(timeout=60)[0] == b"1\n"
+    finally:
+        process.kill()
 
 
 def test_a_module_is_saved_pickled_and_loaded_on_another_mesh(mesh, tmp_path):

@@ -100,6 +100,21 @@ def test_rebound_globals_and_closure_variables_trace_again(monkeypatch):
     assert function(1.0) == 15
 
 
+class Scaled(murni.nn.Module):
+    weight: murni.Array
+
+    def __call__(self, x):
+        return self.weight * x * SCALE
+
+
+@pytest.mark.parametrize("argument", [lambda x: x * SCALE, Scaled(ONES)], ids=["function", "module"])
+def test_a_rebound_global_that_an_argument_reads_traces_again(argument, monkeypatch):
+    apply = murni.jit(lambda function, x: function(x))
+    assert warm(apply, argument, ONES).tolist() == [2, 2]
+    monkeypatch.setitem(globals(), "SCALE", 10.0)
+    assert apply(argument, ONES).tolist() == [10, 10]
+
+
 def test_a_rebinding_reaches_through_an_inner_jit():
     offset = 1.0
     inner = murni.jit(lambda x: x + offset)

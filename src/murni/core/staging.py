@@ -112,17 +112,17 @@ def stage(
     types: Sequence[ArrayType],
     name: str = "jit",
     describe_inputs: Callable[[], Sequence[str]] = tuple,
+    captures_placed: bool = True,
 ) -> tuple[Graph, list[Array]]:
     """Record `function`, from Arrays to a list of Arrays. Gives the graph and the values it captured."""
     with StagingTrace(name, describe_inputs) as trace:
+        trace.captures_placed = captures_placed
         return trace.finish(function(*map(trace.new_input, types)))
 
 
 def graph_of(function: Callable[..., Sequence[Array]], types: Sequence[ArrayType]) -> Graph:
     """Record a function that captures nothing."""
-    with StagingTrace() as trace:
-        trace.captures_placed = False
-        graph, captured = trace.finish(function(*map(trace.new_input, types)))
+    graph, captured = stage(function, types, captures_placed=False)
     if captured:
         raise leaked(captured[0])  # type: ignore[arg-type]
     return graph

@@ -8,7 +8,6 @@ from murni.core import settings
 from murni.core.array import Array, Concrete
 from murni.core.mesh import AbstractMesh
 from murni.core.placed import Placed
-from murni.core.primitive import Effect
 from murni.core.tracing import EAGER, under
 from murni.runtime.executable import Executable
 from murni.runtime.link import Link
@@ -23,7 +22,7 @@ class Subject(DescribedCall):
     def __init__(self, *call: Any) -> None:
         super().__init__(*call)
         self.mesh: AbstractMesh | None = None
-        if any(self.shardings) or Effect.PLACES in self.graph.effects:
+        if self.is_placed:
             self.mesh, local = self.partitioned()
             self.closed = local.closed
         else:

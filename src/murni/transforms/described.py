@@ -11,6 +11,7 @@ from murni.core import tree
 from murni.core.array import is_array_like
 from murni.core.mesh import AbstractMesh
 from murni.core.placed import Placed
+from murni.core.primitive import Effect, Primitive
 from murni.core.sharding import Sharding, as_sharding
 from murni.core.skeleton import FlatFunction
 from murni.core.source import at, user_source
@@ -23,9 +24,14 @@ from murni.transforms.shapes import abstract_split
 
 
 class DescribedCall:
-    """`arrays`, `shardings` and `donated` go with the inputs of `graph`. `arrays` is None if some are only shapes."""
+    """`arrays`, `shardings` and `donated` go with the inputs of `graph`. `arrays` is None if some are only shapes.
 
-    def __init__(self, caller: str, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    Without `captures_placed`, the arrays on devices that the function closes over are constants, and not inputs.
+    """
+
+    def __init__(
+        self, caller: str, function: Function, args: Sequence[Any], kwargs: dict[str, Any], captures_placed: bool = True
+    ) -> None:
         if not callable(function):
             raise TypeError(f"{caller} needs a function, but got {function!r:.80}. Write {caller}(f, x), not f(x).")
         self.name = name_of(function)
@@ -40,6 +46,7 @@ class DescribedCall:
             shapes if arrays is None else [x.type for x in arrays],
             f"{caller}({self.name})",
             lambda: argument_paths(jitted.__wrapped__, arguments),
+            captures_placed,
         )
         if any(isinstance(x, Tracer) for x in captured):
             raise TypeError(f"{caller}: {self.name} closes over a traced value. Pass it instead.{at(user_source())}")
@@ -47,11 +54,14 @@ class DescribedCall:
         self.arrays: list[Any] | None = None if arrays is None else captured + arrays
         self.donated = donated and (False,) * len(captured) + donated
         self.shardings = [_sharding(x) for x in (*captured, *leaves)]
+        self.is_placed = any(self.shardings) or Effect.PLACES in self.graph.effects
 
-    def partitioned(self) -> tuple[AbstractMesh, Partitioned]:
-        mesh, given = mesh_for(self.graph, self.shardings), zip(self.shardings, self.graph.input_types)
+    def partitioned(self, whole: frozenset[Primitive] = frozenset()) -> tuple[AbstractMesh, Partitioned]:
+        """The program of one device. If nothing is placed, no platform need start."""
+        mesh = mesh_for(self.graph, self.shardings) if self.is_placed else AbstractMesh((), ())
+        given = zip(self.shardings, self.graph.input_types)
         layouts = [layout_on(mesh, sharding, type.ndim) or ((),) * type.ndim for sharding, type in given]
-        return mesh, distributed.partitioned(self.graph, mesh, layouts)
+        return mesh, distributed.partitioned(self.graph, mesh, layouts, whole)
 
 
 def _as_jitted(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Jitted, Any, Any]:
