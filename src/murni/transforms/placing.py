@@ -206,6 +206,8 @@ def place(x: Array, placement: Any, what: str) -> Array:
     if placement is None:
         return x
     sharding = as_sharding(placement, what)
+    if sharding.mesh.empty and not sharding.mesh.device_list:  # What a type has where no mesh is known.
+        return x
     if context.trace is EAGER and isinstance(x, Concrete) and sharding.spec.UNCONSTRAINED not in sharding.spec:
         return _moved(x, sharding)
     return x if sharding.mesh.empty and len(platform().devices) == 1 else constrain(x, sharding)
