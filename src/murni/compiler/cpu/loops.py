@@ -89,9 +89,8 @@ class LoopBuilder:
             return inner(copies)
         axis, statements = axes[0], []
         lanes = self.schedule.lanes if axis is self.schedule.vector else 1
-        for counter, first, count in _runs(
-            f"{axis}_", length or axis.extent, lanes * self.schedule.unroll.get(axis, 1)
-        ):
+        step, has_edges = lanes * self.schedule.unroll.get(axis, 1), lanes > 1 and self.schedule.has_edges
+        for counter, first, count in _runs(f"{axis}_", length or axis.extent, step, has_edges):
             first = first + start if start else first
             values = [first + n + (ex.lane(min(lanes, count - n)) if lanes > 1 else 0) for n in range(0, count, lanes)]
             statements += _repeated(counter, self.loops(axes[1:], copies | {axis: values}, inner))
@@ -235,10 +234,14 @@ def lane_of(x: Node) -> Node:
     return next(axis for axis in x.axes if axis.op == "lane")
 
 
-def _runs(name: str, extent: int, step: int) -> Iterator[tuple[Node, Node, int]]:
+def _runs(name: str, extent: int, step: int, has_edges: bool = False) -> Iterator[tuple[Node, Node, int]]:
     """(counter, first index, count) for the whole steps along an axis, and then for what is left."""
     whole, rest = divmod(extent, step)
-    if whole:
+    if has_edges:
+        yield ex.index(0), ex.index(0), step
+        yield (counter := ex.axis(name, whole - 2)), counter * step + step, step
+        yield ex.index(0), ex.index((whole - 1) * step), step
+    elif whole:
         yield (counter := ex.axis(name, whole)), counter * step, step
     if rest:
         yield ex.index(0), ex.index(whole * step), rest

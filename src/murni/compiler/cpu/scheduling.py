@@ -26,6 +26,7 @@ _TRANSPOSED_BODY = 16  # The largest expression that is worth repeating for ever
 _LONG_CHAIN, _WORTH_INTERLEAVING = 16, 1 << 15  # Instructions; points in a call.
 _UNROLLED_BODY = 64  # Instructions. A longer loop body keeps the processor busy by itself.
 _CYCLES_PER_INSTRUCTION_COMPILED = 3
+_FEWEST_INSIDE, _WORTH_PEELING = 4, 1 << 13  # Vectors; points in a call for each node of the body.
 
 
 class Panels(NamedTuple):
@@ -51,6 +52,7 @@ class Schedule(NamedTuple):
     prefetched: Sequence[tuple[Node, int]] = ()  # Loads, and how many innermost steps ahead to ask for them.
     panels: Panels | None = None
     prefetches_results: bool = False  # A register tile asks for the lines that it will write before it starts.
+    has_edges: bool = False  # The first and last vectors get code of their own, so that those between test no bounds.
 
 
 def full_width(nest: Nest, target: Target) -> int:
@@ -129,7 +131,16 @@ def schedule(nest: Nest, target: Target, runs: int) -> Schedule:
     for x in nest.loads:
         if vector and ex.stride(x.args[0], vector) not in (None, 0, 1) and (across := _contiguous_axis(nest, x, lanes)):
             return Schedule(vector, lanes, {across: lanes}, order, transposed=across)
-    return Schedule(vector, lanes, {}, order)
+    return Schedule(vector, lanes, {}, order, has_edges=bool(vector and _has_edges(nest, vector, lanes, runs)))
+
+
+def _has_edges(nest: Nest, vector: Node, lanes: int, runs: int) -> bool:
+    """Whether a test of the position along `vector` has one answer everywhere but in the outermost vectors."""
+    inside = vector.extent // lanes - 2
+    if inside < _FEWEST_INSIDE or nest.points * runs < _WORTH_PEELING * len(nest.nodes):
+        return False
+    change = ex.substituter({vector: ex.axis("inside", inside * lanes) + lanes})
+    return any(change(x).op != x.op for x in nest.nodes if x.op in ("le", "lt", "clamp", "mod") and x.axes == {vector})
 
 
 def _interleaving(nest: Nest, vector: Node, target: Target, runs: int) -> int:

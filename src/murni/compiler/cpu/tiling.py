@@ -37,6 +37,7 @@ _MAX_PARTIALS = 1 << 20  # Elements of partial sums that one reduction may keep.
 _SMALL_RESULT = 256 << 10  # A product is split along its sum only if its result has at most this many bytes.
 _SHARED_CACHES = 8  # About how much larger than a core's own cache is the part of the shared one that it can count on.
 _STREAMED_BYTES = 2048
+_FETCHED_BYTES = 128  # Cache lines are fetched in pairs, so cores that write to one pair take it from each other.
 _WINDOW, _MAX_MEMBERS, _MAX_MOVED = 24, 48, 6
 
 
@@ -162,7 +163,9 @@ class _Tiler:
             large = (a for a in nest.accesses if a.writes or 8 * footprint(a.offset, nest.axes) > nest.points)
             if multiple == 1 and any(axis in a.offset.axes and typical_stride(a.offset, axis) == 1 for a in large):
                 width = min(full_width(nest, self.target), axis.extent)
-                vectors = 4 if nest.factors or axis.extent >= 64 * width else 1 + (nest.outputs[0].mode is Mode.UPDATE)
+                vectors = 4 if nest.factors or axis.extent >= 64 * width else 1
+                if nest.outputs[0].mode is Mode.UPDATE:
+                    vectors = max(vectors, _FETCHED_BYTES // self.target.vector_bytes)
                 multiple = width * math.prod(inner.extent for inner in axes[position + 1 :])
                 least = multiple * min(vectors, axis.extent // width)
         if axes and summed:
