@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from compiler.harness import array, normal, translated
+from compiler.harness import array, assert_close, eagerly, normal, translated
 
 import murni
 import murni.nn
@@ -221,3 +221,33 @@ def test_equal_layers_share_their_functions():
 
     # Where a run of fused layers is cut may differ with the depth, and that makes a few more.
     assert functions(32) < 3 * functions(4)
+
+
+def schedules(function, *arguments):
+    return [plan for _, plan in translated(function, *arguments).module.schedules.values()]
+
+
+@pytest.mark.parametrize("width", [256, 257, 271, 300])
+@pytest.mark.parametrize(
+    "stencil",
+    [
+        lambda u: u.at[1:-1, 2:-2].set(u[:-2, 2:-2] - u[1:-1, 4:] * u[2:, :-4]),
+        lambda u: mnp.roll(u, 1, 1) - 2 * mnp.roll(u, -3, 1),
+        lambda u: mnp.pad(u, ((0, 0), (3, 40)))[:, 1:] * 2,
+        lambda u: u - mnp.pad(u, 1, "edge")[1:-1, 2:],
+    ],
+    ids=["interior", "roll", "pad", "edge"],
+)
+def test_only_the_edges_of_a_stencil_test_bounds(stencil, width):
+    u = normal(2048, width)
+    assert any(plan.has_edges for plan in schedules(stencil, u))
+    assert_close(murni.jit(stencil)(u), eagerly(stencil, u)[0], 1e-6)
+
+
+def test_a_scatter_of_rows_asks_for_them_early():
+    def passed(x, source, target):
+        return murni.ops.segment_sum(x[source], target, len(x))
+
+    arguments = normal(9000, 72), *map(array, np.random.default_rng(0).integers(0, 9000, (2, 5000), np.int32))
+    assert any(len(plan.looked_up) == 2 for plan in schedules(passed, *arguments))
+    assert_close(murni.jit(passed)(*arguments), eagerly(passed, *arguments)[0], 1e-6)

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 from murni.compiler.cpu import expressions as ex
 from murni.compiler.cpu.expressions import Node
 from murni.compiler.cpu.nests import Mode, Nest, Output
-from murni.compiler.cpu.scheduling import Schedule
+from murni.compiler.cpu.scheduling import LOOKUP_STEPS, Schedule
 from murni.core import dtypes
 from murni.primitives.reductions import identity
+
+_LINE_BYTES = 64
 
 
 class For(NamedTuple):
@@ -131,7 +133,11 @@ class LoopBuilder:
         return statements
 
     def step(self, sums: dict[Any, Node], start: Node | None, copies: Copies) -> list[Statement]:
-        statements: list[Statement] = [*self.prefetches(copies), *self.next_panel(copies, start)]
+        statements: list[Statement] = [
+            *self.prefetches(copies),
+            *self.later_rows(copies),
+            *self.next_panel(copies, start),
+        ]
         for chain, inner in self.points(self.serial, copies):
             for place, values in self.points(self.sides, copies):
                 change, writes = ex.substituter(values | inner | self.transposed(copies, values)), []
@@ -163,6 +169,14 @@ class LoopBuilder:
             ends = [{axis: values[end] for axis, values in copies.items()} for end in (0, -1)]
             ahead = (ex.substituter(end | {self.serial[-1]: end[self.serial[-1]] + steps})(x.args[0]) for end in ends)
             yield from (Prefetch(x.data, offset) for offset in dict.fromkeys(ahead))
+
+    def later_rows(self, copies: Copies) -> Iterator[Prefetch]:
+        for buffer, offset, _ in self.schedule.looked_up:
+            inner, each = self.serial[-1], max(1, _LINE_BYTES // (self.schedule.lanes * buffer.dtype.itemsize))
+            later = {inner: ex.clamp(copies[inner][0] + LOOKUP_STEPS, 0, inner.high)}  # The index is really read.
+            for _, values in itertools.islice(self.points([*copies], copies), 0, None, each):
+                place = ex.substituter(values | later)(offset)
+                yield Prefetch(buffer, place - lane_of(place))
 
     def next_panel(self, copies: Copies, start: Node | None) -> Iterator[Prefetch]:
         if self.schedule.panels is None:

@@ -13,10 +13,11 @@ from murni.compiler.cpu import costs
 from murni.compiler.cpu import expressions as ex
 from murni.compiler.cpu.axes import by_stride, footprint, typical_stride
 from murni.compiler.cpu.expressions import Node
-from murni.compiler.cpu.nests import PRODUCTS, Mode, Nest
+from murni.compiler.cpu.nests import PRODUCTS, Access, Mode, Nest
 from murni.compiler.cpu.target import Target
 
 SHUFFLED_STRIDE = 4  # Up to this stride, one wide load and a shuffle replace a gather.
+LOOKUP_STEPS = 16
 _MAX_TERMS = 2048  # No accumulator adds more terms than this in a row, which bounds rounding error.
 _L1_BYTES = 32 << 10
 _DISTANT_BYTES, _PREFETCHED_STEPS = 512, 24
@@ -52,6 +53,7 @@ class Schedule(NamedTuple):
     prefetched: Sequence[tuple[Node, int]] = ()  # Loads, and how many innermost steps ahead to ask for them.
     panels: Panels | None = None
     prefetches_results: bool = False  # A register tile asks for the lines that it will write before it starts.
+    looked_up: Sequence[Access] = ()  # Rows that indices in memory choose. Each is asked for some steps ahead.
     has_edges: bool = False  # The first and last vectors get code of their own, so that those between test no bounds.
 
 
@@ -127,7 +129,7 @@ def schedule(nest: Nest, target: Target, runs: int) -> Schedule:
     order.sort(key=lambda axis: axis is vector)
     if nest.serial:  # Independent chains side by side hide the latency of each.
         inner = order[-1] if order else None
-        return Schedule(vector, lanes, {inner: 4} if inner else {}, order)
+        return Schedule(vector, lanes, {inner: 4} if inner else {}, order, looked_up=_looked_up(nest, vector, target))
     for x in nest.loads:
         if vector and ex.stride(x.args[0], vector) not in (None, 0, 1) and (across := _contiguous_axis(nest, x, lanes)):
             return Schedule(vector, lanes, {across: lanes}, order, transposed=across)
@@ -232,6 +234,15 @@ def _prefetched(nest: Nest, vector: Node | None) -> list[tuple[Node, int]]:
     return [
         (x, _PREFETCHED_STEPS) for x in distant if vector not in x.axes and inner.extent >= 64 and inner is not vector
     ]
+
+
+def _looked_up(nest: Nest, vector: Node | None, target: Target) -> list[Access]:
+    """The hardware cannot foresee where a scatter goes, nor where its values come from."""
+    inner = [axis for axis in nest.axes if axis in nest.serial][-1]
+    if vector is None or vector in nest.serial or inner.extent < 4 * LOOKUP_STEPS:
+        return []
+    large = [a for a in nest.accesses if 2 * a.buffer.nbytes > target.l2_bytes and ex.stride(a.offset, vector) == 1]
+    return [a for a in large if any(x.op == "load" and inner in x.axes for x in ex.walk([a.offset]))]
 
 
 def _panels(
