@@ -175,6 +175,11 @@ def round_trip(tree, path):
     return loaded
 
 
+@functools.lru_cache(maxsize=1)
+def function_for(case):
+    return transformed(case.stack) if case.runtime == "eager" else murni.jit(transformed(case.stack))
+
+
 def check(case, folder):
     """Run `case` in this process, which must have been started for its runtime."""
     arguments, answers = pickle.loads((folder / f"{case.model}.pickle").read_bytes())
@@ -182,7 +187,7 @@ def check(case, folder):
     is_split = any(x.sharding.shard_shape(x.shape) != x.shape for x in murni.tree.leaves(arguments[0]))
     assert is_split == (case.layout in ("fully_sharded", "tensor"))
     stored = round_trip if case.storage == "round_trip" else lambda tree, _: tree
-    function = transformed(case.stack) if case.runtime == "eager" else murni.jit(transformed(case.stack))
+    function = function_for(case._replace(storage=None))
     found = function(*stored(arguments, folder / f"{case.runtime} arguments.safetensors"))
     value, *found = map(np.asarray, murni.tree.leaves(stored(found, folder / f"{case.runtime} results.safetensors")))
     assert {x.dtype.name for x in found} == {case.precision}

@@ -12,7 +12,6 @@ import itertools
 import json
 import os
 import queue
-import random
 import sys
 import tempfile
 import threading
@@ -22,7 +21,7 @@ from combinations import matrix
 from combinations.workers import outcomes
 from tqdm import tqdm
 
-BATCH = 40  # Jobs for one worker.
+CASES, PROGRAMS = 42, 400  # For one worker, which takes seconds to start.
 
 
 def batches(jobs):
@@ -31,9 +30,10 @@ def batches(jobs):
     for job in jobs:
         by_runtime["programs" if job.isdecimal() else matrix.Case(*job.split("/")).runtime].append(job)
     cut = [
-        (start / len(own), "native" if runtime == "programs" else runtime, own[start : start + BATCH])
+        (start / len(own), "native" if runtime == "programs" else runtime, own[start : start + size])
         for runtime, own in by_runtime.items()
-        for start in range(0, len(own), BATCH)
+        for size in [PROGRAMS if runtime == "programs" else CASES]
+        for start in range(0, len(own), size)
     ]
     return [(runtime, own) for _, runtime, own in sorted(cut)]
 
@@ -62,8 +62,7 @@ def main():
     parser.add_argument("--journal", type=Path, default=Path(".soak_cache/journal.jsonl"), help="default %(default)s")
     parser.add_argument("--workers", type=int, default=os.cpu_count(), help="at a time (default %(default)s)")
     options = parser.parse_args()
-    cases = matrix.product()
-    random.Random(0).shuffle(cases)
+    cases = sorted(matrix.product(), key=lambda case: (case.model, case.layout))  # Neighbours share compiled code.
     seeds = [str(seed) for seed in range(options.programs)]
     if options.only:
         seeds = [job for job in options.only if job.isdecimal()]
