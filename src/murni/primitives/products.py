@@ -167,7 +167,8 @@ def _evaluate_conv(x: NumpyArray, kernel: NumpyArray, geometry: Geometry) -> Num
     result = _infer_conv(ArrayType(x.shape, x.dtype), ArrayType(kernel.shape, x.dtype), geometry)
     if not result.size:
         return np.zeros(result.shape, x.dtype)
-    if result.size > _GAPS_MATTER and (rule := _without_gaps(adopt(x).type, adopt(kernel).type, geometry)):
+    rule = _without_gaps(adopt(x).type, adopt(kernel).type, geometry)
+    if rule and (result.size > _GAPS_MATTER or not np.isfinite(kernel).all()):  # A gap times infinity would be NaN.
         with under(EAGER):
             return rule(adopt(x), adopt(kernel), geometry, result).buffer
     nothing = np.zeros((), x.dtype)
