@@ -188,8 +188,9 @@ def check(case, folder):
     assert is_split == (case.layout in ("fully_sharded", "tensor"))
     stored = round_trip if case.storage == "round_trip" else lambda tree, _: tree
     function = function_for(case._replace(storage=None))
-    found = function(*stored(arguments, folder / f"{case.runtime} arguments.safetensors"))
-    value, *found = map(np.asarray, murni.tree.leaves(stored(found, folder / f"{case.runtime} results.safetensors")))
+    path = folder / f"{' '.join(case)}.safetensors"  # Other workers share the folder.
+    found = function(*stored(arguments, path))
+    value, *found = map(np.asarray, murni.tree.leaves(stored(found, path)))
     assert {x.dtype.name for x in found} == {case.precision}
 
     layers = layers_of(case.stack)
