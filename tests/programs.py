@@ -7,7 +7,7 @@ import numpy as np
 
 from murni import checkpoint, jit, lax
 from murni.core import dtypes
-from murni.core.array import from_numpy
+from murni.core.array import Concrete, from_numpy
 from murni.primitives import arithmetic as ar
 from murni.primitives import elementwise as el
 from murni.primitives import indexing, products, reductions, shapes, slicing
@@ -33,7 +33,7 @@ class Program:
 
     def __init__(self, seed, smooth=False, large=False):
         self.seed, self.smooth, self.large = seed, smooth, large
-        self.rounds_halves = False
+        self.rounds_halves = self.overflows = False
         self.limit = 300_000 if large else 3000
         self.random = random.Random(seed)
         main = dtypes.float64 if smooth else self.random.choice(ALL_DTYPES + [dtypes.float32] * 10)
@@ -218,9 +218,11 @@ class Program:
         for labels in (right, result):
             if self.random.random() < 0.5:
                 self.random.shuffle(labels)
-        return self.round(
-            products.dot(x, self.like([sizes[label] for label in right], x.dtype), range(x.ndim), right, result)
-        )
+        y = self.like([sizes[label] for label in right], x.dtype)
+        if x.dtype == dtypes.float32 and all(type(operand) is Concrete for operand in (x, y)):
+            largest = math.prod(float(np.abs(operand.buffer).max(initial=0)) for operand in (x, y))
+            self.overflows |= float(np.finfo(np.float32).max) < largest < math.inf
+        return self.round(products.dot(x, y, range(x.ndim), right, result))
 
     def convolve(self, x):
         if not 1 <= x.ndim <= 4 or x.dtype == dtypes.bool_ or x.shape[-1] > 64:
