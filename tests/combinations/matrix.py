@@ -188,9 +188,9 @@ def check(case, folder):
     assert is_split == (case.layout in ("fully_sharded", "tensor"))
     stored = round_trip if case.storage == "round_trip" else lambda tree, _: tree
     function = function_for(case._replace(storage=None))
-    path = folder / f"{' '.join(case)}.safetensors"  # Other workers share the folder.
-    found = function(*stored(arguments, path))
-    value, *found = map(np.asarray, murni.tree.leaves(stored(found, path)))
+    name = " ".join(case)  # Processes with nothing sharded do not keep in step, so no path is used for two trees.
+    found = function(*stored(arguments, folder / f"{name} arguments"))
+    value, *found = map(np.asarray, murni.tree.leaves(stored(found, folder / f"{name} results")))
     assert {x.dtype.name for x in found} == {case.precision}
 
     layers = layers_of(case.stack)
