@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import tempfile
@@ -19,3 +20,9 @@ def pytest_configure():
         os.environ["MURNI_DEVICES"] = "8"
         murni.devices()
         del os.environ["MURNI_DEVICES"]
+
+
+def pytest_collection_finish():
+    """The collector would otherwise walk JAX, PyTorch and every test's parameters again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
