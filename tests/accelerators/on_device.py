@@ -141,6 +141,25 @@ def test_a_loop_that_only_a_failure_ends():
         int(search(mnp.ones(3, int)))
 
 
+def test_no_while_loop_starts_on_the_result_of_a_failed_call():
+    count = jit(lambda step: lax.while_loop(lambda total: total < 10, lambda total: total + step, 0.0))
+    steps = mnp.array([1.0, 2.0, 0.0])
+    failed = take(steps, 9)
+    for _ in range(2):  # Before the failure has been reported, and after.
+        with pytest.raises(IndexError, match="index 9 "):
+            count(failed + 0)
+    assert float(count(take(steps, 1))) == 10
+
+
+@calls_python
+def test_no_callback_sees_the_result_of_a_failed_call():
+    seen, failed = [], take(mnp.arange(5.0), 9)
+    for _ in range(2):
+        with pytest.raises(IndexError, match="index 9 "):
+            jit(lambda x: murni.io_callback(seen.append, None, x))(failed)
+    assert not seen
+
+
 @calls_python
 def test_prints_keep_their_order_and_stop_at_a_failure():
     log, sign = [], take(-mnp.ones(2), 0)  # A callback may use an array that is on the device.

@@ -7,8 +7,10 @@ from murni.compiler.stablehlo import control, effects, elementwise, indexing, pr
 from murni.compiler.stablehlo.lowering import Lowering, Target
 from murni.compiler.stablehlo.writing import Value, module
 from murni.core import dtypes
+from murni.core.graph import all_ops
 from murni.core.lists import cut
 from murni.core.types import ArrayType
+from murni.primitives.control import while_p
 from murni.runtime.pjrt.program import Translation
 
 FAMILIES = (control, effects, elementwise, indexing, products, reductions, shapes)  # Each has registered its rules.
@@ -39,4 +41,5 @@ def translate(
     inputs = [*given, *(ArrayType(data.shape, data.dtype) for data in passed)]
     results = [*graph.output_types, *status]
     text = module(lower.region(inputs, main, "func.return"), lower.sources, results, donated, replicas)
-    return Translation(text, inputs, results, bool(status), passed, lower.checks, lower.callbacks)
+    may_not_end = any(op.primitive is while_p for op in all_ops(graph))
+    return Translation(text, inputs, results, bool(status), passed, lower.checks, lower.callbacks, may_not_end)

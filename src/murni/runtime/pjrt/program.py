@@ -32,6 +32,7 @@ class Translation(NamedTuple):
     constants: Sequence[NumpyArray]  # The last arguments.
     checks: Sequence[Check]
     callbacks: Sequence[Site]
+    may_not_end: bool
 
 
 def _bits(data: NumpyArray) -> NumpyArray:
@@ -56,6 +57,12 @@ def _serve(site: Site, process: tuple[int, int], status: NumpyArray, *buffers: N
 def _is_shared(buffers: Sequence[Buffer]) -> bool:
     """Whether another array, or another argument, has one of these buffers too."""
     return any(sys.getrefcount(buffers[place]) > 2 for place in range(len(buffers)))
+
+
+def _suspects(arguments: Sequence[Sequence[Buffer]]) -> list[Call]:
+    """The calls behind these arguments that have failed, or still may."""
+    causes = {buffers[0].call for buffers in arguments}
+    return [cause for cause in causes if cause is not None and not cause.is_sound]
 
 
 class Program:
@@ -93,6 +100,9 @@ class Program:
             self.platform.refuse_fork()
         if self.waits:
             ledger.raise_first(ledger.turn)
+        if self.module.callbacks or self.module.may_not_end:  # Neither may meet what a failed call has left.
+            for suspect in sorted(_suspects(arguments), key=lambda call: call.turn):
+                ledger.raise_first(suspect.turn, suspect)
         if len(devices) == 1:
             arrays = [x.array if len(x.devices) == 1 else self.platform.alone(x) for (x,) in arguments]
         else:
@@ -114,8 +124,7 @@ class Program:
         return [[Buffer(array, devices, place, turn, call) for place in self.places] for array in results]
 
     def _note(self, arguments: Sequence[Sequence[Buffer]], status: Any) -> Call | None:
-        causes = {buffers[0].call for buffers in arguments if buffers[0].call is not None}
-        suspects = [cause for cause in causes if cause is not None and not cause.is_sound]
+        suspects = _suspects(arguments)
         if status is None and len(suspects) < 2:
             return suspects[0] if suspects else None
         call = Call(suspects) if status is None else Call(suspects, status, self._error_in)
