@@ -1,5 +1,7 @@
 """Indexing and `.at[]`, against NumPy."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -125,6 +127,21 @@ def test_an_index_out_of_range_raises(name):
 def test_a_huge_index_does_not_wrap_into_range(index):
     with pytest.raises(IndexError, match="out of bounds"):
         mnp.arange(3)[index]
+
+
+@pytest.mark.parametrize(
+    "convert", [mnp.asarray, murni.jit(lambda i: i), lambda i: mnp.int32(0) + i, lambda i: mnp.array([i.reshape(-1)])]
+)
+def test_an_integer_that_is_narrowed_unasked_does_not_wrap_silently(convert):
+    for huge in (np.int64(2**32 + 1), np.array([1, 2**32 + 1]), np.array([2**32 + 1], np.uint64)):
+        with pytest.warns(RuntimeWarning, match="4294967297 wraps round") as caught:
+            convert(huge)
+        assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        convert(np.array([-(2**31), 2**31 - 1]))
+        assert mnp.asarray(np.int64(2**32 + 1), "int32") == 1
+        with settings.using(strict=False):
+            convert(np.int64(2**32 + 1))
 
 
 def test_without_strictness_reads_clamp_and_writes_drop():

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from murni.core import dlpack, dtypes
+from murni.core import dlpack, dtypes, settings
 from murni.core.dtypes import DType
-from murni.core.errors import DonatedArrayError
+from murni.core.errors import DonatedArrayError, warn
 from murni.core.types import ArrayType, Shape
 
 NumpyArray = np.ndarray[Any, Any]
@@ -188,7 +188,21 @@ def from_numpy(data: Any, dtype: DType | None = None) -> Concrete:
     """A copy of NumPy data, in `dtype` or else the inferred type."""
     data = np.asarray(data)
     with np.errstate(all="ignore"):
-        return adopt(np.array(data, dtypes.inferred(data.dtype) if dtype is None else dtype, order="C"))
+        result = np.array(data, dtypes.inferred(data.dtype) if dtype is None else dtype, order="C")
+    if dtype is None:
+        warn_if_wraps(data, result.dtype)
+    return adopt(result)
+
+
+def warn_if_wraps(value: Any, dtype: DType) -> None:
+    """For data that gets `dtype` although nobody asked for it. An index that wrapped could pass its check."""
+    if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in "iu" or dtype.kind not in "iu":
+        return
+    if np.can_cast(value.dtype, dtype) or not settings.current().strict:
+        return
+    if (lost := value.astype(dtype) != value).any():
+        remedy = f"Name the type that you mean, as in murni.numpy.asarray(x, '{value.dtype.name}')."
+        warn(RuntimeWarning, f"The NumPy integer {np.asarray(value)[lost][0]} wraps round in {dtype}. {remedy}")
 
 
 def scalar(value: Any, dtype: DType, weak: bool = False) -> Concrete:

@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from murni.core import dlpack, dtypes
-from murni.core.array import Array, Concrete, adopt, as_array, from_numpy, is_python_scalar
+from murni.core import dlpack, dtypes, tree
+from murni.core.array import Array, Concrete, adopt, as_array, from_numpy, is_python_scalar, warn_if_wraps
 from murni.core.dtypes import DType
 from murni.core.placed import Placed
 from murni.numpy._promotion import cast, joined_type, kind
@@ -56,6 +56,9 @@ def _from_nested(nested: Any, dtype: DType | None) -> Array:
     samples: dict[Any, Any] = {}
     nested = _survey(nested, samples)
     promoted = joined_type(*samples.values())[0] if samples else dtypes.default_float()
+    if dtype is None and any(isinstance(sample, np.ndarray | np.generic) for sample in samples.values()):
+        for leaf in tree.leaves(nested) if promoted.kind in "iu" else ():
+            warn_if_wraps(leaf, promoted)
     dtype = promoted if dtype is None else dtype
     if any(isinstance(sample, Array) for sample in samples.values()):
         return _stacked(nested, dtype)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from murni.core import dtypes
-from murni.core.array import Array, adopt, as_array, from_numpy, is_python_scalar, scalar
+from murni.core.array import Array, adopt, as_array, from_numpy, is_python_scalar, scalar, warn_if_wraps
 from murni.core.dtypes import DType
 from murni.primitives.elementwise import convert
 
@@ -59,6 +59,8 @@ def cast(value: Any, dtype: DType, weak: bool = False) -> Array:
 def promote(*values: Any) -> list[Array]:
     """The values as Arrays of their common dtype."""
     dtype, weak = joined_type(*values)
+    for value in values if dtype.kind in "iu" else ():
+        warn_if_wraps(value, dtype)
     # An array that already has the dtype is left alone: it gives way to any strong operand beside it.
     return [x if isinstance(x, Array) and x.type.dtype == dtype else cast(x, dtype, weak) for x in values]
 

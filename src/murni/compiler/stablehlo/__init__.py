@@ -36,6 +36,7 @@ def portable_text(closed: Closed, replicas: int = 1) -> str:
     """A module that needs nothing from this process, after a comment on what each value of its status means."""
     module = translate(closed, Target(), replicas, stands_alone=True)
     notes = ["The last result is a status, whose first element is 0 unless a check failed."] * module.can_fail
+    notes += ["Its other elements hold the bits of that check's values, lowest first."] * bool(module.checks)
     for code, (params, _) in enumerate(module.checks, FIRST_CHECK):
         notes.append(f"{code}: " + json.dumps(f"{params['error'].__name__} at {params['source']}: {params['message']}"))
     return "".join(f"// {note}\n" for note in notes) + module.text

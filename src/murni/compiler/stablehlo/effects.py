@@ -26,7 +26,7 @@ from murni.primitives.shapes import iota, reshape
 from murni.primitives.slicing import concatenate, pad_axis, slice_axis
 from murni.runtime.pjrt.failures import FIRST_CHECK, Check, words_of
 
-_REMEDY = "That needs Python, which this target cannot call. Do it outside the function, or use MURNI_PLATFORM=cpu."
+_REMEDY = "That needs Python, which this target cannot call. Do it outside the function, or jit it on the CPU."
 
 
 def _native_rule(lower: Lowering, number: int) -> Rule | None:
