@@ -32,7 +32,9 @@ class Value(NamedTuple):
 
     @property
     def is_row_major(self) -> bool:
-        expected = row_major(self.type.shape)
+        return self.has_strides(row_major(self.type.shape))
+
+    def has_strides(self, expected: Sequence[int]) -> bool:
         return self.buffer is not None and all(
             a == b or n == 1 for a, b, n in zip(self.strides, expected, self.type.shape)
         )

@@ -1,6 +1,5 @@
 """From a graph to steps: each stored value becomes a loop nest, with everything unstored fused into it.
 
-A new buffer takes the layout of the largest array that its nest reads, so layouts spread through the graph.
 Updates and carries are written as copies here; `planning` removes those that it can.
 """
 
@@ -9,9 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from murni.compiler.cpu import expressions as ex
-from murni.compiler.cpu.axes import by_stride, flat_index, footprint, numbered, reordered, row_major, split_at_divisions
+from murni.compiler.cpu.axes import by_stride, flat_index, numbered, reordered, row_major, split_at_divisions
 from murni.compiler.cpu.elements import COMBINERS, Index, Value, block_starts, fused, selected, stored, summation
 from murni.compiler.cpu.expressions import Node
+from murni.compiler.cpu.layouts import field_strides, fields, reading_order
 from murni.compiler.cpu.nests import Branch, Buffer, Copy, Fence, Loop, Mode, Nest, Output, Program, Routine, Step
 from murni.compiler.cpu.storing import fusible_ops, stored_values
 from murni.core import dtypes
@@ -19,11 +19,9 @@ from murni.core.array import Concrete
 from murni.core.graph import Atom, Graph, Op, Var
 from murni.core.lists import cut
 from murni.core.source import Source, at
-from murni.core.types import ArrayType
+from murni.core.types import ArrayType, Shape
 from murni.primitives.collectives import Exchange
 from murni.runtime.link import Transfer
-
-_SHORT_AXIS = 4
 
 
 def lower(graph: Graph, constants: int) -> Program:
@@ -52,9 +50,11 @@ class _Block:
         self.source: Source | None = None  # Of the operation that is being lowered,
         self.sources: frozenset[Source] = frozenset()  # and of all that is fused into it.
         self.exchanges: dict[Buffer, int] = {}  # The number of the one that fills each buffer.
+        self.fields: set[Shape] = set()
 
-    def inner(self) -> "_Block":
+    def inner(self, new_fields: Iterable[Shape] = ()) -> "_Block":
         block = _Block(self.program, self.constants, self.depth + 1)
+        block.fields = self.fields.union(new_fields)
         block.source, block.sources = self.source, _only(self.source)
         return block
 
@@ -121,7 +121,7 @@ class _Block:
         value = element(index)
         if value.op == "const":
             return Value(type, lambda _: value)
-        order = index if row_order else _reading_order(index, value)
+        order = index if row_order else reading_order(index, value)
         return self._into_new_buffer(type, index, order, lambda buffer, offset: Output(buffer, offset, value))
 
     def _into_new_buffer(
@@ -130,6 +130,8 @@ class _Block:
         kept = [axis for axis in order if axis in index]
         steps = dict(zip(kept, row_major([axis.extent for axis in kept])))
         buffer, strides = self.new(type), [steps[axis] for axis in index]
+        if apart := field_strides(type.shape, self.fields):
+            strides, order = apart, by_stride(order, _strided(apart, 0, index))
         self.emit(order, output(buffer, ex.affine(zip(index, strides))), serial)
         return stored(type, buffer, strides)
 
@@ -139,19 +141,25 @@ class _Block:
             index = numbered(value.type.shape)
             self.emit(by_stride(index, place(index)), Output(buffer, place(index), value.at(index)))
 
-    def assign(self, buffer: Buffer, value: Value) -> None:
-        """Make `buffer` hold `value`, in row-major order."""
-        if value.buffer and value.is_row_major and buffer.size:
+    def strides(self, type: ArrayType) -> Sequence[int]:
+        """The layout of an array that passes from one step or block to another."""
+        return field_strides(type.shape, self.fields) or row_major(type.shape)
+
+    def assign(self, buffer: Buffer, value: Value, strides: Sequence[int] | None = None) -> None:
+        """Make `buffer` hold `value`, by default in row-major order."""
+        strides = strides or row_major(value.type.shape)
+        if value.buffer and value.has_strides(strides) and buffer.size:
             self.steps.append(Copy(value.buffer, buffer, self.sources))
         else:
-            self.write(buffer, value, lambda index: flat_index(index, value.type.shape))
+            self.write(buffer, value, functools.partial(_strided, strides, 0))
 
-    def copy_of(self, value: Value) -> Buffer:
-        self.assign(buffer := self.new(value.type), value)
+    def copy_of(self, value: Value, strides: Sequence[int] | None = None) -> Buffer:
+        self.assign(buffer := self.new(value.type), value, strides)
         return buffer
 
-    def in_memory(self, value: Value) -> Buffer:
-        return value.buffer if value.buffer and value.is_row_major else self.copy_of(value)
+    def in_memory(self, value: Value, strides: Sequence[int] | None = None) -> Buffer:
+        is_ready = value.has_strides(strides or row_major(value.type.shape))
+        return value.buffer if value.buffer and is_ready else self.copy_of(value, strides)
 
     def _lower_constant(self, op: Op, number: int, type: ArrayType) -> list[Value]:
         slot = len(self.program.inputs) + number
@@ -163,7 +171,7 @@ class _Block:
         value = term(index, position)
         if value.op == "const" and combine in ("and", "or", "max", "min"):
             return [Value(type, lambda _: value)]
-        order = _reading_order(index + position, value)
+        order = reading_order(index + position, value)
         # A product's result keeps the order of its labels, unless both operands are contiguous along one of them.
         if op.primitive.name != "reduce" and not any(_is_contiguous_in_all(value, axis) for axis in index[:-1]):
             order = index + [axis for axis in order if axis in position]
@@ -187,10 +195,11 @@ class _Block:
         type, start = op.output.type, 0
         largest = max(pieces, key=lambda piece: piece.type.size)
         probe = [ex.axis(f"i{a}", size) for a, size in enumerate(largest.type.shape)]
-        walked = iter([probe.index(x) for x in _reading_order(probe, largest.at(probe)) if x.op == "axis"])
+        walked = iter([probe.index(x) for x in reading_order(probe, largest.at(probe)) if x.op == "axis"])
         order = [next(walked) if x.op == "axis" else a for a, x in enumerate(probe)]
         steps = dict(zip(order, row_major([type.shape[a] for a in order])))  # type: ignore[call-overload]
         buffer, strides = self.new(type), [steps[a] for a in range(type.ndim)]  # type: ignore[index]
+        strides = field_strides(type.shape, self.fields) or strides
         for piece in pieces:
             self.write(buffer, piece, functools.partial(_strided, strides, start * strides[axis]))
             start += piece.type.shape[axis]
@@ -205,7 +214,7 @@ class _Block:
 
         operands = [apart(operand) for operand in operands]
         if x.buffer is None:
-            return stored(x.type, self.copy_of(x)), operands
+            return stored(x.type, self.copy_of(x, strides := self.strides(x.type)), strides), operands
         self.steps.append(Copy(x.buffer, buffer := self.new(x.type), _only(self.source)))
         return stored(x.type, buffer, x.strides), operands
 
@@ -283,34 +292,43 @@ class _Block:
         for branch in branches:
             block = self.inner()
             for buffer, value in zip(results, block.run(branch, operands)):
-                block.assign(buffer, value)
+                block.assign(buffer, value, self.strides(value.type))
             blocks.append(block.steps)
         self.steps.append(Branch(blocks, selector, sources=_only(op.source)))
-        return [stored(var.type, buffer) for var, buffer in zip(op.outputs, results)]
+        return [stored(var.type, buffer, self.strides(var.type)) for var, buffer in zip(op.outputs, results)]
 
-    def _carries(self, initial: Sequence[Value]) -> list[Value]:
-        return [stored(value.type, self.copy_of(value)) for value in initial]
+    def _enter(self, body: Graph, initial: Sequence[Value]) -> tuple["_Block", list[Value]]:
+        """The block for a loop's body, and its carries."""
+        block = self.inner(fields(body, [value.type for value in initial]))
+        layouts = [block.strides(value.type) for value in initial]
+        return block, [stored(x.type, self.copy_of(x, own), own) for x, own in zip(initial, layouts)]
 
     def _advance(self, state: Sequence[Value], results: Sequence[Value]) -> None:
         """End a step. Every new value is complete before any carry changes, as carries may trade places."""
         carried = {value.buffer for value in state}
-        ready = [self.copy_of(new) if new.buffer in carried else self.in_memory(new) for new in results]
+        ready = [
+            (self.copy_of if new.buffer in carried else self.in_memory)(new, old.strides)
+            for old, new in zip(state, results)
+        ]
         self.steps += [Copy(new, old.buffer, self.sources) for old, new in zip(state, ready) if old.buffer and new.size]
 
     def _lower_scan(
         self, op: Op, *operands: Value, body: Graph, constants: int, carries: int, length: int, reverse: bool
     ) -> list[Value]:
         fixed, initial, sequences = cut(operands, constants, carries)
-        state, block, counter = self._carries(initial), self.inner(), ex.axis(f"step{self.depth}", length)
+        (block, state), counter = self._enter(body, initial), ex.axis(f"step{self.depth}", length)
         step = counter * -1 + (length - 1) if reverse else counter
-        stacks = [stored(var.type, self.new(var.type)) for var in op.outputs[carries:]]
+        stacks = [
+            stored(var.type, self.new(var.type), [atom.type.size, *block.strides(atom.type)])
+            for var, atom in zip(op.outputs[carries:], body.outputs[carries:])
+        ]
         destinations: dict[int, list[Value]] = {}
         for atom, stack in zip(body.outputs[carries:], stacks):
             destinations.setdefault(id(atom), []).append(stack)
 
         def stack_up(atom: Atom, value: Value) -> None:
             for stack in destinations.pop(id(atom), ()):
-                block.write(stack.buffer, value, lambda index: flat_index([step, *index], stack.type.shape))  # type: ignore[arg-type]  # noqa: B023
+                block.write(stack.buffer, value, lambda index: _strided(stack.strides, 0, [step, *index]))  # type: ignore[arg-type]  # noqa: B023
 
         slices = [Value(x.type.with_shape(x.type.shape[1:]), functools.partial(_row, x, step)) for x in sequences]
         results = block.run(body, [*fixed, *state, *slices], stack_up)
@@ -322,7 +340,7 @@ class _Block:
 
     def _lower_while(self, op: Op, *operands: Value, test: Graph, body: Graph, constants: int) -> list[Value]:
         fixed, initial = cut(operands, constants)
-        state, header, block = self._carries(initial), self.inner(), self.inner()
+        (block, state), header = self._enter(body, initial), self.inner()
         header.assign(going := self.program.new_buffer(dtypes.bool_, 1), header.run(test, fixed + state)[0])
         block._advance(state, block.run(body, fixed + state))
         self.steps.append(Loop([header.steps, block.steps], going, _buffers(state), sources=_only(op.source)))
@@ -347,16 +365,3 @@ def _row(x: Value, step: Node, index: Index) -> Node:
 
 def _strided(strides: Sequence[int], start: int, index: Index) -> Node:
     return ex.affine(zip(index, strides), start)
-
-
-def _reading_order(axes: Index, value: Node) -> list[Node]:
-    """`axes` in the memory order of the load that covers most of them, if that is affine."""
-    loads = [x for x in ex.walk([value]) if x.op == "load"]
-    offset = max(loads, key=lambda x: footprint(x.args[0], axes)).args[0] if loads else None
-    long = [axis for axis in axes if axis.extent > _SHORT_AXIS]
-    if long and (offset is None or not all(ex.stride(offset, axis) for axis in axes if axis.op == "axis")):
-        # No operand dictates a layout, so short axes go outside the last long one, which vectors can then follow.
-        axes = [*(axis for axis in axes if axis is not long[-1]), long[-1]]
-    if offset is None or any(ex.stride(offset, axis) is None for axis in axes):
-        return list(axes)
-    return by_stride(axes, offset)

@@ -78,9 +78,23 @@ class _Coalescer:
         for position, step in enumerate(self.block):
             if isinstance(step, Copy):
                 source, target = self.name(step.source), self.name(step.target)
-                if source is not target and source.temporary and self.inside[source] == self.touches[source]:
-                    self.try_merge(source, target, position)
+                if source is target or (self._is_local(source) and self.try_merge(source, target, position)):
+                    continue
+                if self._is_local(target) and self._is_spare(source, target, position):
+                    self._merge(target, source, position)
         return self.block
+
+    def _is_local(self, buffer: Buffer) -> bool:
+        return buffer.temporary and self.inside[buffer] == self.touches[buffer]
+
+    def _is_spare(self, source: Buffer, target: Buffer, copy: int) -> bool:
+        """Whether `source`, such as a carry, is next touched to be replaced whole, and `target` is dead by then."""
+        ours, theirs = self.accesses[source], self.accesses[target]
+        following = next((position for position in ours if position > copy), None)
+        if following is None or theirs[0] != copy or following <= theirs[-1]:
+            return False
+        step = self.block[following]
+        return isinstance(step, Copy) and self.name(step.source) is not source
 
     def try_merge(self, source: Buffer, target: Buffer, copy: int) -> bool:
         """Let `source` live in `target`, unless one would overwrite the other while it is still needed."""
@@ -92,13 +106,16 @@ class _Coalescer:
             return False
         if any(copy < position <= ours[-1] for position in self.written[target]):
             return False
+        self._merge(source, target, copy)
+        return True
+
+    def _merge(self, source: Buffer, target: Buffer, copy: int) -> None:
         self.merged[source] = target
         for table in (self.accesses, self.written):
             table[target] = sorted({*table[target], *table.pop(source, ())})
         self.written[target] = [p for p in self.written[target] if p != copy]
         for counter in (self.inside, self.touches):
             counter[target] += counter.pop(source, 0)
-        return True
 
     def _hands_over(self, step: Step, new: Buffer, old: Buffer) -> bool:
         """Whether `step`, which is the first to write `new` and the last to read `old`, can do so in place."""

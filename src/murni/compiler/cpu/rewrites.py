@@ -1,5 +1,6 @@
 """Graph rewrites that suit a CPU: half types compute in float32, and multiply-adds are chosen once."""
 
+import math
 from typing import Any
 
 from murni.compiler.cpu.networks import network_p
@@ -14,7 +15,7 @@ from murni.primitives.elementwise import ELEMENTWISE, bitcast_p, convert, conver
 from murni.primitives.indexing import dynamic_update_slice_p, scatter, scatter_p, take_along
 from murni.primitives.products import Labels, dot_p
 from murni.primitives.reductions import argsort, argsort_p, cumulative_p, reduce, reduce_p, sort, sort_p
-from murni.primitives.shapes import full, iota, reshape, transpose
+from murni.primitives.shapes import broadcast_p, broadcast_to, full, iota, iota_p, reshape, reshape_p, transpose
 from murni.primitives.slicing import pad, pad_axis, slice_axis
 
 RULES = Rules()
@@ -49,15 +50,26 @@ def scatter_in_parts(
     """Where many updates fall on few places, runs of them fill tables of their own in parallel, to be summed."""
     count = updates.shape[0] if updates.ndim else 0
     parts = next((n for n in (8, 4, 2) if updates.size >= max(_UPDATES_A_PLACE * n * x.size, _SPLIT_UPDATES)), 0)
-    if combine != "add" or not parts or count % parts or any(index.shape != (count,) for index in indices):
+    selection = updates.shape[: updates.ndim - x.ndim + len(axes)]
+    if combine != "add" or not parts or not selection or count % parts:
         return None
-    if updates.nbytes >= _WIDE_ROW_BYTES * count:  # Threads can share out the columns of such rows instead.
+    if updates.nbytes >= _WIDE_ROW_BYTES * math.prod(selection):  # Threads can share out such rows' columns instead.
+        return None
+    if any(_counts_rows(rewriter, index, len(selection)) for index in indices):  # So can they the rows of a batch.
         return None
     grid = (parts, count // parts)
-    places = [iota(dtypes.int32, (parts, 1), 0), *(reshape(index, grid) for index in indices)]
+    places = [iota(dtypes.int32, (parts, *[1] * len(selection)), 0)]
+    places += [reshape(broadcast_to(index, selection), grid + selection[1:]) for index in indices]
     runs = reshape(updates, grid + updates.shape[1:])
     tables = scatter(full((parts, *x.shape), 0, x.dtype), runs, places, (0, *shifted(axes)), "add")
     return add(x, reduce(tables, "sum", [0]))
+
+
+def _counts_rows(rewriter: Rewriter, index: Array, ndim: int) -> bool:
+    rows = index.shape[0] if index.ndim == ndim else 1
+    while made := rewriter.made(index, broadcast_p, reshape_p):
+        index = made.operands[0]
+    return index.size == rows and rewriter.made(index, iota_p) is not None
 
 
 @RULES.on(dot_p)

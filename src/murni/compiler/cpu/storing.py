@@ -4,6 +4,7 @@ A value is stored if it must be, or if it would be evaluated more than once and 
 """
 
 import math
+from collections import Counter
 from typing import Any, NamedTuple
 
 from murni.compiler.cpu import costs
@@ -64,30 +65,41 @@ class _Use(NamedTuple):
 
 
 class _Cone(NamedTuple):
-    """What evaluating one element takes, back to stored values."""
+    """What evaluating one element takes, back to stored values.
 
-    operations: dict[Op, int]
-    leaves: frozenset[Var]
+    Each operation and leaf comes with the slices that lead to it: two slices of a value evaluate it twice.
+    """
+
+    operations: dict[tuple[Op, int], int]
+    leaves: frozenset[tuple[Var, int]]
     depth: int
+
+    def sliced(self, op: Op, paths: dict[Any, int]) -> "_Cone":
+        def further(path: int) -> int:
+            return paths.setdefault((path, op.params["starts"], op.params["strides"]), len(paths) + 1)
+
+        operations = {(own, further(path)): cost for (own, path), cost in self.operations.items()}
+        return _Cone(operations, frozenset((var, further(path)) for var, path in self.leaves), self.depth)
 
 
 def stored_values(graph: Graph, fusible: set[Op]) -> set[Var]:
     """The results of fusible operations that get a buffer all the same."""
     required, shared = _needed_twice(graph, fusible)
     cones: dict[Var, _Cone] = {}
-    stored = set()
+    stored, paths = set(), dict[Any, int]()
     # What enters a loop or a branch is fused further in there, so it must leave room.
     entering = {var for op in graph.ops if op.primitive in (scan_p, while_p, cond_p) for var in variables(op.inputs)}
     for op in filter(fusible.__contains__, graph.ops):
-        var, parts = op.output, [cones.get(v) or _Cone({}, frozenset([v]), 0) for v in variables(op.inputs)]
-        operations, terms = {op: _own_cost(op)}, summed_terms(op) if op.primitive in (reduce_p, dot_p) else 1
+        var, parts = op.output, [cones.get(v) or _Cone({}, frozenset([(v, 0)]), 0) for v in variables(op.inputs)]
+        if op.primitive is slice_p:
+            parts = [part.sliced(op, paths) for part in parts]
+        operations, terms = {(op, 0): _own_cost(op)}, summed_terms(op) if op.primitive in (reduce_p, dot_p) else 1
         for part in parts:
             operations |= part.operations if terms == 1 else {o: (c + 1) * terms for o, c in part.operations.items()}
-        cone = _Cone(
-            operations,
-            frozenset().union(*(part.leaves for part in parts)),
-            1 + max((p.depth for p in parts), default=0),
-        )
+        leaves = frozenset().union(*(part.leaves for part in parts))
+        if op.primitive is concatenate_p:  # Each element reads one piece.
+            leaves = frozenset((leaf, 0) for leaf, _ in leaves)
+        cone = _Cone(operations, leaves, 1 + max((p.depth for p in parts), default=0))
         large = (
             cone.depth > (_MAX_DEPTH // 8 if var in entering else _MAX_DEPTH)
             or len(operations) > _MAX_OPERATIONS
@@ -120,7 +132,7 @@ def _is_cheap(var: Var, cone: _Cone, use: _Use) -> bool:
         return cost <= 2 * _CHEAP_IN_CACHE
     # A value that is used again soon stays in a tile; only a distant use would fetch it from memory.
     from_memory = size * 4 > _CACHED_BYTES and use.when > _NEARBY
-    read = sum(min(leaf.type.size, size) for leaf in cone.leaves)
+    read = sum(min(leaf.type.size, n * size) for leaf, n in Counter(leaf for leaf, _ in cone.leaves).items())
     return read < 2 * size and cost <= (_CHEAP_IN_MEMORY if from_memory else _CHEAP_IN_CACHE)
 
 

@@ -168,16 +168,16 @@ class _Tiler:
                     vectors = max(vectors, _FETCHED_BYTES // self.target.vector_bytes)
                 multiple = width * math.prod(inner.extent for inner in axes[position + 1 :])
                 least = multiple * min(vectors, axis.extent // width)
-        if axes and summed:
-            least = max(
-                least,
-                min(max(rows // _ENOUGH_TASKS, 32), 256) if nest.factors else 8 * results // 4 * rows // nest.points,
-                rows * results // 4 // _MAX_PARTIALS,
-            )
-        elif axes and nest.factors:
-            least = max(least, self.product_rows(nest, axes))
         own = [a for a in nest.accesses if axes and axes[0] in a.offset.axes]
         touched = sum(min(a.buffer.size, footprint(a.offset, nest.axes)) * a.buffer.dtype.itemsize for a in own)
+        if axes and summed:
+            repaying = 8 * results // 4 * rows // nest.points  # Rows whose work outweighs that of their partial sums.
+            if nest.factors:
+                cached = max(self.target.l2_bytes // 4, 4 * results) * rows // max(touched, 1)
+                repaying = max(32, min(rows // _ENOUGH_TASKS, cached, 256))
+            least = max(least, repaying, rows * results // 4 // _MAX_PARTIALS)
+        elif axes and nest.factors:
+            least = max(least, self.product_rows(nest, axes))
         return _Member(nest, axes, least, multiple, _cycles(nest, self.target), touched / rows)
 
     def product_rows(self, nest: Nest, axes: tuple[Node, ...]) -> int:
