@@ -297,7 +297,9 @@ class FunctionWriter:
             result = build.write(f"load {type}, ptr {address}, {align}")
         else:
             step = ex.stride(offset, lane := lane_of(x))
-            if step == 1:
+            if step == 1 and x.op == "reload" and lane.extent < self.lanes:
+                result = self.load_in_pieces(build, buffer, offset - lane, lane.extent)
+            elif step == 1:
                 first = offset - lane
                 if guard and (first.low < -_NEARBY or first.high > buffer.size + _NEARBY):
                     # Even a masked load is very slow on an unmapped page, so one that reads nothing stays near.
@@ -319,6 +321,16 @@ class FunctionWriter:
                 mask = self.mask(build, lane, guard) or "splat (i1 1)"
                 result = self.masked_load(build, element, self.pointers(build, buffer, offset), mask)
         return build.write(f"icmp ne {type} {result}, zeroinitializer") if buffer.dtype == dtypes.bool_ else result
+
+    def load_in_pieces(self, build: Instructions, buffer: Any, first: Node, lanes: int) -> str:
+        element, result = element_type(buffer.dtype, in_memory=True), "zeroinitializer"
+        for start, count in _pieces(lanes):
+            type, address = f"<{count} x {element}>", self.address(buffer, first + start)
+            piece = build.write(f"load {type}, ptr {address}, align {buffer.dtype.itemsize}")
+            piece = build.shuffle(type, piece, "poison", [n % count for n in range(self.lanes)])
+            picks = [n + self.lanes * (start <= n < start + count) for n in range(self.lanes)]
+            result = build.shuffle(build.of(element), result, piece, picks)
+        return result
 
     @staticmethod
     def masked_load(build: Instructions, element: str, address: tuple[str, str], mask: str) -> str:
@@ -347,21 +359,28 @@ class FunctionWriter:
         if not offset.vector:
             build.write(f"store {type} {value}, ptr {self.address(buffer, offset)}, {align}")
             return
-        mask = self.mask(build, lane := lane_of(offset), None)
-        if mask and lane.extent % 2 and element.startswith("i") and ex.stride(offset, lane) == 1:
-            # LLVM 22 drops a truncation that feeds a masked store of one lane, and then writes too many bytes.
-            # With an even number of lanes, no register's share of the store is one lane.
-            last = build.write(f"extractelement {type} {value}, i32 {lane.high}")
-            build.write(f"store {element} {last}, ptr {self.address(buffer, offset - lane + lane.high)}, {align}")
-            mask = self.lane_mask(lane.high, self.lanes)
+        lane = lane_of(offset)
         if ex.stride(offset, lane) != 1:
             name, where = f"scatter.{build.suffix(element)}.{build.suffix('ptr')}", self.pointers(build, buffer, offset)
-        elif mask:
-            name, where = f"store.{build.suffix(element)}.p0", (f"ptr {align}", self.address(buffer, offset - lane))
-        else:
-            build.write(f"store {type} {value}, ptr {self.address(buffer, offset - lane)}, {align}")
+            mask = self.mask(build, lane, None) or "splat (i1 1)"
+            build.call("void", f"llvm.masked.{name}", [(type, value), where, (build.of("i1"), mask)])
             return
-        build.call("void", f"llvm.masked.{name}", [(type, value), where, (build.of("i1"), mask or "splat (i1 1)")])
+        for start, count in _pieces(lane.extent):
+            piece = value if count == self.lanes else build.shuffle(type, value, "poison", range(start, start + count))
+            build.write(
+                f"store <{count} x {element}> {piece}, ptr {self.address(buffer, offset - lane + start)}, {align}"
+            )
+
+
+def _pieces(lanes: int) -> Iterator[tuple[int, int]]:
+    """(first lane, how many) for the powers of two that make up a vector, largest first.
+
+    A masked store is slow on AMD's processors, and stalls a load that soon reads it or its neighbours.
+    LLVM 22 also miscompiles a truncating one of one lane.
+    """
+    for bit in reversed(range(lanes.bit_length())):
+        if lanes >> bit & 1:
+            yield lanes >> bit + 1 << bit + 1, 1 << bit
 
 
 def _assigned(statements: Sequence[Statement]) -> Iterator[Node]:

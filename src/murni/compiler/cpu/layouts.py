@@ -1,7 +1,7 @@
 """The order in memory of a new buffer's axes.
 
 A buffer takes the layout of the largest array that its nest reads, so layouts spread through the graph. A loop over a
-field, which has a few components at each of many points, stores each component apart, so that vectors follow the points.
+field, which has a few components at each of many points, stores each component apart, so vectors follow the points.
 """
 
 from collections.abc import Collection, Sequence
