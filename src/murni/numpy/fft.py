@@ -10,8 +10,8 @@ from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.types import canonical_axis
 from murni.lax import _fft
-from murni.lax._fft import FftType
 from murni.primitives.elementwise import conj
+from murni.primitives.fourier import FftType
 from murni.primitives.shapes import inverse, iota, transpose
 from murni.primitives.slicing import pad
 from murni.transforms.placing import place
