@@ -1,7 +1,7 @@
 """Fast Fourier transforms as a few small real matrix products, which a compiler vectorises, fuses and shares out.
 
 Each stage of Cooley and Tukey's method is one product, with its twiddle factors in the matrix. Signals are transformed
-in groups that lie side by side in memory. Here a complex array is a real one whose first axis holds its one or two parts.
+in groups that lie side by side in memory. Here the first axis of an array holds its real and, if any, imaginary part.
 """
 
 import functools

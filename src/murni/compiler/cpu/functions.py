@@ -9,7 +9,7 @@ from murni.compiler.cpu.elementary import expanded
 from murni.compiler.cpu.expressions import Node
 from murni.compiler.cpu.instructions import Instructions, element_type, literal
 from murni.compiler.cpu.loops import Assign, For, Prefetch, Statement, Store, Write, lane_of
-from murni.compiler.cpu.scheduling import SHUFFLED_STRIDE
+from murni.compiler.cpu.scheduling import SHUFFLED_STRIDE, is_spread
 from murni.compiler.cpu.target import Target
 from murni.core import dtypes
 
@@ -359,8 +359,16 @@ class FunctionWriter:
         if not offset.vector:
             build.write(f"store {type} {value}, ptr {self.address(buffer, offset)}, {align}")
             return
-        lane = lane_of(offset)
-        if ex.stride(offset, lane) != 1:
+        step: Any = ex.stride(offset, lane := lane_of(offset))
+        if is_spread(step, buffer.dtype, self.target):
+            build.lanes = 1 << (self.lanes * step - 1).bit_length()
+            spread = build.shuffle(type, value, "poison", [min(n // step, lane.high) for n in range(build.lanes)])
+            mask = ", ".join(f"i1 {int(n % step == 0 and n // step < lane.extent)}" for n in range(build.lanes))
+            where = f"ptr {align}", self.address(buffer, offset - lane * step)
+            arguments = [(build.of(element), spread), where, (build.of("i1"), f"<{mask}>")]
+            build.call("void", f"llvm.masked.store.{build.suffix(element)}.p0", arguments)
+            return
+        if step != 1:
             name, where = f"scatter.{build.suffix(element)}.{build.suffix('ptr')}", self.pointers(build, buffer, offset)
             mask = self.mask(build, lane, None) or "splat (i1 1)"
             build.call("void", f"llvm.masked.{name}", [(type, value), where, (build.of("i1"), mask)])

@@ -15,6 +15,7 @@ from murni.compiler.cpu.axes import by_stride, footprint, typical_stride
 from murni.compiler.cpu.expressions import Node
 from murni.compiler.cpu.nests import PRODUCTS, Access, Mode, Nest
 from murni.compiler.cpu.target import Target
+from murni.core.dtypes import DType, float32, float64
 
 SHUFFLED_STRIDE = 4  # Up to this stride, one wide load and a shuffle replace a gather.
 LOOKUP_STEPS = 16
@@ -76,6 +77,11 @@ def lane_stride(offset: Node, axis: Node, lanes: int) -> int | None:
     return ex.stride(ex.substituter({axis: ex.axis("vector", -(-axis.extent // lanes)) * lanes + lane})(offset), lane)
 
 
+def is_spread(step: Any, dtype: DType, target: Target) -> bool:
+    """Whether a shuffle and a masked store replace a scatter. Only AVX-512's masked stores are fast enough."""
+    return step in range(2, SHUFFLED_STRIDE + 1) and dtype in (float32, float64) and target.vector_bytes == 64
+
+
 def _contiguous_axis(nest: Nest, x: Node, lanes: int) -> Node | None:
     if len(x.args) > 1 or lanes < 4 or nest.serial or sum(map(costs.of_node, nest.nodes)) > _TRANSPOSED_BODY:
         return None
@@ -105,7 +111,9 @@ def choose_vector(nest: Nest, target: Target, pack_share: Callable[[Node], float
             if axis in nest.serial and out.mode is Mode.REDUCE:
                 total += written * 2 * lanes.bit_length()
             else:
-                total += written * per_point * (1 if lane_stride(out.offset, axis, lanes) == 1 else 3 * lanes)
+                step = lane_stride(out.offset, axis, lanes)
+                each = 1 if step == 1 else 3 * (step if is_spread(step, out.buffer.dtype, target) else lanes)
+                total += written * per_point * each
         return total
 
     allowed = [a for a in reversed(nest.axes) if a not in nest.serial or mode in (Mode.STORE, Mode.REDUCE)]
