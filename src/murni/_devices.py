@@ -38,6 +38,8 @@ def device_get(x: Any) -> Any:
 
 def block_until_ready(x: Any) -> Any:
     """Give the tree `x` once all its arrays are computed. On the CPU a call returns only when they are."""
+    if platform().on_host:
+        return x
     if buffers := [buffer for leaf in tree.leaves(x) if type(leaf) is Placed for buffer in leaf.shards]:
         platform().wait(buffers)
     return x

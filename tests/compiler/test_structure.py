@@ -251,3 +251,25 @@ def test_a_scatter_of_rows_asks_for_them_early():
     arguments = normal(9000, 72), *map(array, np.random.default_rng(0).integers(0, 9000, (2, 5000), np.int32))
     assert any(len(plan.looked_up) == 2 for plan in schedules(passed, *arguments))
     assert_close(murni.jit(passed)(*arguments), eagerly(passed, *arguments)[0], 1e-6)
+
+
+def test_a_parallel_scan_does_not_recompute_its_elements_at_every_level():
+    def exponentials(length):
+        translation = translated(lambda x: lax.associative_scan(mnp.multiply, mnp.exp(x)), floats(length, 2048))
+        kernels = translation.steps(Kernel)
+        count = sum(k.task.extent * n.points * sum(x.op == "exp" for x in n.nodes) for k in kernels for n in k.nests)
+        return count / (length * 2048)
+
+    assert exponentials(4096) <= 3
+
+
+def test_a_scatter_with_several_indices_runs_in_parts():
+    def function(grid, i, j, values):
+        return grid.at[i, j].add(values, mode="drop")
+
+    rng = np.random.default_rng(0)
+    i, j = array(rng.integers(-5, 45, (4000, 1), np.int32)), array(rng.integers(0, 30, (4000, 16), np.int32))
+    arguments = normal(40, 30, 3), i, j, normal(4000, 16, 3)
+    kernels = translated(function, *arguments).steps(Kernel)
+    assert all(k.task.extent > 1 for k in kernels if any(nest.outputs[0].guard for nest in k.nests))
+    assert_close(murni.jit(function)(*arguments), eagerly(function, *arguments))

@@ -1,5 +1,6 @@
 """Arrays: the public base class, and the concrete kind that holds data."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from murni.core.errors import DonatedArrayError, warn
 from murni.core.types import ArrayType, Shape
 
 NumpyArray = np.ndarray[Any, Any]
+LINE_BYTES, _ALIGNED_BYTES = 64, 4096
 
 
 class Array:
@@ -184,11 +186,20 @@ def adopt(buffer: NumpyArray, weak: bool = False) -> Concrete:
     return Concrete(buffer, ArrayType(buffer.shape, buffer.dtype, weak))
 
 
+def aligned_empty(shape: Shape, dtype: DType) -> NumpyArray:
+    """Unless it is small, it starts on a cache line. Otherwise each wide vector of it would take two loads."""
+    if (size := math.prod(shape) * dtype.itemsize) < _ALIGNED_BYTES:
+        return np.empty(shape, dtype)
+    memory = np.empty(size + LINE_BYTES, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % LINE_BYTES)
+
+
 def from_numpy(data: Any, dtype: DType | None = None) -> Concrete:
     """A copy of NumPy data, in `dtype` or else the inferred type."""
     data = np.asarray(data)
+    result = aligned_empty(data.shape, dtypes.inferred(data.dtype) if dtype is None else np.dtype(dtype))
     with np.errstate(all="ignore"):
-        result = np.array(data, dtypes.inferred(data.dtype) if dtype is None else dtype, order="C")
+        result[...] = data
     if dtype is None:
         warn_if_wraps(data, result.dtype)
     return adopt(result)

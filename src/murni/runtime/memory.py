@@ -6,19 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from murni.core.array import NumpyArray
+from murni.core.array import LINE_BYTES, NumpyArray
 from murni.core.types import ArrayType
 
 POOLED_BYTES = 32 << 10  # The C allocator is quicker for less, and reuses it just as well.
-_ALIGNMENT = 64
 _MAX_IDLE_BYTES = 1 << 30
 
 Block = tuple[NumpyArray, int]  # Memory, and the first aligned address in it.
 
 
 def _new_block(size: int) -> Block:
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return memory, -(-memory.ctypes.data // _ALIGNMENT) * _ALIGNMENT
+    memory = np.empty(size + LINE_BYTES, np.uint8)
+    return memory, -(-memory.ctypes.data // LINE_BYTES) * LINE_BYTES
 
 
 class _Pool:
@@ -74,7 +73,9 @@ def is_unshared(holder: list[NumpyArray]) -> bool:
         return False
     if holder[0].base is None:
         return holder[0].flags.owndata
-    return isinstance(getattr(holder[0].base, "base", None), _Lease) and sys.getrefcount(holder[0].base) <= 2
+    if type(holder[0].base) is not np.ndarray or sys.getrefcount(holder[0].base) > 2:
+        return False
+    return holder[0].base.flags.owndata or isinstance(holder[0].base.base, _Lease)
 
 
 arenas: list[NumpyArray] = []  # Idle ones. A call takes one, and replaces it if it is too small.

@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from murni.core import dtypes
-from murni.core.array import NumpyArray
+from murni.core.array import NumpyArray, aligned_empty
 
 VERSION = 2
 PIECE = "+piece"  # Ends the tag of a tensor that is only a part of its leaf. Version 1 has none.
@@ -195,7 +195,7 @@ class Reader:
         if entry.code not in _DTYPES:
             raise CheckpointError(f"{self.path}: the leaf {name!r} has the dtype {entry.code!r}, which Murni lacks.")
         try:
-            data = np.empty(entry.shape, _DTYPES[entry.code])
+            data = aligned_empty(entry.shape, _DTYPES[entry.code])
         except ValueError:
             raise self.damaged(f"its leaf {name!r} has the impossible shape {entry.shape}") from None
         self._file.seek(self._start + entry.begin)

@@ -1,0 +1,90 @@
+"""Fields whose components a loop stores apart, and the partial and strided vectors that short axes leave."""
+
+import numpy as np
+import pytest
+from compiler.harness import array, assert_close, eagerly, normal, run_for, runnable, translated
+
+import murni
+import murni.numpy as mnp
+from murni import lax
+from murni.compiler.cpu import expressions as ex
+from murni.compiler.cpu.nests import Kernel, Loop
+
+
+def stream(f):
+    f = f.at[0].set(f[1])
+    settled = f - 0.1 * (f - f.mean(-1, keepdims=True))
+    return mnp.stack([mnp.roll(settled[..., q], q - 1, -1) for q in range(f.shape[-1])], -1)
+
+
+def trade(f):
+    def step(state, _):
+        a, b = state
+        return (b, a + 0.1 * b[..., ::-1] * b.sum(-1, keepdims=True)), (a, b[..., :2])
+
+    return lax.scan(step, (0.1 * f, -0.1 * f), None, length=3)
+
+
+def branch(f):
+    def step(i, f):
+        return lax.cond(i % 2, stream, lambda f: f.at[..., 1].add(f[..., 0]), f) / (
+            1 + mnp.abs(f).max(-1, keepdims=True)
+        )
+
+    return lax.fori_loop(0, 3, step, f)
+
+
+def nest(f):
+    def step(state):
+        i, f = state
+        flat = lax.fori_loop(0, 2, lambda _, f: stream(f), f).reshape(-1)
+        return i + 1, mnp.sort(flat[::-1].reshape(f.shape), -1) - f[..., :1]
+
+    return lax.while_loop(lambda state: state[0] < 2, step, (0, f))[1]
+
+
+PROGRAMS = {
+    "stream": lambda f: lax.fori_loop(0, 3, lambda _, f: stream(f), f),
+    "gradient": murni.grad(lambda f: (lax.fori_loop(0, 3, lambda _, f: mnp.tanh(stream(f)), f) ** 2).sum()),
+    "trade": trade,
+    "branch": branch,
+    "nest": nest,
+}
+
+
+@pytest.mark.parametrize("shape", [(37, 2), (3, 50, 9), (40, 300, 3)], ids=str)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_loop_over_a_field_equals_eager(name, shape):
+    found = murni.jit(PROGRAMS[name], donate_argnums=0)(normal(*shape))
+    assert_close(found, eagerly(PROGRAMS[name], normal(*shape)))
+
+
+def test_vectors_follow_the_points_of_a_field_and_no_step_copies_it():
+    translation = translated(PROGRAMS["stream"], normal(64, 100, 9))
+    kernels = translation.steps(Kernel, translation.steps(Loop))
+    for nest in (nest for kernel in kernels for nest in kernel.nests):
+        assert any(axis.extent >= 100 and ex.stride(nest.outputs[0].offset, axis) == 1 for axis in nest.axes)
+    moved = [
+        k.task.extent * n.points for k in kernels for n in k.nests if n.outputs[0].value.op == "load" and not n.serial
+    ]
+    assert sum(moved) < 64 * 100 * 9
+
+
+@pytest.mark.parametrize("cpu", ["sse2", "avx2", "avx512"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8])
+def test_partial_and_strided_stores_leave_their_neighbours_alone(cpu, dtype):
+    cases = [(1, 1), (1, 7), (1, 13), (1, 31), (2, 17), (3, 33), (4, 21)]
+
+    def function(x, y, rows):
+        columns = [mnp.zeros((n, step), dtype).at[:, step // 2].set(x[:n].astype(dtype)) for step, n in cases]
+        return columns, [y[:, :n].at[rows].add(y[rows, 1 : n + 1]) for _, n in cases]
+
+    arguments = 9 * normal(40, dtype=np.float64), (9 * normal(6, 34)).astype(dtype), array(np.int32([4, 0, 4, 5, 1]))
+    assert_close(run_for(runnable(cpu), function, *arguments), eagerly(function, *arguments))
+
+
+def test_imported_arrays_start_on_a_cache_line_and_can_be_donated():
+    x = mnp.asarray(np.ones((100, 33)))
+    address = x.buffer.ctypes.data
+    assert address % 64 == 0
+    assert murni.jit(lambda x: x + 1, donate_argnums=0)(x).buffer.ctypes.data == address
