@@ -134,9 +134,8 @@ class _Packer:
         if x not in nest.factors or not summed or vector in nest.serial or reuse < _REUSE_TO_COMPACT:
             return False
         apart = typical_stride(x.args[0], summed[-1])
-        return (
-            apart > 2 * self.panel(nest, x, lanes) and apart * footprint(x, summed) * x.dtype.itemsize > _SPREAD_BYTES
-        )
+        near = _SPREAD_BYTES if reuse >= _REUSE_TO_TRANSPOSE else self.target.l2_bytes // 4
+        return apart > 2 * self.panel(nest, x, lanes) and apart * footprint(x, summed) * x.dtype.itemsize > near
 
     def copy(self, nest: Nest, x: Node, vector: Node, lanes: int) -> Node:
         """A load of the same value from a copy laid out as [independent axes, panel, serial axes, within the panel]."""
