@@ -4,10 +4,11 @@ A buffer takes the layout of the largest array that its nest reads, so layouts s
 field, which has a few components at each of many points, stores each component apart, so vectors follow the points.
 """
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
 
 from murni.compiler.cpu import expressions as ex
-from murni.compiler.cpu.axes import by_stride, footprint, row_major
+from murni.compiler.cpu.axes import by_stride, footprint, numbered, row_major
 from murni.compiler.cpu.expressions import Node
 from murni.core.graph import Graph
 from murni.core.types import ArrayType, Shape
@@ -27,6 +28,16 @@ def reading_order(axes: Sequence[Node], value: Node) -> list[Node]:
     if offset is None or any(ex.stride(offset, axis) is None for axis in axes):
         return list(axes)
     return by_stride(axes, offset)
+
+
+def runs_across_rows(shape: Shape, element: Callable[[Sequence[Node]], Node]) -> bool:
+    """Whether an array is read from one that is contiguous along its first axis, so that no row is."""
+    index = numbered(shape)
+    value = element(index)
+    is_worthwhile = shape[0] >= _FILLS_VECTORS and math.prod(shape[1:]) >= _FILLS_VECTORS
+    if not is_worthwhile or value.op != "load" or footprint(value, index) < math.prod(shape):
+        return False
+    return ex.stride(value.args[0], index[0]) in (1, -1)
 
 
 def fields(body: Graph, carries: Sequence[ArrayType]) -> set[Shape]:

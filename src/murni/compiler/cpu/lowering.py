@@ -11,7 +11,7 @@ from murni.compiler.cpu import expressions as ex
 from murni.compiler.cpu.axes import by_stride, flat_index, numbered, reordered, row_major, split_at_divisions
 from murni.compiler.cpu.elements import COMBINERS, Index, Value, block_starts, fused, selected, stored, summation
 from murni.compiler.cpu.expressions import Node
-from murni.compiler.cpu.layouts import field_strides, fields, reading_order
+from murni.compiler.cpu.layouts import field_strides, fields, reading_order, runs_across_rows
 from murni.compiler.cpu.nests import Branch, Buffer, Copy, Fence, Loop, Mode, Nest, Output, Program, Routine, Step
 from murni.compiler.cpu.storing import fusible_ops, stored_values
 from murni.core import dtypes
@@ -316,6 +316,10 @@ class _Block:
         self, op: Op, *operands: Value, body: Graph, constants: int, carries: int, length: int, reverse: bool
     ) -> list[Value]:
         fixed, initial, sequences = cut(operands, constants, carries)
+        sequences = [
+            stored(x.type, self.copy_of(x)) if x.type.size and runs_across_rows(x.type.shape, x.at) else x
+            for x in sequences
+        ]
         (block, state), counter = self._enter(body, initial), ex.axis(f"step{self.depth}", length)
         step = counter * -1 + (length - 1) if reverse else counter
         stacks = [

@@ -26,6 +26,7 @@ _FEWEST_SWEEPS = 4
 _STREAMED_ROWS = 16  # How many distant rows the hardware prefetches well at once.
 _TRANSPOSED_BODY = 16  # The largest expression that is worth repeating for every row of a transposed block.
 _LONG_CHAIN, _WORTH_INTERLEAVING = 16, 1 << 15  # Instructions; points in a call.
+_MOST_COPIES = 4
 _UNROLLED_BODY = 64  # Instructions. A longer loop body keeps the processor busy by itself.
 _CYCLES_PER_INSTRUCTION_COMPILED = 3
 _FEWEST_INSIDE, _WORTH_PEELING = 4, 1 << 13  # Vectors; points in a call for each node of the body.
@@ -141,7 +142,17 @@ def schedule(nest: Nest, target: Target, runs: int) -> Schedule:
     for x in nest.loads:
         if vector and ex.stride(x.args[0], vector) not in (None, 0, 1) and (across := _contiguous_axis(nest, x, lanes)):
             return Schedule(vector, lanes, {across: lanes}, order, transposed=across)
-    return Schedule(vector, lanes, {}, order, has_edges=bool(vector and _has_edges(nest, vector, lanes, runs)))
+    unroll = _alternatives(nest, vector, runs)
+    return Schedule(vector, lanes, unroll, order, has_edges=bool(vector and _has_edges(nest, vector, lanes, runs)))
+
+
+def _alternatives(nest: Nest, vector: Node | None, runs: int) -> dict[Node, int]:
+    """A short axis that chooses between expressions is unrolled, so that each copy computes only its own."""
+    if nest.points * runs < _WORTH_PEELING * len(nest.nodes):
+        return {}
+    choosing = (axis for x in nest.nodes if x.op in ("le", "lt", "eq") and len(x.axes) == 1 for axis in x.axes)
+    short = (axis for axis in choosing if axis in nest.axes and axis is not vector and axis.extent <= _MOST_COPIES)
+    return {axis: axis.extent for axis in itertools.islice(short, 1)}
 
 
 def _has_edges(nest: Nest, vector: Node, lanes: int, runs: int) -> bool:
