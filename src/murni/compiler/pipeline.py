@@ -19,7 +19,7 @@ from murni.compiler.cpu.target import Target
 from murni.compiler.cpu.tiling import form_kernels
 from murni.compiler.partition.overlap import overlap
 from murni.compiler.rewriting import Rules
-from murni.compiler.simplify import algebra, contractions, loops, views
+from murni.compiler.simplify import algebra, contractions, loops, updates, views
 from murni.compiler.simplify.complexes import split_complex
 from murni.compiler.simplify.pruning import prune
 from murni.core.errors import VerificationError
@@ -30,7 +30,7 @@ from murni.runtime.executable import Image
 
 _GIL_CYCLES = 20_000  # A shorter call keeps the GIL: taking it back could cost more than the call.
 
-simplify = Rules(views.RULES, algebra.RULES, contractions.RULES, loops.RULES)
+simplify = Rules(views.RULES, algebra.RULES, contractions.RULES, updates.RULES, loops.RULES)
 Observer = Callable[[str, Any], None]
 
 

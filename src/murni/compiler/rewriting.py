@@ -78,6 +78,10 @@ class Rewriter(StagingTrace):
         """Whether `value` had one use before this pass. That is a guide to what pays, not a fact to rely on."""
         return type(value) is Staged and self._uses[value.variable] == 1
 
+    def is_shared(self, value: Array) -> bool:
+        """Whether `value` had several uses before this pass. One that a rule has made on its way has had none."""
+        return type(value) is Staged and self._uses[value.variable] > 1
+
     def made(self, value: Array, *primitives: Primitive) -> Made | None:
         """How `value` was computed, if by one of `primitives` (or by any, if none is named)."""
         found = self.producers.get(value.variable) if type(value) is Staged else None

@@ -288,9 +288,12 @@ def _batch_dynamic_slice(operands: Sequence[Array], batched: Batched, sizes: Sha
     x, *starts = operands
     if not any(batched[1:]):
         return dynamic_slice(x, [0, *starts], (batched.size, *sizes))
-    x = all_batched([x], batched)[0]
-    indices, axes = _block_indices(x.shape[1:], starts, sizes, batched.size)
-    return transpose(gather(x, indices, axes), inverse([*axes, *_other_axes(x.ndim, tuple(axes))]))
+    indices, axes = _block_indices(x.shape[batched[0] :], starts, sizes, batched.size)
+    if batched[0] or len(axes) == 1:
+        blocks = gather(all_batched([x], batched)[0], indices, axes)
+    else:  # The gradient of a broadcast `x` would be as large as the whole batch of them.
+        blocks = gather(x, indices[1:], [axis - 1 for axis in axes[1:]])
+    return transpose(blocks, inverse([*axes, *_other_axes(blocks.ndim, tuple(axes))]))
 
 
 def _batch_dynamic_update_slice(operands: Sequence[Array], batched: Batched) -> Array:

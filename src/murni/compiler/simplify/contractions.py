@@ -13,8 +13,7 @@ from murni.compiler.rewriting import Rewriter, Rules, identity
 from murni.compiler.simplify.views import unbroadcast
 from murni.core import dtypes
 from murni.core.array import Array
-from murni.primitives.arithmetic import add, div, mul
-from murni.primitives.indexing import scatter_p
+from murni.primitives.arithmetic import div, mul
 from murni.primitives.products import Labels, dot, dot_p
 from murni.primitives.reductions import reduce, reduce_p
 from murni.primitives.shapes import broadcast, broadcast_p, reshape, reshape_p, transpose, transpose_p, zeros
@@ -145,18 +144,6 @@ def product_with_outer_product(rewriter: Rewriter, x: Array, y: Array, labels: L
         return None
     found = _factors(rewriter, large) if small.array.size * _WORTHWHILE <= large.array.size else None
     return _regrouped(found and [*found, small], labels[2], dot_p.infer(x.type, y.type, labels=labels).shape)
-
-
-@RULES.on(add)
-def add_into_scatter(rewriter: Rewriter, x: Array, y: Array) -> Array | None:
-    """Updates that are summed into zeros and then added to an array, as for a tied embedding, go straight into it."""
-    for base, other in ((x, y), (y, x)):
-        made = rewriter.made(other, scatter_p)
-        if not made or made.params["combine"] != "add" or base.type is not other.type or base.dtype in dtypes.HALVES:
-            continue
-        if rewriter.used_once(other) and rewriter.equals(made.operands[0], 0):
-            return scatter_p.bind(base, *made.operands[1:], **made.params)
-    return None
 
 
 @RULES.on(mul)
