@@ -15,6 +15,7 @@ from murni.compiler.cpu.ordering import advance_results
 from murni.compiler.cpu.packing import pack_operands
 from murni.compiler.cpu.pairs import pair_products
 from murni.compiler.cpu.planning import remove_copies
+from murni.compiler.cpu.reading import read_before_updating
 from murni.compiler.cpu.target import Target
 from murni.compiler.cpu.tiling import form_kernels
 from murni.compiler.partition.overlap import overlap
@@ -49,6 +50,7 @@ def graph_passes(target: Target) -> list[tuple[str, Callable[[Graph], Graph]]]:
         ("simplify", simplify),
         ("prune again", prune),
         ("suit the CPU", rewrites.suit_cpu),
+        ("read before updating", read_before_updating),
     ]
     passes += [("pair bfloat16 products", pair_products)] * target.multiplies_pairs
     passes += [("choose multiply-adds", rewrites.choose_multiply_adds)] * target.has_fma

@@ -19,6 +19,7 @@ from murni.primitives.shapes import broadcast_p, iota_p, reshape_p, reverse_p, t
 from murni.primitives.slicing import concatenate_p, pad_p, slice_p, window_p
 
 VIEWS = (broadcast_p, reshape_p, transpose_p, reverse_p, slice_p, window_p, dynamic_slice_p, iota_p)
+UPDATES = (dynamic_update_slice_p, scatter_p)
 _INDEX_MAPS = (*VIEWS, gather_p, pad_p)
 _UNROLLED_TERMS = 4  # A sum of this few terms is an elementwise expression.
 _MAX_DEPTH, _MAX_OPERATIONS = 48, 128  # Of one fused expression. They bound recursion and compile time.
@@ -33,6 +34,12 @@ def summed_terms(op: Op) -> int:
         return math.prod(op.inputs[0].type.shape[axis] for axis in op.params["axes"])
     left, _, result = op.params["labels"]
     return math.prod(size for label, size in zip(left, op.inputs[0].type.shape) if label not in result)
+
+
+def is_small_piece(op: Op) -> bool:
+    if op.primitive not in (slice_p, dynamic_slice_p, gather_p) or type(op.inputs[0]) is not Var:
+        return False
+    return 4 * op.output.type.size <= op.inputs[0].type.size
 
 
 def fusible_ops(graph: Graph) -> set[Op]:
@@ -142,11 +149,7 @@ def _needed_twice(graph: Graph, fusible: set[Op]) -> tuple[set[Var], dict[Var, _
     For the second kind, `when` is the distance to the last use.
     """
     required, shared = set(variables(graph.outputs)), {}
-    updated = {
-        op.inputs[0]
-        for op in graph.ops
-        if op.primitive in (dynamic_update_slice_p, scatter_p) and type(op.inputs[0]) is Var
-    }
+    updated = {op.inputs[0] for op in graph.ops if op.primitive in UPDATES and type(op.inputs[0]) is Var}
     uses: dict[Var, set[_Use]] = {}
     clock = 0
     for op in reversed(graph.ops):
@@ -155,12 +158,7 @@ def _needed_twice(graph: Graph, fusible: set[Op]) -> tuple[set[Var], dict[Var, _
         if op in fusible:
             var, found = op.output, uses.pop(op.output, set())
             # A small piece of an array that is updated in place is read now, or the update would need a copy.
-            if (
-                op.primitive in (slice_p, dynamic_slice_p, gather_p)
-                and type(op.inputs[0]) is Var
-                and op.inputs[0] in updated
-                and 4 * var.type.size <= op.inputs[0].type.size
-            ):
+            if is_small_piece(op) and op.inputs[0] in updated:
                 required.add(var)
             last = min((use.when for use in found), default=clock)
             summary = _Use(None, any(use.repeated for use in found), any(use.hot for use in found), last)

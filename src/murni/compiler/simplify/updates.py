@@ -4,45 +4,66 @@ g + zeros.at[i].add(u)                    ->  g.at[i].add(u)
 sum over b of zeros.at[b, i].add(u)       ->  zeros.at[i].add(u)
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from murni.compiler.rewriting import Rewriter, Rules, identity
 from murni.core import dtypes
 from murni.core.array import Array
+from murni.core.types import Shape
 from murni.primitives.arithmetic import add
 from murni.primitives.elementwise import Elementwise, and_, ge, lt, or_, select
-from murni.primitives.indexing import dynamic_slice, dynamic_slice_p, dynamic_update_slice_p, scatter, scatter_p
+from murni.primitives.indexing import dynamic_slice, dynamic_update_slice, dynamic_update_slice_p, scatter, scatter_p
 from murni.primitives.reductions import reduce_p
 from murni.primitives.shapes import full, reshape
+from murni.primitives.slicing import concatenate_p, pad_p
 
 RULES = Rules()
 
 _LONGEST_CHAIN = 32
+_SMALL_SHARE, _WORTH_AN_UPDATE = 8, 1024
 Update = Callable[[Array], Array]
+
+
+def _into_block(combine: Elementwise, values: Array, starts: Sequence[Any], shape: Shape) -> Update:
+    return lambda x: dynamic_update_slice(x, combine(dynamic_slice(x, starts, shape), values), starts)
+
+
+def _is_small_pad(rewriter: Rewriter, x: Array) -> bool:
+    """Whether `x` is zero but for one small block, as the gradient of a slice is."""
+    made = rewriter.made(x, pad_p)
+    if not made or not max(_SMALL_SHARE * made.operands[0].size, _WORTH_AN_UPDATE) <= x.size < 2**31:
+        return False
+    is_block = all(min(before, after) >= 0 and not between for before, after, between in made.params["padding"])
+    return is_block and rewriter.equals(made.operands[1], 0)
 
 
 def _last_update(rewriter: Rewriter, x: Array, combine: Elementwise) -> tuple[Array, Update] | None:
     """If `x` is another array with something combined into a part of it: that array, and how to do so to any."""
-    if not (made := rewriter.made(x, scatter_p, dynamic_update_slice_p)):
+    if not (made := rewriter.made(x, scatter_p, dynamic_update_slice_p, pad_p)):
         return None
+    if made.primitive is pad_p:
+        (piece, filler), starts = made.operands, [before for before, _, _ in made.params["padding"]]
+        return (filler, _into_block(combine, piece, starts, piece.shape)) if _is_small_pad(rewriter, x) else None
     base, values, *places = made.operands
     if made.primitive is scatter_p:
         fits = made.params["combine"] == ("add" if combine is add else "max")
         return (base, lambda other: scatter_p.bind(other, values, *places, **made.params)) if fits else None
-    if not rewriter.equals(base, 0):
-        summed = rewriter.made(values, combine)
-        old = summed and rewriter.made(summed.operands[0], dynamic_slice_p)
-        if not (summed and old) or [*map(identity, old.operands)] != [*map(identity, (base, *places))]:
-            return None
-        if summed.operands[0].shape != values.shape:
-            return None
-        shape, values = values.shape, summed.operands[1]
-    else:
-        shape = values.shape
-    return base, lambda other: dynamic_update_slice_p.bind(
-        other, combine(dynamic_slice(other, places, shape), values), *places
-    )
+    if rewriter.equals(base, 0):
+        return base, _into_block(combine, values, places, values.shape)
+    if summed := rewriter.made(values, combine):
+        old = dynamic_slice(base, places, values.shape)  # If the rewriter has made this before, it gives the same.
+        for own, other in (summed.operands, summed.operands[::-1]):
+            if identity(own) == identity(old):
+                return base, _into_block(combine, other, places, values.shape)
+    return None
+
+
+def _suits(rewriter: Rewriter, base: Array, other: Array) -> bool:
+    """Padding fuses into a sum at no cost, so it becomes an update only of what is in memory anyway."""
+    if not rewriter.made(other, pad_p) or not (made := rewriter.made(base)):
+        return True
+    return made.primitive in (scatter_p, dynamic_update_slice_p, concatenate_p) or _is_small_pad(rewriter, base)
 
 
 def _updates_of_zeros(rewriter: Rewriter, x: Array, combine: Elementwise) -> list[Update]:
@@ -60,9 +81,8 @@ def update_the_other_term(rewriter: Rewriter, x: Array, y: Array) -> Array | Non
     combine: Any = rewriter.primitive
     if x.type is not y.type or x.dtype in dtypes.HALVES or (combine is or_ and x.dtype != dtypes.bool_):
         return None
-    choices = [
-        (base, found) for base, other in ((x, y), (y, x)) if (found := _updates_of_zeros(rewriter, other, combine))
-    ]
+    sides = [(base, other) for base, other in ((x, y), (y, x)) if _suits(rewriter, base, other)]
+    choices = [(base, found) for base, other in sides if (found := _updates_of_zeros(rewriter, other, combine))]
     if not choices:
         return None
     result, updates = min(choices, key=lambda choice: len(choice[1]))
