@@ -88,3 +88,25 @@ def test_imported_arrays_start_on_a_cache_line_and_can_be_donated():
     address = x.buffer.ctypes.data
     assert address % 64 == 0
     assert murni.jit(lambda x: x + 1, donate_argnums=0)(x).buffer.ctypes.data == address
+
+
+ROWS = {
+    "roll": lambda x: mnp.roll(x, (3, -1, 2), (0, 1, 2)),
+    "edges": lambda x: mnp.concatenate([x[:1], x, x[-1:]]),
+    "blocks": lambda x: mnp.concatenate([x[1:, 4:, 2:], x[1:, 1:3, 2:], x[1:, 2:5, 2:]], 1),
+    "offset blocks": lambda x: mnp.concatenate([x[2:, 1:], x[:2, :-1]]),
+    "padded roll": lambda x: mnp.pad(mnp.roll(x, 2, 0), 3),
+}
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_rows_that_are_rearranged_equal_eager(name):
+    def function(x):
+        return ROWS[name](x) + ROWS[name](x * x)[::-1]
+
+    assert_close(murni.jit(function)(normal(5, 7, 19)), eagerly(function, normal(5, 7, 19)))
+
+
+def test_a_roll_of_rows_reads_once():
+    (kernel,) = translated(lambda x: mnp.roll(x, 1, 0) * 2, normal(50, 70)).steps(Kernel)
+    assert len(kernel.nests[0].loads) == 1

@@ -3,13 +3,18 @@
 import jax
 import numpy as np
 import pytest
-from compiler.harness import assert_close, normal, translated
+from compiler.harness import array, assert_close, normal, translated
 
 import murni
 from murni.compiler.cpu.nests import Kernel, Loop
 from murni.core import settings
 
 TOKENS = np.int32([[3, 0, 7, 3], [1, -1, 2, 3], [5, 5, 0, 6]])
+
+
+def largest_in_loops(translation):
+    kernels = translation.steps(Kernel, translation.steps(Loop))
+    return max(kernel.task.extent * nest.points for kernel in kernels for nest in kernel.nests)
 
 
 def losses(m):
@@ -46,9 +51,38 @@ def test_no_step_of_a_loop_or_its_gradient_visits_the_whole_table(name, strict):
     x, function = normal(500, 8), murni.value_and_grad(losses(murni)[name])
     with settings.using(strict=strict):
         translation, found = translated(function, x), murni.jit(function)(x)
-    kernels = translation.steps(Kernel, translation.steps(Loop))
-    assert max(kernel.task.extent * nest.points for kernel in kernels for nest in kernel.nests) < x.size // 8
+    assert largest_in_loops(translation) < x.size // 8
     assert_close(found, jax.value_and_grad(losses(jax)[name])(jax.numpy.asarray(np.asarray(x))))
+
+
+CHOICES = {
+    "set": lambda jnp, x, y, i: jnp.where(x[i, 0] > 0, y.at[i].set(y[i - 1] * x[i]), y),
+    "add": lambda jnp, x, y, i: jnp.where(x[i] > 0, y, y.at[TOKENS[0] + i].add(x[i] ** 2)),
+    "by row": lambda jnp, x, y, i: jnp.where(x[:, :1] > 0, y.at[TOKENS[2] + i].set(x[i]), y),
+}
+
+
+@pytest.mark.parametrize("name", CHOICES)
+def test_an_update_that_may_not_happen_is_in_place(name):
+    def function(m):
+        return lambda x: m.lax.fori_loop(1, 7, lambda i, y: CHOICES[name](m.numpy, x, y, i), x)
+
+    x = normal(500, 8)
+    assert largest_in_loops(translated(function(murni), x)) < x.size // 8
+    assert_close(murni.jit(function(murni))(x), function(jax)(jax.numpy.asarray(np.asarray(x))))
+
+
+def test_a_batch_of_while_loops_writes_only_its_rows():
+    def record(m):
+        def step(state):
+            i, log = state
+            return i + 1, log.at[i].set(log[i - 1] + i).at[0, 1].set(i * 2.0)
+
+        return m.vmap(lambda n, log: m.lax.while_loop(lambda state: state[0] < n, step, (1, log))[1])
+
+    counts, logs = array(np.int32([0, 9, 4])), normal(3, 500, 8)
+    assert largest_in_loops(translated(record(murni), counts, logs)) < 500
+    assert_close(murni.jit(record(murni))(counts, logs), record(jax)(np.asarray(counts), np.asarray(logs)))
 
 
 def batched(m):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from murni.compiler.cpu import expressions as ex
-from murni.compiler.cpu.axes import flat_index, row_major, unflattened
+from murni.compiler.cpu.axes import flat_index, row_major, typical_stride, unflattened
 from murni.compiler.cpu.expressions import Node
 from murni.compiler.cpu.nests import Buffer
 from murni.core import dtypes
@@ -19,6 +19,7 @@ from murni.primitives.slicing import surviving
 
 Index = Sequence[Node]
 
+_ROW = 8  # With elements this far apart, vectors will run along some other axis.
 COMBINERS = {"sum": "add", "prod": "mul"}  # The other kinds of reduction have the name of their operation.
 
 
@@ -29,6 +30,7 @@ class Value(NamedTuple):
     at: Callable[[Index], Node]
     buffer: Buffer | None = None
     strides: Sequence[int] = ()
+    cut_from: tuple["Value", Sequence[int]] | None = None  # For a block of another value: that, and where it starts.
 
     @property
     def is_row_major(self) -> bool:
@@ -52,6 +54,8 @@ def fused(op: Op, operands: Sequence[Value]) -> Value:
     value = Value(op.output.type, lambda index: cached(tuple(index)))
     if op.primitive.name == "reshape" and operands[0].is_row_major:
         return stored(op.output.type, operands[0].buffer)  # type: ignore[arg-type]
+    if op.primitive.name == "slice" and set(op.params["strides"]) == {1}:
+        return value._replace(cut_from=(operands[0], op.params["starts"]))
     return value
 
 
@@ -98,7 +102,28 @@ def _pad(op: Op, index: Index, x: Value, value: Value, padding: Any) -> Node:
     return ex.apply("select", inside, ex.guarded(x.at(inner), inside), value.at(()))
 
 
+def _rearranged_rows(index: Index, pieces: Sequence[Value], axis: int) -> Node | None:
+    """Blocks of one array, as in a roll, are one read at a computed row. Vectors need a choice of two reads instead."""
+    wholes, corners = zip(*(piece.cut_from or (piece, [0] * piece.type.ndim) for piece in pieces))
+    others = {(*corner[:axis], *corner[axis + 1 :]) for corner in corners}
+    if len(others) > 1 or any(whole is not wholes[0] for whole in wholes):
+        return None
+    probe = [ex.axis(f"probe{a}", size) for a, size in enumerate(wholes[0].type.shape)]
+    offsets = [x.args[0] for x in ex.walk([wholes[0].at(probe)]) if x.op == "load" and probe[axis] in x.axes]
+    if not offsets or any(typical_stride(offset, probe[axis]) < _ROW for offset in offsets):
+        return None
+    row, start, shift = index[axis], 0, 0
+    for piece, corner in zip(pieces, corners):
+        has_reached = ex.clamp(index[axis] - start + 1, 0, 1) if start else ex.index(1)
+        row, shift = row + has_reached * (corner[axis] - start - shift), corner[axis] - start
+        start += piece.type.shape[axis]
+    row = ex.clamp(row, 0, wholes[0].type.shape[axis] - 1)
+    return wholes[0].at([row if a == axis else i + n for a, (i, n) in enumerate(zip(index, corners[0]))])
+
+
 def _concatenate(op: Op, index: Index, *pieces: Value, axis: int) -> Node:
+    if (found := _rearranged_rows(index, pieces, axis)) is not None:
+        return found
     start, result = 0, None
     for piece in pieces:
         inside = ex.within(index[axis], start, start + piece.type.shape[axis])

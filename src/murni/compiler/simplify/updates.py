@@ -1,21 +1,31 @@
-"""Rules that keep the gradient of a lookup as small as the lookup. Without them, one in a loop takes quadratic time.
+"""Rules that keep an update, such as the gradient of a lookup, small. Otherwise one in a loop takes quadratic time.
 
 g + zeros.at[i].add(u)                    ->  g.at[i].add(u)
 sum over b of zeros.at[b, i].add(u)       ->  zeros.at[i].add(u)
+where(p, x.at[i].set(u), x)               ->  x.at[i].set(where(p, u, x[i]))
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from murni.compiler.rewriting import Rewriter, Rules, identity
+from murni.compiler.rewriting import Made, Rewriter, Rules, identity
 from murni.core import dtypes
 from murni.core.array import Array
+from murni.core.staging import Staged
 from murni.core.types import Shape
-from murni.primitives.arithmetic import add
-from murni.primitives.elementwise import Elementwise, and_, ge, lt, or_, select
-from murni.primitives.indexing import dynamic_slice, dynamic_update_slice, dynamic_update_slice_p, scatter, scatter_p
+from murni.primitives.arithmetic import add, neg
+from murni.primitives.base import broadcast_shapes, zero
+from murni.primitives.elementwise import Elementwise, and_, ge, lt, not_, or_, select, select_p
+from murni.primitives.indexing import (
+    dynamic_slice,
+    dynamic_update_slice,
+    dynamic_update_slice_p,
+    gather,
+    scatter,
+    scatter_p,
+)
 from murni.primitives.reductions import reduce_p
-from murni.primitives.shapes import full, reshape
+from murni.primitives.shapes import broadcast_to, full, reshape
 from murni.primitives.slicing import concatenate_p, pad_p
 
 RULES = Rules()
@@ -88,6 +98,39 @@ def update_the_other_term(rewriter: Rewriter, x: Array, y: Array) -> Array | Non
     result, updates = min(choices, key=lambda choice: len(choice[1]))
     for update in updates:
         result = update(result)
+    return result
+
+
+def _updates_between(rewriter: Rewriter, old: Array, new: Array) -> list[Made]:
+    found: list[Made] = []
+    while type(new) is not Staged or identity(new) != identity(old):
+        made = rewriter.made(new, scatter_p, dynamic_update_slice_p)
+        if not made or rewriter.is_shared(new) or len(found) == _LONGEST_CHAIN:
+            return []
+        if made.params.get("combine", "set") not in ("set", "add") or _SMALL_SHARE * made.operands[1].size > new.size:
+            return []
+        new, found = made.operands[0], [made, *found]
+    return found
+
+
+@RULES.on(select_p)
+def choose_within_updates(rewriter: Rewriter, predicate: Array, x: Array, y: Array, masks: bool) -> Array | None:
+    """`vmap` leaves such a choice wherever a branch or a `while_loop` updates an array."""
+    if x.type is not y.type or broadcast_shapes(predicate.shape, x.shape) != x.shape:
+        return None
+    if found := _updates_between(rewriter, y, x):
+        result, happens = y, broadcast_to(predicate, x.shape)
+    elif found := _updates_between(rewriter, x, y):
+        result, happens = x, broadcast_to(not_(predicate), x.shape)
+    else:
+        return None
+    for primitive, (_, values, *places), params in found:
+        if primitive is scatter_p:
+            chosen, old = (gather(whole, places, params["axes"]) for whole in (happens, result))
+        else:
+            chosen, old = (dynamic_slice(whole, places, values.shape) for whole in (happens, result))
+        nothing = neg(zero(x.dtype)) if params.get("combine") == "add" else old  # Adding +0 would change a -0.
+        result = primitive.bind(result, select(chosen, values, nothing), *places, **params)
     return result
 
 
