@@ -10,12 +10,14 @@ tenfold: Murni's step and peak memory on the second set, with the work multiplie
 """
 
 import argparse
+import functools
 import importlib
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import measuring
@@ -55,11 +57,25 @@ def operations(jax, open_set, count):
 GROWING = {"layers": (layers, (12, 24, 48)), "operations": (operations, (5_000, 10_000, 20_000))}
 
 
+def in_turn(jax, name, seconds):
+    """A step's seconds at both sizes, and their ratio. The sizes take turns, so that a noisy machine slows both."""
+    calls = []
+    for step, args in map(getattr(importlib.import_module("second_set"), name), (1, 10)):
+        calls.append(functools.partial(jax.jit(step), *args))
+        calls[-1]()
+    pairs, end = [], time.perf_counter() + seconds
+    while len(pairs) < 3 or time.perf_counter() < end:
+        pairs.append([measuring.median_seconds(call, 0.1) for call in calls])
+    return *map(statistics.median, zip(*pairs)), statistics.median(ten / one for one, ten in pairs)
+
+
 def measure(contender, name, size, seconds):
     """Seconds for the first call, and for a step if `seconds` are given to time it; then the MB that they took."""
     jax = measuring.import_jax(contender)
     import open_set
 
+    if size == "both":
+        return in_turn(jax, name, seconds)
     if name in GROWING:
         step, args = GROWING[name][0](jax, open_set, size)
     else:
@@ -108,15 +124,12 @@ def crowding(ask, names):
 
 
 def tenfold(ask, names):
-    def figures(name, scale):
-        ask("murni", name, scale)  # Fills the disk cache, so that the compiler's memory is not counted.
-        _, step, grown = ask("murni", name, scale, seconds=1.5)
-        return 1e3 * step, grown
-
     print("10 times the work".ljust(20), *(t.rjust(8) for t in ("ms", "ms then", "time", "MB", "MB then", "memory")))
     for name in names:
-        pairs = zip(figures(name, 1), figures(name, 10))
-        print(f"{name:20}", *(f"{one:8.1f} {ten:8.1f} {ten / one:7.1f}x" for one, ten in pairs), flush=True)
+        one, ten, ratio = ask("murni", name, "both", seconds=8)  # Also fills the cache: no compiler's memory counts.
+        small, large = (ask("murni", name, scale, seconds=0.1)[2] for scale in (1, 10))
+        rows = (1e3 * one, 1e3 * ten, ratio), (small, large, large / small)
+        print(f"{name:20}", *("{:8.1f} {:8.1f} {:7.1f}x".format(*row) for row in rows), flush=True)
 
 
 def main():

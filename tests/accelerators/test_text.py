@@ -176,7 +176,7 @@ def test_a_failed_check_shows_in_the_status_and_its_message_stays_a_comment():
         return x[i]
 
     notes = murni.to_stablehlo(function, x := normal(4), 0).partition("module")[0].splitlines()
-    assert [note[:14] for note in notes[1:]] == ['// 2: "CheckEr', '// 3: "IndexEr']
+    assert [note[:14] for note in notes[2:]] == ['// 2: "CheckEr', '// 3: "IndexEr']
     statuses = [run(function, x, array(np.int32(i)), status=2)[1].tolist() for i in (1, 2, 9)]
     assert statuses == [[0, 0], [2, 2], [3, 9]]
 
