@@ -28,6 +28,14 @@ def test_every_kind_is_as_accurate_as_its_type(shape):
         assert np.linalg.norm(np.asarray(ours) - theirs) <= 4 * np.finfo(dtype).eps * np.linalg.norm(theirs)
 
 
+@pytest.mark.parametrize("length", [4, 300, 1000])
+def test_the_ends_of_half_a_spectrum_are_real(length):
+    spectrum = np.ones(length // 2 + 1, np.complex64)
+    spectrum[[0, -1]] = complex(1, np.nan), 1 + 1e8j
+    np.testing.assert_allclose(murni.jit(mnp.fft.irfft)(spectrum), np.eye(length)[0], atol=1e-6)
+    assert not np.asarray(murni.jit(mnp.fft.rfft)(np.sin(np.arange(length))))[[0, -1]].imag.any()
+
+
 def test_a_nan_stays_in_its_own_signal():
     x = np.ones((20, 48), np.float32)
     x[7, 5] = np.nan

@@ -130,7 +130,14 @@ def test_a_huge_index_does_not_wrap_into_range(index):
 
 
 @pytest.mark.parametrize(
-    "convert", [mnp.asarray, murni.jit(lambda i: i), lambda i: mnp.int32(0) + i, lambda i: mnp.array([i.reshape(-1)])]
+    "convert",
+    [
+        mnp.asarray,
+        murni.jit(lambda i: i),
+        lambda i: mnp.int32(0) + i,
+        lambda i: mnp.array([i.reshape(-1)]),
+        lambda i: mnp.zeros(2, int).at[:].set(i),
+    ],
 )
 def test_an_integer_that_is_narrowed_unasked_does_not_wrap_silently(convert):
     for huge in (np.int64(2**32 + 1), np.array([1, 2**32 + 1]), np.array([2**32 + 1], np.uint64)):

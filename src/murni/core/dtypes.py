@@ -95,6 +95,10 @@ def default_float() -> DType:
     return inferred(float64)
 
 
+def explicit_or_float(dtype: Any) -> DType:
+    return default_float() if dtype is None else explicit(dtype)
+
+
 def of_python_scalar(value: Any) -> DType:
     return inferred(next(dtype for cls, dtype in _PYTHON.items() if isinstance(value, cls)))
 

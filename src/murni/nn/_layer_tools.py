@@ -48,13 +48,9 @@ def example(layer: Any, x: Any, *shape: int | str, name: str = "input") -> Array
     return x
 
 
-def weight_dtype(dtype: Any) -> Any:
-    return dtypes.default_float() if dtype is None else dtypes.explicit(dtype)
-
-
 def uniform(key: Array, shape: Sequence[int], fan_in: int, dtype: Any) -> Array:
     """Weights within 1 / sqrt(fan_in) of zero, as PyTorch and Equinox draw them."""
-    dtype, bound = weight_dtype(dtype), 1 / math.sqrt(max(fan_in, 1))
+    dtype, bound = dtypes.explicit_or_float(dtype), 1 / math.sqrt(max(fan_in, 1))
     if dtypes.kind(dtype) == "c":
         real, imaginary = (uniform(part, shape, fan_in, dtypes.real_part(dtype)) for part in random.split(key))
         return (real + 1j * imaginary).astype(dtype)
@@ -72,4 +68,4 @@ def squared(x: Array) -> Array:
 
 
 def filled(shape: Sequence[int], value: float, dtype: Any) -> Array:
-    return jnp.asarray(np.full(shape, value), weight_dtype(dtype))
+    return jnp.asarray(np.full(shape, value), dtypes.explicit_or_float(dtype))

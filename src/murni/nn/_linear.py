@@ -8,7 +8,7 @@ from murni import random
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.nn._compose import Stack
-from murni.nn._layer_tools import example, invalid, size, uniform, weight_dtype
+from murni.nn._layer_tools import example, invalid, size, uniform
 from murni.nn._module import Module
 from murni.nn.functions import identity, relu
 from murni.primitives.effects import fail_where
@@ -107,7 +107,7 @@ class Embedding(Module):
             raise invalid(self, "give either a weight, or both sizes and a key.")
         else:
             shape = size(self, "num_embeddings", num_embeddings), size(self, "embedding_size", embedding_size)
-            self.weight = random.normal(key, shape, weight_dtype(dtype))
+            self.weight = random.normal(key, shape, dtypes.explicit_or_float(dtype))
 
     @property
     def num_embeddings(self) -> int:

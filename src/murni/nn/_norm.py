@@ -8,7 +8,7 @@ from murni import lax
 from murni import numpy as jnp
 from murni.core import dtypes
 from murni.core.array import Array, as_array
-from murni.nn._layer_tools import example, filled, invalid, size, squared, weight_dtype, widened
+from murni.nn._layer_tools import example, filled, invalid, size, squared, widened
 from murni.nn._module import Module
 from murni.nn._state import State, StatefulLayer
 from murni.primitives.axes import named_axes
@@ -140,7 +140,7 @@ class BatchNorm(StatefulLayer):
         self.bias = filled([input_size], 0, dtype) if channelwise_affine else None
         self.axis_name = tuple(axis_name) if isinstance(axis_name, list | tuple) else (axis_name,)
         self.eps, self.momentum, self.inference = eps, momentum, inference
-        self.state_dtype = dtypes.computed_in(weight_dtype(dtype)).name
+        self.state_dtype = dtypes.computed_in(dtypes.explicit_or_float(dtype)).name
 
     def initial_state(self) -> dict[str, Array]:
         shape, dtype = [self.input_size], self.state_dtype

@@ -56,7 +56,7 @@ def _from_nested(nested: Any, dtype: DType | None) -> Array:
     samples: dict[Any, Any] = {}
     nested = _survey(nested, samples)
     promoted = joined_type(*samples.values())[0] if samples else dtypes.default_float()
-    if dtype is None and any(isinstance(sample, np.ndarray | np.generic) for sample in samples.values()):
+    if dtype is None and any(isinstance(sample, np.ndarray | Array) for sample in samples.values()):
         for leaf in tree.leaves(nested) if promoted.kind in "iu" else ():
             warn_if_wraps(leaf, promoted)
     dtype = promoted if dtype is None else dtype

@@ -26,10 +26,6 @@ from murni.transforms.placing import place
 from murni.transforms.vmap import vmap
 
 
-def _or_float(dtype: Any) -> DType:
-    return dtypes.default_float() if dtype is None else dtypes.explicit(dtype)
-
-
 def counting(size: int) -> Array:
     """0, 1, ..., size - 1, in the default integer type."""
     return shapes.iota(dtypes.default_int(), (size,), 0)
@@ -37,12 +33,12 @@ def counting(size: int) -> Array:
 
 def zeros(shape: Any, dtype: Any = None, *, device: Any = None, out_sharding: Any = None) -> Array:
     """An array of zeros."""
-    return shapes.zeros(ArrayType(as_shape(shape), _or_float(dtype)))
+    return shapes.zeros(ArrayType(as_shape(shape), dtypes.explicit_or_float(dtype)))
 
 
 def ones(shape: Any, dtype: Any = None, *, device: Any = None, out_sharding: Any = None) -> Array:
     """An array of ones."""
-    return full(shape, 1, _or_float(dtype))
+    return full(shape, 1, dtypes.explicit_or_float(dtype))
 
 
 def empty(shape: Any, dtype: Any = None, *, device: Any = None, out_sharding: Any = None) -> Array:
@@ -231,7 +227,7 @@ def _compare_to_diagonal(compare: Callable[[Any, Any], Array], rows: Any, column
 
 def eye(N: int, M: int | None = None, k: Any = 0, dtype: Any = None, *, device: Any = None) -> Array:
     """An N by M matrix with ones on diagonal `k`."""
-    return ew.convert(_compare_to_diagonal(ew.eq, N, M, k), _or_float(dtype))
+    return ew.convert(_compare_to_diagonal(ew.eq, N, M, k), dtypes.explicit_or_float(dtype))
 
 
 def identity(n: int, dtype: Any = None) -> Array:
@@ -241,7 +237,7 @@ def identity(n: int, dtype: Any = None) -> Array:
 
 def tri(N: int, M: int | None = None, k: Any = 0, dtype: Any = None) -> Array:
     """An N by M matrix with ones on and below diagonal `k`."""
-    return ew.convert(_compare_to_diagonal(ew.ge, N, M, k), _or_float(dtype))
+    return ew.convert(_compare_to_diagonal(ew.ge, N, M, k), dtypes.explicit_or_float(dtype))
 
 
 def _triangle(compare: Callable[[Any, Any], Array], m: Array, k: Any) -> Array:

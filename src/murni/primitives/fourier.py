@@ -14,8 +14,8 @@ from murni.core.types import ArrayType, Shape
 from murni.primitives import butterflies
 from murni.primitives.arithmetic import mul
 from murni.primitives.base import common_dtype, linear_jvp, scipy_module, untouched_axes
-from murni.primitives.elementwise import complex_, conj, imag, real
-from murni.primitives.shapes import reshape
+from murni.primitives.elementwise import and_, complex_, conj, imag, lt, or_, real, select
+from murni.primitives.shapes import iota, reshape
 from murni.primitives.slicing import concatenate, pad_axis, slice_axis
 
 
@@ -51,6 +51,13 @@ def _weights(count: int, lengths: Shape, dtype: DType) -> Array:
     return from_numpy(counts / max(math.prod(lengths), 1), dtype)
 
 
+def _with_real_ends(z: Array, length: int) -> Array:
+    """In half of a spectrum, the first frequency and the Nyquist one have no imaginary part."""
+    frequency = iota(dtypes.int32, z.shape, z.ndim - 1)
+    is_inside = and_(lt(0, frequency), lt(frequency, (length + 1) // 2))
+    return select(or_(is_inside, lt(iota(dtypes.int32, z.shape, 0), 1)), z, 0)
+
+
 def _expand(x: Array, kind: FftType, lengths: Shape) -> Any:
     if not x.size or any(butterflies.radices(length) is None for length in lengths):
         return NotImplemented
@@ -61,9 +68,12 @@ def _expand(x: Array, kind: FftType, lengths: Shape) -> Any:
     z, shape = concatenate([reshape(part, (1, *x.shape)) for part in parts], 0), _infer(x.type, kind, lengths).shape
     axes = list(enumerate(lengths, x.ndim - len(lengths)))
     for axis, length in reversed(axes) if kind is FftType.RFFT else axes:
-        is_real = kind is FftType.IRFFT and axis == x.ndim - 1
-        sign = -1 if kind in (FftType.FFT, FftType.RFFT) else 1
-        z = butterflies.transform(z, axis + 1, length, sign, shape[axis], 2 - is_real)
+        sign, is_last = -1 if kind in (FftType.FFT, FftType.RFFT) else 1, axis == x.ndim - 1
+        if kind is FftType.IRFFT and is_last:
+            z = butterflies.transform(_with_real_ends(z, length), axis + 1, length, sign, length, 1)
+        else:
+            z = butterflies.transform(z, axis + 1, length, sign, shape[axis], 2)
+            z = _with_real_ends(z, length) if kind is FftType.RFFT and is_last else z
     parts = [reshape(slice_axis(z, 0, n, n + 1), shape) for n in range(len(z))]
     return parts[0] if kind is FftType.IRFFT else complex_(*parts)
 

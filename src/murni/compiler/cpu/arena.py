@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from murni.compiler.cpu.nests import Buffer, Control, Kernel, Loop, Routine, Step, all_steps
 from murni.compiler.cpu.sorting import scratch_bytes
+from murni.core.array import LINE_BYTES
 
-_ALIGNMENT = 64
 _PAGE = 4096
 
 
@@ -67,7 +67,7 @@ def _walk(
 
 def _rounded(size: int) -> int:
     # An odd line keeps large buffers from starting in the same cache set.
-    return -(-size // _ALIGNMENT) * _ALIGNMENT + _ALIGNMENT * 3 * (size >= 4 * _PAGE)
+    return -(-size // LINE_BYTES) * LINE_BYTES + LINE_BYTES * 3 * (size >= 4 * _PAGE)
 
 
 def _place(lifetimes: dict[Buffer, list[int]]) -> tuple[dict[Buffer, int], int]:

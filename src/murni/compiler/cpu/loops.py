@@ -11,9 +11,8 @@ from murni.compiler.cpu.expressions import Node
 from murni.compiler.cpu.nests import Mode, Nest, Output
 from murni.compiler.cpu.scheduling import LOOKUP_STEPS, Schedule
 from murni.core import dtypes
+from murni.core.array import LINE_BYTES
 from murni.primitives.reductions import identity
-
-_LINE_BYTES = 64
 
 
 class For(NamedTuple):
@@ -172,7 +171,7 @@ class LoopBuilder:
 
     def later_rows(self, copies: Copies) -> Iterator[Prefetch]:
         for buffer, offset, _ in self.schedule.looked_up:
-            inner, each = self.serial[-1], max(1, _LINE_BYTES // (self.schedule.lanes * buffer.dtype.itemsize))
+            inner, each = self.serial[-1], max(1, LINE_BYTES // (self.schedule.lanes * buffer.dtype.itemsize))
             later = {inner: ex.clamp(copies[inner][0] + LOOKUP_STEPS, 0, inner.high)}  # The index is really read.
             for _, values in itertools.islice(self.points([*copies], copies), 0, None, each):
                 place = ex.substituter(values | later)(offset)

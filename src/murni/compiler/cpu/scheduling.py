@@ -113,7 +113,7 @@ def choose_vector(nest: Nest, target: Target, pack_share: Callable[[Node], float
                 total += written * 2 * lanes.bit_length()
             else:
                 step = lane_stride(out.offset, axis, lanes)
-                each = 1 if step == 1 else 3 * (step if is_spread(step, out.buffer.dtype, target) else lanes)
+                each = 1 if step == 1 else 3 * (step if step and is_spread(step, out.buffer.dtype, target) else lanes)
                 total += written * per_point * each
         return total
 
