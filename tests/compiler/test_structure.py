@@ -273,3 +273,12 @@ def test_a_scatter_with_several_indices_runs_in_parts():
     kernels = translated(function, *arguments).steps(Kernel)
     assert all(k.task.extent > 1 for k in kernels if any(nest.outputs[0].guard for nest in k.nests))
     assert_close(murni.jit(function)(*arguments), eagerly(function, *arguments))
+
+
+def test_a_value_is_not_stored_for_the_sake_of_its_edge():
+    def function(x):
+        y = mnp.exp(x) * mnp.sin(x)
+        return y + x, y[0] * 2
+
+    assert translated(function, floats(1000, 500)).module.arena.size == 0
+    assert_close(murni.jit(function)(normal(1000, 500)), eagerly(function, normal(1000, 500)))

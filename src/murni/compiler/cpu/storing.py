@@ -24,6 +24,7 @@ _INDEX_MAPS = (*VIEWS, gather_p, pad_p)
 _UNROLLED_TERMS = 4  # A sum of this few terms is an elementwise expression.
 _MAX_DEPTH, _MAX_OPERATIONS = 48, 128  # Of one fused expression. They bound recursion and compile time.
 _CACHED_BYTES = 256 << 10  # A larger array costs a trip to memory, which is worth more arithmetic.
+_SLIVER, _MOST_USES = 32, 3
 _NEARBY = 6  # In unfusible operations.
 _CHEAP_IN_CACHE, _CHEAP_IN_MEMORY, _CHEAP_REPEATED = 4, 36, 1
 
@@ -69,6 +70,7 @@ class _Use(NamedTuple):
     repeated: bool = False  # Each element is evaluated several times.
     hot: bool = False  # In the innermost loop of a product, or in every step of a loop.
     when: int = 0  # How many unfusible operations come after it.
+    slight: bool = False  # Of a sliver, such as the edge of a grid, which costs little to compute again.
 
 
 class _Cone(NamedTuple):
@@ -166,7 +168,7 @@ def _needed_twice(graph: Graph, fusible: set[Op]) -> tuple[set[Var], dict[Var, _
                 pass
             elif op.primitive in VIEWS:
                 own = found if len(found) <= 2 else {summary._replace(path=(op, 0)), summary._replace(path=(op, 1))}
-            elif len(found) > 1 or summary.repeated:
+            elif summary.repeated or (len(found) > 1 and not _is_one_and_slivers(found)):
                 shared[var] = summary._replace(when=clock - last)
                 own = own if summary.hot or summary.repeated else {_Use(op, when=last)}
             else:
@@ -177,6 +179,10 @@ def _needed_twice(graph: Graph, fusible: set[Op]) -> tuple[set[Var], dict[Var, _
                     _through(op, position, use, op in fusible)._replace(when=use.when) for use in own
                 )
     return required, shared
+
+
+def _is_one_and_slivers(uses: set[_Use]) -> bool:
+    return len(uses) <= _MOST_USES and sum(not use.slight for use in uses) == 1
 
 
 def _through(op: Op, position: int, use: _Use, fusible: bool) -> _Use:
@@ -196,4 +202,6 @@ def _through(op: Op, position: int, use: _Use, fusible: bool) -> _Use:
     grows = op.output.type.size > size and primitive not in (pad_p, concatenate_p)
     if primitive in ELEMENTWISE and not grows:
         return use
-    return _Use((use.path, op, position), use.repeated or (grows and size > 1), use.hot and primitive in VIEWS)
+    slight = use.slight or (size >= _SLIVER * op.output.type.size and size * 4 > _CACHED_BYTES and is_small_piece(op))
+    repeated, hot = use.repeated or (grows and size > 1), use.hot and primitive in VIEWS
+    return _Use((use.path, op, position), repeated, hot, slight=slight and position == 0)
