@@ -11,8 +11,9 @@ LEFT, ROW, OCTAVE = 130, 24, 85
 
 
 def speed_ups():
-    """(workload, speed-up) for each row whose last two cells are the speed-up and its target."""
-    rows = re.findall(r"^\| `(\w+)` \|.*\| \**([\d.]+)x\** \| [\d.]+x \|$", (DOCS / "performance.md").read_text(), re.M)
+    """(workload, speed-up) for each row of the first section's table."""
+    section = (DOCS / "performance.md").read_text().split("\n## ")[1]
+    rows = re.findall(r"^\| `(\w+)` \|.*\| ([\d.]+)x \|$", section, re.M)
     return [(name, float(ratio)) for name, ratio in rows]
 
 
