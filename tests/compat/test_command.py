@@ -95,7 +95,7 @@ def test_what_is_missing_says_so_and_the_real_jax_stays_unloaded(python):
             with pytest.raises(AttributeError, match="alias for Murni"):
                 module.no_such_name
         with pytest.raises(ModuleNotFoundError):
-            import jax.experimental.pallas
+            import jax.experimental.jax2tf
         assert not hasattr(jax, "optim") and not hasattr(jax.nn, "Linear")
         with pytest.raises(NotImplementedError, match="jax_threefry_partitionable"):
             jax.config.update("jax_threefry_partitionable", False)

@@ -4,11 +4,11 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from murni.compat._call_forms import checkpoint
 from murni.core import tree
 from murni.core.array import as_array
 from murni.core.primitive import Primitive
 from murni.primitives.elementwise import elementwise
-from murni.transforms.checkpoint import checkpoint
 
 __all__ = ["checkpoint", "checkpoint_name", "checkpoint_policies", "remat"]
 

@@ -1,29 +1,20 @@
-"""`jax.core`: abstract values and jaxprs, as views of Murni's types and graphs."""
+"""`jax.core`: abstract values, as views of Murni's types."""
 
-import contextlib
-import functools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from murni.compat._sharding import NO_MESH
 from murni.core import dtypes
-from murni.core.array import Array, Concrete, as_array, is_array_like, type_of
+from murni.core.array import is_array_like, type_of
 from murni.core.errors import ConcretizationTypeError
-from murni.core.graph import Atom, Graph, Var
-from murni.core.primitive import Effect, Primitive, context
-from murni.core.printing import format_graph
 from murni.core.sharding import NamedSharding, PartitionSpec
-from murni.core.skeleton import FlatFunction, Skeleton
-from murni.core.staging import stage
-from murni.core.tracing import EAGER, Params, Trace, Tracer, concrete_value, under
+from murni.core.tracing import Tracer, concrete_value
 from murni.core.types import ArrayType
-from murni.transforms.arguments import Function, Selection, argument_paths, like
-from murni.transforms.shapes import ShapeDtypeStruct, abstract_split, describe
+from murni.transforms.shapes import ShapeDtypeStruct
 
 __all__ = [
-    "AbstractValue", "Atom", "ClosedJaxpr", "Jaxpr", "JaxprEqn", "Literal", "ShapedArray", "Tracer", "Var",
-    "concrete_or_error", "eval_jaxpr", "find_top_trace", "get_aval", "is_concrete", "jaxpr_as_fun", "mapped_aval",
-    "unmapped_aval", "valid_jaxtype",
+    "AbstractValue", "ShapedArray", "Tracer", "concrete_or_error", "get_aval", "is_concrete", "mapped_aval",
+    "primal_dtype_to_tangent_dtype", "unmapped_aval", "valid_jaxtype",
 ]  # fmt: skip
 
 
@@ -38,6 +29,9 @@ class ShapedArray(ShapeDtypeStruct):
 
     def update(self, **changes: Any) -> "ShapedArray":
         return ShapedArray(**{"shape": self.shape, "dtype": self.dtype, "weak_type": self.weak_type} | changes)
+
+    def normalize(self) -> "ShapedArray":
+        return self.strip_weak_type()
 
     def strip_weak_type(self) -> "ShapedArray":
         return self.update(weak_type=False)
@@ -76,6 +70,10 @@ def unmapped_aval(size: int, axis: int | None, aval: ShapedArray) -> ShapedArray
     return aval if axis is None else aval.update(shape=(*aval.shape[:axis], size, *aval.shape[axis:]))
 
 
+def primal_dtype_to_tangent_dtype(primal_dtype: Any) -> Any:
+    return ShapedArray((), primal_dtype).to_tangent_aval().dtype
+
+
 def valid_jaxtype(x: Any) -> bool:
     return is_array_like(x)
 
@@ -90,102 +88,3 @@ def concrete_or_error(force: Any, val: Any, context: str = "") -> Any:
     while isinstance(val, Tracer):
         val = val.known_value()
     return val if force is None else force(val)
-
-
-def find_top_trace(_: Any) -> Trace:
-    return context.trace
-
-
-class _CompileTimeTrace(Trace):
-    """Computes at once whatever needs no traced value."""
-
-    def process(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
-        at_once = all(isinstance(x, Concrete) for x in operands) and Effect.COLLECTIVE not in primitive.effects
-        with under(EAGER if at_once else self.parent):
-            return context.trace.process(primitive, operands, params)
-
-    def process_custom(self, call: Any, operands: Sequence[Array]) -> list[Array]:
-        if all(isinstance(x, Concrete) for x in operands):
-            return call.function(*operands)
-        with under(self.parent):
-            return self.parent.process_custom(call, operands)
-
-
-@contextlib.contextmanager
-def ensure_compile_time_eval() -> Iterator[None]:
-    with contextlib.nullcontext() if context.trace is EAGER else _CompileTimeTrace():
-        yield
-
-
-class Literal:
-    def __init__(self, val: Any, aval: Any = None) -> None:
-        self.val, self.aval = val, aval or get_aval(val)
-
-
-class JaxprEqn(NamedTuple):
-    invars: list[Var | Literal]
-    outvars: list[Var]
-    primitive: Primitive
-    params: Params
-
-
-def _operands(atoms: Sequence[Atom]) -> list[Var | Literal]:
-    return [atom if isinstance(atom, Var) else Literal(atom) for atom in atoms]
-
-
-class Jaxpr:
-    """A graph whose first `captures` inputs are its constants. Its equations hold Murni's primitives."""
-
-    def __init__(self, graph: Graph, captures: int) -> None:
-        self.graph, self.outvars = graph, _operands(graph.outputs)
-        self.constvars, self.invars = graph.inputs[:captures], graph.inputs[captures:]
-
-    @functools.cached_property
-    def eqns(self) -> list[JaxprEqn]:
-        return [JaxprEqn(_operands(op.inputs), list(op.outputs), op.primitive, op.params) for op in self.graph.ops]
-
-    def __repr__(self) -> str:
-        return format_graph(self.graph)
-
-
-class ClosedJaxpr:
-    def __init__(self, jaxpr: Jaxpr, consts: Sequence[Any]) -> None:
-        self.jaxpr = jaxpr
-        self.consts = self.literals = list(consts)
-        self.in_avals = [get_aval(var.type) for var in jaxpr.invars]
-        self.out_avals = [get_aval(type) for type in jaxpr.graph.output_types]
-
-    @property
-    def eqns(self) -> list[JaxprEqn]:
-        return self.jaxpr.eqns
-
-    def __repr__(self) -> str:
-        return repr(self.jaxpr)
-
-
-def eval_jaxpr(jaxpr: Jaxpr, consts: Sequence[Any], *args: Any) -> list[Array]:
-    return jaxpr.graph(*map(as_array, [*consts, *args]))
-
-
-def jaxpr_as_fun(closed_jaxpr: ClosedJaxpr) -> Function:
-    return functools.partial(eval_jaxpr, closed_jaxpr.jaxpr, closed_jaxpr.consts)
-
-
-def trace_closed(fun: Function, static: Selection, args: Any, kwargs: Any) -> tuple[ClosedJaxpr, Skeleton]:
-    """The jaxpr of `fun` for arguments like these, and the skeleton of its result."""
-    types, arguments = abstract_split(static.hide(args, kwargs))
-    flat = FlatFunction(static.call(fun), arguments)
-    graph, captured = stage(flat, types, "make_jaxpr", lambda: argument_paths(fun, arguments))
-    return ClosedJaxpr(Jaxpr(graph, len(captured)), captured), flat.out
-
-
-def make_jaxpr(fun: Function, static_argnums: int | Sequence[int] = (), *, return_shape: bool = False) -> Function:
-    """A function that gives the graph of `fun` for its arguments, and with `return_shape` its result's shapes too."""
-    static = Selection(fun, static_argnums)
-
-    @like(fun)
-    def traced(*args: Any, **kwargs: Any) -> Any:
-        closed, results = trace_closed(fun, static, args, kwargs)
-        return (closed, results.fill(map(describe, closed.jaxpr.graph.output_types))) if return_shape else closed
-
-    return traced

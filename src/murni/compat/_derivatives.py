@@ -3,11 +3,11 @@
 import functools
 from typing import Any
 
-from murni.compat._core import eval_jaxpr, trace_closed
+from murni.compat._jaxprs import eval_jaxpr, trace_closed
+from murni.compat._views import PRIMITIVES
 from murni.core import dtypes, tree
 from murni.core.lists import cut, drop, keep, merge
 from murni.core.skeleton import split
-from murni.primitives.control import custom_p
 from murni.transforms.arguments import Function, Selection
 from murni.transforms.autodiff import public_tangent
 from murni.transforms.custom import CustomVJPPrimal, SymbolicZero, custom_jvp, custom_vjp
@@ -17,7 +17,7 @@ __all__ = [
     "custom_vjp", "custom_vjp_primal_tree_values", "zero_from_primal",
 ]  # fmt: skip
 
-custom_jvp_call_p = custom_p
+custom_jvp_call_p = PRIMITIVES["custom_jvp_call_p"]
 
 
 def closure_convert(fun: Function, *example_args: Any) -> tuple[Function, list[Any]]:

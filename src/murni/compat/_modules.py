@@ -8,11 +8,28 @@ from typing import Any
 import numpy as np
 
 import murni
-from murni.compat import _callbacks, _checkpointing, _core, _derivatives, _primitives, _sharding, _stages
+from murni.compat import (
+    _absent,
+    _call_forms,
+    _callbacks,
+    _checkpointing,
+    _core,
+    _derivatives,
+    _jaxprs,
+    _linear_util,
+    _memories,
+    _monitoring,
+    _partial_eval,
+    _primitives,
+    _private,
+    _profiler,
+    _sharding,
+    _stages,
+    _traces,
+    _views,
+)
 from murni.compat._config import SWITCHES, config
 from murni.core import dtypes
-from murni.core.source import is_internal
-from murni.primitives.elementwise import stop_gradient
 from murni.transforms.forward import Dual
 
 # A module or the names themselves. A string is loaded at first use: "module", or "module:name" for one of its names.
@@ -63,17 +80,16 @@ def _named_scope(name: str) -> Iterator[None]:
     yield
 
 
-def _backend(platform: str | None = None) -> Any:
-    return types.SimpleNamespace(platform=murni.devices(platform)[0].platform, devices=murni.devices)
-
-
 _TOP = {
     **_pick(murni, "Array Device ShapeDtypeStruct block_until_ready device_get devices disable_jit eval_shape"),
-    **_pick(murni, "grad hessian jacfwd jacrev jvp linear_transpose linearize value_and_grad vjp vmap"),
+    **_pick(murni, "hessian jacfwd jacrev jvp linearize"),
+    **_pick(_call_forms, "grad linear_transpose local_devices reshard value_and_grad vjp vmap"),
     **_pick(_checkpointing, "checkpoint checkpoint_policies remat"),
-    **_pick(_core, "ensure_compile_time_eval make_jaxpr"),
+    **_pick(_jaxprs, "make_jaxpr"),
+    **_pick(_memories, "device_put"),
+    **_pick(_traces, "ensure_compile_time_eval"),
     **_pick(_derivatives, "closure_convert custom_gradient custom_jvp custom_vjp"),
-    **_pick(murni, "NamedSharding P device_count device_put local_device_count local_devices pmap set_mesh shard_map"),
+    **_pick(murni, "NamedSharding P device_count local_device_count pmap set_mesh shard_map"),
     **_pick(murni, "make_array_from_callback make_array_from_process_local_data make_array_from_single_device_arrays"),
     **_pick(murni, "process_count process_index"),
     **_pick(_sharding, "device_put_replicated device_put_sharded make_mesh"),
@@ -89,28 +105,32 @@ _TOP = {
     "named_call": lambda fun, *, name=None: fun,
     "named_scope": _named_scope,
     "pure_callback": _callbacks.pure_callback,
-    "reshard": murni.with_sharding_constraint,
     "typeof": _core.get_aval,
 }
 
-MODULES: dict[str, list[Source]] = {
+_CORE: list[Source] = [_core, _jaxprs, _traces, _pick(_primitives, "Primitive")]
+
+_PUBLIC: dict[str, list[Source]] = {
     "jax": [_TOP, SWITCHES, _VERSION],
     "jax.ad_checkpoint": [_checkpointing],
-    "jax.core": [_core, _pick(_primitives, "Primitive")],
+    "jax.api_util": [_pick(_linear_util, "debug_info flatten_axes flatten_fun flatten_fun_nokwargs safe_map")],
+    "jax.core": [*_CORE, {"pytype_aval_mappings": {np.ndarray: _core.get_aval}}],
     "jax.custom_derivatives": [_derivatives],
     "jax.debug": [{"visualize_array_sharding": lambda arr, **style: murni.sharding.visualize(arr)}],
     "jax.distributed": [{"initialize": _sharding.initialize, "shutdown": _nothing_pending}],
     "jax.dlpack": ["murni.numpy:from_dlpack"],
     "jax.dtypes": [{"TypePromotionError": TypePromotionError}],
     "jax.errors": [_pick(_callbacks, "JaxRuntimeError")],
+    "jax.example_libraries.optimizers": ["murni.compat._optimizers"],
+    "jax.example_libraries.stax": ["murni.compat._stax"],
     "jax.experimental": [
         _pick(_callbacks, "io_callback"),
         {"enable_x64": SWITCHES["enable_x64"], "disable_x64": lambda: SWITCHES["enable_x64"](False)},
     ],
-    "jax.experimental.compilation_cache": [],
     "jax.experimental.compilation_cache.compilation_cache": [
         {"set_cache_dir": lambda path: config.update("jax_compilation_cache_dir", path)}
     ],
+    "jax.experimental.layout": [_pick(_memories, "Format Layout")],
     "jax.experimental.mesh_utils": [_pick(_sharding, "create_device_mesh")],
     "jax.experimental.multihost_utils": [
         _pick(_sharding, "broadcast_one_to_all host_local_array_to_global_array process_allgather sync_global_devices")
@@ -118,10 +138,13 @@ MODULES: dict[str, list[Source]] = {
     "jax.experimental.pjit": [{"pjit": _stages.jit}],
     "jax.experimental.shard_map": [_pick(murni, "shard_map")],
     "jax.experimental.ode": ["murni.scipy.integrate:odeint"],
-    "jax.extend": [],
-    "jax.extend.backend": [{"get_backend": _backend}],
-    "jax.extend.core": [_core, _pick(_primitives, "Primitive")],
-    "jax.interpreters": [],
+    "jax.extend.backend": [_pick(_memories, "backends get_backend")],
+    "jax.extend.core": [*_CORE, _pick(_linear_util, "DebugInfo")],
+    "jax.extend.core.primitives": [_views.PRIMITIVES],
+    "jax.extend.linear_util": [
+        _pick(_linear_util, "StoreException WrappedFun transformation transformation2 transformation_with_aux"),
+        _pick(_linear_util, "transformation_with_aux2 wrap_init"),
+    ],
     "jax.interpreters.ad": [
         _pick(_primitives, "UndefinedPrimal Zero defjvp deflinear2 instantiate_zeros is_undefined_primal"),
         _pick(_primitives, "primitive_jvps primitive_transposes"),
@@ -129,28 +152,29 @@ MODULES: dict[str, list[Source]] = {
     ],
     "jax.interpreters.batching": [
         _pick(_primitives, "axis_primitive_batchers defvectorized fancy_primitive_batchers primitive_batchers"),
-        {"not_mapped": None},
+        {"not_mapped": None, "register_vmappable": _primitives.register_vmappable},
     ],
     "jax.interpreters.mlir": [_pick(_primitives, "lower_fun register_lowering")],
-    "jax.interpreters.xla": [_pick(_primitives, "apply_primitive")],
-    "jax.lax": [
-        {"stop_gradient_p": stop_gradient},
-        "murni.numpy:broadcast_shapes",
+    "jax.interpreters.partial_eval": [_partial_eval],
+    "jax.interpreters.xla": [
+        _pick(_primitives, "apply_primitive"),
+        {"canonicalize_dtype_handlers": {np.ndarray: murni.numpy.asarray}},
     ],
+    "jax.lax": [_views.PRIMITIVES, _pick(_call_forms, "cond scan"), "murni.numpy:broadcast_shapes"],
+    "jax.monitoring": [_monitoring.NAMES],
     "jax.nn": ["murni.nn.functions"],
     "jax.nn.initializers": ["murni.nn.initializers"],
-    # These only label a profile, and none can be started.
-    "jax.profiler": [
-        dict.fromkeys(("StepTraceAnnotation", "TraceAnnotation"), lambda name, **labels: _named_scope(name)),
-        {"annotate_function": lambda func, name=None, **labels: func},
-    ],
+    "jax.numpy": [_pick(_call_forms, "einsum")],
+    "jax.profiler": [_profiler],
     "jax.sharding": [
         _pick(murni.sharding, "AbstractMesh AxisType Mesh NamedSharding PartitionSpec Sharding SingleDeviceSharding"),
-        _pick(_sharding, "get_abstract_mesh"),
-        {"reshard": murni.with_sharding_constraint, "set_mesh": murni.set_mesh, "use_mesh": murni.set_mesh},
+        _pick(_sharding, "auto_axes explicit_axes get_abstract_mesh get_mesh"),
+        {"reshard": _call_forms.reshard, "set_mesh": murni.set_mesh, "use_mesh": murni.set_mesh},
     ],
-    "jax.stages": [_stages],
+    "jax.stages": [_stages, {"CompilerOptions": dict[str, str | bool]}],
     "jax.test_util": ["murni.testing"],
+    "jax.tree": [{"map": _call_forms.tree_map}],
+    "jax.tree_util": [_pick(_call_forms, "tree_map")],
     "jax.typing": [
         {
             "ArrayLike": murni.Array | np.ndarray | np.bool_ | np.number | bool | int | float | complex,
@@ -158,12 +182,18 @@ MODULES: dict[str, list[Source]] = {
         }
     ],
     "jax.version": [_VERSION],
-    # The private modules that Equinox and jaxtyping import.
-    "jax._src": [],
-    "jax._src.dispatch": [_pick(_primitives, "apply_primitive")],
-    "jax._src.dtypes": [{"TypePromotionError": TypePromotionError}],
-    # JAX hides the frames of registered files from tracebacks. Murni hides only its own.
-    "jax._src.traceback_util": [
-        {"register_exclusion": lambda path: None, "include_frame": lambda frame: not is_internal(frame)}
-    ],
 }
+
+
+def _merged(*tables: Mapping[str, list[Source]]) -> dict[str, list[Source]]:
+    """The modules of all the tables, and the packages above them."""
+    modules: dict[str, list[Source]] = {}
+    for table in tables:
+        for name, sources in table.items():
+            modules.setdefault(name, []).extend(sources)
+            while name := name.rpartition(".")[0]:
+                modules.setdefault(name, [])
+    return modules
+
+
+MODULES = _merged(_absent.MODULES, _PUBLIC, _private.MODULES)

@@ -13,7 +13,7 @@ from murni.core import primitive as native
 from murni.core.array import Array, NumpyArray, adopt, as_array
 from murni.core.primitive import Linear, Rule, context
 from murni.core.staging import stage
-from murni.core.tracing import EAGER, under
+from murni.core.tracing import EAGER, Trace, under
 from murni.core.types import ArrayType
 from murni.primitives.arithmetic import add
 from murni.primitives.base import Batched
@@ -25,13 +25,14 @@ primitive_transposes: dict[Any, Rule] = {}
 primitive_batchers: dict[Any, Rule] = {}
 axis_primitive_batchers: dict[Any, Rule] = {}
 fancy_primitive_batchers: dict[Any, Rule] = {}
+vmappables: set[type] = set()
 _lowerings: dict[Any, Rule] = {}
 
 
 class Primitive:
     """An operation that a library defines."""
 
-    multiple_results = False
+    multiple_results = call_primitive = map_primitive = False
     impl: Rule | None = None
     _abstract: Rule | None = None
 
@@ -53,6 +54,13 @@ class Primitive:
         use = _Use(self, params)
         results = use.run(args) if context.trace is EAGER else _foreign_p.bind(*map(as_array, args), use=use)
         return use.unlisted(results)
+
+    def bind_with_trace(self, trace: Trace, args: Sequence[Any], avals: Any, params: dict[str, Any]) -> Any:
+        with under(trace):
+            return self.bind(*args, **params)
+
+    def get_bind_params(self, params: dict[str, Any]) -> dict[str, Any]:
+        return params
 
 
 @dataclasses.dataclass(eq=False)
@@ -201,6 +209,11 @@ def defvectorized(primitive: Primitive) -> None:
         return primitive.bind(*args, **params), 0
 
     primitive_batchers[primitive] = batch
+
+
+def register_vmappable(data_type: type, *rules: Any) -> None:
+    """`vmap` then refuses this type, rather than map it as an ordinary tree."""
+    vmappables.add(data_type)
 
 
 @dataclasses.dataclass

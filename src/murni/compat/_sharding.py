@@ -1,6 +1,7 @@
 """What JAX offers for sharding beyond Murni's own interface."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,32 @@ NO_MESH = AbstractMesh((), ())
 
 def get_abstract_mesh() -> AbstractMesh:
     return (settings.current().mesh or NO_MESH).abstract_mesh
+
+
+def get_mesh() -> AbstractMesh:
+    return settings.current().mesh or NO_MESH
+
+
+def _constraining(keyword: str) -> Callable[..., Any]:
+    """Murni infers every sharding, so changing the type of a mesh axis only lays out the arguments or the results."""
+
+    def decorate(f: Any = None, /, *, axes: Any = None, **given: Any) -> Any:
+        if f is None:
+            return functools.partial(decorate, **given)
+
+        @functools.wraps(f)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            shardings = kwargs.pop(keyword, given.get(keyword))
+            if keyword == "in_sharding":
+                return f(*murni.with_sharding_constraint(args, shardings), **kwargs)
+            return murni.with_sharding_constraint(f(*args, **kwargs), shardings)
+
+        return call
+
+    return decorate
+
+
+auto_axes, explicit_axes = _constraining("out_sharding"), _constraining("in_sharding")
 
 
 def make_mesh(

@@ -10,7 +10,7 @@ from typing import Any
 from murni import compiler
 from murni._stablehlo import to_stablehlo
 from murni.compat._config import config, warn
-from murni.compat._core import trace_closed
+from murni.compat._jaxprs import trace_closed
 from murni.core import tree
 from murni.core.array import Array, Concrete
 from murni.core.devices import local_devices, platform
