@@ -1,14 +1,20 @@
 """Checkpoints: what they hold, what they refuse, and what survives a failed save."""
 
 import concurrent.futures
+import contextlib
 import enum
 import errno
 import hashlib
 import json
 import os
 import pathlib
+import pkgutil
 import re
+import signal
+import stat
+import sys
 
+import huggingface_hub
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -76,7 +82,9 @@ def test_a_file_is_safetensors_with_the_documented_metadata(path):
     with safetensors.safe_open(path, "np") as file:
         metadata = file.metadata()
     checksum = hashlib.sha256(b'["model.bias","array","F32",[3]]' + tensors["model.bias"].numpy().tobytes())
-    assert metadata["murni.version"] == "1"
+    assert metadata["murni.version"] == "3"
+    assert json.loads(metadata["murni.statics"])["model.out_features"] == 3
+    assert metadata["murni.statics.sha256"] == hashlib.sha256(metadata["murni.statics"].encode()).hexdigest()
     assert json.loads(metadata["murni.leaves"])["model.bias"] == {"tag": "array", "sha256": checksum.hexdigest()}
 
 
@@ -117,7 +125,7 @@ def test_enums_and_paths_come_from_the_file(path):
 def test_an_unknown_tag_is_refused(path):
     for tag in ("sparse", "array+scaled"):
         with open(path, "wb") as file:
-            _format.write(file, {"w": _format.Tensor(np.ones(2), tag)})
+            _format.write(file, {"w": _format.Tensor(np.ones(2), tag)}, {})
         with pytest.raises(CheckpointError, match=r"'w'.*is unknown"):
             store.load(path)
 
@@ -187,7 +195,7 @@ def test_every_truncation_and_every_altered_byte_is_noticed(path):
     assert "truncated within its leaf 'second'" in cut[-1] and "truncated within its leaf 'first'" in cut[-5]
     assert "'second' does not match" in altered[-1] and "'first' does not match" in altered[-5]
     assert "after its last leaf" in refusal(whole + b"\0")
-    assert "format version 3" in refusal(whole.replace(b'version":"1"', b'version":"3"'))
+    assert "format version 4" in refusal(whole.replace(b'version":"1"', b'version":"4"'))
     assert "Git LFS pointer" in refusal(b"version https://git-lfs.github.com/spec/v1\n")
     torch.save({}, path)
     assert "torch.save" in refusal(path.read_bytes())
@@ -209,11 +217,8 @@ def test_what_cannot_be_saved_leaves_the_old_file(path):
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(path, monkeypatch):
-    def full(descriptor):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
     store.save(path, 1)
-    monkeypatch.setattr(os, "fsync", full)
+    monkeypatch.setattr(os, "fsync", failing(errno.ENOSPC))
     with pytest.raises(OSError, match=f"No space left.*{path.name}"):
         store.save(path, 2)
     assert store.load(path, 0) == 1 and os.listdir(path.parent) == [path.name]
@@ -244,3 +249,95 @@ def test_writers_of_one_path_never_mix(path):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert_array_equal(list(pool.map(save_and_load, range(24))), 0)
     assert os.listdir(path.parent) == [path.name]
+
+
+def test_writers_never_mix_without_locks(path, monkeypatch):
+    monkeypatch.setattr("fcntl.flock", failing(errno.ENOLCK))
+    test_writers_of_one_path_never_mix(path)
+
+
+def failing(number):
+    def fail(*_):
+        raise OSError(number, os.strerror(number))
+
+    return fail
+
+
+@pytest.mark.parametrize("number", [errno.EINVAL, errno.ENOTSUP, errno.EACCES, errno.EBADF])
+def test_a_save_needs_neither_modes_nor_synced_folders(path, monkeypatch, number):
+    store.save(path, 1)
+    path.chmod(0o600)
+    monkeypatch.setattr(os, "fsync", lambda fd: stat.S_ISDIR(os.fstat(fd).st_mode) and failing(number)())
+    monkeypatch.setattr(os, "fchmod", failing(number))
+    for place in (path, path.parent / "new" / "run"):
+        store.save(place, 2)
+        assert store.load(place, 0) == 2
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("ending", ["returns", "exits", "fails"])
+@pytest.mark.parametrize(
+    "moment", ["murni.store._checkpoints.encode", "fcntl.flock", "os.ftruncate", "os.fsync", "os.replace", "os.close"]
+)
+def test_a_save_from_a_signal_handler_wins(path, monkeypatch, moment, ending):
+    def handler(*_):
+        with contextlib.suppress(TypeError):
+            store.save(path, np.array(["text"]) if ending == "fails" else "handler")
+        if ending == "exits":
+            sys.exit()
+
+    def interrupted(*args):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGUSR1)
+        return pkgutil.resolve_name(moment)(*args)
+
+    monkeypatch.setattr(moment, interrupted)
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises(SystemExit) if ending == "exits" else contextlib.nullcontext():
+            store.save(path, "loop")
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert store.load(path, "") == ("loop" if ending == "fails" else "handler")
+    store.save(path, "later")
+    assert store.load(path, "") == "later" and os.listdir(path.parent) == [path.name]
+
+
+@pytest.fixture
+def index(tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    for name, place in (("a", folder / "one"), ("b", tmp_path / "blob")):
+        safetensors.numpy.save_file({name: np.full(2, ord(name), np.float32)}, place)
+    (folder / "two").symlink_to("../blob")  # As in the Hub's cache.
+    return folder / "model.safetensors.index.json"
+
+
+def test_shards_written_by_hugging_face_load(tmp_path):
+    theirs = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 2))
+    huggingface_hub.save_torch_state_dict(theirs.state_dict(), tmp_path, max_shard_size=50)
+    like = nn.Sequential([nn.Linear(3, 4, key=random.key(0)), nn.Linear(4, 2, key=random.key(0))])
+    ours = store.load(tmp_path / "model.safetensors.index.json", like, rename="layers.{}".format)
+    assert_allclose(ours(jnp.ones(3)), theirs(torch.ones(3)).detach(), 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_index_loads_as_editors_save_it(index, encoding):
+    index.write_text('{"weight_map":\r\n{"a": "./one", "b": "two"}}\r\n', encoding)
+    assert {name: x.tolist() for name, x in store.load(index).items()} == {"a": [97, 97], "b": [98, 98]}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        *((json.dumps({"b": name}), "no file within its folder") for name in ("../blob", "/blob", "..\\blob", "", 2)),
+        ('{"a": "three"}', "'three', which is missing"),
+        ('{"a": "two"}', "'two', which lacks it"),
+        ('{"a": "one", "a": "two"}', "'a' occurs twice"),
+        ('{"a": "one",}', "as JSON.*line 1"),
+        ("[]", "lists no tensors"),
+    ],
+)
+def test_a_wrong_index_is_refused(index, text, message):
+    index.write_text(f'{{"weight_map": {text}}}')
+    with pytest.raises(CheckpointError, match=f"index.json.*{message}"):
+        store.load(index)

@@ -2,17 +2,20 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from murni.core import tree as trees
 from murni.core.placed import Placed, assemble, distribute
+from murni.core.source import at, user_source
 from murni.nn._paths import named_leaves
 from murni.runtime.processes import job
 from murni.store import _format as container
-from murni.store._atomic import replacing
+from murni.store._atomic import Replacement
 from murni.store._format import CheckpointError
+from murni.store._index import Checkpoint, opened
 from murni.store._leaves import convertible, decode, describe, encode, fitted, is_static, is_stored
 from murni.store._pieces import Leaves, save_together, spans_processes
+from murni.store._statics import Side, encoded_statics, settle
 from murni.transforms.shapes import ShapeDtypeStruct
 
 T = TypeVar("T")
@@ -26,7 +29,7 @@ class LoadReport(NamedTuple):
 
     missing: tuple[str, ...]  # Leaves of the tree that the file lacks.
     unused: tuple[str, ...]  # Leaves of the file that the tree lacks.
-    mismatched: dict[str, str]  # Leaves of both that do not fit, and how.
+    mismatched: dict[str, str]  # Leaves of both that do not fit, and static values that differ, and how.
 
     def _problems(self) -> list[str]:
         return [
@@ -56,18 +59,23 @@ def _require_path(function: str, path: Any) -> None:
         raise TypeError(f"{function} takes the path first and then the tree, but its path is a {type(path).__name__}.")
 
 
-def _open(path: FilePath) -> BinaryIO:
-    _require_path("load", path)
-    return open(path, "rb")
-
-
 def save(path: FilePath, tree: Any) -> None:
-    """Write the arrays, keys, numbers and strings of any pytree to one safetensors file.
+    """Write the arrays, keys, numbers and strings of any pytree, static ones too, to one safetensors file.
 
     Whatever happens, even a crash or a full disk, `path` holds either what it held before or the whole new file.
     If the tree is sharded over processes, all of them call this, and each writes only its own shards.
     """
     _require_path("save", path)
+    try:
+        with Replacement(path) as replacement:
+            _write(replacement, tree)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, f"Cannot save the checkpoint: {error.strerror}", os.fspath(path)) from error
+
+
+def _write(replacement: Replacement, tree: Any) -> None:
     for name, leaf in named_leaves(tree):
         if not is_stored(leaf) and not is_static(leaf):
             raise TypeError(
@@ -75,16 +83,12 @@ def save(path: FilePath, tree: Any) -> None:
                 "lost. Save the arrays or Modules that it holds, or register its class."
             )
     leaves = {name: leaf for name, (_, leaf) in _stored_leaves(tree).items()}
-    try:
-        if any(map(spans_processes, leaves.values())) and (processes := job()):
-            return save_together(processes, os.fspath(path), leaves)
-        tensors = {name: encode(name, leaf) for name, leaf in leaves.items()}
-        with replacing(path) as file:
-            container.write(file, tensors)
-    except OSError as error:
-        if error.errno is None:
-            raise
-        raise OSError(error.errno, f"Cannot save the checkpoint: {error.strerror}", os.fspath(path)) from error
+    statics = encoded_statics(tree)
+    if any(map(spans_processes, leaves.values())) and (processes := job()):
+        return save_together(processes, replacement, leaves, statics)
+    tensors = {name: encode(name, leaf) for name, leaf in leaves.items()}
+    with replacement.file() as file:
+        container.write(file, tensors, statics)
 
 
 def _read(stored: Leaves, name: str, index: tuple[slice, ...] | None = None) -> Any:
@@ -120,53 +124,82 @@ def _loaded(stored: Leaves, name: str, like: Any, cast: bool) -> Any:
     return distribute(value, sharding) if sharding else value
 
 
-def _renamed(stored: Leaves, rename: Rename) -> dict[str, str]:
+def _renamed(stored: Checkpoint, rename: Rename) -> dict[str, str]:
     """The file's name for each name in the tree."""
     names: dict[str, str] = {}
-    for old in stored.pieces:
+    for old in stored.files:
         new = old if rename is None else rename(old)
         if new is not None and names.setdefault(new, old) != old:
-            raise CheckpointError(
-                f"{stored.reader.path}: rename gives both {names[new]!r} and {old!r} the name {new!r}."
-            )
+            raise CheckpointError(f"{stored.path}: rename gives both {names[new]!r} and {old!r} the name {new!r}.")
     return names
 
 
-def load_partial(path: FilePath, like: T, *, rename: Rename = None, cast: bool = False) -> tuple[T, LoadReport]:
-    """`like` with those leaves of the file that fit it, and a report of all others. Damage is still an error."""
+def _fill(
+    path: FilePath, like: Any, rename: Rename, cast: bool, static: Side
+) -> tuple[Any, LoadReport, dict[str, str]]:
+    """`like` with what fits it, a report on the leaves, and the static values that differ."""
+    _require_path("load", path)
+    if static not in (None, "file", "like"):
+        raise ValueError(f'static names the side to take, "file" or "like", not {static!r:.80}.{at(user_source())}')
     (leaves, structure), wanted, mismatched = trees.flatten(like), _stored_leaves(like), {}
-    with _open(path) as file:
-        stored = Leaves(file, path)
-        names = _renamed(stored, rename)
+    with opened(os.fspath(path)) as stored:
+        names, loaded = _renamed(stored, rename), {}
         for name, (position, leaf) in wanted.items():
-            if name in names:
+            if (old := names.get(name)) is not None:
                 try:
-                    leaves[position] = _loaded(stored, names[name], leaf, cast)
+                    leaves[position], loaded[name] = _loaded(stored.files[old], old, leaf, cast), old
                 except _Misfit as misfit:
                     mismatched[name] = str(misfit)
     missing = tuple(name for name in wanted if name not in names)
     unused = tuple(old for new, old in names.items() if new not in wanted)
-    return structure.unflatten(leaves), LoadReport(missing, unused, mismatched)
+    tree, differences = settle(
+        structure.unflatten(leaves),
+        stored.statics,
+        static,
+        loaded=loaded,
+        skipped=(*missing, *mismatched),
+        stored=stored.files,
+        is_renamed=rename is not None,
+    )
+    return tree, LoadReport(missing, unused, mismatched), differences
 
 
-def load(path: FilePath, like: Any = None, *, rename: Rename = None, cast: bool = False) -> Any:
-    """Read a checkpoint, or any safetensors file, into the structure of `like`; without it, into a dict by name.
+def load_partial(
+    path: FilePath, like: T, *, rename: Rename = None, cast: bool = False, static: Side = None
+) -> tuple[T, LoadReport]:
+    """`like` with those leaves of the file that fit it, and a report of all others. Damage is still an error.
 
-    `like` gives the static values, and each leaf's shape, dtype and sharding; `eval_shape` can make it.
-    `rename` maps each name in the file to a path in `like`, or to None to ignore it. `cast` allows conversions
+    Static values that differ stay as they are in `like` and are reported, unless `static` names a side.
+    """
+    tree, report, differences = _fill(path, like, rename, cast, static)
+    return tree, report._replace(mismatched=report.mismatched | differences)
+
+
+def load(path: FilePath, like: Any = None, *, rename: Rename = None, cast: bool = False, static: Side = None) -> Any:
+    """Read a checkpoint, a safetensors file or an `*.index.json` of shards into the structure of `like`, or a dict.
+
+    `like` gives the structure, the code, and each leaf's shape, dtype and sharding; `eval_shape` can make it.
+    `rename` maps each leaf's name in the file to a path in `like`, or to None to ignore it. `cast` allows conversions
     between floating types where no number overflows, and between integer types where no value changes.
+    A static value that differs, such as a number of heads, is an error unless `static` is "file" or "like".
     """
     if like is None:
-        if cast:
-            raise ValueError("cast=True needs a tree `like` whose dtypes it can convert to.")
-        with _open(path) as file:
-            stored = Leaves(file, path)
-            return {new: _read(stored, old) for new, old in _renamed(stored, rename).items()}
-    tree, report = load_partial(path, like, rename=rename, cast=cast)
-    if problems := report._problems():
+        if cast or static:
+            raise ValueError(f"{'cast' if cast else 'static'}= needs a tree `like` to load into.{at(user_source())}")
+        _require_path("load", path)
+        with opened(os.fspath(path)) as stored:
+            return {new: _read(stored.files[old], old) for new, old in _renamed(stored, rename).items()}
+    tree, report, differences = _fill(path, like, rename, cast, static)
+    problems, remedy = report._problems(), "use rename=, cast=True or load_partial"
+    if not problems:
+        problems = [f"{name!r} {problem}" for name, problem in differences.items()]
+        remedy = 'pass static="like" to keep the values of the tree'
+        if static is None:
+            remedy += ', or static="file" to take the saved ones'
+    if problems:
         listed = "; ".join(problems[:_LISTED]) + f"; and {len(problems) - _LISTED} more" * (len(problems) > _LISTED)
         raise CheckpointError(
             f"{os.fspath(path)} does not fit the tree: {listed}. Load it into a tree like the one that was saved, "
-            "or use rename=, cast=True or load_partial."
+            f"or {remedy}.{at(user_source())}"
         )
     return tree

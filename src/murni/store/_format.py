@@ -3,11 +3,12 @@
 The safetensors package is not used here because it cannot say which tensor of a damaged file is at fault.
 """
 
+import contextlib
 import hashlib
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, BinaryIO, NamedTuple
 
 import ml_dtypes
@@ -16,9 +17,10 @@ import numpy as np
 from murni.core import dtypes
 from murni.core.array import NumpyArray, aligned_empty
 
-VERSION = 2
+VERSION = 3
 PIECE = "+piece"  # Ends the tag of a tensor that is only a part of its leaf. Version 1 has none.
 METADATA, _VERSION_KEY, _LEAVES_KEY = "__metadata__", "murni.version", "murni.leaves"
+_STATICS_KEY, _STATICS_CHECKSUM_KEY = "murni.statics", "murni.statics.sha256"
 _LARGEST_HEADER = 100_000_000  # The format's own limit.
 _DTYPES: dict[str, Any] = {
     "BOOL": dtypes.bool_,
@@ -67,11 +69,18 @@ def describe(name: str, tensor: Tensor) -> Description:
     return Description(_CODES[tensor.data.dtype], tensor.data.shape, tensor.tag, _checksum(name, tensor))
 
 
-def header(tensors: Mapping[str, Description]) -> tuple[bytes, dict[str, int]]:
+def _oldest_version(tags: Iterable[Any], statics: Mapping[str, Any]) -> int:
+    return 3 if statics else 2 if any(str(tag).endswith(PIECE) for tag in tags) else 1
+
+
+def header(tensors: Mapping[str, Description], statics: Mapping[str, Any]) -> tuple[bytes, dict[str, int]]:
     """The start of a file, and where in the file each tensor goes. It has the oldest version that can hold them."""
     leaves = {name: {"tag": tensor.tag, "sha256": tensor.sha256} for name, tensor in tensors.items()}
-    version = 2 if any(tensor.tag.endswith(PIECE) for tensor in tensors.values()) else 1
+    version = _oldest_version((tensor.tag for tensor in tensors.values()), statics)
     fields: dict[str, Any] = {METADATA: {_VERSION_KEY: str(version), _LEAVES_KEY: json.dumps(leaves)}}
+    if statics:
+        values = json.dumps(statics, separators=(",", ":"))
+        fields[METADATA] |= {_STATICS_KEY: values, _STATICS_CHECKSUM_KEY: hashlib.sha256(values.encode()).hexdigest()}
     offsets, end = {}, 0
     for name in sorted(tensors, key=lambda name: -_DTYPES[tensors[name].code].itemsize):  # Keeps each aligned.
         code, shape = tensors[name][:2]
@@ -80,7 +89,9 @@ def header(tensors: Mapping[str, Description]) -> tuple[bytes, dict[str, int]]:
     text = json.dumps(fields, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > _LARGEST_HEADER:
-        raise CheckpointError(f"{len(tensors)} leaves are too many for one file. Gather long lists into arrays.")
+        raise CheckpointError(
+            f"{len(tensors)} leaves and their static values are too many for one file. Gather long lists into arrays."
+        )
     return len(text).to_bytes(8, "little") + text, {name: 8 + len(text) + offset for name, offset in offsets.items()}
 
 
@@ -90,8 +101,8 @@ def write_data(file: BinaryIO, tensors: Mapping[str, Tensor], offsets: Mapping[s
         file.write(_bytes_of(tensors[name].data))
 
 
-def write(file: BinaryIO, tensors: Mapping[str, Tensor]) -> None:
-    start, offsets = header({name: describe(name, tensor) for name, tensor in tensors.items()})
+def write(file: BinaryIO, tensors: Mapping[str, Tensor], statics: Mapping[str, Any]) -> None:
+    start, offsets = header({name: describe(name, tensor) for name, tensor in tensors.items()}, statics)
     file.write(start)
     write_data(file, tensors, offsets)
 
@@ -107,10 +118,13 @@ def _is_count(value: Any) -> bool:
     return type(value) is int and 0 <= value < 2**62
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(dict(pairs)) != len(pairs):
-        raise ValueError("a name occurs twice")
-    return dict(pairs)
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in found:
+            raise ValueError(f"the name {name!r} occurs twice")
+        found[name] = value
+    return found
 
 
 class Reader:
@@ -121,11 +135,13 @@ class Reader:
         size = os.fstat(file.fileno()).st_size
         header = self._header(size)
         self._start = file.tell()
-        self._leaves = self._metadata(header.pop(METADATA, None) or {})
+        metadata = header.pop(METADATA, None) or {}
+        self._leaves, self.statics = self._metadata(metadata), self._statics(metadata)
         self.entries = {name: self._entry(name, entry) for name, entry in header.items()}
         if self._leaves is not None and (strays := self._leaves.keys() ^ self.entries.keys()):
             raise self.damaged(f"its leaf {min(strays)!r} has lost its data or its checksum")
-        if self._leaves is not None and (self._version == 2) != any(map(self.is_piece, self.entries)):
+        tags = [tag for tag, _ in (self._leaves or {}).values()]
+        if self._leaves is not None and self._version != _oldest_version(tags, self.statics):
             raise self.damaged(f"its format version, {self._version}, does not suit its contents")
         end = 0
         for name, entry in sorted(self.entries.items(), key=lambda item: (item[1].begin, item[1].end)):
@@ -152,7 +168,7 @@ class Reader:
             raise self.damaged("it is truncated within its header")
         self._file.seek(8)
         try:
-            return json.loads(self._file.read(length).decode(), object_pairs_hook=_without_repeats)
+            return json.loads(self._file.read(length).decode(), object_pairs_hook=without_repeats)
         except (ValueError, RecursionError) as error:
             raise self.damaged(f"its header cannot be read ({error})") from None
 
@@ -174,6 +190,15 @@ class Reader:
             return {name: (leaf["tag"], leaf["sha256"]) for name, leaf in json.loads(metadata[_LEAVES_KEY]).items()}
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise self.damaged("its checksums cannot be read") from None
+
+    def _statics(self, metadata: dict[str, Any]) -> dict[str, Any]:
+        if _STATICS_KEY not in metadata:
+            return {}
+        text = str(metadata[_STATICS_KEY])
+        if text.isascii() and hashlib.sha256(text.encode()).hexdigest() == metadata.get(_STATICS_CHECKSUM_KEY):
+            with contextlib.suppress(ValueError, TypeError, RecursionError):
+                return dict(json.loads(text))
+        raise self.damaged("its static values do not match their checksum")
 
     def _entry(self, name: str, entry: Any) -> _Entry:
         try:

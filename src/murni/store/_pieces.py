@@ -5,15 +5,17 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from murni.core.array import Concrete
 from murni.core.placed import Placed, shards_of
+from murni.core.source import at, user_source
 from murni.runtime.processes import Job
 from murni.store import _format as container
-from murni.store._atomic import partial_path, replacing, sync
+from murni.store._atomic import Replacement, sync
 from murni.store._format import PIECE, CheckpointError, Reader, Tensor
 from murni.store._leaves import encode
 
@@ -41,8 +43,14 @@ def _own_tensors(leaves: Mapping[str, Any]) -> dict[str, Tensor]:
     return tensors
 
 
-def save_together(job: Job, path: str, leaves: Mapping[str, Any]) -> None:
+def save_together(job: Job, replacement: Replacement, leaves: Mapping[str, Any], statics: Mapping[str, Any]) -> None:
     """Every process calls this. The first one owns the temporary file, and renames it once all have written."""
+    path, replacement.is_collective = replacement.path, True
+    if any(other.is_collective for other in replacement.interrupted()):
+        raise CheckpointError(
+            f"Cannot save {path} from a signal handler while the processes are in the middle of another save. "
+            f"Set a flag in the handler, and save in the training loop.{at(user_source())}"
+        )
     described = [(name, getattr(leaf, "type", None), getattr(leaf, "layout", None)) for name, leaf in leaves.items()]
     job.agree(repr((path, described)), lambda: f"saves {len(leaves)} leaves to {path}")
 
@@ -58,18 +66,20 @@ def save_together(job: Job, path: str, leaves: Mapping[str, Any]) -> None:
             raise errors[0]
         return [value for value, _ in outcomes]
 
-    def describe() -> dict[str, container.Description]:
+    def describe() -> tuple[dict[str, container.Description], Mapping[str, Any]]:
         tensors.update(_own_tensors(leaves))
-        return {name: container.describe(name, tensor) for name, tensor in tensors.items()}
+        return {name: container.describe(name, tensor) for name, tensor in tensors.items()}, statics
 
-    def begin() -> None:
-        if job.rank == 0:
-            (file := writing.enter_context(replacing(path))).write(header)
-            file.flush()
-            sync(file.fileno())
+    def begin() -> str | None:
+        if job.rank:
+            return None
+        (file := writing.enter_context(replacement.file())).write(header)
+        file.flush()
+        sync(file.fileno())
+        return replacement.temporary.name
 
     def write() -> None:
-        with contextlib.suppress(FileNotFoundError), open(partial_path(path), "r+b") as file:
+        with contextlib.suppress(FileNotFoundError), open(temporary, "r+b") as file:
             if file.read(len(header)) == header:
                 own = {name: x for name, x in tensors.items() if job.rank == 0 or x.tag.endswith(PIECE)}
                 container.write_data(file, own, offsets)
@@ -79,16 +89,19 @@ def save_together(job: Job, path: str, leaves: Mapping[str, Any]) -> None:
 
     tensors: dict[str, Tensor] = {}
     descriptions: dict[str, container.Description] = {}
-    for rank, own in enumerate(together(describe)):
-        for name, found in own.items():
-            if descriptions.setdefault(name, found) != found:
-                raise CheckpointError(
-                    f"Cannot save {name!r} to {path}: it is not sharded, yet differs in the processes 0 and {rank}. "
-                    "Make it one array with murni.make_array_from_process_local_data, or leave it out."
-                )
-    header, offsets = container.header(descriptions)
+    reports = together(describe)
+    first = reports[0][1]
+    for rank, (own, values) in enumerate(reports):
+        differing = [name for name, found in own.items() if descriptions.setdefault(name, found) != found]
+        differing += [name for name in first | values if first.get(name, ...) != values.get(name, ...)]
+        if differing:
+            raise CheckpointError(
+                f"Cannot save {differing[0]!r} to {path}: it is not sharded, yet differs in the processes 0 and "
+                f"{rank}. Make it one array with murni.make_array_from_process_local_data, or leave it out."
+            )
+    header, offsets = container.header(descriptions, first)
     with contextlib.ExitStack() as writing:
-        together(begin)
+        temporary = Path(os.path.realpath(path)).with_name(together(begin)[0])
         together(write)
         together(writing.close)
 

@@ -55,6 +55,10 @@ with pytest.raises(OSError, match="folder"):
     store.save(folder, state)
 with pytest.raises(store.CheckpointError, match=r"'step'.*differs in the processes 0 and 1"):
     store.save(folder / "state.safetensors", state | {"step": rank})
+with pytest.raises(store.CheckpointError, match=r"'drop.p'.*differs in the processes 0 and 1"):
+    store.save(folder / "model.safetensors", state | {"drop": murni.nn.Dropout(rank / 8)})
+store.save(folder / "model.safetensors", state | {"drop": murni.nn.Dropout(0.25)})
+assert store.load(folder / "model.safetensors", state | {"drop": murni.nn.Dropout()}, static="file")["drop"].p == 0.25
 
 if rank == 0:  # A child is no member of the job.
     child = subprocess.check_output([sys.executable, "-c", "import murni; print(murni.process_count())"])
