@@ -54,8 +54,8 @@ P = PartitionSpec
 
 # These load at first use, so that `import murni` stays fast.
 _LAZY = (
-    "compat", "data", "debug", "dtypes", "extend", "flatten_util", "image", "inspection", "nn", "ops", "optim",
-    "random", "scipy", "sharding", "store", "testing", "torch",
+    "checkify", "compat", "data", "debug", "dtypes", "extend", "flatten_util", "image", "inspection", "nn", "ops",
+    "optim", "random", "scipy", "sharding", "store", "testing", "torch",
 )  # fmt: skip
 _INSPECTION = ("explain", "profile")
 

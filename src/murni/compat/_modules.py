@@ -127,6 +127,7 @@ _PUBLIC: dict[str, list[Source]] = {
         _pick(_callbacks, "io_callback"),
         {"enable_x64": SWITCHES["enable_x64"], "disable_x64": lambda: SWITCHES["enable_x64"](False)},
     ],
+    "jax.experimental.checkify": ["murni.checkify"],
     "jax.experimental.compilation_cache.compilation_cache": [
         {"set_cache_dir": lambda path: config.update("jax_compilation_cache_dir", path)}
     ],
@@ -182,6 +183,7 @@ _PUBLIC: dict[str, list[Source]] = {
         }
     ],
     "jax.version": [_VERSION],
+    "jax._src.checkify": ["murni.checkify", "murni.compat._checkify"],
 }
 
 

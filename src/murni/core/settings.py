@@ -12,6 +12,7 @@ class Settings(NamedTuple):
     strict: bool = True  # An index out of range raises, where JAX would clamp, drop or fill.
     disable_jit: bool = False
     nans: bool = False  # `debug.nans` is looking.
+    checks: frozenset[str] = frozenset()  # Which of "user", "index", "nan" and "div" `checkify` is looking for.
     mesh: Any = None  # The one that a bare PartitionSpec refers to.
     manual: tuple[Any, ...] = ()  # The axes that `shard_map` has taken over.
 

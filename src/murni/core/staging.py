@@ -40,6 +40,14 @@ class Staged(Tracer):
         return made + (f"\n  It depends on {', '.join(names[:5])}" if names else "")
 
 
+def _is_suspect(primitive: Primitive, operands: Sequence[Any], folded: Concrete) -> bool:
+    """Whether `debug.nans` or `checkify` would report this operation on constants."""
+    current = settings.current()
+    if (current.nans or "nan" in current.checks) and (folded.buffer != folded.buffer).any():
+        return True
+    return "div" in current.checks and primitive.name == "div" and not operands[1].buffer.all()
+
+
 class StagingTrace(Trace):
     """Records every operation. Tracers of enclosing transformations become extra inputs, called captures.
 
@@ -83,7 +91,7 @@ class StagingTrace(Trace):
             if not primitive.multiple and result_type.size <= _FOLDED_SIZE and primitive.effects is Effect.NONE:
                 with under(EAGER):
                     folded = EAGER.process(primitive, operands, params)
-                if not (settings.current().nans and (folded.buffer != folded.buffer).any()):  # It keeps its line.
+                if not _is_suspect(primitive, operands, folded):  # Else it stays in the graph, with its line.
                     return folded
         return self.record(primitive, operands, params)
 

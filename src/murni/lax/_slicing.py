@@ -4,13 +4,15 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from murni.core import settings
 from murni.core.array import Array, as_array
 from murni.core.types import Shape, canonical_axis
 from murni.lax._common import ArrayLike, Ints, matched, require, sizes_of
 from murni.lax._shapes import expand_dims, squeeze, unstack
 from murni.primitives import indexing, slicing
 from murni.primitives.arithmetic import add
-from murni.primitives.elementwise import lt, select
+from murni.primitives.effects import fail_where
+from murni.primitives.elementwise import lt, or_, select
 
 
 def slice(operand: ArrayLike, start_indices: Ints, limit_indices: Ints, strides: Ints | None = None) -> Array:
@@ -40,18 +42,24 @@ def index_in_dim(operand: ArrayLike, index: int, axis: int = 0, keepdims: bool =
     return piece if keepdims else squeeze(piece, [axis])
 
 
-def _starts(shape: Shape, start_indices: Any, wraps: bool | Sequence[bool]) -> list[Any]:
+def _starts(shape: Shape, block: Shape, start_indices: Any, wraps: bool | Sequence[bool]) -> list[Any]:
     starts = start_indices if isinstance(start_indices, tuple | list) else unstack(start_indices)
     flags = [wraps] * len(shape) if isinstance(wraps, bool) else wraps
     require(len(starts) == len(flags) == len(shape), f"The shape {shape} needs one start for each axis.", ValueError)
 
+    reported = "index" in settings.current().checks and len(block) == len(shape)
+
     def position(start: Any, size: int, wrap: bool) -> Any:
-        if type(start) is int:
+        if type(start) is int and not reported:
             return min(max(start + size if wrap and start < 0 else start, 0), size)
         start = indexing.as_position(start)
         return select(lt(start, 0), add(start, size), start) if wrap else start
 
-    return list(map(position, starts, shape, flags))
+    starts = list(map(position, starts, shape, flags))
+    for axis, (start, length, size) in enumerate(zip(starts, block, shape) if reported else ()):
+        message = f"a block of size {length} at index {{}} does not fit in axis {axis} with size {size}."
+        fail_where(or_(lt(start, 0), lt(size - length, start)), IndexError, message, start)
+    return starts
 
 
 def _along(x: Array, axis: int, start: Any) -> list[Any]:
@@ -62,8 +70,8 @@ def dynamic_slice(
     operand: ArrayLike, start_indices: Any, slice_sizes: Ints, *, allow_negative_indices: bool | Sequence[bool] = True
 ) -> Array:
     """The block of `slice_sizes` at traced starts. Negative ones count from the end, and the block is moved to fit."""
-    x = as_array(operand)
-    return indexing.dynamic_slice(x, _starts(x.shape, start_indices, allow_negative_indices), sizes_of(slice_sizes))
+    x, sizes = as_array(operand), sizes_of(slice_sizes)
+    return indexing.dynamic_slice(x, _starts(x.shape, sizes, start_indices, allow_negative_indices), sizes)
 
 
 def dynamic_slice_in_dim(
@@ -89,7 +97,9 @@ def dynamic_update_slice(
 ) -> Array:
     """`operand` with the block `update` where `dynamic_slice` would read it."""
     x, update = matched(operand, update)
-    return indexing.dynamic_update_slice(x, update, _starts(x.shape, start_indices, allow_negative_indices))
+    return indexing.dynamic_update_slice(
+        x, update, _starts(x.shape, update.shape, start_indices, allow_negative_indices)
+    )
 
 
 def dynamic_update_slice_in_dim(

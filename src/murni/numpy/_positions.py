@@ -30,7 +30,7 @@ _MODES = {
 def resolve_mode(mode: Any, lenient: str) -> str:
     """One of "raise", "clip", "fill" and "unchecked". Without a `mode` it is "raise", or `lenient` if not strict."""
     if mode is None:
-        return "raise" if settings.current().strict else lenient
+        return "raise" if settings.current().strict or "index" in settings.current().checks else lenient
     name = str(getattr(mode, "name", mode)).lower()
     if name not in _MODES:
         raise ValueError(f"Unknown mode {mode!r} for indices out of range. Use 'clip', 'fill' or 'drop'.")
@@ -83,4 +83,5 @@ def position(index: Any, size: int, axis: int, mode: str, wrap: bool = True) -> 
         index = ew.select(ew.lt(index, 0), ar.add(index, size), index)
     if mode == "clip" and size:
         return Position(ar.clamp(index, 0, size - 1), size, False)
-    return Position(index, size, mode != "raise" or not size)
+    runs_on = mode != "raise" or "index" in settings.current().checks  # Under `checkify` a failure stops nothing.
+    return Position(index, size, runs_on or not size)

@@ -101,9 +101,11 @@ def _partial_custom(trace: PartialTrace, operands: Sequence[Array], unknown: Fla
         return body(*operands)
 
 
-def _narrow_custom(*operands: Array, body: Graph, rule: JvpRule) -> list[Array]:
-    def narrowed_rule(primals: Sequence[Array], tangents: Tangents) -> Any:
-        moving, flags = present(tangents[1:]), []
+def rewritten_rule(rule: JvpRule, run: Callable[[Graph, list[Array]], Sequence[Array]]) -> JvpRule:
+    """`rule`, recorded as a graph and then left to `run(graph, arguments)`."""
+
+    def rewritten(primals: Sequence[Array], tangents: Tangents) -> Any:
+        moving, flags = present(tangents), []
 
         def joined(*values: Array) -> list[Array]:
             own, given = cut(values, len(moving))
@@ -111,10 +113,17 @@ def _narrow_custom(*operands: Array, body: Graph, rule: JvpRule) -> list[Array]:
             flags.extend(present(moved))
             return results + keep(moved, flags)  # type: ignore[arg-type]
 
-        values: list[Any] = [*primals[1:], *keep(tangents[1:], moving)]
+        values: list[Any] = [*primals, *keep(tangents, moving)]
         graph, captured = stage(joined, [value.type for value in values])
-        results, moved = cut(narrowed(graph)(primals[0], *captured, *values), len(body.outputs))
+        results, moved = cut(run(graph, captured + values), len(flags))
         return results, spread(flags, moved)
+
+    return rewritten
+
+
+def _narrow_custom(*operands: Array, body: Graph, rule: JvpRule) -> list[Array]:
+    def narrowed_rule(primals: Sequence[Array], tangents: Tangents) -> Any:
+        return rewritten_rule(rule, lambda graph, xs: narrowed(graph)(primals[0], *xs))(primals[1:], tangents[1:])
 
     return custom_p.bind(*operands, body=narrowed(body), rule=narrowed_rule)
 
