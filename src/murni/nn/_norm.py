@@ -8,6 +8,7 @@ from murni import lax
 from murni import numpy as jnp
 from murni.core import dtypes
 from murni.core.array import Array, as_array
+from murni.lax._norms import normalised
 from murni.nn._layer_tools import example, filled, invalid, size, squared, widened
 from murni.nn._module import Module
 from murni.nn._state import State, StatefulLayer
@@ -15,8 +16,7 @@ from murni.primitives.axes import named_axes
 
 
 def _standardised(x: Array, eps: float, axis: int | None = None) -> Array:
-    centred = x - jnp.mean(x, axis, keepdims=True)
-    return centred * lax.rsqrt(jnp.mean(squared(centred), axis, keepdims=True) + eps)
+    return normalised(x - jnp.mean(x, axis, keepdims=True), range(x.ndim) if axis is None else [axis], eps)
 
 
 def _affine(layer: Any, y: Array, original: Array, per_channel: bool = False) -> Array:
@@ -65,8 +65,7 @@ class RMSNorm(_WholeNorm):
 
     def __call__(self, x: Any, *, key: Array | None = None) -> Array:
         x = example(self, x, *self.shape)
-        wide = widened(x)
-        return _affine(self, wide * lax.rsqrt(jnp.mean(squared(wide)) + self.eps), x)
+        return _affine(self, normalised(widened(x), range(x.ndim), self.eps), x)
 
 
 class GroupNorm(Module):

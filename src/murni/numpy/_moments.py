@@ -6,6 +6,7 @@ from typing import Any
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.dtypes import DType
+from murni.lax._norms import vector_norm
 from murni.lax._replay import replayed
 from murni.numpy._arguments import canonical_axes, refuse_out
 from murni.numpy._logic import isnan
@@ -48,8 +49,8 @@ def mean(
     return ew.convert(_mean(a, canonical_axes(axis, a.ndim), keepdims, where), dtype)
 
 
-def _variance(a: Any, axis: Any, dtype: Any, ddof: Any, keepdims: bool, where: Any, centre: Any) -> tuple[Array, DType]:
-    """The variance in the working type, and the dtype that it is to have."""
+def _spread(a: Any, axis: Any, dtype: Any, ddof: Any, keepdims: bool, where: Any, centre: Any, root: bool) -> Array:
+    """The variance, or its `root`."""
     a, result = _working(a, dtype)
     if kind(a) == "c" and dtypes.kind(result) != "c" and dtype is not None:
         raise ValueError("The variance of complex numbers takes no real dtype=. Convert the result instead.")
@@ -57,18 +58,20 @@ def _variance(a: Any, axis: Any, dtype: Any, ddof: Any, keepdims: bool, where: A
     deviation = ar.sub(a, _mean(a, axes, True, where) if centre is None else cast(centre, a.dtype))
     if where is not None:
         deviation = ew.where(as_mask(where, a), deviation, 0)
-    if kind(a) == "c":
-        squares = ar.add(ar.integer_pow(ew.real(deviation), 2), ar.integer_pow(ew.imag(deviation), 2))
-    else:
-        squares = ar.integer_pow(deviation, 2)
-    count = _count(squares, axes, keepdims, where)
+    total = vector_norm(deviation, axes, 2, keepdims) if root else reduced(_squares(deviation), "sum", axes, keepdims)
+    count = _count(ew.real(deviation) if kind(a) == "c" else deviation, axes, keepdims, where)
     if isinstance(count, float) and isinstance(ddof, int | float):
-        freedom: Any = count - ddof if count > ddof else math.nan
+        freedom: Any = (count - ddof) ** (0.5 if root else 1) if count > ddof else math.nan
     else:
-        freedom = ar.sub(count, cast(ddof, squares.dtype))
-        freedom = ew.select(ew.gt(freedom, 0), freedom, math.nan)
-    variance = ar.div(reduced(squares, "sum", axes, keepdims), freedom)
-    return variance, dtypes.real_part(result) if dtype is None else result
+        freedom = ar.sub(count, cast(ddof, total.dtype))
+        freedom = ew.select(ew.gt(freedom, 0), sqrt(freedom) if root else freedom, math.nan)
+    return ew.convert(ar.div(total, freedom), dtypes.real_part(result) if dtype is None else result)
+
+
+def _squares(x: Array) -> Array:
+    if kind(x) == "c":
+        return ar.add(ar.integer_pow(ew.real(x), 2), ar.integer_pow(ew.imag(x), 2))
+    return ar.integer_pow(x, 2)
 
 
 def _degrees(ddof: Any, correction: Any) -> Any:
@@ -92,7 +95,7 @@ def var(
 ) -> Array:
     """The sum of squared deviations from the mean over `axis`, divided by their number less `ddof`."""
     refuse_out("var", out)
-    return ew.convert(*_variance(a, axis, dtype, _degrees(ddof, correction), keepdims, where, mean))
+    return _spread(a, axis, dtype, _degrees(ddof, correction), keepdims, where, mean, root=False)
 
 
 @replayed
@@ -110,8 +113,7 @@ def std(
 ) -> Array:
     """The square root of `var`."""
     refuse_out("std", out)
-    variance, dtype = _variance(a, axis, dtype, _degrees(ddof, correction), keepdims, where, mean)
-    return ew.convert(sqrt(variance), dtype)
+    return _spread(a, axis, dtype, _degrees(ddof, correction), keepdims, where, mean, root=True)
 
 
 def _not_nan(a: Any, where: Any) -> Array:

@@ -9,6 +9,7 @@ from murni import lax
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.lax import linalg
+from murni.lax._norms import vector_norm
 from murni.lax._replay import replayed
 from murni.numpy._arguments import require_vector, shape_data, static_size
 from murni.numpy._conversion import asarray
@@ -174,7 +175,7 @@ def polyfit(
     order, weights = static_size(deg, "The degree") + 1, weights.reshape(-1, 1)
     rcond = len(x) * float(finfo(x.dtype).eps) if rcond is None else rcond
     design, targets = vander(x, order) * weights, y.reshape(len(y), -1) * weights
-    scale = lax.sqrt((abs(design) ** 2).sum(0))
+    scale = vector_norm(design, [0]).astype(design.real.dtype)
     design = design / scale
     u, singular, vh = linalg.svd(design, full_matrices=False)
     kept = singular >= rcond * singular[0]

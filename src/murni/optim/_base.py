@@ -9,7 +9,7 @@ from murni.core import dtypes, tree
 from murni.core.array import Array, as_array
 from murni.core.source import at, user_source
 from murni.core.tree import tree_map
-from murni.nn._layer_tools import squared
+from murni.lax._norms import joint_norm
 from murni.nn._module import trainable_flags
 from murni.nn._paths import named_leaves
 from murni.primitives.elementwise import convert
@@ -145,7 +145,7 @@ def incremental_update(new_tensors: T, old_tensors: T, step_size: Any) -> T:
 
 def global_norm(updates: Any) -> Array:
     """The Euclidean norm of all trained leaves together, in at least float32."""
-    return jnp.sqrt(sum(jnp.sum(squared(x)) for x in tree.leaves(working_copy(updates))))
+    return joint_norm([as_array(x) for x in tree.leaves(working_copy(updates))] or [jnp.zeros(())])
 
 
 def zeros_like(values: Any, dtype: Any = None) -> Any:

@@ -18,6 +18,7 @@ from murni.optim._base import (
     Rate,
     chain,
     first_count,
+    global_norm,
     next_count,
     required,
     transformation,
@@ -104,7 +105,7 @@ def scale_by_lbfgs(memory_size: int = 10, scale_init_precond: bool = True) -> Gr
 
         vector, shares = lax.scan(project, gradient, oldest_first, reverse=True)
         if scale_init_precond:  # With no curvature known yet, the first step has a length of at most 1.
-            cautious = jnp.minimum(1, lax.rsqrt(_dot(gradient, gradient)))
+            cautious = jnp.minimum(1, 1 / global_norm(gradient))
             vector = _times(jnp.where(started, jnp.where(size > 0, curvature / size, 1), cautious), vector)
         vector, _ = lax.scan(restore, vector, (oldest_first, shares))
         return vector, ScaleByLBFGSState(next_count(state.count), params, gradient, *memory)

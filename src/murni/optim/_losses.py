@@ -131,9 +131,13 @@ def cosine_similarity(
     predictions: Any, targets: Any, *, epsilon: float = 0.0, axis: Any = -1, where: Any = None
 ) -> Array:
     """The cosine of the angle between vectors along `axis`. A squared norm counts as at least `epsilon`."""
-    x, y = _wide(predictions), _wide(targets)
-    x_norm, y_norm = (jnp.sqrt(jnp.maximum(jnp.sum(v * v, axis, where=where), epsilon)) for v in (x, y))
-    return jnp.sum(x * y, axis, where=where) / (x_norm * y_norm)
+
+    def direction(x: Array) -> Array:
+        x = x if where is None else jnp.where(where, x, 0)
+        length, least = jnp.linalg.vector_norm(x, axis=axis, keepdims=True), epsilon**0.5
+        return x / jnp.where(length < least, least, length)
+
+    return jnp.sum(direction(_wide(predictions)) * direction(_wide(targets)), axis)
 
 
 def smooth_labels(labels: Any, alpha: float, *, axis: int = -1) -> Array:

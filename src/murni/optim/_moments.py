@@ -295,7 +295,7 @@ def scale_by_muon(
             raise ValueError(f"Muon works on matrices, but got {x.type}. Mask the other parameters out.")
         if x.shape[-2] > x.shape[-1]:  # The smaller Gram matrix is cheaper.
             return jnp.swapaxes(orthogonalised(jnp.swapaxes(x, -1, -2)), -1, -2)
-        norm = jnp.sqrt(jnp.sum(squared(x), (-2, -1), keepdims=True))
+        norm = jnp.linalg.matrix_norm(x, keepdims=True)
         return lax.fori_loop(0, ns_steps, newton_schulz, x / (norm + eps))
 
     def update(updates: Any, state: MuonState, *_: Any) -> tuple[Any, Any]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from murni import numpy as jnp
 from murni.core.array import Array
 from murni.core.tree import tree_map
-from murni.nn._layer_tools import squared
+from murni.lax._norms import root_mean_square
 from murni.optim._base import (
     GradientTransformation,
     Rate,
@@ -27,10 +27,6 @@ class ScaleByScheduleState(NamedTuple):
 
 def _scaled(updates: Any, factor: Any) -> Any:
     return tree_map(lambda g: (g * factor).astype(g.dtype), updates)
-
-
-def _root_mean_square(x: Array) -> Array:
-    return jnp.sqrt(jnp.mean(squared(x)))
 
 
 def _require_not_negative(name: str, value: Any) -> None:
@@ -91,7 +87,7 @@ def clip_by_block_rms(threshold: Any) -> GradientTransformation:
     """Scales each array down, so that its root mean square is at most `threshold`."""
     _require_not_negative("threshold", threshold)
     return stateless(
-        lambda updates, _: tree_map(lambda g: g / jnp.maximum(1, _root_mean_square(g) / threshold), updates)
+        lambda updates, _: tree_map(lambda g: g / jnp.maximum(1, root_mean_square(g) / threshold), updates)
     )
 
 
@@ -130,7 +126,7 @@ def scale_by_param_block_rms(min_scale: float = 1e-3) -> GradientTransformation:
     """Multiplies each array's update by the root mean square of its parameter, or by `min_scale` if that is more."""
 
     def rescaled(update: Array, param: Array) -> Array:
-        return update * jnp.maximum(_root_mean_square(param), min_scale)
+        return update * jnp.maximum(root_mean_square(param), min_scale)
 
     return stateless(
         lambda updates, params: tree_map(rescaled, updates, required(params, updates, "scale_by_param_block_rms"))

@@ -14,6 +14,7 @@ from murni.core.array import Array
 from murni.core.lists import drop, keep, merge
 from murni.core.source import at, user_source
 from murni.core.staging import stage
+from murni.lax._norms import root_mean_square
 from murni.lax.linalg import _matrices as mx
 from murni.numpy.linalg._operands import epsilon
 from murni.primitives.effects import fail_where
@@ -65,15 +66,11 @@ def _weighted(weights: Sequence[float], slopes: Sequence[Array]) -> Array:
     return sum(rest, first)
 
 
-def _root_mean_square(x: Array) -> Array:
-    return mnp.sqrt(mnp.sum(mx.squared_magnitude(x)) / max(x.size, 1))
-
-
 def _first_size(field: Field, y: Array, time: Array, slope: Array, control: _Control) -> Array:
     scale = control.atol + control.rtol * abs(y)
-    height, speed = _root_mean_square(y / scale), _root_mean_square(slope / scale)
+    height, speed = root_mean_square(y / scale), root_mean_square(slope / scale)
     trial = select((height > 1e-5) & (speed > 1e-5), 0.01 * height / speed, 1e-6)
-    bend = _root_mean_square((field(y + trial * slope, time + trial) - slope) / scale) / trial
+    bend = root_mean_square((field(y + trial * slope, time + trial) - slope) / scale) / trial
     size = mnp.minimum(100 * trial, (0.01 / mnp.maximum(speed, bend)) ** 0.2)
     return convert(select(size > 0, size, 1e-6), time.dtype)
 
@@ -92,7 +89,7 @@ def _attempt(field: Field, state: _State, target: Array, control: _Control) -> _
     y = state.y + change
     allowed = control.atol + control.rtol * mnp.maximum(abs(y), abs(state.y))
     error = size * _weighted(_ERROR, slopes)
-    ratio = _root_mean_square(select(error == 0, 0, error / allowed))
+    ratio = root_mean_square(select(error == 0, 0, error / allowed))
     growth = select(ratio == ratio, mnp.clip(0.9 * ratio**-0.2, 0.2, 10), 0.2)
     bulge = size * slopes[0] - change
     curve = [state.y, change, bulge, change - size * slopes[-1] - bulge, size * _weighted(_QUARTIC, slopes)]

@@ -7,8 +7,8 @@ import murni.numpy as mnp
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.types import canonical_axis
+from murni.lax import _norms
 from murni.lax._replay import replayed
-from murni.lax.linalg import _matrices as mx
 from murni.numpy.linalg._decompositions import svd, svdvals
 from murni.numpy.linalg._operands import epsilon, inexact, stack_of
 from murni.numpy.linalg._systems import inv
@@ -16,7 +16,6 @@ from murni.primitives.arithmetic import abs_
 from murni.primitives.elementwise import convert, ne
 from murni.primitives.reductions import reduce
 from murni.primitives.shapes import reshape, zeros
-from murni.primitives.transcendental import sqrt
 
 _INF = float("inf")
 
@@ -30,13 +29,11 @@ def _extreme(x: Array, largest: bool, axes: Sequence[int]) -> Array:
 def _of_vectors(x: Array, order: Any, axes: Sequence[int]) -> Array:
     if isinstance(order, str):
         raise ValueError(f"Invalid order {order!r} for a vector norm. Use a number, such as 1, 2 or numpy.inf.")
-    if order is None or order == 2:
-        return sqrt(reduce(mx.squared_magnitude(x), "sum", axes))
     if order in (_INF, -_INF):
         return _extreme(abs_(x), order > 0, axes)
     if order in (0, 1):
         return reduce(abs_(x) if order else convert(ne(x, 0), dtypes.real_part(x.dtype)), "sum", axes)
-    return reduce(abs_(x) ** float(order), "sum", axes) ** (1 / float(order))
+    return _norms.vector_norm(x, axes, 2 if order is None else order)
 
 
 def _of_matrices(x: Array, order: Any, axes: Sequence[int]) -> Array:
