@@ -34,8 +34,17 @@ def in_a_loop(function, library, a, **kwargs):
     return library.lax.scan(lambda _, x: (None, phase_free(function, library, x, **kwargs)), None, a)[1]
 
 
+def hermitian(function, library, a, *args, **kwargs):
+    """JAX 0.10 gives a slope to the triangle that is not read, so its slopes hold only along Hermitian directions."""
+    return function((a + a.mT.conj()) / 2, *args, **kwargs)
+
+
 def factored(name):
-    return lambda function, library, a, b, **kwargs: function(getattr(library.scipy.linalg, name)(a), b, **kwargs)
+    def call(function, library, a, b, **kwargs):
+        factor = getattr(library.scipy.linalg, name)
+        return function(hermitian(factor, library, a) if name == "cho_factor" else factor(a), b, **kwargs)
+
+    return call
 
 
 def reflected(function, library, a, *args, **kwargs):
@@ -52,7 +61,7 @@ TRIANGULAR = np.triu(heavy(4, 4))
 
 LAX = [
     case("lax.linalg.cholesky", positive(2, 5, 5)),
-    case("lax.linalg.cholesky", positive(3, 3, make=complexes), symmetrize_input=False),
+    case("lax.linalg.cholesky", positive(3, 3, make=complexes), symmetrize_input=False, via=hermitian),
     case("lax.linalg.cholesky_update", TRIANGULAR, floats(4), skip="grad"),
     case("lax.linalg.symmetric_product", floats(3, 2), positive(3, 3), alpha=2.0, beta=0.5, skip="grad"),
     case("lax.linalg.triangular_solve", heavy(2, 5, 5), floats(2, 5, 2), left_side=True, lower=True),
@@ -130,9 +139,9 @@ NUMPY = [
 
 SCIPY = [
     case("scipy.linalg.block_diag", floats(2, 3), ints(2), floats()),
-    case("scipy.linalg.cho_factor", positive(3, 3), True, via=lambda f, library, *args: f(*args)[0]),
+    case("scipy.linalg.cho_factor", positive(3, 3), True, via=lambda *args: hermitian(*args)[0]),
     case("scipy.linalg.cho_solve", positive(3, 3, make=complexes), complexes(3), via=factored("cho_factor")),
-    case("scipy.linalg.cholesky", positive(2, 3, 3)),
+    case("scipy.linalg.cholesky", positive(2, 3, 3), via=hermitian),
     case("scipy.linalg.circulant", floats(2, 3)),
     case("scipy.linalg.companion", floats(2, 4, low=1)),
     case("scipy.linalg.convolution_matrix", floats(4), 3, "same"),
@@ -181,7 +190,7 @@ SCIPY = [
     ),
     case("scipy.linalg.schur", floats(3, 3), "complex", via=rebuilt, skip="grad"),
     case("scipy.linalg.solve", dominant(3, 3), floats(3, 2)),
-    case("scipy.linalg.solve", positive(3, 3), floats(3), assume_a="pos"),
+    case("scipy.linalg.solve", positive(3, 3), floats(3), assume_a="pos", via=hermitian),
     case("scipy.linalg.solve_sylvester", heavy(3, 3), heavy(2, 2), floats(3, 2), skip="grad"),
     case("scipy.linalg.solve_triangular", heavy(2, 3, 3), floats(2, 3), "T", True),
     case("scipy.linalg.sqrtm", heavy(4, 4), skip="grad"),

@@ -84,6 +84,8 @@ class Primitive:
     effects: Effect = Effect.NONE
     # Compiled code runs this operation by calling `evaluate`, unless `expand` replaces it.
     on_host: bool = False
+    # `evaluate` neither changes nor keeps its operands, so compiled code lends it their memory, not copies.
+    borrows: bool = False
 
     def __post_init__(self) -> None:
         registry[self.name] = self

@@ -143,7 +143,8 @@ def custom_linear_solve(
     elif symmetric:
         staged.append(staged[1])
     (operator_graph, *solvers), captured = share_captures(staged)
-    results = linear_solve_p.bind(*captured, *unknowns.arrays, matvec=operator_graph, solvers=tuple(solvers))
+    params = {"matvec": operator_graph, "solvers": tuple(solvers), "symmetric": bool(symmetric)}
+    results = linear_solve_p.bind(*captured, *unknowns.arrays, **params)
     return unknowns.solution(results, has_aux)
 
 
@@ -161,31 +162,32 @@ def _transposed(matvec: Graph) -> Graph:
     return matvec.derived("vecmat", lambda: graph_of(vecmat, matvec.input_types))
 
 
-def _infer(*operands: ArrayType, matvec: Graph, solvers: Sequence[Graph]) -> list[ArrayType]:
+def _infer(*operands: ArrayType, solvers: Sequence[Graph], **_: Any) -> list[ArrayType]:
     return solvers[0].output_types
 
 
-def _jvp(primals: Sequence[Array], tangents: Tangents, matvec: Graph, solvers: Sequence[Graph]) -> Any:
-    results, size = linear_solve_p.bind(*primals, matvec=matvec, solvers=solvers), len(matvec.outputs)
+def _jvp(primals: Sequence[Array], tangents: Tangents, matvec: Graph, **params: Any) -> Any:
+    results, size = linear_solve_p.bind(*primals, matvec=matvec, **params), len(matvec.outputs)
     count = len(primals) - size
     drift = _drift(matvec, primals[:count], tangents[:count], results[:size])
     sides = [db if d is None else neg(d) if db is None else sub(db, d) for db, d in zip(tangents[count:], drift)]
     if not any(present(sides)):
         return results, [None] * len(results)
     filled = map(instantiate, sides, matvec.output_types)
-    return results, _padded(
-        linear_solve_p.bind(*primals[:count], *filled, matvec=matvec, solvers=solvers)[:size], results
-    )
+    return results, _padded(linear_solve_p.bind(*primals[:count], *filled, matvec=matvec, **params)[:size], results)
 
 
-def _transpose(cotangents: Tangents, *operands: Any, matvec: Graph, solvers: Sequence[Graph]) -> Tangents:
+def _transpose(
+    cotangents: Tangents, *operands: Any, matvec: Graph, solvers: Sequence[Graph], symmetric: bool
+) -> Tangents:
     captured, sides = cut(operands, len(operands) - len(matvec.outputs))
     if len(solvers) < 2:
         raise TypeError("Reverse mode of custom_linear_solve needs a transpose_solve, or symmetric=True. Pass one.")
     if any(backward.linear_flags(captured)):
         raise TypeError("custom_linear_solve is linear only in b, so this use has no transpose. Use vjp instead.")
     filled = map(instantiate, cotangents, matvec.output_types)
-    results = linear_solve_p.bind(*captured, *filled, matvec=_transposed(matvec), solvers=solvers[::-1])
+    vecmat = matvec if symmetric else _transposed(matvec)  # The map that the transposed solver inverts.
+    results = linear_solve_p.bind(*captured, *filled, matvec=vecmat, solvers=solvers[::-1], symmetric=symmetric)
     return [*[None] * len(captured), *(x if isinstance(b, Linear) else None for x, b in zip(results, sides))]
 
 
@@ -207,12 +209,12 @@ def _batch(operands: Sequence[Array], batched: Batched, **params: Any) -> tuple[
 linear_solve_p: Primitive = Primitive(
     "linear_solve",
     infer=_infer,
-    evaluate=lambda *buffers, matvec, solvers: interpret(solvers[0], buffers),
+    evaluate=lambda *buffers, solvers, **_: interpret(solvers[0], buffers),
     jvp=_jvp,
     transpose=_transpose,
     batch=_batch,
     factors=whole_factors(_infer),
     narrow=lambda *operands, **params: _rebound(operands, params, narrowed),
-    expand=lambda *operands, matvec, solvers: solvers[0](*operands),
+    expand=lambda *operands, solvers, **_: solvers[0](*operands),
     multiple=True,
 )

@@ -1,6 +1,7 @@
 """A compiled program: its stored form, and running it."""
 
 import ctypes
+import functools
 import itertools
 import json
 from collections.abc import Callable, Sequence
@@ -164,14 +165,18 @@ class Executable:
         count, types = len(operand_types), [*operand_types, *result_types]
         pointers = (ctypes.c_size_t * len(types)).from_address(addresses)
         views = [_view(address, type) for address, type in zip(pointers, types)]
-        # The arena will be reused, and the Python side might keep what it is given.
-        operands = [Concrete(view.copy(), type) for view, type in zip(views[:count], types)]
-        with under(EAGER):
-            results = primitive.bind(*operands, **params)
+        if primitive.borrows:
+            with np.errstate(all="ignore"):
+                results = primitive.evaluate(*views[:count], **params)
+        else:  # The arena will be reused, and the Python side might keep what it is given.
+            operands = [Concrete(view.copy(), type) for view, type in zip(views[:count], types)]
+            with under(EAGER):
+                results = primitive.bind(*operands, **params)
         for view, result in zip(views[count:], results if primitive.multiple else [results], strict=True):
-            view[...] = result.buffer
+            view[...] = result if primitive.borrows else result.buffer
 
 
+@functools.lru_cache(maxsize=256)  # A view owns nothing, and the same places of an arena recur.
 def _view(address: int, type: ArrayType) -> NumpyArray:
     return np.ndarray(type.shape, type.dtype, memoryview((ctypes.c_char * type.nbytes).from_address(address)))
 

@@ -11,11 +11,21 @@ from murni.core.array import Array, NumpyArray, as_array
 from murni.core.source import at, user_source
 from murni.core.types import ArrayType
 from murni.lax.linalg import _matrices as mx
-from murni.lax.linalg._lapack import MatrixPrimitive, matrices, matrix_primitive, routine, succeeded, workspace
-from murni.lax.linalg._triangular import substitute_right
+from murni.lax.linalg._lapack import (
+    SMALL,
+    MatrixPrimitive,
+    by_columns,
+    matrices,
+    matrix_primitive,
+    routine,
+    succeeded,
+    with_workspace,
+    workspace,
+)
+from murni.lax.linalg._triangular import batch_system, require_constant, substitute, substitute_right
 from murni.primitives.elementwise import bitcast, conj, convert, eq, imag, ne, select, stop_gradient
 from murni.primitives.shapes import full
-from murni.transforms.forward import push_forward
+from murni.transforms.forward import Tangents, push_forward
 
 
 def qr(
@@ -26,10 +36,21 @@ def qr(
     With `pivoting`, also the order `p` with `q @ r == x[:, p]` that makes the diagonal of `r` shrink.
     `use_magma` concerns GPUs only.
     """
-    x = matrices("qr", x)
-    orders = _column_order_p(stop_gradient(x)) if pivoting else []
-    x = mx.reordered(x, orders[0], -1) if pivoting else x
-    return (*qr_p(x, width=x.shape[-2] if full_matrices else min(x.shape[-2:])), *orders)
+    x, *orders = pivoted(matrices("qr", x), pivoting)
+    return (*qr_p(x, width=x.shape[-2] if full_matrices else min(x.shape[-2:]), with_q=True), *orders)
+
+
+def pivoted(x: Array, pivoting: bool) -> list[Array]:
+    """`x`, or with `pivoting` its columns in the order that reveals its rank, and that order."""
+    if not pivoting:
+        return [x]
+    (order,) = _column_order_p(stop_gradient(x))
+    return [mx.reordered(x, order, -1), order]
+
+
+def triangular_factor(x: Array) -> Array:
+    """The reduced `r` of `qr`, without the cost of `q`."""
+    return qr_p(x, width=min(x.shape[-2:]), with_q=False)[0]
 
 
 def reflectors(a: Array) -> list[Array]:
@@ -49,11 +70,22 @@ def householder_product(a: Any, taus: Any) -> Array:
 
 
 def ormqr(a: Any, taus: Any, c: Any, *, left: bool = True, transpose: bool = False) -> Array:
-    """`c` multiplied by the unitary matrix of `householder_product`, or with `transpose` by its adjoint."""
-    a, c = matrices("ormqr", a), matrices("ormqr", c)
-    q = householder_product(mx.resized(a, a.shape[-2], a.shape[-2]), taus)
-    q = mx.adjoint(q) if transpose else q
-    return mx.product(q, c) if left else mx.product(c, q)
+    """`c` multiplied by the square unitary matrix of the reflections in `a`, or with `transpose` by its adjoint.
+
+    That matrix is never formed.
+    """
+    a, taus, c = matrices("ormqr", a), as_array(taus), matrices("ormqr", c)
+    if not taus.ndim or taus.shape[-1] > min(a.shape[-2:]) or c.shape[-2 if left else -1] != a.shape[-2]:
+        raise ValueError(
+            f"ormqr needs [..., m, n], [..., k] with k <= min(m, n), and {'[..., m, p]' if left else '[..., p, m]'}, "
+            f"not {a.type}, {taus.type} and {c.type}. Pad or transpose c.{at(user_source())}"
+        )
+    if not taus.shape[-1]:
+        return c
+    vectors = mx.resized(a, a.shape[-2], taus.shape[-1])
+    if left:
+        return _apply_p(vectors, taus, c, adjoint=bool(transpose))[0]
+    return mx.adjoint(_apply_p(vectors, taus, mx.adjoint(c), adjoint=not transpose)[0])
 
 
 def _reflected(x: Array, vector: Array, scale: Array) -> Array:
@@ -88,69 +120,125 @@ def _reflector_loops(a: Array) -> list[Array]:
     return [packed, mx.as_vector(scales)]
 
 
-def _product_loops(a: Array, scales: Array) -> list[Array]:
-    def step(done: mx.Step, q: Array) -> Array:
-        k, rows = scales.shape[-1] - 1 - done, mx.rows(a)
+def _apply_loops(a: Array, scales: Array, c: Array, adjoint: bool) -> list[Array]:
+    def step(done: mx.Step, x: Array) -> Array:
+        k, rows = done if adjoint else scales.shape[-1] - 1 - done, mx.rows(a)
         vector = select(rows > k, mx.line(a, k, -1), convert(eq(rows, k), a.dtype))
-        return _reflected(q, vector, mx.line(mx.as_row(scales), k, -1))
+        scale = mx.line(mx.as_row(scales), k, -1)
+        return _reflected(x, vector, conj(scale) if adjoint else scale)
 
-    return [mx.repeat(scales.shape[-1], step, mx.identity(a.shape, a.dtype))]
+    return [mx.repeat(scales.shape[-1], step, c)]
+
+
+def _product_loops(a: Array, scales: Array) -> list[Array]:
+    return _apply_loops(a, scales, mx.identity(a.shape, a.dtype), adjoint=False)
+
+
+def _is_cheap(a: Array, *others: Array, **_: Any) -> bool:
+    """Whether the reflections of `a`, applied to the last operand, take less time in loops than through Python."""
+    return min(a.shape[-2:]) * a.shape[-2] * (a, *others)[-1].shape[-1] <= 4 * SMALL**3
 
 
 def _evaluate_reflectors(a: NumpyArray) -> Sequence[NumpyArray]:
-    return succeeded(routine("geqrf", a.dtype)(a, lwork=workspace(a)))[:2]
+    return with_workspace("geqrf", a.dtype, by_columns(a), overwrite_a=True)
 
 
 def _evaluate_product(a: NumpyArray, scales: NumpyArray) -> Sequence[NumpyArray]:
-    return succeeded(routine("orgqr", a.dtype)(a, scales, lwork=workspace(a)))[:1]
+    return with_workspace("orgqr", a.dtype, by_columns(a), scales, overwrite_a=True)
+
+
+def _evaluate_apply(a: NumpyArray, scales: NumpyArray, c: NumpyArray, adjoint: bool) -> Sequence[NumpyArray]:
+    way = "N" if not adjoint else "C" if a.dtype.kind == "c" else "T"
+    # The routine writes on the diagonal of `a` while it runs.
+    return with_workspace("ormqr", a.dtype, "L", way, by_columns(a), scales, by_columns(c), overwrite_c=True)
+
+
+def _apply_at_once(a: Array, scales: Array, c: Array, adjoint: bool) -> list[Array]:
+    """By the compact WY form, `I - V T V^H`. Its reverse mode keeps no copy of `c` for each reflection."""
+    vectors = mx.lower_part(a, -1) + mx.identity(a.shape, a.dtype)
+    scales, duals = mx.as_column(conj(scales) if adjoint else scales), mx.adjoint(vectors)
+    shares = substitute(scales * mx.product(duals, vectors), scales * mx.product(duals, c), lower=adjoint, unit=True)
+    return [c - mx.product(vectors, shares)]
+
+
+def _jvp_apply(primals: Sequence[Array], tangents: Sequence[Any], adjoint: bool) -> Any:
+    results = _apply_p(*primals, adjoint=adjoint)
+    if tangents[0] is None and tangents[1] is None:
+        return results, _apply_p(*primals[:2], tangents[2], adjoint=adjoint)
+    return results, push_forward(functools.partial(_apply_at_once, adjoint=adjoint), primals, tangents)[1]
+
+
+def _transpose_apply(cotangents: Sequence[Array], a: Any, scales: Any, c: Any, adjoint: bool) -> Tangents:
+    require_constant(a, scales)
+    return [None, None, conj(_apply_p(a, scales, conj(cotangents[0]), adjoint=not adjoint)[0])]
 
 
 _reflectors_p = matrix_primitive(
-    "geqrf", lambda a: [a, a.with_shape([min(a.shape)])], _evaluate_reflectors, loops=_reflector_loops
+    "geqrf",
+    lambda a: [a, a.with_shape([min(a.shape)])],
+    _evaluate_reflectors,
+    loops=_reflector_loops,
+    is_small=_is_cheap,
 )
 _product_p = matrix_primitive(
     "householder_product", lambda a, scales: [a], _evaluate_product, ranks=(2, 1), loops=_product_loops
 )
+_apply_p: MatrixPrimitive = matrix_primitive(
+    "ormqr",
+    lambda a, scales, c, adjoint: [c],
+    _evaluate_apply,
+    ranks=(2, 1, 2),
+    loops=_apply_loops,
+    is_small=_is_cheap,
+    jvp=_jvp_apply,
+    transpose=_transpose_apply,
+    batch=batch_system(lambda: _apply_p),
+)
 _column_order_p = matrix_primitive(
     "qr_column_order",
     lambda a: [ArrayType(a.shape[1:], dtypes.int32)],
-    lambda a: [succeeded(routine("geqp3", a.dtype)(a, lwork=workspace(a)))[1] - 1],
+    lambda a: [with_workspace("geqp3", a.dtype, by_columns(a), overwrite_a=True)[1] - 1],
     iterative=True,
 )
 
 
-def _evaluate_qr(a: NumpyArray, width: int) -> list[NumpyArray]:
+def _evaluate_qr(a: NumpyArray, width: int, with_q: bool) -> list[NumpyArray]:
     packed, scales = _evaluate_reflectors(a)
-    vectors = np.zeros((len(a), width), a.dtype, order="F")
-    vectors[:, : scales.size] = packed[:, : scales.size]
-    return [*_evaluate_product(vectors, scales), np.triu(packed[:width])]
+    r = np.triu(packed[:width])
+    if not with_q:
+        return [r]
+    if width != a.shape[1]:
+        packed, vectors = np.zeros((len(a), width), a.dtype, order="F"), packed[:, : scales.size]
+        packed[:, : scales.size] = vectors
+    return [*with_workspace("orgqr", a.dtype, packed, scales, overwrite_a=True), r]
 
 
-def qr_loops(a: Array, width: int) -> list[Array]:
+def qr_loops(a: Array, width: int, with_q: bool = True) -> list[Array]:
     packed, scales = _reflector_loops(a)
-    (q,) = _product_loops(mx.resized(packed, a.shape[-2], width), scales)
-    return [q, mx.upper_part(mx.resized(packed, width, a.shape[-1]))]
+    r = mx.upper_part(mx.resized(packed, width, a.shape[-1]))
+    return [*_product_loops(mx.resized(packed, a.shape[-2], width), scales), r] if with_q else [r]
 
 
-def _jvp_qr(primals: Sequence[Array], tangents: Sequence[Array], width: int) -> Any:
+def _jvp_qr(primals: Sequence[Array], tangents: Sequence[Array], width: int, with_q: bool) -> Any:
     (a,), (da,) = primals, tangents
     if width > a.shape[-1]:  # Only the algorithm says which columns complete the basis, and so how they move.
-        return push_forward(functools.partial(qr_loops, width=width), primals, tangents)
-    q, r = qr_p(a, width=width)
+        return push_forward(functools.partial(qr_loops, width=width, with_q=with_q), primals, tangents)
+    q, r = qr_p(a, width=width, with_q=True)
     scaled = substitute_right(mx.resized(da, a.shape[-2], width), mx.resized(r, width, width), lower=False)
     inner = mx.product(mx.adjoint(q), scaled)
     turn = mx.lower_part(inner, -1) - mx.adjoint(mx.lower_part(inner, -1))  # This is q^H dq, which is skew.
     if mx.is_complex(a):
         turn = select(eq(mx.rows(turn), mx.columns(turn)), inner - mx.real_part(inner), turn)
     dr = mx.upper_part(mx.product(mx.adjoint(q), da) - mx.product(turn, r))
-    return [q, r], [scaled + mx.product(q, turn - inner), dr]
+    return ([q, r], [scaled + mx.product(q, turn - inner), dr]) if with_q else ([r], [dr])
 
 
 qr_p: MatrixPrimitive = matrix_primitive(
     "qr",
-    lambda a, width: [a.with_shape((a.shape[0], width)), a.with_shape((width, a.shape[1]))],
+    lambda a, width, with_q: [a.with_shape((a.shape[0], width))] * with_q + [a.with_shape((width, a.shape[1]))],
     _evaluate_qr,
     loops=qr_loops,
+    is_small=lambda a, width, **_: _is_cheap(a) and width <= SMALL,
     jvp=_jvp_qr,
 )
 
@@ -165,11 +253,14 @@ def _one_fewer(a: ArrayType) -> ArrayType:
     return a.with_shape([max(a.shape[0] - 1, 0)])
 
 
-_hessenberg_p = matrix_primitive(
-    "hessenberg",
-    lambda a: [a, _one_fewer(a)],
-    lambda a: succeeded(routine("gehrd", a.dtype)(a, lwork=workspace(a))) if len(a) > 1 else [a, []],
-)
+def _evaluate_hessenberg(a: NumpyArray) -> Sequence[Any]:
+    if len(a) == 1:
+        return [a, []]
+    (size,) = succeeded(routine("gehrd_lwork", a.dtype)(len(a)))
+    return succeeded(routine("gehrd", a.dtype)(a, lwork=workspace(size)))
+
+
+_hessenberg_p = matrix_primitive("hessenberg", lambda a: [a, _one_fewer(a)], _evaluate_hessenberg)
 
 
 def tridiagonal(a: Any, *, lower: bool = True) -> tuple[Array, Array, Array, Array]:
@@ -184,8 +275,11 @@ def _tridiagonal_types(a: ArrayType, lower: bool) -> list[ArrayType]:
 
 
 def _evaluate_tridiagonal(a: NumpyArray, lower: bool) -> Sequence[Any]:
-    reduce = routine("hetrd" if a.dtype.kind == "c" else "sytrd", a.dtype)
-    return succeeded(reduce(a, lower=lower, lwork=workspace(a))) if len(a) > 1 else [a, a[0].real, [], []]
+    if len(a) == 1:
+        return [a, a[0].real, [], []]
+    name = "hetrd" if a.dtype.kind == "c" else "sytrd"
+    (size,) = succeeded(routine(f"{name}_lwork", a.dtype)(len(a), lower=lower))
+    return succeeded(routine(name, a.dtype)(a, lower=lower, lwork=workspace(size)))
 
 
 _tridiagonal_p = matrix_primitive("tridiagonal", _tridiagonal_types, _evaluate_tridiagonal)

@@ -90,7 +90,7 @@ def eigh_loops(a: Array, lower: bool, vectors: bool, **_: Any) -> list[Array]:
         turn = _rotation(p, q, first, second, mx.line(right, p, -2))
         return turn(mx.adjoint(turn(x))), turn(basis)
 
-    a = select(mx.rows(a) >= mx.columns(a) if lower else mx.rows(a) <= mx.columns(a), a, mx.adjoint(a))
+    a = mx.mirrored(a, lower)
     scale = mx.scale_of(a, -2, -1)
     diagonal, basis = _swept(step, a / scale)
     values = mx.real_part(mx.diagonal(diagonal * scale))

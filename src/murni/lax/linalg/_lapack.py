@@ -46,9 +46,21 @@ def succeeded(results: Sequence[Any]) -> Sequence[Any]:
     return results[:-1]
 
 
-def workspace(a: NumpyArray) -> int:
-    """Enough for LAPACK's blocked algorithms."""
-    return 64 * max(a.shape) + 4160
+def by_columns(x: NumpyArray) -> NumpyArray:
+    """A copy in Fortran's order, which a routine may overwrite."""
+    return np.array(x, order="F")
+
+
+def workspace(size: Any) -> int:
+    """The answer to a routine's workspace query, which comes as a float and may have been rounded down."""
+    return int(size.real * (1 + 2.0**-23)) + 1
+
+
+def with_workspace(name: str, dtype: DType, *arguments: Any, **options: Any) -> Sequence[Any]:
+    """The results of a routine that answers its own workspace query, without its work array and status."""
+    run = routine(name, dtype)
+    size = succeeded(run(*arguments, lwork=-1, **options))[-1][0]
+    return succeeded(run(*arguments, lwork=workspace(size), **options))[:-1]
 
 
 def matrices(name: str, x: Any, square: bool = False) -> Array:
@@ -80,9 +92,11 @@ def matrix_primitive(
     operation in other primitives: compiled code uses it for operands that are small, and it is the default derivative.
     """
 
-    def own_types(operands: Sequence[Any], params: dict[str, Any]) -> tuple[Shape, Sequence[ArrayType]]:
-        depth = operands[0].ndim - ranks[0]
-        return operands[0].shape[:depth], results(*(ArrayType(x.shape[depth:], x.dtype) for x in operands), **params)
+    @functools.lru_cache(maxsize=256)
+    def own_types(*operands: tuple[Shape, DType], **params: Any) -> tuple[Shape, Sequence[ArrayType]]:
+        depth = len(operands[0][0]) - ranks[0]
+        types = [ArrayType(shape[depth:], dtype) for shape, dtype in operands]
+        return operands[0][0][:depth], results(*types, **params)
 
     @functools.lru_cache(maxsize=256)
     def infer(*types: ArrayType, **params: Any) -> list[ArrayType]:
@@ -93,7 +107,7 @@ def matrix_primitive(
             raise ValueError(
                 f"{list(types)} must have equal leading axes before their last {list(ranks)}. Broadcast them."
             )
-        stack, own = own_types(types, params)
+        stack, own = own_types(*[(type.shape, type.dtype) for type in types], **params)
         return [type.with_shape(stack + type.shape) for type in own]
 
     def attempt(operands: Sequence[NumpyArray], own: Sequence[ArrayType], params: dict[str, Any]) -> Sequence[Any]:
@@ -107,7 +121,9 @@ def matrix_primitive(
             return [_failed(type) for type in own]
 
     def evaluate(*operands: NumpyArray, **params: Any) -> list[NumpyArray]:
-        stack, own = own_types(operands, params)
+        stack, own = own_types(*[(x.shape, x.dtype) for x in operands], **params)
+        if not stack:
+            return [np.asarray(value, type.dtype) for value, type in zip(attempt(operands, own, params), own)]
         outputs = [np.empty(stack + type.shape, type.dtype) for type in own]
         for place in np.ndindex(stack):
             for output, value in zip(outputs, attempt([x[place] for x in operands], own, params)):
@@ -133,7 +149,7 @@ def matrix_primitive(
         return push_forward(functools.partial(loops, **params), primals, tangents)
 
     rules = {"jvp": jvp, "batch": batch, "factors": factors, "expand": expand} | rules
-    primitive = MatrixPrimitive(name, infer, evaluate, multiple=True, on_host=True, **rules)
+    primitive = MatrixPrimitive(name, infer, evaluate, multiple=True, on_host=True, borrows=True, **rules)
     primitive.loops = loops
     return primitive
 
@@ -143,5 +159,5 @@ def _of_nothing(type: ArrayType) -> NumpyArray:
     return np.eye(type.shape[0], type.shape[1]) if type.ndim == 2 else np.arange(type.size)
 
 
-def _failed(type: ArrayType) -> Any:
-    return not_a_number(type.dtype) if dtypes.is_inexact(type.dtype) else np.arange(type.size)
+def _failed(type: ArrayType) -> NumpyArray:
+    return np.full(type.shape, not_a_number(type.dtype)) if dtypes.is_inexact(type.dtype) else np.arange(type.size)

@@ -4,6 +4,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from murni.core import dtypes
 from murni.core.array import Array, NumpyArray, as_array
 from murni.core.source import at, user_source
@@ -38,12 +40,13 @@ def lu_pivots_to_permutation(pivots: Any, permutation_size: int) -> Array:
     return _permutation_p(convert(pivots, dtypes.int32), size=size)[0]
 
 
-def _evaluate_permutation(pivots: NumpyArray, size: int) -> list[list[int]]:
-    order = list(range(size))
-    for k, pivot in enumerate(pivots.tolist()):
-        if 0 <= pivot < size:
-            order[k], order[pivot] = order[pivot], order[k]
-    return [order]
+def _evaluate_permutation(pivots: NumpyArray, size: int) -> list[NumpyArray]:
+    return [_order_after(np.where((pivots >= 0) & (pivots < size), pivots, np.arange(pivots.size)), size)]
+
+
+def _order_after(pivots: NumpyArray, size: int) -> NumpyArray:
+    order = np.arange(size, dtype=np.float64)[:, None]
+    return routine("laswp", order.dtype)(order, pivots, overwrite_a=True)[:, 0]
 
 
 def _swapped(x: Array, k: mx.Step, other: Array) -> Array:
@@ -73,7 +76,7 @@ _permutation_p = matrix_primitive(
 
 def _evaluate_lu(a: NumpyArray) -> list[Any]:
     factors, pivots, _ = routine("getrf", a.dtype)(a)  # A singular matrix has a factorisation too.
-    return [factors, pivots, *_evaluate_permutation(pivots, len(a))]
+    return [factors, pivots, _order_after(pivots, len(a))]
 
 
 def _lu_loops(a: Array) -> list[Array]:

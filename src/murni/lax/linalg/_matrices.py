@@ -8,15 +8,15 @@ import ml_dtypes
 from murni.core import dtypes
 from murni.core.array import Array
 from murni.core.dtypes import DType
+from murni.lax._norms import vector_norm
 from murni.primitives.arithmetic import abs_, is_finite
 from murni.primitives.base import broadcast_shapes
 from murni.primitives.elementwise import conj, convert, eq, ge, imag, le, real, select, stop_gradient
 from murni.primitives.indexing import dynamic_slice, gather, take_along
 from murni.primitives.products import dot
 from murni.primitives.reductions import reduce, restore_axes
-from murni.primitives.shapes import broadcast, broadcast_to, iota, move_axis, reshape
+from murni.primitives.shapes import broadcast, broadcast_to, full, iota, move_axis, reshape
 from murni.primitives.slicing import pad, slice_axis
-from murni.primitives.transcendental import sqrt
 from murni.transforms.control.while_loop import fori_loop
 
 State = TypeVar("State")
@@ -52,6 +52,12 @@ def adjoint(x: Array) -> Array:
 
 def hermitian_part(x: Array) -> Array:
     return x * 0.5 + adjoint(x) * 0.5
+
+
+def mirrored(x: Array, lower: bool) -> Array:
+    """The Hermitian matrix that a routine sees if it reads only one triangle of `x`."""
+    whole = select(ge(rows(x), columns(x)) if lower else le(rows(x), columns(x)), x, adjoint(x))
+    return select(eq(rows(x), columns(x)), convert(real(x), x.dtype), whole) if is_complex(x) else whole
 
 
 def product(x: Array, y: Array) -> Array:
@@ -139,8 +145,7 @@ def scale_of(x: Array, *axes: int) -> Array:
 
 
 def column_norms(x: Array) -> Array:
-    scale = scale_of(x, -2)
-    return scale * sqrt(folded(squared_magnitude(x / scale), "sum", -2))
+    return convert(vector_norm(x, [x.ndim - 2], keepdims=True), dtypes.real_part(x.dtype))
 
 
 def nan_unless_finite(a: Array, results: Sequence[Array]) -> list[Array]:
@@ -156,7 +161,7 @@ def not_a_number(dtype: DType) -> complex | float:
 def repeat(count: int, step: Callable[[Step, State], State], state: State) -> State:
     """`state = step(k, state)` for each k below `count`: unrolled if there are few, else a loop."""
     if count > _UNROLLED:
-        return fori_loop(0, count, step, state)
+        return fori_loop(full((), 0, dtypes.int32), count, step, state)  # As `rows` and `columns` are.
     for k in range(count):
         state = step(k, state)
     return state

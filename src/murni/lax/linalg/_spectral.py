@@ -12,14 +12,14 @@ from murni.core.source import at, user_source
 from murni.core.types import ArrayType
 from murni.lax.linalg import _jacobi
 from murni.lax.linalg import _matrices as mx
-from murni.lax.linalg._lapack import MatrixPrimitive, matrices, matrix_primitive, routine, succeeded
+from murni.lax.linalg._lapack import MatrixPrimitive, matrices, matrix_primitive, routine, succeeded, workspace
 from murni.lax.linalg._lu import solve
 from murni.primitives.arithmetic import abs_, to_complex
 from murni.primitives.base import scipy_module
 from murni.primitives.elementwise import conj, eq, imag, select
 from murni.primitives.indexing import take_along
 from murni.primitives.reductions import arg_extreme, reduce
-from murni.primitives.slicing import slice_axis
+from murni.primitives.slicing import concatenate, slice_axis
 
 
 class EigImplementation(enum.Enum):
@@ -56,13 +56,22 @@ def _subset(name: str, x: Array, axis: int, bounds: tuple[int, int] | None, coun
     return slice_axis(x, x.ndim + axis, *bounds)
 
 
-def _reciprocal_off_diagonal(x: Array) -> Array:
-    on_diagonal = eq(mx.rows(x), mx.columns(x))
-    return select(on_diagonal, 0, 1 / select(on_diagonal, 1, x))
+def _reciprocal(x: Array, exists: Array) -> Array:
+    return select(exists, 1 / select(exists, x, 1), mx.not_a_number(x.dtype))
+
+
+def _off_diagonal(x: Array) -> Array:
+    return select(eq(mx.rows(x), mx.columns(x)), 0, x)
 
 
 def _inverse_gaps(values: Array) -> Array:
-    return _reciprocal_off_diagonal(mx.as_row(values) - mx.as_column(values))
+    """Column j holds what vector j takes of each other one. It has a NaN if value j ties with another, to rounding.
+
+    The rules keep those columns apart, so a vector without a derivative spoils that of no other.
+    """
+    row, column = mx.as_row(values), mx.as_column(values)
+    noise = 4 * float(np.finfo(dtypes.computed_in(values.dtype)).eps) * (abs_(row) + abs_(column))
+    return _off_diagonal(_reciprocal(row - column, abs_(row - column) > noise))
 
 
 def _real_values(a: ArrayType) -> ArrayType:
@@ -99,14 +108,15 @@ def eigvalsh(x: Array, lower: bool, symmetrize_input: bool) -> Array:
 def _evaluate_eigh(a: NumpyArray, lower: bool, vectors: bool, inline: bool) -> Sequence[NumpyArray]:
     if not np.isfinite(a).all() and not np.isfinite(np.tril(a) if lower else np.triu(a)).all():
         raise np.linalg.LinAlgError
-    decompose = routine("heevd" if a.dtype.kind == "c" else "syevd", a.dtype)
-    return succeeded(decompose(a, compute_v=vectors, lower=lower))
+    name, options = "heevd" if a.dtype.kind == "c" else "syevd", {"compute_v": vectors, "lower": lower}
+    size = succeeded(routine(f"{name}_lwork", a.dtype)(len(a), **options))[0]
+    return succeeded(routine(name, a.dtype)(a, lwork=workspace(size), **options))
 
 
 def _jvp_eigh(primals: Sequence[Array], tangents: Sequence[Array], lower: bool, vectors: bool, inline: bool) -> Any:
     inline = _is_inline(primals[0], vectors, inline)
     values, basis = eigh_p(*primals, lower=lower, vectors=True, inline=inline)
-    moved = mx.product(tangents[0], basis)
+    moved = mx.product(mx.mirrored(tangents[0], lower), basis)
     dvalues = mx.real_part(reduce(conj(basis) * moved, "sum", [basis.ndim - 2]))
     if not vectors:
         return [values], [dvalues]
@@ -161,13 +171,9 @@ def _evaluate_svd(a: NumpyArray, full: bool, vectors: bool, driver: str, inline:
 def _jvp_svd(primals: Sequence[Array], tangents: Sequence[Array], full: bool, vectors: bool, **params: Any) -> Any:
     (a,), (da,) = primals, tangents
     height, width = a.shape[-2:]
-    if vectors and full and height != width:
-        raise NotImplementedError(
-            f"The full SVD of {a.type} has no derivative, as its extra vectors are arbitrary. "
-            f"Use full_matrices=False.{at(user_source())}"
-        )
     params["inline"] = _is_inline(a, vectors, params["inline"])
-    values, u, vh = svd_p(a, full=False, vectors=True, **params)
+    values, whole_u, whole_vh = svd_p(a, full=full and vectors, vectors=True, **params)
+    u, vh = mx.resized(whole_u, height, min(height, width)), mx.resized(whole_vh, min(height, width), width)
     v, row, column = mx.adjoint(vh), mx.as_row(values), mx.as_column(values)
     moved = mx.product(da, v)
     dvalues = mx.real_part(reduce(conj(u) * moved, "sum", [u.ndim - 2]))
@@ -177,7 +183,7 @@ def _jvp_svd(primals: Sequence[Array], tangents: Sequence[Array], full: bool, ve
     # The Hermitian part of `inner` turns both bases alike, and the skew part turns them apart.
     alike = mx.hermitian_part(inner) * _inverse_gaps(values)
     skew = inner - mx.hermitian_part(inner)
-    apart, inverse = skew * _reciprocal_off_diagonal(row + column), select(row > 0, 1 / select(row > 0, row, 1), 0)
+    apart, inverse = skew * _off_diagonal(_reciprocal(row + column, row + column > 0)), _reciprocal(row, row > 0)
     left = alike + apart
     if mx.is_complex(a):  # The change of phase between the two vectors of a pair is all given to the left one.
         left = select(eq(mx.rows(inner), mx.columns(inner)), skew * inverse, left)
@@ -186,7 +192,18 @@ def _jvp_svd(primals: Sequence[Array], tangents: Sequence[Array], full: bool, ve
         du = du + (moved - mx.product(u, inner)) * inverse
     if width > height:
         dv = dv + (mx.product(mx.adjoint(da), u) - mx.product(v, mx.adjoint(inner))) * inverse
-    return [values, u, vh], [dvalues, du, mx.adjoint(dv)]
+    du, dv = _completed(whole_u, du), _completed(mx.adjoint(whole_vh), dv)
+    return [values, whole_u, whole_vh], [dvalues, du, mx.adjoint(dv)]
+
+
+def _completed(basis: Array, moved: Array) -> Array:
+    """The tangent of a unitary `basis`, from that of its first columns. Two or more further columns are arbitrary."""
+    count, axis = moved.shape[-1], basis.ndim - 1
+    if count == basis.shape[-1]:
+        return moved
+    known, extra = slice_axis(basis, axis, 0, count), slice_axis(basis, axis, count, basis.shape[-1])
+    turned = mx.product(known, mx.product(mx.adjoint(moved), extra))
+    return concatenate([moved, -turned if extra.shape[-1] == 1 else turned * mx.not_a_number(basis.dtype)], axis)
 
 
 svd_p: MatrixPrimitive = matrix_primitive(

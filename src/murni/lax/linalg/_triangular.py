@@ -50,6 +50,15 @@ def substitute_right(b: Array, a: Array, lower: bool) -> Array:
     return mx.transposed(substitute(mx.transposed(a), mx.transposed(b), not lower))
 
 
+def _evaluate_substitution(a: NumpyArray, b: NumpyArray, lower: bool, unit: bool) -> list[NumpyArray]:
+    """To BLAS, an array that is stored by rows is its own transpose. So this solves `x^T @ a^T == b^T`."""
+    by_rows = not a.flags.f_contiguous
+    a, lower = (a.T, not lower) if by_rows else (a, lower)
+    if b.shape[1] == 1:
+        return [routine("trsv", a.dtype, "blas")(a, b[:, 0], lower=lower, trans=by_rows, diag=unit)[:, None]]
+    return [routine("trsm", a.dtype, "blas")(1, a, b.T, side=1, lower=lower, trans_a=not by_rows, diag=unit).T]
+
+
 def _substitution_loops(a: Array, b: Array, lower: bool, unit: bool) -> list[Array]:
     size = a.shape[-1]
 
@@ -60,6 +69,12 @@ def _substitution_loops(a: Array, b: Array, lower: bool, unit: bool) -> list[Arr
         return select(rows > k if lower else rows < k, x - column * solved, select(eq(rows, k), solved, x))
 
     return [mx.repeat(size, step, b)]
+
+
+def _is_small_system(a: Array, b: Array, **_: Any) -> bool:
+    """Each step passes over all of `b`, so the loops suit a larger matrix if it has few right-hand sides."""
+    size, sides = b.shape[-2:]
+    return size <= (SMALL if sides <= 4 * SMALL else 8) or size * size * sides <= (4 * SMALL) ** 2
 
 
 def _jvp_substitution(primals: Sequence[Array], tangents: Sequence[Any], lower: bool, unit: bool) -> Any:
@@ -80,10 +95,10 @@ def batch_system(primitive: Callable[[], Primitive]) -> Rule:
     """The batch rule of a solve. Where all examples share the matrix, the batch joins the right-hand side's columns."""
 
     def batch(operands: Sequence[Array], batched: Batched, **params: Any) -> Any:
-        if batched[0]:
+        if any(batched[:-1]):
             return primitive().bind(*all_batched(operands, batched), **params), [True]
-        a, b = operands[0], move_axis(operands[1], 0, operands[0].ndim)
-        (x,) = primitive().bind(a, reshape(b, (*b.shape[:-2], b.shape[-2] * b.shape[-1])), **params)
+        a, b = operands[0], move_axis(operands[-1], 0, operands[0].ndim)
+        (x,) = primitive().bind(*operands[:-1], reshape(b, (*b.shape[:-2], b.shape[-2] * b.shape[-1])), **params)
         return [move_axis(reshape(x, b.shape), a.ndim, 0)], [True]
 
     return batch
@@ -91,16 +106,16 @@ def batch_system(primitive: Callable[[], Primitive]) -> Rule:
 
 def require_constant(*matrix: Any) -> None:
     if any(isinstance(part, Linear) for part in matrix):
-        raise TypeError("A solve is not linear in its matrix, so it has no transpose. Use vjp instead.")
+        raise TypeError("This operation is not linear in its matrix, so it has no transpose. Use vjp instead.")
 
 
 triangular_solve_p: MatrixPrimitive = matrix_primitive(
     "triangular_solve",
     lambda a, b, lower, unit: [b],
-    lambda a, b, lower, unit: [routine("trsm", a.dtype, "blas")(1, a, b, lower=lower, diag=unit)],
+    _evaluate_substitution,
     ranks=(2, 2),
     loops=_substitution_loops,
-    is_small=lambda a, b, **_: a.shape[-1] <= (SMALL if b.shape[-1] <= 4 * SMALL else 8),
+    is_small=_is_small_system,
     jvp=_jvp_substitution,
     transpose=_transpose_substitution,
     batch=batch_system(lambda: triangular_solve_p),
@@ -135,7 +150,8 @@ def _cholesky_loops(a: Array) -> list[Array]:
 
 def _jvp_cholesky(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
     (factor,) = cholesky_p(*primals)
-    inner = substitute(factor, substitute_right(tangents[0], mx.adjoint(factor), lower=False), lower=True)
+    moved = mx.mirrored(tangents[0], lower=True)
+    inner = substitute(factor, substitute_right(moved, mx.adjoint(factor), lower=False), lower=True)
     halved = select(eq(mx.rows(inner), mx.columns(inner)), inner * 0.5, mx.lower_part(inner))
     return [factor], [mx.product(factor, halved)]
 

@@ -45,8 +45,9 @@ def qr(a: Any, mode: str = "reduced") -> Any:
     if mode == "raw":
         packed, scales = _householder.reflectors(a)
         return QRResult(mx.transposed(packed), scales)
-    result = QRResult(*lax_linalg.qr(a, full_matrices=mode == "complete"))
-    return result.R if mode == "r" else result
+    if mode == "r":
+        return _householder.triangular_factor(a)
+    return QRResult(*lax_linalg.qr(a, full_matrices=mode == "complete"))
 
 
 def eig(a: Any) -> EigResult:

@@ -6,9 +6,11 @@ from typing import Any
 
 import murni.numpy as mnp
 from murni.core.array import Array, as_array
+from murni.core.source import at, user_source
 from murni.lax import linalg as lax_linalg
-from murni.lax.linalg import _lu
+from murni.lax.linalg import _householder, _lu
 from murni.lax.linalg import _matrices as mx
+from murni.lax.linalg._lapack import matrices
 from murni.lax.linalg._triangular import substitute
 from murni.numpy import linalg
 from murni.numpy._arguments import choice
@@ -17,6 +19,7 @@ from murni.numpy.linalg._systems import system
 from murni.primitives.arithmetic import to_complex
 from murni.primitives.elementwise import conj, convert
 from murni.primitives.shapes import broadcast_to
+from murni.transforms.autodiff import jvp
 from murni.transforms.custom import custom_jvp
 
 
@@ -94,7 +97,7 @@ def _jvp_solve_positive(lower: bool, primals: Sequence[Array], tangents: Sequenc
     """Reuses the factor, instead of differentiating it."""
     factor = cho_factor(primals[0], lower)
     x = cho_solve(factor, primals[1])
-    return x, cho_solve(factor, tangents[1] - tangents[0] @ x)
+    return x, cho_solve(factor, tangents[1] - mx.mirrored(tangents[0], lower) @ x)
 
 
 def inv(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Array:
@@ -141,8 +144,10 @@ def qr(
     check_finite: bool = True,
 ) -> tuple[Array, ...]:
     """`(Q, R)` in "full" or "economic" size, or `(R,)` for "r". With `pivoting` the column order comes last."""
-    full = choice("mode", mode, "full", "economic", "r") != "economic"
-    return lax_linalg.qr(stack_of("qr", a), pivoting=pivoting, full_matrices=full)[mode == "r" :]
+    if choice("mode", mode, "full", "economic", "r") != "r":
+        return lax_linalg.qr(stack_of("qr", a), pivoting=pivoting, full_matrices=mode == "full")
+    a, *orders = _householder.pivoted(stack_of("qr", a), pivoting)
+    return mx.resized(_householder.triangular_factor(a), *a.shape[-2:]), *orders
 
 
 def qr_multiply(
@@ -154,11 +159,40 @@ def qr_multiply(
     overwrite_a: bool = False,
     overwrite_c: bool = False,
 ) -> tuple[Array, ...]:
-    """The economic `qr(a)` with `c @ Q` ("right") or `Q @ c` ("left") in place of `Q`."""
-    a, c = inexact(a, c)
-    q, *rest = qr(a, mode="economic", pivoting=pivoting)
-    q = conj(q) if conjugate else q
-    return (c @ q if choice("mode", mode, "left", "right") == "right" else q @ c), *rest
+    """The economic `qr(a)` with `c @ Q` ("right") or `Q @ c` ("left") in place of `Q`, which is never formed."""
+    (a, c), left = inexact(a, c), choice("mode", mode, "left", "right") == "left"
+    a, *orders = _householder.pivoted(matrices("qr_multiply", a), pivoting)
+    side = c if c.ndim != 1 else mx.as_column(c) if left else mx.as_row(c)
+    length = min(a.shape[-2:]) if left else a.shape[-2]
+    if side.ndim < 2 or side.shape[-2 if left else -1] != length:
+        raise ValueError(
+            f"qr_multiply: for {a.type} and mode {mode!r}, c needs {length} {'rows' if left else 'columns'}, "
+            f"but is {c.type}. Transpose it, or change the mode.{at(user_source())}"
+        )
+    product, r = _times_q(*mx.stacked_alike(a, conj(side) if conjugate else side), left)
+    product = conj(product) if conjugate else product
+    r = r[tuple(0 if i < r.ndim - a.ndim else slice(a.shape[i - r.ndim]) for i in range(r.ndim))]
+    return mx.as_vector(product) if c.ndim == 1 else product, r, *orders
+
+
+@functools.partial(custom_jvp, nondiff_argnums=(2,))
+def _times_q(a: Array, c: Array, left: bool) -> tuple[Array, Array]:
+    (packed, scales), (height, width) = _householder.reflectors(a), a.shape[-2:]
+    r = mx.upper_part(mx.resized(packed, min(height, width), width))
+    if left:
+        return lax_linalg.ormqr(packed, scales, mx.resized(c, height, c.shape[-1])), r
+    return mx.resized(lax_linalg.ormqr(packed, scales, c, left=False), c.shape[-2], min(height, width)), r
+
+
+@_times_q.defjvp
+def _jvp_times_q(left: bool, primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
+    """Through the economic `Q`, which is no larger than `a` and has a derivative in closed form."""
+
+    def explicit(a: Array, c: Array) -> tuple[Array, Array]:
+        q, r = lax_linalg.qr(a, full_matrices=False)
+        return q @ c if left else c @ q, r
+
+    return jvp(explicit, tuple(primals), tuple(tangents))
 
 
 def svd(
