@@ -38,6 +38,33 @@ def test_right_hand_sides_of_any_scale(solver):
     assert np.isnan(solver(MATRIX * np.nan, SIDE)[0]).all()
 
 
+@SOLVERS
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_matrices_of_any_scale(solver, scale):
+    found = solver((MATRIX * scale).astype("f4"), SIDE.astype("f4"))[0]
+    np.testing.assert_allclose(found, np.linalg.solve(MATRIX, SIDE) / scale, 1e-3)
+
+
+@SOLVERS
+def test_a_solver_that_fails_gives_nan_unless_its_steps_were_limited(solver):
+    assert np.isnan(solver(mnp.diag(mnp.arange(3.0)), mnp.ones(3))[0]).all()
+    options = {"restart": 1} if solver is gmres else {}
+    residual = np.linalg.norm(MATRIX @ solver(MATRIX, SIDE, maxiter=1, **options)[0] - SIDE)
+    assert 0.01 < residual / np.linalg.norm(SIDE) < 1
+
+
+def test_the_curvature_of_a_symmetric_solve_is_the_slope_of_its_gradient():
+    def last(a, b):
+        return lax.custom_linear_solve(lambda x: a @ x, b, lambda _, y: mnp.linalg.solve(a, y), symmetric=True)[-1]
+
+    def gradient(a):
+        return murni.grad(last, 1)(a, SIDE)
+
+    direction = mnp.asarray(RANDOM, "f8")
+    difference = (gradient(MATRIX + 1e-6 * direction) - gradient(MATRIX - 1e-6 * direction)) / 2e-6
+    np.testing.assert_allclose(murni.jvp(gradient, (MATRIX,), (direction,))[1], difference, 1e-6)
+
+
 def halved(b, **options):
     return lax.custom_linear_solve(lambda x: 2 * x[::-1], b, lambda _, b: b[::-1] / 2, **options)
 

@@ -11,11 +11,14 @@ from murni.lax.linalg import _matrices as mx
 from murni.lax.linalg._triangular import substitute
 from murni.numpy.linalg._operands import stack_of
 from murni.primitives.arithmetic import is_finite, sign
-from murni.primitives.elementwise import convert, imag, select
+from murni.primitives.elementwise import convert, imag, select, stop_gradient
 from murni.primitives.indexing import gather
-from murni.primitives.reductions import reduce
+from murni.primitives.reductions import argsort, reduce
 from murni.primitives.shapes import full, move_axis, zeros
+from murni.transforms.autodiff import jvp, vjp
 from murni.transforms.custom import custom_jvp
+
+_BY_MINORS = 3
 
 
 class SlogdetResult(NamedTuple):
@@ -65,19 +68,22 @@ def slogdet(a: Any, *, method: str | None = None) -> SlogdetResult:
 
 
 def det(a: Any) -> Array:
-    """The determinant. Its gradient is the matrix of cofactors, whatever the rank."""
+    """The determinant. Its first three derivatives hold at any rank, and higher ones down to rank n - 3."""
     a = stack_of("det", a, square=True)
-    size, wide = a.shape[-1], convert(a, dtypes.computed_in(a.dtype))
-    if not 0 < size <= 3:
-        return convert(_det(wide), a.dtype)
-    return convert(_by_minors([[wide[..., i, j] for j in range(size)] for i in range(size)]), a.dtype)
+    wide = convert(a, dtypes.computed_in(a.dtype))
+    if not a.size:
+        return full(a.shape[:-2], 1, a.dtype)
+    return convert(_by_minors(wide) if a.shape[-1] <= _BY_MINORS else _det(wide), a.dtype)
 
 
-def _by_minors(rows: list[list[Array]]) -> Array:
-    if len(rows) == 1:
-        return rows[0][0]
-    terms = [x * _by_minors([row[:j] + row[j + 1 :] for row in rows[1:]]) for j, x in enumerate(rows[0])]
-    return sum(terms[2:], terms[0] - terms[1])
+def _by_minors(a: Array) -> Array:
+    def expanded(rows: list[list[Array]]) -> Array:
+        if len(rows) == 1:
+            return rows[0][0]
+        terms = [x * expanded([row[:j] + row[j + 1 :] for row in rows[1:]]) for j, x in enumerate(rows[0])]
+        return sum(terms[2:], terms[0] - terms[1])
+
+    return expanded([[a[..., i, j] for j in range(a.shape[-1])] for i in range(a.shape[-1])])
 
 
 def _from_factors(factors: Array, pivots: Array) -> Array:
@@ -111,9 +117,61 @@ def _triangular_adjugate(upper: Array) -> Array:
     return adjugates[..., 0, :size, :size]
 
 
+@custom_jvp
+def _cofactors(a: Array) -> Array:
+    factors, pivots, order = _lu.lu(a)
+    permuted = substitute(mx.transposed(factors), mx.transposed(_triangular_adjugate(factors)), False, True)
+    return _parity(pivots, factors)[..., None, None] * mx.reordered(permuted, _lu.inverse_order(order), -2)
+
+
 @_det.defjvp
 def _jvp_det(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
-    factors, pivots, order = _lu.lu(*primals)
-    cofactors = substitute(mx.transposed(factors), mx.transposed(_triangular_adjugate(factors)), False, True)
-    change = mnp.sum(cofactors * mx.reordered(tangents[0], order, -2), axis=(-2, -1))
-    return _det(*primals), _parity(pivots, factors) * change
+    return _det(*primals), mnp.sum(_cofactors(*primals) * tangents[0], axis=(-2, -1))
+
+
+def _complete_pivots(a: Array, count: int) -> list[Array]:
+    """The orders of rows and of columns that put the first `count` pivots of complete pivoting on the diagonal."""
+
+    def step(k: mx.Step, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        x, row_turns, column_turns = state
+        sizes = select((row_turns == count) & (column_turns == count), abs(x), -1)
+        in_row = mx.rows(x) == mnp.argmax(mx.folded(sizes, "max", -1), -2, keepdims=True)
+        in_column = mx.columns(x) == mnp.argmax(mx.folded(select(in_row, sizes, -1), "max", -2), -1, keepdims=True)
+        row, column = mx.folded(select(in_row, x, 0), "sum", -2), mx.folded(select(in_column, x, 0), "sum", -1)
+        pivot = mx.folded(select(in_column, row, 0), "sum", -1)
+        x = x - column / select(pivot == 0, 1, pivot) * row
+        return x, select(in_row, k, row_turns), select(in_column, k, column_turns)
+
+    waiting = full(a.shape[:-1], count, dtypes.int32)
+    _, *turns = mx.repeat(count, step, (a, mx.as_column(waiting), mx.as_row(waiting)))
+    return [argsort(convert(mx.as_vector(each), dtypes.uint32)) for each in turns]
+
+
+def _is_odd(order: Array) -> Array:
+    column, row = mx.as_column(order), mx.as_row(order)
+    return reduce((mx.rows(column) < mx.columns(row)) & (column > row), "xor", [order.ndim - 1, order.ndim])
+
+
+def _smooth_det(a: Array) -> Array:
+    """That of an invertible block times that of its small Schur complement, by minors: no small pivot divides."""
+    count = a.shape[-1] - _BY_MINORS
+    row_order, column_order = _complete_pivots(stop_gradient(a), count)
+    a = mx.reordered(mx.reordered(a, row_order, -2), column_order, -1)
+    block = a[..., :count, :count]
+    is_short = mnp.any(mx.diagonal(_lu.lu(stop_gradient(block))[0]) == 0, axis=-1)
+    factors, pivots, order = _lu.lu(select(is_short[..., None, None], mx.identity(block.shape, a.dtype), block))
+    rest = a[..., count:, count:] - a[..., count:, :count] @ _lu.solve_factored(factors, order, a[..., :count, count:])
+    product = _from_factors(factors, pivots) * _by_minors(rest)
+    # If the rank is too short for that, three derivatives vanish. So do those of 0 ** 3.5, and its fourth is no number.
+    change = mnp.sum(mx.real_part(a - stop_gradient(a)), axis=(-2, -1))
+    flat = convert(select(is_short, change, 1) ** (_BY_MINORS + 0.5), a.dtype)
+    return select(is_short, flat, select(_is_odd(row_order) ^ _is_odd(column_order), -product, product))
+
+
+@_cofactors.defjvp
+def _jvp_cofactors(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+    def slopes(a: Array) -> Array:
+        value, pull = vjp(_smooth_det, a)
+        return pull(mnp.ones_like(value))[0]
+
+    return _cofactors(*primals), jvp(slopes, tuple(primals), tuple(tangents))[1]

@@ -21,6 +21,7 @@ from murni.scipy.linalg._constructors import (
     pascal,
     toeplitz,
 )
+from murni.scipy.linalg._exponential import expm, expm_frechet
 from murni.scipy.linalg._factorisations import (
     cho_factor,
     cho_solve,
@@ -40,7 +41,7 @@ from murni.scipy.linalg._factorisations import (
     solve_triangular,
     svd,
 )
-from murni.scipy.linalg._functions import expm, expm_frechet, funm, polar, rsf2csf, solve_sylvester, sqrtm
+from murni.scipy.linalg._functions import funm, polar, rsf2csf, solve_sylvester, sqrtm
 
 __all__ = [
     "block_diag", "cho_factor", "cho_solve", "cholesky", "circulant", "companion", "convolution_matrix", "det", "dft",

@@ -1,6 +1,5 @@
 """Functions of a matrix as a whole, and the equations that they solve."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,64 +10,33 @@ from murni.core import dtypes
 from murni.core.array import Array, NumpyArray
 from murni.lax._implicit import custom_linear_solve
 from murni.lax.linalg import _matrices as mx
-from murni.lax.linalg._lapack import matrices, matrix_primitive
-from murni.lax.linalg._lu import solve
-from murni.lax.linalg._triangular import substitute
+from murni.lax.linalg._lapack import matrices, matrix_primitive, routine, succeeded
 from murni.numpy import linalg
 from murni.numpy._arguments import choice
 from murni.numpy.linalg._operands import epsilon, inexact, stack_of
 from murni.primitives.arithmetic import to_complex
 from murni.primitives.base import scipy_module
 from murni.primitives.elementwise import convert, select, stop_gradient
-from murni.transforms.autodiff import jvp
-from murni.transforms.control.cond import cond
-from murni.transforms.control.while_loop import fori_loop
+from murni.scipy.linalg._exponential import WORST_ERROR
 from murni.transforms.custom import custom_jvp
 
-# The degree of a Pade approximant of exp, and the norm up to which its error is below rounding (Higham, 2005).
-_PADE = {dtypes.float32: (7, 3.925724783138660), dtypes.float64: (13, 5.371920351148152)}
+
+def _balanced(a: NumpyArray) -> tuple[NumpyArray, NumpyArray]:
+    """In 64 bits, a `b` whose rows and columns have like norms, and the column `d` with `a == d * b / d.T`.
+
+    The errors of a Schur form are relative to the largest element, and would swamp the small ones of `a` itself.
+    """
+    a = a.astype(np.result_type(a.dtype, np.float64))
+    balanced, _, _, scales = succeeded(routine("gebal", a.dtype)(a, scale=True))
+    return balanced, scales[:, None]
 
 
-def expm(A: Any, *, upper_triangular: bool = False, max_squarings: int = 16) -> Array:
-    """The matrix exponential, by scaling and squaring. It is NaN where that needs more than `max_squarings`."""
-    given = stack_of("expm", A, square=True)
-    a = convert(given, dtypes.computed_in(given.dtype))
-    degree, reach = _PADE[dtypes.real_part(a.dtype)]
-    excess = mnp.log2(linalg.matrix_norm(stop_gradient(a), ord=1, keepdims=True) / reach)
-    squarings = mnp.clip(mnp.ceil(excess), 0, max_squarings)
-    a = a / 2**squarings
-    weights = [math.comb(degree, k) / math.perm(2 * degree, k) for k in range(degree + 1)]
-    powers = [mx.identity(a.shape, a.dtype), a @ a]
-    while len(powers) <= degree // 2:
-        powers.append(powers[-1] @ powers[1])
-    even, odd = (mnp.asarray(sum(w * power for w, power in zip(weights[i::2], powers))) for i in (0, 1))
-    odd = a @ odd
-    result = substitute(even - odd, even + odd, lower=False) if upper_triangular else solve(even - odd, even + odd)
-
-    def square(k: Array, x: Array) -> Array:
-        return cond(mnp.any(k < squarings), lambda: select(k < squarings, x @ x, x), lambda: x)
-
-    result = fori_loop(0, max_squarings, square, result)
-    return convert(select(excess < max_squarings + 1, result, mnp.nan), given.dtype)
+def _evaluate_sylvester(a: NumpyArray, b: NumpyArray, c: NumpyArray) -> list[NumpyArray]:
+    (a, left), (b, right) = _balanced(a), _balanced(b)
+    return [scipy_module("linalg").solve_sylvester(a, b, c / left * right.T) * left / right.T]
 
 
-def expm_frechet(A: Any, E: Any, *, method: str | None = None, compute_expm: bool = True) -> Any:
-    """The derivative of `expm` at `A` in the direction `E`, after `expm(A)` itself if `compute_expm`."""
-    choice("method", method, None, "SPS", "blockEnlarge")
-    a, direction = inexact(A, E)
-    if a.shape != direction.shape:
-        raise ValueError(f"expm_frechet: the direction {direction.type} must have the shape of {a.type}.")
-    result = jvp(expm, (a,), (direction,))
-    return result if compute_expm else result[1]
-
-
-_sylvester_p = matrix_primitive(
-    "sylvester",
-    lambda a, b, c: [c],
-    lambda a, b, c: [scipy_module("linalg").solve_sylvester(a, b, c)],
-    ranks=(2, 2, 2),
-    iterative=True,
-)
+_sylvester_p = matrix_primitive("sylvester", lambda a, b, c: [c], _evaluate_sylvester, ranks=(2, 2, 2), iterative=True)
 
 
 def _sylvester(a: Array, b: Array, c: Array) -> Array:
@@ -83,6 +51,7 @@ def _sylvester(a: Array, b: Array, c: Array) -> Array:
 def solve_sylvester(A: Any, B: Any, C: Any, *, method: str = "schur", tol: float = 1e-8) -> Array:
     """The `X` with `A @ X + X @ B == C`. It is NaN if eigenvalues of `A` and `-B` lie within `tol` of each other.
 
+    For eigenvalues that are all below one, `tol` is relative to the largest sum of two.
     Either of JAX's methods, "schur" and "eigen", runs the Bartels-Stewart algorithm.
     """
     choice("method", method, "schur", "eigen")
@@ -91,18 +60,25 @@ def solve_sylvester(A: Any, B: Any, C: Any, *, method: str = "schur", tol: float
         raise ValueError(f"solve_sylvester needs [m, m], [n, n] and [m, n], not {a.type}, {b.type} and {c.type}.")
     a, b, c = mx.stacked_alike(a, b, c, ranks=(2, 2, 2))
     sums = mx.as_column(linalg.eigvals(stop_gradient(a))) + mx.as_row(linalg.eigvals(stop_gradient(b)))
-    return select(mx.folded(abs(sums) < tol, "or", -2, -1), mnp.nan, _sylvester(a, b, c))
+    least = tol * mnp.minimum(mx.scale_of(sums, -2, -1), 1)
+    return _sylvester(a, b, c) * select(mx.folded(abs(sums) < least, "or", -2, -1), mnp.nan, 1.0)
 
 
 def _evaluate_root(a: NumpyArray) -> list[NumpyArray]:
     """Column by column in the Schur form, whose root is triangular too."""
-    scipy = scipy_module("linalg")
+    scipy, (a, scales) = scipy_module("linalg"), _balanced(a)
     form, vectors = scipy.schur(a, check_finite=False)
-    root = np.diag(np.sqrt(form.diagonal()))
+    noise, values = len(a) * np.finfo(a.dtype).eps * abs(a).max(), form.diagonal()
+    # Rounding must not put equal negative eigenvalues on opposite sides of the branch cut.
+    root = np.diag(np.sqrt(np.where((values.real < 0) & (abs(values.imag) <= noise), values.real + 0j, values)))
     for j in range(1, len(a)):
-        if form[:j, j].any():
-            root[:j, j] = scipy.solve_triangular(root[:j, :j] + root[j, j] * np.eye(j), form[:j, j], check_finite=False)
-    return [vectors @ root @ vectors.conj().T]
+        system, sums = root[:j, :j].copy(), root.diagonal()[:j] + root[j, j]
+        np.fill_diagonal(system, np.where(sums == 0, 1, sums))  # If there is no root, the residual shows it.
+        root[:j, j] = scipy.solve_triangular(system, form[:j, j], check_finite=False)
+    root = vectors @ root @ vectors.conj().T
+    if not abs(root @ root - a).max() <= WORST_ERROR * abs(a).max():
+        raise np.linalg.LinAlgError
+    return [scales * root / scales.T]
 
 
 def _jvp_root(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
@@ -114,7 +90,7 @@ _root_p = matrix_primitive("sqrtm", lambda a: [a], _evaluate_root, iterative=Tru
 
 
 def sqrtm(A: Any, blocksize: int = 1) -> Array:
-    """The principal square root, as a complex matrix. `blocksize` changes no result."""
+    """The principal square root, as a complex matrix, or NaN where there is none. `blocksize` changes no result."""
     return _root_p(to_complex(stack_of("sqrtm", A, square=True)))[0]
 
 
@@ -135,14 +111,21 @@ def rsf2csf(T: Any, Z: Any, check_finite: bool = True) -> tuple[Array, Array]:
 def funm(A: Any, func: Callable[[Array], Array], disp: bool = True) -> Any:
     """An elementwise function applied to the eigenvalues of a matrix; without `disp`, also a relative error estimate.
 
-    A matrix without a full set of eigenvectors would need derivatives of `func`, and gives NaN.
+    A matrix without a full set of eigenvectors would need derivatives of `func`. It gives NaN, as does one so nearly
+    defective that rounding would leave under four digits.
     """
-    values, vectors = linalg.eig(stack_of("funm", A, square=True))
-    scaled = vectors * mx.as_row(mnp.asarray(func(values), values.dtype))
-    result = mx.transposed(solve(mx.transposed(vectors), mx.transposed(scaled)))
-    error = epsilon(values) * linalg.cond(vectors)
-    result = select(error[..., None, None] < 0.1, result, mnp.nan)
-    return result if disp else (result, select(mnp.all(mnp.isfinite(result), axis=(-2, -1)), error, mnp.inf))
+    a = stack_of("funm", A, square=True)
+    values, vectors = linalg.eig(convert(a, dtypes.complex128))
+    images = inexact(func(values))[0]
+    scales = mx.scale_of(vectors, -1)  # Bad scaling alone makes the vectors ill-conditioned, but costs no digits.
+    duals = linalg.inv(vectors / scales) / mx.transposed(scales)
+    scaled = vectors * mx.as_row(convert(images, values.dtype))
+    result = scaled @ duals
+    cancellation = mnp.max(abs(scaled) @ abs(duals) / mx.scale_of(result, -2, -1), (-2, -1), initial=0)
+    error = epsilon(images) * mnp.maximum(cancellation, linalg.cond(vectors / scales))
+    result = convert(select(error[..., None, None] < WORST_ERROR, result, mnp.nan), to_complex(a).dtype)
+    error = select(mnp.all(mnp.isfinite(result), axis=(-2, -1)), mnp.maximum(error, epsilon(result)), mnp.inf)
+    return result if disp else (result, convert(error, dtypes.real_part(result.dtype)))
 
 
 @custom_jvp

@@ -2,6 +2,7 @@
 
 `A`, and the preconditioner `M` that approximates its inverse, are matrices or linear functions of a tree like `b`.
 A solver stops once the residual is at most `max(tol * norm(b), atol)`. As in JAX, it returns `(x, None)`.
+Given a `maxiter`, it returns the iterate that it has reached. Without one, an `x` that is far from a solution is NaN.
 """
 
 import functools
@@ -25,6 +26,8 @@ from murni.transforms.shapes import eval_shape
 __all__ = ["bicgstab", "cg", "gmres"]
 
 _Map = Callable[[Array], Array]
+_Result = tuple[Array, Array]  # The last iterate and its residual.
+_FAILURE = 1e-2  # A relative residual. Rounding can hold a good solution short of `tol`, but not this far.
 
 
 def _as_function(name: str, operator: Any) -> Callable[[Any], Any]:
@@ -37,7 +40,7 @@ def _as_function(name: str, operator: Any) -> Callable[[Any], Any]:
     return lambda x: operator @ x
 
 
-def _solve(method: Callable[..., Array], A: Any, b: Any, x0: Any, tol: Any, atol: Any, maxiter: Any, M: Any) -> Any:
+def _solve(method: Callable[..., _Result], A: Any, b: Any, x0: Any, tol: Any, atol: Any, maxiter: Any, M: Any) -> Any:
     def on_vectors(name: str, operator: Any) -> _Map:
         def apply(x: Array) -> Array:
             result = _as_function(name, operator)(unflatten(x))
@@ -60,8 +63,9 @@ def _solve(method: Callable[..., Array], A: Any, b: Any, x0: Any, tol: Any, atol
         scale = mx.scale_of(side, -1)
         limit = mnp.maximum(tol * norm(side / scale), atol / scale[0])
         guess = select(mnp.any(side != 0), start / scale, 0)
-        x = method(product, precondition, side / scale, guess, limit, steps) * scale
-        return select(mnp.all(mnp.isfinite(side)), x, mnp.nan)
+        x, residual = method(product, precondition, side / scale, guess, limit, steps)
+        worst = mnp.maximum(2 * limit, _FAILURE * norm(side / scale)) if maxiter is None else mnp.inf
+        return select(mnp.all(mnp.isfinite(side)) & (norm(residual) <= worst), x * scale, mnp.nan)
 
     def transposed(x: Array) -> Array:
         return conj(precondition(conj(x))) if method is _cg else linear_transpose(precondition, side)(x)[0]
@@ -71,7 +75,7 @@ def _solve(method: Callable[..., Array], A: Any, b: Any, x0: Any, tol: Any, atol
     return unflatten(x), None
 
 
-def _cg(product: _Map, precondition: _Map, b: Array, x: Array, limit: Array, steps: Any) -> Array:
+def _cg(product: _Map, precondition: _Map, b: Array, x: Array, limit: Array, steps: Any) -> _Result:
     def step(state: Any) -> Any:
         count, x, residual, direction, energy = state
         image = product(direction)
@@ -84,20 +88,20 @@ def _cg(product: _Map, precondition: _Map, b: Array, x: Array, limit: Array, ste
     residual = b - product(x)
     descent = precondition(residual)
     start = 0, x, residual, descent, mx.real_part(mnp.vdot(residual, descent))
-    _, x, residual, *_ = while_loop(lambda state: (norm(state[2]) > limit) & (state[0] < steps), step, start)
-    return _checked(x, residual)
+    _, x, residual, *_ = while_loop(lambda state: _exceeds(state[2], limit) & (state[0] < steps), step, start)
+    return x, residual
 
 
-def _checked(x: Array, residual: Array) -> Array:
-    """A NaN ends the iteration, and must not leave the last guess looking like a solution."""
-    return select(mnp.any(mnp.isnan(residual)), mnp.nan, x)
+def _exceeds(residual: Array, limit: Array) -> Array:
+    """The system is at unit scale, so one plain sum of squares will do."""
+    return mnp.sqrt(mx.real_part(mnp.vdot(residual, residual))) > limit
 
 
 def _ratio(x: Array, y: Array) -> Array:
     return select(y == 0, 0, x / y)
 
 
-def _bicgstab(product: _Map, precondition: _Map, b: Array, x: Array, limit: Array, steps: Any) -> Array:
+def _bicgstab(product: _Map, precondition: _Map, b: Array, x: Array, limit: Array, steps: Any) -> _Result:
     def step(state: Any) -> Any:
         count, x, residual, direction, shadow, overlap = state
         first = precondition(direction)
@@ -106,7 +110,8 @@ def _bicgstab(product: _Map, precondition: _Map, b: Array, x: Array, limit: Arra
         halfway = residual - alpha * image
         second = precondition(halfway)
         second_image = product(second)
-        omega = _ratio(mnp.vdot(second_image, halfway), mnp.vdot(second_image, second_image))
+        heading = second_image / mx.scale_of(second_image, -1)  # The image's own square may be out of range.
+        omega = _ratio(mnp.vdot(heading, halfway), mnp.vdot(heading, second_image))
         residual = halfway - omega * second_image
         new_overlap = mnp.vdot(shadow, residual)
         beta = _ratio(new_overlap * alpha, overlap * omega)
@@ -118,8 +123,8 @@ def _bicgstab(product: _Map, precondition: _Map, b: Array, x: Array, limit: Arra
 
     residual = b - product(x)
     start = 0, x, residual, residual, residual, mnp.vdot(residual, residual)
-    _, x, residual, *_ = while_loop(lambda state: (norm(state[2]) > limit) & (state[0] < steps), step, start)
-    return _checked(x, residual)
+    _, x, residual, *_ = while_loop(lambda state: _exceeds(state[2], limit) & (state[0] < steps), step, start)
+    return x, residual
 
 
 def _krylov_correction(product: _Map, residual: Array, limit: Array, size: int) -> Array:
@@ -150,7 +155,7 @@ def _krylov_correction(product: _Map, residual: Array, limit: Array, size: int) 
     return substitute(triangle.T, side, lower=False)[:, 0] @ basis[:size]
 
 
-def _gmres(product: _Map, precondition: _Map, b: Array, x: Array, limit: Array, steps: Any, restart: int) -> Array:
+def _gmres(product: _Map, precondition: _Map, b: Array, x: Array, limit: Array, steps: Any, restart: int) -> _Result:
     def step(state: Any) -> Any:
         count, x, residual = state
         size = max(min(restart, b.size), 1)
@@ -158,7 +163,7 @@ def _gmres(product: _Map, precondition: _Map, b: Array, x: Array, limit: Array, 
         return count + 1, x, b - product(x)
 
     start = 0, x, b - product(x)
-    return _checked(*while_loop(lambda state: (norm(state[2]) > limit) & (state[0] < steps), step, start)[1:])
+    return while_loop(lambda state: _exceeds(state[2], limit) & (state[0] < steps), step, start)[1:]
 
 
 def cg(A: Any, b: Any, x0: Any = None, *, tol: Any = 1e-5, atol: Any = 0.0, maxiter: Any = None, M: Any = None) -> Any:
