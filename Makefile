@@ -8,7 +8,7 @@ PEERS := murni=$(BIN)/python jax=$(BIN)/python $(if $(NEWER_PYTHON),jax-0.12=.ve
 # Settings that hold OpenBLAS to an older processor would flatter Murni.
 FAIR := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
-.PHONY: train test check bench sweep conformance soak test-xla test-gpu bytecode
+.PHONY: train test check bench sweep conformance soak test-x64 test-xla test-gpu bytecode
 .PHONY: bench-second bench-processes bench-converted pretrained architectures release-check
 
 train: .venv/examples
@@ -53,6 +53,9 @@ release-check:
 
 soak: bytecode
 	PYTHONPATH=tests $(BIN)/python -m combinations.soak $(ARGS)
+
+test-x64: bytecode
+	MURNI_WHOLE_TABLE=1 $(BIN)/python -m pytest -q -n auto --dist worksteal tests/test_table_x64.py $(ARGS)
 
 test-xla: bytecode
 	$(FAIR) $(BIN)/python tests/accelerators/suite.py xla-cpu $(ARGS)
