@@ -1,5 +1,6 @@
 """Resampling images, or any arrays, one axis at a time."""
 
+import dataclasses
 import enum
 import functools
 import math
@@ -11,12 +12,17 @@ import numpy as np
 from murni import numpy as jnp
 from murni.core import dtypes
 from murni.core.array import Array, as_array
+from murni.core.tracing import Tracer
 from murni.lax._common import axes_of, require, sizes_of
-from murni.primitives.indexing import gather
-from murni.primitives.products import dot
+from murni.primitives.elementwise import select
+from murni.primitives.indexing import gather, scatter
 from murni.primitives.shapes import move_axis
+from murni.transforms.control.cond import cond
+from murni.transforms.large import compiled_when_large
 
 __all__ = ["ResizeMethod", "resize", "scale_and_translate"]
+
+_ROUNDING = 1e-12  # A smaller weight is a zero that the rounding of a position has missed.
 
 
 class ResizeMethod(enum.Enum):
@@ -57,42 +63,104 @@ def _lanczos(radius: int, distance: Array) -> Array:
     return jnp.where(distance > radius, 0, jnp.where(distance > 1e-3, windowed, 1))
 
 
-_KERNELS: dict[ResizeMethod, Callable[[Array], Array]] = {
-    ResizeMethod.LINEAR: lambda distance: jnp.maximum(0, 1 - distance),
-    ResizeMethod.LANCZOS3: functools.partial(_lanczos, 3),
-    ResizeMethod.LANCZOS5: functools.partial(_lanczos, 5),
-    ResizeMethod.CUBIC: functools.partial(_cubic, -0.5),
-    ResizeMethod.CUBIC_PYTORCH: functools.partial(_cubic, -0.5),
+# Each kernel, and the distance at which it ends.
+_KERNELS: dict[ResizeMethod, tuple[Callable[[Array], Array], int]] = {
+    ResizeMethod.LINEAR: (lambda distance: jnp.maximum(0, 1 - distance), 1),
+    ResizeMethod.LANCZOS3: (functools.partial(_lanczos, 3), 3),
+    ResizeMethod.LANCZOS5: (functools.partial(_lanczos, 5), 5),
+    ResizeMethod.CUBIC: (functools.partial(_cubic, -0.5), 2),
+    ResizeMethod.CUBIC_PYTORCH: (functools.partial(_cubic, -0.5), 2),
 }
-_REACH = 2  # How far the cubic kernel extends.
 
 
-def _normalised(weights: Array) -> Array:
-    total = weights.sum(0)
-    return jnp.where(abs(total) > 1000 * float(np.finfo(np.float32).eps), weights / total, 0)
+def _windows(centres: Array, reach: Any, taps: int, low: int, high: int) -> Array:
+    """For each centre, `taps` consecutive positions in [low, high) that start within `reach` of it."""
+    taps = min(taps, high - low)
+    first = jnp.clip(jnp.ceil(centres - reach).astype(dtypes.int32), low, high - taps)
+    return first[:, None] + jnp.arange(taps, dtype=dtypes.int32)
 
 
-def _weights(size: int, count: int, step: Array, shift: Any, method: ResizeMethod, antialias: bool) -> Array:
-    """The share of each of `size` old pixels in each of `count` new ones, which are `step` old pixels wide."""
-    centres = (jnp.arange(count, dtype=step.dtype) + 0.5 - shift) * step - 0.5
-    offsets = jnp.arange(size, dtype=step.dtype)[:, None] - centres
-    if method is ResizeMethod.AREA:
-        weights = jnp.maximum(jnp.minimum(offsets + 0.5, step / 2) - jnp.maximum(offsets - 0.5, -step / 2), 0)
-    elif method is ResizeMethod.CUBIC_PYTORCH and not antialias:  # The edge pixels repeat for a kernel's reach.
-        positions = jnp.arange(-_REACH, size + _REACH)
-        distances = abs(positions.astype(step.dtype)[:, None] - centres)
-        weights = jnp.zeros_like(offsets).at[jnp.clip(positions, 0, size - 1)].add(_cubic(-0.75, distances))
-        return _normalised(weights)
+def _weighted(weights: Array, pixels: Array) -> Array:
+    """The product along the leading axes. A pixel of no weight has no effect, even if it is not finite."""
+    weights = weights.astype(dtypes.real_part(pixels.dtype))
+    weights = weights.reshape(weights.shape + (1,) * (pixels.ndim - weights.ndim))
+    return weights * select((abs(weights) > _ROUNDING) | jnp.isfinite(pixels), pixels, 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Band:
+    """The weights of `size` old pixels in `count` new ones, which are `step` old pixels wide and moved by `shift`."""
+
+    size: int
+    count: int
+    step: Array
+    shift: Any
+    method: ResizeMethod
+    antialias: bool
+
+    @property
+    def widens(self) -> bool:
+        return self.antialias or self.method is ResizeMethod.AREA
+
+    @property
+    def repeats_edges(self) -> bool:
+        return self.method is ResizeMethod.CUBIC_PYTORCH and not self.antialias
+
+    @property
+    def radius(self) -> int:
+        """How far a weight reaches, in the wider kind of pixel if the kernel `widens`, and else in old pixels."""
+        return 1 if self.method is ResizeMethod.AREA else _KERNELS[self.method][1]
+
+    def centres(self, new: Array) -> Array:
+        return (new.astype(self.step.dtype) + 0.5 - self.shift) * self.step - 0.5
+
+    def weights(self, old: Array, new: Array) -> Array:
+        offsets, step = old.astype(self.step.dtype) - self.centres(new), self.step
+        if self.method is ResizeMethod.AREA:
+            return jnp.maximum(jnp.minimum(offsets + 0.5, step / 2) - jnp.maximum(offsets - 0.5, -step / 2), 0)
+        if self.repeats_edges:
+            return _cubic(-0.75, abs(offsets))
+        return _KERNELS[self.method][0](abs(offsets) / (jnp.maximum(step, 1) if self.antialias else 1))
+
+    def normalised(self, weights: Array, totals: Array, new: Array) -> Array:
+        counts = abs(totals) > 1000 * float(np.finfo(np.float32).eps)
+        if not self.repeats_edges:
+            counts &= (self.centres(new) >= -0.5) & (self.centres(new) <= self.size - 0.5)
+        return jnp.where(counts, weights / totals, 0)
+
+    def gathered(self, x: Array, reach: float, taps: int) -> Array:
+        """Resamples the first axis: each new pixel reads the old ones within `reach`."""
+        new, margin = jnp.arange(self.count), self.radius if self.repeats_edges else 0
+        old = _windows(self.centres(new), reach, taps, -margin, self.size + margin)
+        weights = self.weights(old, new[:, None])
+        weights = self.normalised(weights, weights.sum(1, keepdims=True), new[:, None])
+        return _weighted(weights, gather(x, [old], [0])).sum(1)
+
+    def scattered(self, x: Array) -> Array:
+        """Shrinks the first axis: each old pixel adds to a few new ones, whose number does not depend on the step."""
+        old = jnp.arange(self.size)
+        places = (old.astype(self.step.dtype) + 0.5) / self.step + self.shift - 0.5
+        new = _windows(places, self.radius, 2 * self.radius + 1, 0, self.count)
+        weights = self.weights(old[:, None], new)
+        totals = scatter(jnp.zeros(self.count, weights.dtype), weights, [new], [0], "add")
+        shares = _weighted(self.normalised(weights, gather(totals, [new], [0]), new), x[:, None])
+        return scatter(jnp.zeros((self.count, *x.shape[1:]), shares.dtype), shares, [new], [0], "add")
+
+
+def _resampled(x: Array, axis: int, band: _Band, step: float | None) -> Array:
+    """`step` is the band's, or None if that is traced."""
+    rows = move_axis(x.astype(dtypes.computed_in(x.dtype)), axis, 0)
+    if not band.size or not band.count:
+        rows = jnp.zeros((band.count, *rows.shape[1:]), x.dtype)
+    elif step is None and band.widens:
+        enlarged = functools.partial(band.gathered, reach=band.radius, taps=2 * band.radius + 1)
+        rows = cond(band.step > 1, band.scattered, enlarged, rows)
     else:
-        weights = _KERNELS[method](abs(offsets) / (jnp.maximum(step, 1) if antialias else 1))
-    return jnp.where((centres >= -0.5) & (centres <= size - 0.5), _normalised(weights), 0)
-
-
-def _resampled(x: Array, axis: int, count: int, step: Any, shift: Any, method: ResizeMethod, antialias: bool) -> Array:
-    step = jnp.asarray(step, dtypes.computed_in(dtypes.real_part(x.dtype)))
-    weights = _weights(x.shape[axis], count, step, shift, method, antialias).astype(x.dtype)
-    labels = ["new" if other == axis else other for other in range(x.ndim)]
-    return dot(x, weights, range(x.ndim), [axis, "new"], labels)
+        reach = band.radius * min(step, band.size) if step and step > 1 and band.widens else band.radius
+        # A pixel at the very end of the kernel has no weight, but has a slope by a traced scale or translation.
+        has_slope = step is None or isinstance(band.shift, Tracer)
+        rows = band.gathered(rows, reach, math.ceil(2 * reach) + has_slope)
+    return move_axis(rows, 0, axis).astype(x.dtype)
 
 
 def _prepared(image: Any, shape: Sequence[int]) -> tuple[Array, tuple[int, ...]]:
@@ -124,15 +192,14 @@ def scale_and_translate(
     )
     x = x.astype(dtypes.to_inexact(x.dtype))
     for number, axis in enumerate(axes):
-        x = _resampled(x, axis, shape[axis], 1 / scale[number], translation[number], method, antialias)
+        step = 1 / scale[number].astype(dtypes.computed_in(dtypes.real_part(x.dtype)))
+        band = _Band(x.shape[axis], shape[axis], step, translation[number].astype(step.dtype), method, antialias)
+        x = _resampled(x, axis, band, None if isinstance(scale, Tracer) else 1 / (scale.tolist()[number] or 1))
     return x
 
 
-def resize(
-    image: Any, shape: Sequence[int], method: str | ResizeMethod, antialias: bool = True, precision: Any = None
-) -> Array:
-    """`image` resampled to `shape`, which has a size for every axis. Only "nearest" keeps an integer dtype."""
-    (x, shape), method = _prepared(image, shape), _method(method)
+@compiled_when_large
+def _resized(x: Array, *, shape: tuple[int, ...], method: ResizeMethod, antialias: bool) -> Array:
     if method is not ResizeMethod.NEAREST:
         x = x.astype(dtypes.to_inexact(x.dtype))
     for axis, (size, count) in enumerate(zip(x.shape, shape)):
@@ -142,5 +209,14 @@ def resize(
             nearest = (2 * np.arange(count) + 1) * size // max(2 * count, 1)
             x = move_axis(gather(x, [nearest], [axis]), 0, axis)
         else:
-            x = _resampled(x, axis, count, size / max(count, 1), 0, method, antialias)
+            step = size / max(count, 1)  # Along a long axis, float32 would misplace the centres.
+            x = _resampled(x, axis, _Band(size, count, jnp.asarray(step, dtypes.float64), 0, method, antialias), step)
     return x
+
+
+def resize(
+    image: Any, shape: Sequence[int], method: str | ResizeMethod, antialias: bool = True, precision: Any = None
+) -> Array:
+    """`image` resampled to `shape`, which has a size for every axis. Only "nearest" keeps an integer dtype."""
+    (x, shape), method = _prepared(image, shape), _method(method)
+    return _resized(x, shape=shape, method=method, antialias=bool(antialias))

@@ -74,6 +74,7 @@ def broadcast_in_dim(operand: ArrayLike, shape: Ints, broadcast_dimensions: Ints
     """`operand` repeated to `shape`, with its axis i as axis `broadcast_dimensions[i]`."""
     x, axes = as_array(operand), sizes_of(broadcast_dimensions)
     require(len(axes) == x.ndim, f"broadcast_in_dim needs a place for each axis of {x.type}, but got {axes}.")
+    require(len(set(axes)) == len(axes), f"broadcast_in_dim got the places {axes}. Give each axis one of its own.")
     return shapes.broadcast(
         shapes.transpose(x, sorted(range(x.ndim), key=axes.__getitem__)), sizes_of(shape), sorted(axes)
     )

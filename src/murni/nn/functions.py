@@ -39,7 +39,7 @@ from murni.nn._dot_products import dot_product_attention, scaled_dot_general, sc
 from murni.numpy._promotion import as_inexact, promote_inexact, widened
 from murni.primitives.arithmetic import max_
 from murni.primitives.axes import axis_index, axis_size
-from murni.primitives.elementwise import convert, eq
+from murni.primitives.elementwise import convert, eq, select
 from murni.primitives.indexing import as_position
 from murni.primitives.shapes import iota, reshape
 from murni.primitives.transcendental import log, rsqrt
@@ -118,7 +118,8 @@ def standardize(
 ) -> Array:
     """(x - mean) / sqrt(variance + epsilon), by default with the mean and variance along `axis`.
 
-    "fast" finds the variance as mean(x ** 2) - mean ** 2, and "stable" as mean((x - mean) ** 2).
+    The variance is mean((x - mean) ** 2). `algorithm` matters only if `mean` is given and is not that of `x`:
+    "fast" then takes mean(x ** 2) - mean ** 2, as JAX does.
     """
     if algorithm not in ("fast", "stable"):
         raise ValueError(f"standardize: algorithm is 'fast' or 'stable', not {algorithm!r}.{at(user_source())}")
@@ -128,12 +129,15 @@ def standardize(
     def average(values: Array) -> Array:
         return mnp.mean(values, axis, keepdims=True, where=where)
 
-    mean = average(wide) if mean is None else mean
-    centred = wide - mean
-    if variance is None and algorithm == "stable":
+    centred = wide - (average(wide) if mean is None else mean)
+    if mean is None:
+        centred = centred - average(centred)  # What the rounding of the mean left.
+    if variance is None:
         variance = average(centred * centred)
-    elif variance is None:
-        variance = max_(average(wide * wide) - mean * mean, 0)
+        if mean is not None and algorithm == "fast":
+            offset = average(centred)
+            is_rounding = abs(offset) <= 4 * float(mnp.finfo(x.dtype).eps) * abs(mean)
+            variance = max_(variance + 2 * mean * select(is_rounding, 0, offset), 0)
     return typed_like(centred * rsqrt(promote_inexact(wide, variance + epsilon)[1]), x)
 
 

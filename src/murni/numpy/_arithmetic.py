@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from murni.core import dtypes
-from murni.core.array import Array, Concrete, as_array
+from murni.core.array import Array, Concrete, NumpyArray, as_array
 from murni.lax._replay import replayed
 from murni.numpy._arguments import refuse_out
 from murni.numpy._logic import greater, isinf, isnan
@@ -161,30 +161,65 @@ def divmod(x1: Any, x2: Any, /) -> tuple[Array, Array]:
     return floor_divide(x1, x2), remainder(x1, x2)
 
 
-_EXPONENT_BITS = 6  # Beyond 2 ** 6, every power but those of -1, 0 and 1 overflows.
+_MOST_SQUARED = 64  # Repeated squaring of a float loses about half this many ULP.
 
 
-def _integer_power(base: Array, exponent: Array) -> Array:
+def _evaluate_wrapping_pow(base: NumpyArray, exponent: NumpyArray) -> NumpyArray:
+    negative = exponent < 0
+    return np.power(base, np.where(negative, exponent & 1, exponent)) * (~negative | (np.abs(base) == 1))
+
+
+def _expand_wrapping_pow(base: Array, exponent: Array) -> Array:
+    bits = 8 * base.itemsize - 2  # The powers of an odd number repeat after 2 ** bits of them.
     result, factor = ew.select(ew.ne(ew.and_(exponent, 1), 0), base, 1), base
-    for bit in range(1, _EXPONENT_BITS):
+    for bit in range(1, bits):
         factor = ar.mul(factor, factor)
         result = ew.select(ew.ne(ew.and_(exponent, 1 << bit), 0), ar.mul(result, factor), result)
     # Large powers of even numbers wrap to zero, and negative powers round to it.
-    vanishes = ew.and_(ew.ge(exponent, 1 << _EXPONENT_BITS), ew.eq(ew.and_(base, 1), 0))
+    vanishes = ew.and_(ew.ge(exponent, 1 << bits), ew.eq(ew.and_(base, 1), 0))
     if kind(base) == "i":
         vanishes = ew.or_(vanishes, ew.and_(ew.lt(exponent, 0), ew.ne(ar.abs_(base), 1)))
     return ew.select(vanishes, 0, result)
 
 
+_wrapping_pow = ew.elementwise("wrapping_pow", _evaluate_wrapping_pow, "iu", costly=True, expand=_expand_wrapping_pow)
+
+
+def _narrow_exponent(exponent: Array, base: Array) -> Array:
+    """An exponent that fits the type of `base` and gives the same wrapped power."""
+    period = 1 << (8 * base.itemsize - 2)
+    large = ew.or_(ew.and_(exponent, period - 1), period)
+    small = ar.max_(exponent, ew.or_(exponent, -2)) if kind(exponent) == "i" else exponent  # -1 or -2 if negative.
+    return ew.select(ew.ge(exponent, period), large, small)
+
+
+@replayed
+def _whole_power(base: Array, exponent: Any) -> Array:
+    """A real float to an integer power, whose parity survives even where the float type cannot hold the integer."""
+    wide = widened(base)
+    rounded = ew.convert(exponent, wide.dtype, exponent.type.weak) if isinstance(exponent, Array) else float(exponent)
+    mirrored = ew.and_(ew.lt(wide, 0), as_array(abs(rounded) >= 2.0 ** np.finfo(wide.dtype).nmant))
+    result = tr.pow_(ew.select(mirrored, ar.neg(wide), wide), rounded)
+    result = ew.select(ew.and_(mirrored, as_array(exponent & 1 == 1)), ar.neg(result), result)
+    return ew.convert(result, base.dtype, result.type.weak)
+
+
 def power(x1: Any, x2: Any, /) -> Array:
-    """x1 ** x2, elementwise. A static integer exponent becomes multiplications."""
+    """x1 ** x2, elementwise. A small static integer exponent becomes multiplications. Integers wrap."""
     if isinstance(x2, int | np.integer):
-        return ar.integer_pow(_numeric(x1), operator.index(x2))
+        base, count = _numeric(x1), operator.index(x2)
+        is_long = abs(count) > _MOST_SQUARED and kind(base) == "f"
+        return _whole_power(base, count) if is_long else ar.integer_pow(base, count)
     if type(x2) is float and x2 == 2 and isinstance(x1, Array) and kind(x1) in "fc":
         return ar.integer_pow(x1, 2)
     base, exponent = promote_numeric(x1, x2)
+    is_whole = dtypes.is_integer(joined_type(x2)[0])
     if kind(base) in "iu":
-        return _integer_power(base, exponent)
+        if is_whole and (given := as_array(x2)).itemsize > base.itemsize:
+            exponent = ew.convert(_narrow_exponent(given, base), base.dtype, exponent.type.weak)
+        return _wrapping_pow.bind(base, exponent)
+    if is_whole and kind(base) == "f":
+        return _whole_power(base, as_array(x2))
     # As in JAX, a strong integer exponent makes the result strong.
     return tr.pow_.bind(base, exponent if joined_type(x2)[1] else strong(exponent))
 
@@ -302,7 +337,7 @@ def gcd(x1: Any, x2: Any) -> Array:
 def lcm(x1: Any, x2: Any) -> Array:
     """The least common multiple of each pair of integers."""
     x1, x2 = promote_pair(x1, x2)
-    return absolute(ar.mul(x1, floor_divide(x2, gcd(x1, x2))))
+    return ar.mul(absolute(x1), absolute(floor_divide(x2, gcd(x1, x2))))
 
 
 def real(val: Any, /) -> Array:

@@ -49,6 +49,8 @@ class _Grid:
     def __getitem__(self, key: slice | tuple[slice, ...]) -> Any:
         if isinstance(key, slice):
             return _range(key)
+        if not key:
+            return [] if self._sparse else arange(0)
         axes = _open_grid(promote(*map(_range, key)))
         return axes if self._sparse else stack(broadcast_arrays(*axes))
 

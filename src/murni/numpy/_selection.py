@@ -103,7 +103,8 @@ def parse(index: Any, shape: Shape) -> list[tuple[int, Any]]:
     located, axis = [], 0
     for term in terms:
         located.append((axis, term))
-        if is_mask(term) and term.shape != shape[axis : axis + term.ndim]:
+        # As in NumPy, an empty axis of a mask suits an axis of any size.
+        if is_mask(term) and any(own not in (0, size) for own, size in zip(term.shape, shape[axis:])):
             raise IndexError(
                 f"A boolean index of shape {term.shape} does not match the array of shape {shape} from axis {axis} on. "
                 f"Give the mask one element for each of the array's.{at(user_source())}"

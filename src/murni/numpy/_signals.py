@@ -15,9 +15,10 @@ from murni.lax._replay import replayed
 from murni.numpy._arguments import canonical_axes, choice, require_vector, static_size
 from murni.numpy._conversion import asarray
 from murni.numpy._joining import concatenate
-from murni.numpy._promotion import promote, promote_inexact
+from murni.numpy._promotion import joined_type, promote, promote_inexact, promote_numeric
 from murni.numpy._shapes import moveaxis
 from murni.numpy._sorting import searchsorted
+from murni.primitives.arithmetic import is_finite
 from murni.primitives.elementwise import convert, select, where
 from murni.primitives.indexing import gather
 from murni.primitives.shapes import broadcast_to, full, iota, move_axis
@@ -85,23 +86,41 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Array:
     y, steps = promote_inexact(y, dx if x is None else x)
     if x is not None:
         steps = diff(steps) if steps.ndim == 1 else moveaxis(diff(steps, axis=axis), axis, -1)
+    elif steps.ndim:  # As in NumPy, the steps broadcast against `y`.
+        steps = moveaxis(steps.reshape((1,) * (y.ndim - steps.ndim) + steps.shape), axis, -1)
     y = moveaxis(y, axis, -1)
     return 0.5 * (steps * (y[..., 1:] + y[..., :-1])).sum(-1)
 
 
 def unwrap(p: Any, discont: Any = None, axis: int = -1, period: Any = 2 * math.pi) -> Array:
     """`p` with multiples of `period` added, so that no jump along `axis` exceeds `discont` or half a period."""
-    (p,) = promote_inexact(p)
+    is_whole = not dtypes.is_inexact(joined_type(p, period)[0])
+    p = promote_numeric(p, period)[0] if is_whole else promote_inexact(p)[0]
     if dtypes.kind(p.dtype) == "c":
         raise ValueError("unwrap needs real numbers. Take the angle of complex ones first.")
     if not p.size:
         return p
-    rows, half = moveaxis(p, axis, -1), period / 2
+    rows, half = moveaxis(p, axis, -1), period // 2 if is_whole else period / 2
     jumps = diff(rows)
     reduced = (jumps + half) % period - half
-    reduced = select((reduced == -half) & (jumps > 0), asarray(half, reduced.dtype), reduced)
-    corrections = select(abs(jumps) < (half if discont is None else discont), 0, reduced - jumps)
-    return moveaxis(concatenate([rows[..., :1], rows[..., 1:] + corrections.cumsum(-1)], -1), -1, axis)
+    is_tie = (reduced + half == 0) & (jumps > 0) & (2 * half == period)
+    reduced = select(is_tie, asarray(half, reduced.dtype), reduced)
+    corrections = select(abs(jumps) < (period / 2 if discont is None else discont), 0, reduced - jumps)
+    rest = rows[..., 1:] + corrections.cumsum(-1, corrections.dtype)
+    return moveaxis(concatenate([rows[..., :1], rest], -1), -1, axis)
+
+
+def _on_chord(x: Array, x0: Array, x1: Array, f0: Array, f1: Array) -> Array:
+    """The line through (x0, f0) and (x1, f1), measured from the nearer point so that it is exact at both."""
+    shrunk = ~is_finite(x1 - x0)
+    x, x0, x1 = (select(shrunk, 0.5 * v, v) for v in (x, x0, x1))
+    first = x - x0 < x1 - x
+    start, near, far = select(first, x0, x1), select(first, f0, f1), select(first, f1, f0)
+    share = (x - start) / select(x1 == x0, 1, select(first, x1 - x0, x0 - x1))
+    # At a point whose neighbour is not finite there is a value but no slope, like that of 0 * sqrt(0).
+    unbounded = where(share == 0, near + 0 * lax.sqrt(share), (1 - share) * near + share * far)
+    value = where(is_finite(far - near), near + share * (far - near), unbounded)
+    return where((x1 == x0) & (x == x), *promote(f1, value))
 
 
 @replayed
@@ -121,7 +140,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
         xp, fp = concatenate([xp[-1:] - period, xp, xp[:1] + period]), concatenate([fp[-1:], fp, fp[:1]])
     upper = searchsorted(xp, x, "right").clip(1, max(len(xp) - 1, 1))
     (x0, x1), (f0, f1) = ([gather(v, [i], [0]) for i in (upper - 1, upper)] for v in (xp, fp))
-    result = where((x1 == x0) & (x == x), *promote(f1, f0 + (x - x0) / select(x1 == x0, 1, x1 - x0) * (f1 - f0)))
+    result = _on_chord(x, x0, x1, f0, f1)
     for given, outside, nearest in ((left, x < xp[0], fp[0]), (right, x > xp[-1], fp[-1])):
         if isinstance(given, str):
             choice("interp's left or right, if it is no number,", given, "extrapolate")

@@ -50,6 +50,8 @@ def take(
     """The elements at `indices` along `axis`. Out of range, `mode` is "fill", "clip" or "wrap", or it raises."""
     refuse_out("take", out)
     (a, axis), mode = along(a, axis), "fill" if mode is None and fill_value is not None else mode
+    if not a.shape[axis] and np.size(indices):
+        raise IndexError(f"Axis {axis} of {a.type} is empty, so there is nothing to take. Check its size first.")
     found, mode = _position(indices, a.shape[axis], axis, mode, mode != "clip")
     items: list[Item] = [found if i == axis else range(size) for i, size in enumerate(a.shape)]
     return read(a, Selection(items, found.index.shape, a.shape[:axis] + a.shape[axis + 1 :], axis), mode, fill_value)

@@ -32,11 +32,11 @@ def _note_sizes(x: Array, core: Core, sizes: dict[str, int]) -> None:
             raise ValueError(f"vectorize: inconsistent size for the core dimension {name!r}: {sizes[name]} and {size}.")
 
 
-def _check_results(results: Any, cores: Sequence[Core] | None, sizes: dict[str, int]) -> None:
+def _check_results(results: Any, cores: Sequence[Core], sizes: dict[str, int]) -> None:
     found = results if isinstance(results, tuple) else (results,)
-    if cores is not None and len(found) != len(cores):
+    if len(found) != len(cores):
         raise TypeError(f"vectorize: the signature has {len(cores)} results, but the function returned {len(found)}.")
-    for x, core in zip(map(as_array, found), cores or [()] * len(found)):
+    for x, core in zip(map(as_array, found), cores):
         if x.ndim != len(core):
             raise ValueError(f"vectorize: a result is {x.type}, but its core dimensions are {core}. Fix signature=.")
         _note_sizes(x, core, sizes)
@@ -71,7 +71,8 @@ def vectorize(
         def mapped(*examples: Array) -> Any:
             given = dict(zip(cores, examples))
             results = pyfunc(*(given.get(i, arg) for i, arg in enumerate(args)), **kwargs)
-            _check_results(results, outputs, sizes)
+            if outputs is not None:
+                _check_results(results, outputs, sizes)
             return results
 
         # An argument is shared along each axis that it lacks or has only once.

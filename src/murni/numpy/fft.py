@@ -42,13 +42,13 @@ def _transform(kind: FftType, a: Any, sizes: _Ints, axes: _Ints, power: float) -
     lengths = [a.shape[axis] for axis in axes] if sizes is None else list(map(operator.index, sizes))
     if kind is FftType.IRFFT and sizes is None:
         lengths[-1] = max(2 * (lengths[-1] - 1), 0)
-    if min(lengths) < 1:
+    if sizes is not None and min(lengths) < 1:
         raise ValueError(f"A Fourier transform of {a.type} cannot have the lengths {lengths}. Each must be positive.")
-    taken = [*lengths[:-1], lengths[-1] // 2 + 1] if kind is FftType.IRFFT else lengths
+    taken = [*lengths[:-1], lengths[-1] and lengths[-1] // 2 + 1] if kind is FftType.IRFFT else lengths
     order = [axis for axis in range(a.ndim) if axis not in axes] + axes
     growth = [0] * (a.ndim - len(axes)) + [size - a.shape[axis] for size, axis in zip(taken, axes)]
     result = _fft.fft(pad(transpose(a, order), 0, [(0, extra, 0) for extra in growth]), kind, lengths)
-    if power:
+    if power and result.size:
         result = result * math.prod(lengths) ** (power if kind in (FftType.IFFT, FftType.IRFFT) else -power)
     return transpose(result, inverse(order))
 

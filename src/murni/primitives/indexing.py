@@ -1,6 +1,7 @@
 """Reading and writing at positions that are only known at run time. Reads clamp; writes out of range are dropped."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, NumpyArray, as_array
-from murni.core.primitive import Factors, Linear, Primitive
+from murni.core.primitive import Factors, Linear, Primitive, registry
 from murni.core.types import ArrayType, Shape
 from murni.primitives.arithmetic import add, clamp, div, max_, min_, mul
 from murni.primitives.base import Batched, broadcast_shapes, check_axes, common_dtype, shifted, zero
@@ -26,6 +27,7 @@ from murni.primitives.shapes import (
     transpose,
     zeros,
 )
+from murni.primitives.slicing import pad_axis
 
 Axes = tuple[int, ...]
 
@@ -170,6 +172,27 @@ def _gather_or(fill: Any, x: Array, indices: Sequence[Array], axes: Axes) -> Arr
     return select(reshape(inside, inside.shape + (1,) * (x.ndim - len(axes))), gather(x, indices, axes), fill)
 
 
+def _other_factors(x: Array, updates: Array, indices: Sequence[Array], axes: Axes) -> Array:
+    """For each update, the product of the others to its place. Nothing is divided, so zeros are harmless."""
+    grid = broadcast_shapes(*(index.shape for index in indices))
+    sizes = [x.shape[axis] for axis in axes]
+    count, total = math.prod(grid), math.prod(sizes)
+    numbers = reshape(iota(dtypes.uint32 if total < 2**32 else dtypes.uint64, (total,), 0), sizes)
+    places = reshape(_gather_or(total, numbers, indices, tuple(range(len(axes)))), (count,))
+    order = registry["argsort"].bind(places, count=count)
+    places = reshape(gather(places, [order], [0]), (count, 1))
+    factors = gather(reshape(updates, (count, updates.size // count)), [order], [0])
+
+    def neighbours(values: Array, shift: int) -> Array:
+        same = eq(pad_axis(places, total, 0, shift, -shift), places)
+        return select(same, pad_axis(values, 1, 0, shift, -shift), 1)
+
+    before, after = neighbours(factors, 1), neighbours(factors, -1)
+    for step in range((count - 1).bit_length()):  # Running products within each place, over spans that double.
+        before, after = mul(before, neighbours(before, 1 << step)), mul(after, neighbours(after, -1 << step))
+    return reshape(scatter(zeros(factors.type), mul(before, after), [order], [0], unique=True), updates.shape)
+
+
 def _jvp_scatter(primals: Sequence[Array], tangents: Sequence[Any], axes: Axes, combine: str, unique: bool) -> Any:
     x, updates, *indices = primals
     result = scatter(x, updates, indices, axes, combine, unique)
@@ -181,10 +204,12 @@ def _jvp_scatter(primals: Sequence[Array], tangents: Sequence[Any], axes: Axes, 
     if combine in ("set", "add"):
         return result, scatter(dx, du, indices, axes, combine, unique)
     if combine == "mul":
-        kept = mul(dx, scatter(full(x.shape, 1, x.dtype), updates, indices, axes, "mul", unique))
-        if tangents[1] is not None and not unique:
-            raise NotImplementedError("The derivative of .at[].multiply by its updates needs unique_indices=True.")
-        return result, kept if tangents[1] is None else added(kept, mul(du, _gather_or(0, x, indices, axes)))
+        if tangents[0] is not None:
+            dx = mul(dx, scatter(full(x.shape, 1, x.dtype), updates, indices, axes, "mul", unique))
+        if tangents[1] is None or not updates.size:
+            return result, dx
+        slope = _gather_or(0, x, indices, axes)
+        return result, added(dx, mul(du, slope if unique else mul(slope, _other_factors(x, updates, indices, axes))))
     # Ties for the extreme share its derivative equally.
     x_wins, update_wins = eq(x, result), eq(updates, _gather_or(0, result, indices, axes))
     winners = max_(added(convert(x_wins, x.dtype), convert(update_wins, x.dtype)), 1)

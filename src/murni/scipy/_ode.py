@@ -146,6 +146,10 @@ def _adjoint(field: Callable[..., Array], control: _Control, saved: Any, cotange
     return cotangent + cotangents[0], to_times, merge(floating, sums, [None] * len(fixed))
 
 
+def _squeezed_leaves(x: Any) -> list[Array]:
+    return [mnp.squeeze(leaf) for leaf in tree.leaves(x)]
+
+
 @user_facing
 def odeint(
     func: Callable[..., Any],
@@ -173,7 +177,9 @@ def odeint(
 
     def slope(y: Array, time: Array) -> list[Array]:
         found = func(unflatten(y), direction * time, *args)
-        require_like("The result of odeint's function", tree.leaves(found), tree.leaves(y0))
+        # Where the leaves pair up their shapes must agree. Otherwise they are read in order, as from a list.
+        if len(tree.leaves(found)) == len(tree.leaves(y0)) or flat(found).shape != y.shape:
+            require_like("The result of odeint's function", *(_squeezed_leaves(x) for x in (found, y0)))
         found = flat(found)
         if mx.is_complex(found) and not mx.is_complex(y):
             raise TypeError(f"odeint: the slope is complex, but y0 is real. Make y0 complex.{at(user_source())}")
