@@ -5,14 +5,12 @@ from typing import Any
 
 from murni import numpy as mnp
 from murni import random
-from murni.core import tree
 from murni.core.array import Array, is_array_like
 from murni.core.source import at, user_source
 from murni.numpy._promotion import as_inexact, promote_inexact
+from murni.scipy._records import register_attributes
 from murni.scipy.special import logsumexp, ndtr
 from murni.scipy.stats._multivariate import multivariate_normal, whitened
-
-_FIELDS = ("neff", "dataset", "weights", "covariance", "inv_cov")
 
 
 def _invalid(message: str) -> ValueError:
@@ -108,10 +106,4 @@ class gaussian_kde:
         return centres + mnp.moveaxis(noise, -1, 0)
 
 
-def _rebuilt(_: None, values: Any) -> gaussian_kde:
-    estimate = object.__new__(gaussian_kde)
-    vars(estimate).update(zip(_FIELDS, values))
-    return estimate
-
-
-tree.register(gaussian_kde, tree.NodeKind(lambda kde: ([getattr(kde, name) for name in _FIELDS], None), _rebuilt))
+register_attributes(gaussian_kde, ["neff", "dataset", "weights", "covariance", "inv_cov"])

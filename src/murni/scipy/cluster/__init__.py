@@ -1,0 +1,5 @@
+"""Clustering."""
+
+from murni.scipy.cluster import vq
+
+__all__ = ["vq"]
