@@ -81,9 +81,11 @@ MAIN = """
 
 int murni_main(void **frame);
 int murni_poll(void **frame) { return 0; }
+int murni_interrupted(void **frame) { return 0; }
 int murni_host(void **frame, long site, void **arrays) { return 1; }
-void murni_parallel(void (*task)(void **, long, void *), void **frame, long tasks) {
+int murni_parallel(void (*task)(void **, long, void *), void **frame, long tasks) {
     while (tasks--) task(frame, tasks, frame[3]);
+    return 0;
 }
 
 static char *fenced(long size) {

@@ -217,7 +217,7 @@ def test_equal_layers_share_their_functions():
             return (x**2).sum()
 
         texts = translated(loss, floats(256, 128), *[floats(128, 128)] * depth).texts
-        return sum(len(re.findall(r"define void @f\d+\(ptr noalias", text)) for text in texts)
+        return sum(len(re.findall(r"define \w+ @f\d+\(ptr noalias", text)) for text in texts)
 
     # Where a run of fused layers is cut may differ with the depth, and that makes a few more.
     assert functions(32) < 3 * functions(4)

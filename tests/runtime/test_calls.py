@@ -6,11 +6,12 @@ import sys
 
 import numpy as np
 import pytest
-from compiler.harness import array, assert_close, normal, python
+from compiler.harness import array, assert_close, normal, python, run_for, translated
 
 import murni
 import murni.numpy as mnp
 from murni import jit, lax
+from murni.compiler.cpu import interrupts, sorting, target
 from murni.core.array import Concrete
 from murni.core.errors import DonatedArrayError
 from murni.core.types import ArrayType
@@ -108,6 +109,62 @@ def test_ctrl_c_stops_endless_loops_and_leaves_the_process_usable():
                 print(bool((function(mnp.eye(300), 1) == before).all()))
     """
     assert python(code).split() == ["True"] * 3
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_ctrl_c_stops_one_endless_kernel_and_leaves_the_process_usable(threads):
+    """Each would take hours. The alarm that stands for Ctrl-C starts once the code is running."""
+    code = """
+        import signal
+        from murni import sharding
+
+        def interrupt(_, frame):
+            if frame.f_code.co_name == "_serve" and (alarms.append(None) or len(alarms) == 2):
+                raise KeyboardInterrupt
+
+        signal.signal(signal.SIGALRM, interrupt)
+        signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
+        x, check = mnp.ones(2**23), jit(lambda x: mnp.tanh(x * 2).sum())
+        before = check(x)
+        pairs = lambda x, y: mnp.sin(x[:, None] - y).sum()
+        for function, arguments in [
+            (jit(pairs), (x, x)),
+            (jit(lambda x: mnp.convolve(x, x[::-1] + 1)), (x,)),
+            (jit(lambda y, x: y + mnp.sin(x[:, None] - x).max(1), donate_argnums=0), (x + 1, x)),
+            (jit(pairs), (sharding.data_parallel(x), x)),
+        ]:
+            try:
+                alarms = []
+                function(*arguments)
+            except KeyboardInterrupt:
+                print(check(x) == before)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    """
+    assert python(code, MURNI_NUM_THREADS=threads, MURNI_DEVICES=2).split() == ["True"] * 4
+
+
+def test_looking_for_ctrl_c_changes_no_bit(monkeypatch):
+    def function(x, w):
+        rows = (x[:, 0] * 20).astype(int) % 50
+        scattered = mnp.zeros((50, 333)).at[rows].add(x)
+        return (
+            mnp.tanh(x @ w),
+            mnp.sin(x).sum(),
+            mnp.cumsum(x.ravel()),
+            scattered,
+            x.ravel().sort(),
+            x.ravel().argsort(),
+        )
+
+    arguments, cpu = (normal(131, 333), normal(333, 77)), target.host()
+    monkeypatch.setattr(sorting, "_STRIP", 1 << 30)
+    expected = run_for(cpu, function, *arguments)
+    assert not any("interrupted(ptr %" in text for text in translated(function, *arguments).texts)
+    monkeypatch.setattr(interrupts, "LOOK_CYCLES", 300)
+    monkeypatch.setattr(sorting, "_STRIP", 100)
+    assert sum(text.count("interrupted(ptr %call") for text in translated(function, *arguments).texts) > 12
+    for found, wanted in zip(run_for(cpu, function, *arguments), expected, strict=True):
+        np.testing.assert_array_equal(found, wanted)
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def _fastest(
         "end:",
         *keep,
         "ret void\n}",
-        f"define void @run(ptr %frame) {{\ncall void @murni_parallel(ptr @task, ptr %frame, i64 {tasks})\nret void\n}}",
+        f"define void @run(ptr %frame) {{\ncall i32 @murni_parallel(ptr @task, ptr %frame, i64 {tasks})\nret void\n}}",
         'attributes #0 = { nounwind "min-legal-vector-width"="512" }',
     ]
     runtime = native.runtime()

@@ -159,8 +159,8 @@ class Executable:
 
     def _serve(self, number: int, addresses: int) -> None:
         """Do one call that native code has asked Python for."""
-        if number < 0 and self.link:
-            return self.link.serve(number, addresses)
+        if number < 0:  # Without a link there is nothing to do but enter Python, which handles pending signals.
+            return self.link.serve(number, addresses) if self.link else None
         primitive, params, operand_types, result_types = self.sites[number]
         count, types = len(operand_types), [*operand_types, *result_types]
         pointers = (ctypes.c_size_t * len(types)).from_address(addresses)

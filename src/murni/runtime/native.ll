@@ -3,7 +3,6 @@
 
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
-declare i32 @PyErr_CheckSignals()
 declare ptr @PyObject_CallFunction(ptr, ptr, ...)
 declare void @Py_DecRef(ptr)
 declare i32 @pthread_mutex_lock(ptr)
@@ -12,6 +11,8 @@ declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_broadcast(ptr)
 declare i32 @sched_yield()
 $pause_declaration
+
+%Frame = type {ptr, ptr, i64, ptr, i64, i64, i64, i64}
 
 @two_integers = private constant [3 x i8] c"LL\00"
 @murni_array_type = global ptr null
@@ -61,10 +62,12 @@ prepare:
   %scratch.offset = extractvalue [5 x i64] %header, 3
   %scratch = getelementptr i8, ptr %data, i64 %scratch.offset
   %scratch.size = extractvalue [5 x i64] %header, 4
-  %f1 = insertvalue {ptr, ptr, i64, ptr, i64} zeroinitializer, ptr %host, 1
-  %f2 = insertvalue {ptr, ptr, i64, ptr, i64} %f1, ptr %scratch, 3
-  %f3 = insertvalue {ptr, ptr, i64, ptr, i64} %f2, i64 %scratch.size, 4
-  store {ptr, ptr, i64, ptr, i64} %f3, ptr %frame
+  %f1 = insertvalue %Frame zeroinitializer, ptr %host, 1
+  %f2 = insertvalue %Frame %f1, ptr %scratch, 3
+  %f3 = insertvalue %Frame %f2, i64 %scratch.size, 4
+  %caller = call i64 @pthread_self()
+  %f4 = insertvalue %Frame %f3, i64 %caller, 5
+  store %Frame %f4, ptr %frame
   %release = extractvalue [5 x i64] %header, 2
   %long = icmp ne i64 %release, 0
   call void @release_gil(ptr %frame, i1 %long)
@@ -99,14 +102,43 @@ done:
   ret i1 %released
 }
 
-; Lets Python handle pending signals. Nonzero if a handler raised.
+; Runs a little Python, which handles pending signals and, on other threads, hears of them. Nonzero if that raised.
 define i32 @murni_poll(ptr %frame) nounwind {
   %spent = getelementptr i64, ptr %frame, i64 2
   store i64 0, ptr %spent
-  %released = call i1 @take_gil(ptr %frame)
-  %status = call i32 @PyErr_CheckSignals()
-  call void @release_gil(ptr %frame, i1 %released)
+  %status = call i32 @murni_host(ptr %frame, i64 -1, ptr null)
   ret i32 %status
+}
+
+; Says whether the call must stop. Any thread may ask, and the one that made the call polls now and then.
+define i32 @murni_interrupted(ptr %frame) nounwind {
+start:
+  %stopped.at = getelementptr %Frame, ptr %frame, i64 0, i32 7
+  %stopped = load atomic i32, ptr %stopped.at monotonic, align 8
+  %going = icmp eq i32 %stopped, 0
+  %caller.at = getelementptr %Frame, ptr %frame, i64 0, i32 5
+  %caller = load i64, ptr %caller.at
+  %thread = call i64 @pthread_self()
+  %mine = icmp eq i64 %caller, %thread
+  %may_poll = and i1 %going, %mine
+  br i1 %may_poll, label %time, label %done
+time:
+  %next.at = getelementptr %Frame, ptr %frame, i64 0, i32 6
+  %next = load i64, ptr %next.at
+  %now = call i64 @nanoseconds()
+  %due = icmp sge i64 %now, %next
+  br i1 %due, label %wind, label %done
+wind:
+  %later = add i64 %now, $poll_nanoseconds
+  store i64 %later, ptr %next.at
+  %first = icmp eq i64 %next, 0
+  br i1 %first, label %done, label %poll
+poll:
+  %status = call i32 @murni_poll(ptr %frame)
+  store atomic i32 %status, ptr %stopped.at monotonic, align 8
+  ret i32 %status
+done:
+  ret i32 %stopped
 }
 
 ; Calls host(number, addresses). Nonzero if it raised.
@@ -234,7 +266,8 @@ awake:
 }
 
 ; Runs function(frame, task, scratch) for every task. If another call holds the pool, this thread runs them all.
-define void @murni_parallel(ptr %function, ptr %frame, i64 %tasks) nounwind {
+; Nonzero if the call was interrupted meanwhile.
+define i32 @murni_parallel(ptr %function, ptr %frame, i64 %tasks) nounwind {
 start:
   %threads = load atomic i64, ptr @murni_threads monotonic, align 8
   %least = call i64 @llvm.umin.i64(i64 %threads, i64 %tasks)
@@ -284,17 +317,23 @@ help:
   %goal = add i64 %before, %others
   br label %wait
 wait:
-  %turn = phi i64 [0, %help], [%following, %pause]
+  %turn = phi i64 [0, %help], [%following, %pause], [%following, %look]
   %reached = load atomic i64, ptr @finished acquire, align 8
   %complete = icmp eq i64 %reached, %goal
   br i1 %complete, label %release, label %pause
 pause:
   call void @relax(i64 %turn)
   %following = add i64 %turn, 1
+  %long = icmp ugt i64 %turn, $spins
+  br i1 %long, label %look, label %wait
+look:
+  call i32 @murni_interrupted(ptr %frame)
   br label %wait
 release:
   store atomic i64 0, ptr @murni_busy release, align 8
   br label %done
 done:
-  ret void
+  %stopped.at = getelementptr %Frame, ptr %frame, i64 0, i32 7
+  %stopped = load atomic i32, ptr %stopped.at monotonic, align 8
+  ret i32 %stopped
 }

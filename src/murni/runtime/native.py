@@ -1,8 +1,8 @@
 """Loads `native.ll`, the code that every compiled program shares, and starts its threads.
 
 A call's frame is an array of words: Python's thread state, the host function, the cycles spent since signals were
-last handled, the scratch space and its size for each thread, then one address for each array of the call, and then
-whatever the program keeps there.
+last handled, the scratch space and its size for each thread, the calling thread, when that should next handle signals,
+whether a handler has raised, then one address for each array of the call, and then whatever the program keeps there.
 """
 
 import ctypes
@@ -18,16 +18,17 @@ import numpy as np
 from murni.runtime import cache, loader
 from murni.runtime.threads import MAX_THREADS, thread_count
 
-SPENT, FIRST_BUFFER = 2, 5
+SPENT, FIRST_BUFFER = 2, 8
 DECLARATIONS = (
-    "declare void @murni_parallel(ptr, ptr, i64)",
+    "declare i32 @murni_parallel(ptr, ptr, i64)",
     "declare i32 @murni_poll(ptr)",
+    "declare i32 @murni_interrupted(ptr)",
     "declare i32 @murni_host(ptr, i64, ptr)",
     "declare i32 @murni_start(ptr, ptr, i64, ptr, ptr)",
     "declare i32 @murni_wait(ptr, ptr, i64)",
     "declare void @murni_advance(ptr)",
 )
-_SERVICES = ("murni_parallel", "murni_poll", "murni_host", "murni_start", "murni_wait", "murni_advance")
+_SERVICES = [declaration.partition("@")[2].partition("(")[0] for declaration in DECLARATIONS]
 _GLOBALS = ("array_type", "threads", "sleepers", "busy", "mutex", "wake", "queues")
 _SPINS = 20_000  # About half a millisecond: longer than the gap between two calls in a Python loop.
 _WORD = ctypes.sizeof(ctypes.c_void_p)
@@ -51,6 +52,7 @@ def source(processor: loader.Processor) -> str:
         "clock": time.CLOCK_MONOTONIC,
         "advance_nanoseconds": 50_000,
         "idle_nanoseconds": 3_000,
+        "poll_nanoseconds": 100_000_000,
         "attend_nanoseconds": 50_000_000,
     }
     text = "".join(Path(__file__).with_name(name).read_text() for name in ("native.ll", "link.ll"))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from murni.compiler.cpu.arena import Arena, plan_arena
 from murni.compiler.cpu.expressions import Node
 from murni.compiler.cpu.functions import FunctionWriter
+from murni.compiler.cpu.interrupts import LOOK_CYCLES, steps_between_looks
 from murni.compiler.cpu.loops import LoopBuilder
 from murni.compiler.cpu.nests import Branch, Buffer, Kernel, Loop, Nest, Program, Routine, Step
 from murni.compiler.cpu.networks import sort_network
@@ -22,7 +23,7 @@ from murni.compiler.cpu.target import Target
 from murni.core.dtypes import DType
 from murni.core.source import Source
 from murni.runtime import native
-from murni.runtime.link import ATTEND, Transfer
+from murni.runtime.link import Transfer
 
 _POLL_CYCLES = 50_000_000  # About how long a loop may run before it looks for Ctrl-C.
 _CALLS_PER_FUNCTION = 256  # LLVM's time grows faster than the length of a function.
@@ -70,6 +71,7 @@ class _ModuleWriter:
         self.target, self.sink, self.arena = target, sink, plan_arena(program.steps)
         self.link_slot = native.FIRST_BUFFER + program.slots if program.transfers else None
         self.arena_slot = native.FIRST_BUFFER + program.slots + bool(program.transfers)
+        self.unlooked_cycles = 0.0  # Of the steps since the last look for Ctrl-C.
         self.in_flight = 0  # How many exchanges have started and not ended.
         self.frame_slots = self.arena_slot + 1
         self.callers: list[str] = []
@@ -115,22 +117,24 @@ class _ModuleWriter:
         self.literals[f'@{buffer} = private constant [{buffer.nbytes} x i8] c"{data}", align 64'] = None
         return f"@{buffer}"
 
-    def nest_function(self, nest: Nest, runs: int) -> tuple[str, list[Buffer], list[Node]]:
-        """A function that runs `nest`, and the buffers and outer counters to pass to it."""
+    def nest_function(self, nest: Nest, runs: int) -> tuple[str, list[Buffer], list[Node], bool]:
+        """A function that runs `nest`, the buffers and outer counters to pass, and whether it looks for Ctrl-C."""
         buffers = list(dict.fromkeys(access.buffer for access in nest.accesses))
         counters = [x for x in nest.nodes if x.op == "axis" and x not in nest.axes]
         stand_ins = {b: Parameter(number, b.dtype, b.size) for number, b in enumerate(buffers)}
-        general = nest.renamed(stand_ins.__getitem__)
+        general, look_steps = nest.renamed(stand_ins.__getitem__), steps_between_looks(nest)
 
         def body() -> list[str]:
             plan = schedule(general, self.target, runs)
             self.schedules[self.functions[key]] = general, plan
-            writer = FunctionWriter(self.target, plan.lanes, counters, self.declarations)
-            return [*writer.body(LoopBuilder(general, plan).build()), "ret void"]
+            writer = FunctionWriter(self.target, plan.lanes, counters, self.declarations, look_steps)
+            return [*writer.body(LoopBuilder(general, plan).build()), "ret i32 0" if look_steps else "ret void"]
 
         parameters = [f"ptr noalias %p{n}" for n in range(len(buffers))] + [f"i64 %c{n}" for n in range(len(counters))]
         key = (general.axes, general.serial, general.outputs, tuple(counters))
-        return self.function(key, ", ".join(parameters), body), buffers, counters
+        if look_steps:
+            return self.function(key, ", ".join([*parameters, "ptr %call"]), body, "i32"), buffers, counters, True
+        return self.function(key, ", ".join(parameters), body), buffers, counters, False
 
 
 class _Caller:
@@ -203,25 +207,46 @@ class _Caller:
 
     def call_nests(self, nests: Sequence[Nest], runs: int) -> None:
         for nest in nests:
-            name, buffers, counters = self.module.nest_function(nest, runs)
+            name, buffers, counters, looks = self.module.nest_function(nest, runs)
             self.module.sources[name] |= nest.sources
             values = [
                 "%task" if x.data[0] == "task" else self.read(self.module.counters[x.data[0]], "i64") for x in counters
             ]
             arguments = [f"ptr {self.address(buffer)}" for buffer in buffers] + [f"i64 {value}" for value in values]
-            self.lines.append(f"call void {name}({', '.join(arguments)})")
+            if looks:
+                self.leave_if_failed(f"call i32 {name}({', '.join(arguments)}, ptr %frame)")
+            else:
+                self.lines.append(f"call void {name}({', '.join(arguments)})")
+
+    def look(self) -> None:
+        self.leave_if_failed("call i32 @murni_interrupted(ptr %frame)")
+
+    def new_task(self, cycles: float) -> "_Caller":
+        """The task of a kernel that takes this long in all."""
+        task = _Caller(self.module)
+        if cycles > LOOK_CYCLES:
+            task.look()
+        return task
+
+    def count_work(self, cycles: float) -> None:
+        """Look for Ctrl-C now and then in a long run of short kernels."""
+        self.module.unlooked_cycles += cycles
+        if self.module.unlooked_cycles > LOOK_CYCLES:
+            self.module.unlooked_cycles = 0
+            self.look()
 
     def in_parallel(self, task: "_Caller", count: int) -> None:
         task.advance_transfers()
-        lines = [*task.lines, "ret void"]
+        lines = [*task.lines, "ret void", "failed:", "ret void"]
         name = self.module.function(tuple(lines), "ptr %frame, i64 %task, ptr %scratch", lambda: lines)
-        self.lines.append(f"call void @murni_parallel(ptr {name}, ptr %frame, i64 {count})")
+        self.leave_if_failed(f"call i32 @murni_parallel(ptr {name}, ptr %frame, i64 {count})")
 
     def kernel(self, kernel: Kernel, runs: int) -> None:
+        self.count_work(kernel.cycles)
         if kernel.task.op != "axis":
             self.call_nests(kernel.nests, runs)
             return self.advance_transfers()
-        task = _Caller(self.module)
+        task = self.new_task(kernel.cycles)
         if kernel.last:
             is_last = task.write(f"icmp eq i64 %task, {kernel.task.high}")
             task.lines += [f"br i1 {is_last}, label %last, label %usual", "last:"]
@@ -286,8 +311,6 @@ class _Caller:
             f"{name}.poll:",
         ]
         self.leave_if_failed("call i32 @murni_poll(ptr %frame)")
-        if self.module.link_slot:  # Only the main thread hears Ctrl-C, so the others must ask.
-            self.leave_if_failed(f"call i32 @murni_host(ptr %frame, i64 {ATTEND}, ptr null)")
 
     def exchange(self, step: Routine) -> float:
         assert self.module.link_slot
@@ -316,17 +339,19 @@ class _Caller:
         return 1000
 
     def sort(self, step: Routine) -> float:
-        (keys, result), task = step.types, _Caller(self.module)
+        keys, result = step.types
+        self.count_work(cycles := 20.0 * keys.size)
+        task = self.new_task(cycles)
         length, count, rows = keys.shape[-1], result.shape[-1], math.prod(keys.shape[:-1])
         width, height = keys.dtype.itemsize, -(-_SORT_TASK // length)
 
         def body() -> list[str]:
             if step.name == "argsort":
-                return [*sort_rows(width, length, count), "ret void"]
-            return [*sort_network(width, length, step.number, self.module.target), "ret void"]
+                return [*sort_rows(width, length, count), "ret i32 0"]
+            return [*sort_network(width, length, step.number, self.module.target), "ret i32 0"]
 
-        parameters = "ptr %keys, ptr %result, ptr %scratch, i64 %rows"
-        name = self.module.function((step.name, width, length, count, step.number), parameters, body)
+        parameters = "ptr %keys, ptr %result, ptr %scratch, i64 %rows, ptr %call"
+        name = self.module.function((step.name, width, length, count, step.number), parameters, body, "i32")
         self.module.sources[name] |= step.sources
         first = task.write(f"mul i64 %task, {height}")
         own = task.write(f"call i64 @llvm.umin.i64(i64 {task.write(f'sub i64 {rows}, {first}')}, i64 {height})")
@@ -336,6 +361,6 @@ class _Caller:
         target = task.write(
             f"getelementptr [{count * result.dtype.itemsize} x i8], ptr {task.address(step.results[0])}, i64 {first}"
         )
-        task.lines.append(f"call void {name}(ptr {source}, ptr {target}, ptr %scratch, i64 {own})")
+        task.leave_if_failed(f"call i32 {name}(ptr {source}, ptr {target}, ptr %scratch, i64 {own}, ptr %frame)")
         self.in_parallel(task, -(-rows // height))
-        return 20.0 * keys.size
+        return cycles

@@ -8,6 +8,7 @@ from murni.compiler.cpu import expressions as ex
 from murni.compiler.cpu.elementary import expanded
 from murni.compiler.cpu.expressions import Node
 from murni.compiler.cpu.instructions import Instructions, element_type, literal
+from murni.compiler.cpu.interrupts import look
 from murni.compiler.cpu.loops import Assign, For, Prefetch, Statement, Store, Write, lane_of
 from murni.compiler.cpu.scheduling import SHUFFLED_STRIDE, is_spread
 from murni.compiler.cpu.target import Target
@@ -25,8 +26,10 @@ class _Scope:
 class FunctionWriter:
     """Buffers are the parameters %p0, %p1, ...; the counters of enclosing loops are %c0, %c1, ..."""
 
-    def __init__(self, target: Target, lanes: int, counters: Sequence[Node], declarations: set[str]) -> None:
-        self.target, self.lanes, self.declarations = target, lanes, declarations
+    def __init__(
+        self, target: Target, lanes: int, counters: Sequence[Node], declarations: set[str], look_steps: int | None
+    ) -> None:
+        self.target, self.lanes, self.declarations, self.look_steps = target, lanes, declarations, look_steps
         self.scopes = [_Scope([])]
         self.scopes[0].known.update({counter: f"%c{number}" for number, counter in enumerate(counters)})
         self.depths: dict[Node, int] = {}
@@ -67,21 +70,33 @@ class FunctionWriter:
         self.run(loop.body)
         self.scopes.pop()
         lines = self.scopes[-1].lines
-        lines += [f"br label %{name}.pre", f"{name}.pre:", f"br label %{name}", f"{name}:"]
-        lines.append(f"%{name}.i = phi i64 [0, %{name}.pre], [%{name}.next, %{name}.latch]")
-        for number, (register, first) in enumerate(zip(carried, initial)):
-            type = self.builder(inner, register.vector).type(register.dtype)
-            lines.append(
-                f"%{name}.{number} = phi {type} [{first}, %{name}.pre], [{self.registers[register]}, %{name}.latch]"
-            )
+        phis = [("i", "i64", "0", f"%{name}.next")] + [
+            (str(number), self.builder(inner, r.vector).type(r.dtype), first, self.registers[r])
+            for number, (r, first) in enumerate(zip(carried, initial))
+        ]
+        extent, strip = loop.counter.extent, 0
+        if self.look_steps and _steps([loop]) > self.look_steps:  # It runs in strips, with a look after each.
+            strip = max(1, self.look_steps // _steps(loop.body))
+            lines += [f"br label %{name}.top", f"{name}.top:"]
+        lines += [f"br label %{name}.pre", f"{name}.pre:"]
+        if strip:
+            lines += [f"%{name}.{x}.0 = phi {t} [{a}, %{name}.top], [{b}, %{name}.on]" for x, t, a, b in phis]
+            lines.append(f"%{name}.far = add i64 %{name}.i.0, {strip}")
+            lines.append(f"%{name}.limit = call i64 @llvm.umin.i64(i64 %{name}.far, i64 {extent})")
+            phis = [(x, type, f"%{name}.{x}.0", last) for x, type, _, last in phis]
+        lines += [f"br label %{name}", f"{name}:"]
+        lines += [f"%{name}.{x} = phi {t} [{a}, %{name}.pre], [{b}, %{name}.latch]" for x, t, a, b in phis]
         lines += [
             *inner.lines,
             f"br label %{name}.latch",
             f"{name}.latch:",
             f"%{name}.next = add nuw nsw i64 %{name}.i, 1",
         ]
-        lines.append(f"%{name}.more = icmp ne i64 %{name}.next, {loop.counter.extent}")
+        lines.append(f"%{name}.more = icmp ne i64 %{name}.next, {f'%{name}.limit' if strip else extent}")
         lines += [f"br i1 %{name}.more, label %{name}, label %{name}.end", f"{name}.end:"]
+        if strip:
+            lines += [*look(f"{name}.on"), f"%{name}.again = icmp ne i64 %{name}.next, {extent}"]
+            lines += [f"br i1 %{name}.again, label %{name}.pre, label %{name}.done", f"{name}.done:"]
 
     def scope_of(self, x: Node) -> _Scope:
         depth = 0
@@ -389,6 +404,11 @@ def _pieces(lanes: int) -> Iterator[tuple[int, int]]:
     for bit in reversed(range(lanes.bit_length())):
         if lanes >> bit & 1:
             yield lanes >> bit + 1 << bit + 1, 1 << bit
+
+
+def _steps(statements: Sequence[Statement]) -> int:
+    """How many statements run, when these do."""
+    return sum(s.counter.extent * _steps(s.body) if isinstance(s, For) else 1 for s in statements)
 
 
 def _assigned(statements: Sequence[Statement]) -> Iterator[Node]:

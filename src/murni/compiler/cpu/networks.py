@@ -20,7 +20,7 @@ def _halvings(distance: int, last: int = 1) -> list[int]:
 
 
 def sort_network(key_bytes: int, length: int, used: int, target: Target) -> list[str]:
-    """The body of a function of (ptr %keys, ptr %result, ptr %scratch, i64 %rows)."""
+    """The body of a function of (ptr %keys, ptr %result, ptr %scratch, i64 %rows, ptr %call)."""
     w, key, lanes = ScalarWriter(), f"i{8 * key_bytes}", min(length, target.vector_bytes // key_bytes)
     type, vectors = f"<{lanes} x {key}>", length // lanes
     held = min(target.registers // 2, vectors)  # The vectors that are sorted together in registers.

@@ -3,11 +3,13 @@
 import itertools
 from collections.abc import Callable
 
+from murni.compiler.cpu.interrupts import look
 from murni.compiler.cpu.nests import Routine
 
 _INSERTED = 48  # Rows this short are sorted by insertion.
 _BLOCK = 16
 _DIGIT_BITS = 8
+_STRIP = 1 << 14  # Steps of a long pass between two looks for Ctrl-C.
 
 
 def selects_few(length: int, count: int) -> bool:
@@ -50,11 +52,24 @@ class ScalarWriter:
         return f"%{name}.i"
 
     def each(self, count: int | str, body: Callable[[str], object]) -> None:
-        self.loop("0", lambda i: self(f"icmp slt i64 {i}, {count}"), lambda i: (body(i), self(f"add i64 {i}, 1"))[1])
+        def between(first: str, end: int | str) -> str:
+            return self.loop(
+                first, lambda i: self(f"icmp slt i64 {i}, {end}"), lambda i: (body(i), self(f"add i64 {i}, 1"))[1]
+            )
+
+        def strip(first: str) -> str:
+            self.lines += look(f"S{next(self.numbers)}")
+            far = self(f"add i64 {first}, {_STRIP}")
+            return between(first, self(f"call i64 @llvm.umin.i64(i64 {far}, i64 {count})"))
+
+        if isinstance(count, int) and count > _STRIP:
+            self.loop("0", lambda i: self(f"icmp slt i64 {i}, {count}"), strip)
+        else:
+            between("0", count)
 
 
 def sort_rows(key_bytes: int, length: int, count: int) -> list[str]:
-    """The body of a function of (ptr %keys, ptr %result, ptr %scratch, i64 %rows)."""
+    """The body of a function of (ptr %keys, ptr %result, ptr %scratch, i64 %rows, ptr %call)."""
     w, key = ScalarWriter(), f"i{8 * key_bytes}"
     total = w("alloca i32")
     key_copies = ["%scratch", w(f"getelementptr {key}, ptr %scratch, i64 {length + 1}")]
