@@ -58,13 +58,3 @@ def test_what_the_system_would_grant_and_then_kill_is_refused(monkeypatch):
     monkeypatch.setattr(executable, "memory_limit", lambda: 1 << 20)
     monkeypatch.setattr(memory, "pooled", None)
     assert "3.8 MiB: result 1" in message(result, 100)
-
-
-def test_the_limit_is_the_machines_or_its_containers(tmp_path):
-    (tmp_path / "proc").mkdir()
-    (tmp_path / "proc/meminfo").write_text("MemTotal:  1000 kB\nSwapTotal:  24 kB\n")
-    (groups := tmp_path / "sys/fs/cgroup").mkdir(parents=True)
-    for limit, expected in [("max\n", 1024 * 1024), ("5000\n", 5000 + 24 * 1024)]:
-        (groups / "memory.max").write_text(limit)
-        assert memory_limit.__wrapped__(tmp_path) == expected
-    assert memory_limit.__wrapped__(groups) == float("inf")

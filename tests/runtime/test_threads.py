@@ -14,7 +14,7 @@ def machine(monkeypatch):
     def pretend(cores, quota=math.inf, variable=""):
         monkeypatch.setenv("MURNI_NUM_THREADS", variable)
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cores)), raising=False)
-        monkeypatch.setattr(threads, "cgroup_quota", lambda: quota)
+        monkeypatch.setattr(threads, "cpu_quota", lambda: quota)
 
     return pretend
 
@@ -44,31 +44,21 @@ def test_a_bad_variable_is_explained(machine, variable):
         threads.thread_count()
 
 
-V1 = "5:memory:/other\n4:cpu,cpuacct:/job\n1:name=systemd:/job\n"
-
-
 @pytest.mark.parametrize(
-    ("groups", "files", "expected"),
+    ("own", "variables", "expected"),
     [
-        (None, {}, math.inf),
-        ("0::/\n", {"cpu.max": "max 100000\n"}, math.inf),
-        ("0::/\n", {"cpu.max": "250000 100000\n"}, 2.5),
-        ("0::/a/b\n", {"a/b/cpu.max": "400000 100000", "a/cpu.max": "100000 50000", "c/cpu.max": "1 100"}, 2),
-        ("0::/a/b\n", {"a/b/cpu.max": "50000 100000", "a/cpu.max": "max 100000"}, 0.5),
-        (V1, {"cpu,cpuacct/job/cpu.cfs_quota_us": "300000\n", "cpu,cpuacct/job/cpu.cfs_period_us": "100000\n"}, 3),
-        (V1, {"cpu,cpuacct/job/cpu.cfs_quota_us": "-1\n", "cpu,cpuacct/job/cpu.cfs_period_us": "100000\n"}, math.inf),
-        # A container sees the host's name for its group, but has that group mounted as the root.
-        (V1, {"cpu,cpuacct/cpu.cfs_quota_us": "150000\n", "cpu,cpuacct/cpu.cfs_period_us": "100000\n"}, 1.5),
-        ("nonsense\n0::/\n", {"cpu.max": "100 0"}, math.inf),
-        ("0::/\n", {"cpu.max": ""}, math.inf),
+        (16, {"PMI_SIZE": "8", "MPI_LOCALNRANKS": "4"}, 4),
+        (2, {"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, 2),
+        (8, {"SLURM_STEP_NUM_TASKS": "7", "SLURM_STEP_TASKS_PER_NODE": "2(x3),1"}, 8),
+        (16, {"SLURM_STEP_NUM_TASKS": "7", "SLURM_STEP_TASKS_PER_NODE": "2(x3),1"}, 8),
+        (16, {"SLURM_NTASKS": "4", "SLURM_TASKS_PER_NODE": "4"}, 16),
     ],
 )
-def test_cgroup_quotas(tmp_path, groups, files, expected):
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in (files | ({"proc/self/cgroup": groups} if groups else {})).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert threads.cgroup_quota(tmp_path) == expected
+def test_processes_that_have_not_joined_share_the_machine(machine, monkeypatch, own, variables, expected):
+    machine(own)
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    monkeypatch.setattr(os, "environ", os.environ | variables)
+    assert threads.thread_count() == expected
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")

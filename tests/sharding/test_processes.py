@@ -1,5 +1,6 @@
 """Jobs of several MPI processes on this machine."""
 
+import contextlib
 import os
 import re
 import signal
@@ -16,13 +17,16 @@ import murni
 from murni import P, store
 
 JOBS, EXAMPLES = Path(__file__).with_name("jobs"), Path(__file__).parents[2] / "examples"
+MPIEXEC = [Path(sysconfig.get_path("scripts"), "mpiexec"), "-n", 2, sys.executable]
 DATA = np.random.default_rng(0).standard_normal((10, 7), np.float32)
+LOOPBACK = {"UCX_NET_DEVICES": "lo"}
 
 
 def start(count, *words, launcher=None, **settings):
     command = launcher or [sys.executable, "-m", "murni", "run", "-n", count]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "stdin": subprocess.DEVNULL, "text": True}
-    return subprocess.Popen([*map(str, [*command, *words])], env=os.environ | settings, **options)
+    environment = os.environ | (LOOPBACK if launcher else {}) | settings
+    return subprocess.Popen([*map(str, [*command, *words])], env=environment, **options)
 
 
 def finish(process):
@@ -77,6 +81,7 @@ def test_a_stored_checkpoint_of_version_2_loads(tmp_path):
         ("kill", r"(?i)killed \(signal 9\)"),
         ("differ", r"- process 1: runs program"),
         ("end", "process 1: has reached the end"),
+        ("vanish", "process 1 of 2 left without finishing"),
         ("absent", "Process 1 did not arrive within 5 seconds"),
         ("stuck", "Process 0 did not arrive within 5 seconds"),
     ],
@@ -86,8 +91,74 @@ def test_a_fault_ends_the_job_with_its_cause_shown_once(how, message):
     assert status != 0 and len(re.findall(message, output)) == 1, output
 
 
-def test_ctrl_c_ends_an_endless_loop_under_plain_mpiexec():
-    launcher = [Path(sysconfig.get_path("scripts"), "mpiexec"), "-n", 2, sys.executable]
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ("vanish", "process 1 of 2 was killed or left without finishing"),
+        ("raise first", "ValueError: the cause"),
+        ("end first", "has ended without joining"),
+        ("absent first", "did not join the job within 1 seconds"),
+    ],
+)
+def test_leaving_early_fails_the_job_under_plain_mpiexec(how, message):
+    timeout = "1" if "within" in message else "120"
+    status, output = finish(start(2, JOBS / "failing.py", how, launcher=MPIEXEC, MURNI_TIMEOUT=timeout))
+    assert status != 0 and output.count(message) == 1, output
+
+
+def test_a_process_that_shards_nothing_waits_for_nobody():
+    """The other process never starts MPI, so any wait would be for ever."""
+    code = """if __import__("os").environ["PMI_RANK"] == "0":
+        import murni
+        print(murni.jit(murni.grad(murni.numpy.square))(3.0))"""
+    assert finish(start(2, "-c", code, launcher=MPIEXEC)) == (0, "6.0\n")
+
+
+@pytest.mark.parametrize("launcher", [None, "mpiexec"])
+def test_processes_may_end_at_different_times(launcher):
+    status, output = finish(start(2, JOBS / "staggered.py", launcher=launcher and MPIEXEC))
+    assert (status, output) == (0, "4.0 alone\n")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_job_listens_on_loopback_only_and_ends_with_its_launcher():
+    process = start(2, JOBS / "failing.py", "interrupt")
+    try:
+        assert process.stdout.readline() == "spinning\n"
+        family = [process.pid]
+        for pid in family:
+            family += [n for n, parent in parents().items() if parent == pid]
+        sockets = {os.readlink(path) for pid in family for path in Path(f"/proc/{pid}/fd").iterdir()}
+        tables = [path.read_text().splitlines()[1:] for path in Path("/proc/net").glob("tcp*")]
+        rows = [line.split() for table in tables for line in table]
+        listening = {row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets}
+        assert len(family) == 3 and listening <= {"0100007F", "00000000000000000000000001000000"}
+    finally:
+        process.kill()
+    assert finish(process) == (-signal.SIGKILL, "")  # The pipe closes once every process has gone.
+
+
+def parents():
+    found = {}
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            found[int(path.parent.name)] = int(path.read_bytes().rpartition(b")")[2].split()[1])
+    return found
+
+
+@pytest.mark.parametrize("mpi", ["installed", "absent"])
+def test_slurm_tasks_that_mpi_has_not_joined_run_alone_and_refuse_to_shard(mpi):
+    words = JOBS / "unjoined.py", mpi
+    assert finish(start(1, *words, launcher=[sys.executable], SLURM_STEP_NUM_TASKS="4")) == (0, "refused\n" * 4)
+
+
+def test_a_slurm_task_may_be_a_job_of_its_own():
+    assert finish(start(1, JOBS / "unjoined.py", "absent", SLURM_STEP_NUM_TASKS="4")) == (0, "ran\n" * 4)
+
+
+@pytest.mark.parametrize("launcher", [None, "mpiexec"])
+def test_ctrl_c_ends_an_endless_loop(launcher):
+    launcher = launcher and MPIEXEC
     process = start(2, JOBS / "failing.py", "interrupt", launcher=launcher)
     assert process.stdout.readline() == "spinning\n"
     process.send_signal(signal.SIGINT)

@@ -2,11 +2,10 @@
 
 import importlib.metadata
 import platform as python
-import shutil
-import sysconfig
 from collections.abc import Callable
 
 import murni
+from murni.cli._launching import mpiexec
 from murni.compiler.cpu import target
 from murni.core.devices import platform
 from murni.runtime import cache, platforms
@@ -63,8 +62,7 @@ def _vector_unit() -> str:
 
 def _mpi() -> str:
     """Without loading it, as that may need a launcher."""
-    binding = _version("mpi4py")
-    launcher = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
+    binding, launcher = _version("mpi4py"), mpiexec()
     if binding is None or launcher is None:
         return f"no {'mpiexec' if binding else 'mpi4py'} (pip install 'murni[mpi]')"
     return ", ".join(filter(None, [binding, _version("mpich"), launcher]))

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import murni
 from murni import compat
 from murni.cli import _doctor, _porting
-from murni.cli._launching import as_member, launch, launched_words
+from murni.cli._launching import as_member, join_launch, launch, launched_words
 from murni.cli._running import run_module, run_script
+from murni.runtime import launchers
 
 
 def _count(text: str) -> int:
@@ -30,7 +31,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Run a program as python would. Every word after its name goes to the program.",
         allow_abbrev=False,
     )
-    run.add_argument("-n", dest="count", type=_count, default=1, help="how many processes to start, each a device")
+    run.add_argument("-n", dest="count", type=_count, help="how many processes to start, each a device")
     run.add_argument("--jax", action="store_true", help="make `import jax` give Murni")
     run.add_argument("--strict", action="store_true", help="with --jax: raise IndexError for an index out of range")
     run.add_argument("-m", dest="is_module", action="store_true", help="the program is a module's name")
@@ -51,8 +52,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     programs = (n for n in range(1, len(words)) if not words[n].startswith("-") and words[n - 1] != "-n")
     end = next(programs, len(words) - 1) + 1
     options = parser.parse_args(words[:end])
-    if options.count > 1 and not launched:
-        launch(options.count, words)
+    if launched:
+        join_launch()
+    elif options.count == 1:
+        launchers.disown()
+    elif options.count:
+        return launch(options.count, words)
     if options.jax:
         try:
             compat.install(options.strict)

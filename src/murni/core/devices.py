@@ -46,12 +46,18 @@ class Platform:
 
 
 _find: Callable[[], Platform]
+_join: Callable[[], object]
 
 
-def define_platform(find: Callable[[], Platform]) -> None:
+def define_platform(find: Callable[[], Platform], join: Callable[[], object]) -> None:
     """The hook through which the runtime says which devices there are. `find` must give the same each time."""
-    global _find
-    _find = find
+    global _find, _join
+    _find, _join = find, join
+
+
+def join_processes() -> None:
+    """Before anything is sharded: raise if this is one of several processes that cannot reach each other."""
+    _join()
 
 
 def platform() -> Platform:

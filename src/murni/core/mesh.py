@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from murni.core import settings
-from murni.core.devices import Device, devices, platform
+from murni.core.devices import Device, devices, join_processes, platform
 
 
 class AxisType(enum.Enum):
@@ -84,6 +84,8 @@ class Mesh(AbstractMesh):
     def __init__(
         self, devices: Any, axis_names: str | Sequence[str], axis_types: Sequence[AxisType] | None = None
     ) -> None:
+        if axis_names:
+            join_processes()
         self.devices = np.array(devices, object)
         self.devices.flags.writeable = False
         self.device_list = tuple(self.devices.flat)
@@ -123,6 +125,7 @@ def make_mesh(
 
     That is where the links are fastest, so give it to the parallelism that communicates most.
     """
+    join_processes()
     found, shape = _all_devices() if devices is None else list(devices), list(axis_shapes)
     if shape.count(-1) == 1 and 0 not in shape and len(found) % math.prod(shape) == 0:
         shape[shape.index(-1)] = len(found) // -math.prod(shape)

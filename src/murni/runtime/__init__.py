@@ -1,5 +1,5 @@
 """What compiled code needs while it runs: threads, memory, loaded code and calls back into Python."""
 
-from murni.runtime import platforms, processes  # noqa: F401  The first says which devices there are.
+from murni.runtime import joining, platforms  # noqa: F401  The first says which devices there are.
 
-processes.join_early()
+joining.prepare()

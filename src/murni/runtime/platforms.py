@@ -3,10 +3,13 @@
 import functools
 import os
 import warnings
+from typing import Any
 
 from murni.core.devices import Device, Platform, define_platform
+from murni.core.errors import ProcessError
+from murni.runtime import joining, launchers
 from murni.runtime.pjrt import plugins
-from murni.runtime.processes import job
+from murni.runtime.processes import Job
 
 _MAX_DEVICES = 1024
 
@@ -21,23 +24,45 @@ def devices_per_process() -> int:
     return int(chosen)
 
 
-def _cpu() -> Platform:
-    if (processes := job()) is None:
-        return Platform([Device(number) for number in range(devices_per_process())])
-    # The processes are the devices, whatever MURNI_DEVICES says.
-    devices = [Device(rank, process_index=rank, host_index=host) for rank, host in enumerate(processes.hosts)]
-    return Platform(devices, processes.rank, processes.size)
+def _job() -> Job | None:
+    """A Slurm task that MPI cannot join has devices of its own. It hears why only if it makes a mesh of them."""
+    try:
+        return joining.job()
+    except ProcessError:
+        if (launch := launchers.current()) and launch.by_srun:
+            return None
+        raise
+
+
+class _Cpu(Platform):
+    """It finds its devices when they are first asked for, since in a job that waits for the other processes."""
+
+    def __init__(self) -> None:
+        if launchers.current() is None:
+            self._find_devices()
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and "local_devices" not in vars(self):
+            self._find_devices()
+        return super().__getattribute__(name)
+
+    def _find_devices(self) -> None:
+        if (processes := _job()) is None:
+            return super().__init__([Device(number) for number in range(devices_per_process())])
+        # The processes are the devices, whatever MURNI_DEVICES says.
+        devices = [Device(rank, process_index=rank, host_index=host) for rank, host in enumerate(processes.hosts)]
+        return super().__init__(devices, processes.rank, processes.size)
 
 
 def _named(name: str) -> Platform:
     if name == "cpu":
-        return _cpu()
+        return _Cpu()
     if name == "xla-cpu":
-        return plugins.open_xla_cpu(devices_per_process(), job())
+        return plugins.open_xla_cpu(devices_per_process(), _job())
     if name in plugins.KINDS:
-        return plugins.open_accelerator(name, job())
+        return plugins.open_accelerator(name, _job())
     if os.path.isfile(name):
-        return plugins.open_path(name, job())
+        return plugins.open_path(name, _job())
     raise plugins.Unavailable(
         f"MURNI_PLATFORM is {name!r}, which is neither a platform nor a file. Set it to cpu, "
         f"{', '.join(plugins.KINDS)}, xla-cpu or the path of a PJRT plugin, or unset it."
@@ -58,10 +83,10 @@ def find() -> Platform:
             try:
                 return _named(name)
             except plugins.Unavailable as error:
-                if job() is not None:  # The other processes may have started theirs.
+                if _job() is not None:  # The other processes may have started theirs.
                     raise
                 warnings.warn(f"Murni is using the CPU. {error}", RuntimeWarning, stacklevel=2)
-    return _cpu()
+    return _Cpu()
 
 
-define_platform(find)
+define_platform(find, joining.job)

@@ -1,18 +1,17 @@
-"""The processes of an MPI job: joining it, agreeing on what to do next, and ending all of it when one fails."""
+"""The processes of an MPI job: agreeing on what to do next, and ending all of it when one fails."""
 
-import atexit
 import contextlib
 import ctypes
-import functools
 import hashlib
-import importlib
 import math
 import os
+import re
 import socket
 import sys
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,20 +19,30 @@ import numpy as np
 from murni.core.errors import ProcessError
 from murni.core.source import at, user_source
 
-_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")  # What launchers set.
-_OWNER = "MURNI_JOB_PID"  # A child inherits the launcher's variables, but is no member of the job.
 _DEFAULT_TIMEOUT = 600.0
 _HERE, _FAILED = 1, 2  # Tags.
 _ROLL_CALL_SECONDS, _ELECTION_SECONDS, _PATIENCE_SECONDS = 1.5, 0.4, 4.0
 _EXIT = "has reached the end of the program"
 
 
-def _timeout() -> float:
+def timeout() -> float:
     text = os.environ.get("MURNI_TIMEOUT", "").strip()
     with contextlib.suppress(ValueError):
         if (seconds := float(text or _DEFAULT_TIMEOUT)) > 0:
             return seconds
     raise ValueError(f"MURNI_TIMEOUT is {text!r}. Set it to a positive number of seconds, or unset it.")
+
+
+def mpi_function(mpi: Any, name: str) -> Any:
+    """A C function of the MPI library that mpi4py uses."""
+    return getattr(ctypes.CDLL(mpi.__file__), name)
+
+
+def remove_shared_memory(pid: int) -> None:
+    """For a process that is about to be killed. MPICH removes these files only when it finishes in order."""
+    with contextlib.suppress(OSError):
+        for name in re.findall(rb"(?m) (/dev/shm/mpich_\w+)$", Path(f"/proc/{pid}/maps").read_bytes()):
+            Path(name.decode()).unlink(missing_ok=True)
 
 
 def _named(ranks: list[int]) -> str:
@@ -44,7 +53,7 @@ def _named(ranks: list[int]) -> str:
 class Job:
     def __init__(self, mpi: Any) -> None:
         self.mpi, self.world, self.pid = mpi, mpi.COMM_WORLD.Dup(), os.getpid()
-        self.rank, self.size, self.timeout = self.world.rank, self.world.size, _timeout()
+        self.rank, self.size, self.timeout = self.world.rank, self.world.size, timeout()
         self.lock = threading.RLock()  # One thread at a time communicates.
         self.wreckage: list[Any] = []  # Memory that transfers which were cut off may still write to.
         self._groups: dict[Any, Any] = {}
@@ -56,8 +65,8 @@ class Job:
         self.is_crowded = self.neighbours > len(cores)  # Then a process that waits must give up its core.
 
     def function(self, name: str) -> int:
-        """The address of a function of the MPI library that mpi4py uses."""
-        return ctypes.cast(getattr(ctypes.CDLL(self.mpi.__file__), name), ctypes.c_void_p).value or 0
+        """The address of one of MPI's functions."""
+        return ctypes.cast(mpi_function(self.mpi, name), ctypes.c_void_p).value or 0
 
     def group(self, groups: tuple[tuple[int, ...], ...]) -> Any:
         """The communicator of the group that this process is in. All must ask together."""
@@ -140,8 +149,9 @@ class Job:
             print(f"murni: process {self.rank} of {self.size} failed, which ends the job.", file=sys.stderr, flush=True)
             time.sleep(0.1)  # For the launcher to pass that on.
         finally:
+            remove_shared_memory(self.pid)
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPI would add a message of its own.
-            self.world.Abort(status)
+            self.world.Abort(status % 256 or 1)
             os._exit(status)
 
     def leave(self) -> None:
@@ -151,46 +161,3 @@ class Job:
                 self.fail(lambda: None)
             with contextlib.suppress(ProcessError):
                 return self.agree(_EXIT, lambda: _EXIT, math.inf)
-
-
-def _is_launched() -> bool:
-    sizes = [os.environ.get(name, "") for name in _SIZES]
-    several = any(size.isdecimal() and int(size) > 1 for size in sizes) or (
-        "PMIX_RANK" in os.environ and not any(sizes)
-    )
-    return several and os.environ.get(_OWNER, str(os.getpid())) == str(os.getpid())
-
-
-@functools.cache
-def job() -> Job | None:
-    """The job that `murni run -n`, mpiexec or srun started this process in, if any."""
-    if not _is_launched():
-        return None
-    try:
-        mpi = importlib.import_module("mpi4py.MPI")
-    except (ImportError, RuntimeError) as error:
-        raise ProcessError(f"Several processes need MPI, which did not load: {error}. Install murni[mpi].") from None
-    os.environ[_OWNER] = str(os.getpid())
-    if mpi.COMM_WORLD.size == 1:
-        if "PMI_SIZE" in os.environ or "OMPI_COMM_WORLD_SIZE" in os.environ:
-            raise ProcessError(
-                f"This launcher does not belong to the MPI that mpi4py loaded ({mpi.Get_library_version()[:40]!r}), so "
-                "each process would work alone. Use `murni run -n`, or install mpi4py without the mpich package."
-            )
-        return None
-    joined, show = Job(mpi), sys.excepthook
-
-    def on_exception(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-        if os.getpid() != joined.pid:
-            return show(kind, error, trace)
-        joined.fail(lambda: show(kind, error, trace), 130 if isinstance(error, KeyboardInterrupt) else 1)
-
-    sys.excepthook = on_exception
-    atexit.register(joined.leave)
-    return joined
-
-
-def join_early() -> None:
-    """So that an error before the first use of a device also ends the job. Without MPI, that use says what is wrong."""
-    with contextlib.suppress(ProcessError):
-        job()

@@ -1,12 +1,12 @@
 """When a call needs more memory than there is."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Sequence
 from pathlib import Path
 
 from murni.core.printing import format_bytes
+from murni.runtime.cgroups import usable_bytes
 
 _LISTED = 5
 
@@ -19,10 +19,7 @@ def memory_limit(root: Path = Path("/")) -> float:
         memory, swap = (1024 * int(fields[name]) for name in ("MemTotal:", "SwapTotal:"))
     except (OSError, KeyError, ValueError):
         return math.inf
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # A container's limit, in cgroup versions 2 and 1.
-        with contextlib.suppress(OSError, ValueError):
-            memory = min(memory, int((root / "sys/fs/cgroup" / name).read_text()))
-    return memory + swap
+    return usable_bytes(memory, swap, root)
 
 
 def shortage(intermediates: int, results: int, largest: Sequence[object]) -> MemoryError:

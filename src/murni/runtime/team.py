@@ -9,8 +9,8 @@ from murni.core.mesh import Mesh
 from murni.core.types import ArrayType
 from murni.runtime import memory
 from murni.runtime.executable import Executable
+from murni.runtime.joining import job
 from murni.runtime.link import Abandoned, Link, Meeting, ProcessLink, ThreadLink
-from murni.runtime.processes import job
 
 Shards = list[list[Any]]  # By argument or result, and then by local device.
 

@@ -2,9 +2,10 @@
 
 import math
 import os
-from pathlib import Path
 
-from murni.runtime.processes import job
+from murni.runtime import launchers
+from murni.runtime.cgroups import cpu_quota
+from murni.runtime.joining import joined
 
 MAX_THREADS = 512
 
@@ -22,27 +23,9 @@ def thread_count() -> int:
             )
         return int(chosen)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    sharing = processes.neighbours if (processes := job()) else 1
-    return max(1, math.ceil(min(cores, cgroup_quota(), MAX_THREADS)) // sharing)
-
-
-def cgroup_quota(root: Path = Path("/")) -> float:
-    """The tightest CPU quota, in cores, of this process's cgroups and their ancestors."""
-    quotas = [math.inf]
-    for line in _words(root / "proc/self/cgroup"):
-        _, controllers, group = (*line.split(":", 2), "", "")[:3]
-        for folder in (Path(group.lstrip("/")), *Path(group.lstrip("/")).parents):
-            place = root / "sys/fs/cgroup" / controllers / folder
-            limit = _words(place / "cpu.max") or _words(place / "cpu.cfs_quota_us") + _words(
-                place / "cpu.cfs_period_us"
-            )
-            if len(limit) == 2 and all(word.isdecimal() and int(word) for word in limit):
-                quotas.append(int(limit[0]) / int(limit[1]))
-    return min(quotas)
-
-
-def _words(path: Path) -> list[str]:
-    try:
-        return path.read_text().split()
-    except (OSError, ValueError):
-        return []
+    shared, sharing = cores, 1
+    if processes := joined():
+        sharing = processes.neighbours
+    elif launch := launchers.current():  # Without asking them, it is not known whether the others have these cores.
+        shared, sharing = os.cpu_count() or cores, launch.local_size
+    return max(1, min(cores, math.ceil(min(shared, cpu_quota())) // sharing, MAX_THREADS))

@@ -26,8 +26,8 @@ from murni.core.tracing import EAGER, Params, infer, under
 from murni.core.types import ArrayType
 from murni.primitives.control import call_p
 from murni.primitives.placement import constrain, constrain_p
+from murni.runtime.joining import job
 from murni.runtime.pjrt import uploads
-from murni.runtime.processes import job
 from murni.transforms.arguments import user_facing
 
 _WARNED_BYTES = 16 << 20  # A smaller last resort shows only in `plan` and `explain`.

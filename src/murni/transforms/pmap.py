@@ -8,7 +8,7 @@ import numpy as np
 
 from murni.core import settings, tree
 from murni.core.array import Array, Concrete
-from murni.core.devices import Device, platform
+from murni.core.devices import Device, join_processes, platform
 from murni.core.mesh import AbstractMesh, Mesh
 from murni.core.placed import Placed, from_local_data, shards_of
 from murni.core.sharding import NamedSharding, PartitionSpec
@@ -39,6 +39,7 @@ def pmap(
     """
     static = Selection(fun, as_tuple(static_broadcasted_argnums))
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+    join_processes()
     available = list(devices or platform().devices)
     if not all(isinstance(device, Device) for device in available):
         raise TypeError(f"pmap's devices must come from murni.devices(), unlike {devices!r:.80}.")

@@ -10,7 +10,13 @@ import numpy as np
 import murni
 from murni import lax, sharding
 
-how, odd = sys.argv[1], murni.process_index() == 1
+how, odd = sys.argv[1], os.environ["PMI_RANK"] == "1"
+if how == "raise first" and odd:
+    raise ValueError("the cause")
+if how == "end first" and odd:
+    sys.exit(0)
+if how == "absent first" and odd:
+    time.sleep(600)
 x = sharding.data_parallel(np.ones(4, np.float32))
 if how == "all raise" or (how == "raise" and odd):
     raise ValueError("the cause")
@@ -20,6 +26,8 @@ if how == "exit" and odd:
     sys.exit("the cause")
 if how == "end" and odd:
     sys.exit(0)
+if how == "vanish" and odd:
+    os._exit(0)
 if how == "absent" and odd:
     time.sleep(600)
 if how == "stuck":
