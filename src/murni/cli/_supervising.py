@@ -11,7 +11,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from murni.cli._pmi import Ended, Server
 from murni.runtime.processes import remove_shared_memory
@@ -106,9 +106,10 @@ def _pass_signals_to(processes: Sequence[subprocess.Popen[bytes]]) -> None:
     def pass_on(number: int, _: object) -> None:
         _signal(processes, number)
 
+    special: dict[str, Callable[[int, object], None]] = {"SIGINT": interrupt, "SIGTSTP": suspend}
     for name in (*_PASSED_ON, "SIGTSTP"):
         if signal.getsignal(number := getattr(signal, name)) != signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, {"SIGINT": interrupt, "SIGTSTP": suspend}.get(name, pass_on))
+            signal.signal(number, special.get(name, pass_on))
 
 
 def follow_supervisor() -> bool:
