@@ -55,7 +55,7 @@ P = PartitionSpec
 # These load at first use, so that `import murni` stays fast.
 _LAZY = (
     "checkify", "compat", "data", "debug", "dtypes", "extend", "flatten_util", "image", "inspection", "nn", "ops",
-    "optim", "random", "scipy", "sharding", "store", "testing", "torch",
+    "optim", "random", "scipy", "sharding", "sparse", "store", "testing", "torch",
 )  # fmt: skip
 _INSPECTION = ("explain", "profile")
 

@@ -128,6 +128,7 @@ _PUBLIC: dict[str, list[Source]] = {
         {"enable_x64": SWITCHES["enable_x64"], "disable_x64": lambda: SWITCHES["enable_x64"](False)},
     ],
     "jax.experimental.checkify": ["murni.checkify"],
+    "jax.experimental.sparse": ["murni.sparse", "murni.compat._sparse"],
     "jax.experimental.compilation_cache.compilation_cache": [
         {"set_cache_dir": lambda path: config.update("jax_compilation_cache_dir", path)}
     ],

@@ -28,6 +28,23 @@ def _axes(spec: Any, skeleton: Skeleton, what: str) -> list[int | None]:
     return [None if axis is None else int(axis) for axis in axes]
 
 
+def _check_nodes(skeleton: Skeleton, arrays: Sequence[Any], axes: Sequence[int | None]) -> None:
+    """A node such as a sparse array says in `_mappable_axes` how many leading axes its leaves share."""
+    if not any(axes):
+        return
+
+    def is_limited(node: Any) -> bool:
+        return hasattr(type(node), "_mappable_axes")
+
+    nodes, chosen = (tree.leaves(skeleton.fill(x), is_limited) for x in (arrays, [axis or 0 for axis in axes]))
+    for node, own in zip(nodes, chosen):
+        if is_limited(node) and not all(0 <= axis < node._mappable_axes() for axis in tree.leaves(own)):
+            raise ValueError(
+                f"vmap can only map a batch axis of a {type(node).__name__}, counted from the front, and not axis "
+                f"{tree.leaves(own)[0]}. Transpose it, or give it a larger n_batch.{at(user_source())}"
+            )
+
+
 def _batch_size(arrays: Sequence[Array], axes: Sequence[int | None], size: int | None, paths: Any) -> int:
     sizes = {} if size is None else {size: -1}
     for position, (array, axis) in enumerate(zip(arrays, axes)):
@@ -71,12 +88,14 @@ def vmap(
         axes = _axes(0 if in_axes == 0 and type(in_axes) is int else (in_axes, 0), arguments, "in_axes")
         # What is not mapped arrives as it was given, so a Python number can still be a size, a flag or a key.
         arrays = [leaf if axis is None else as_array(leaf) for leaf, axis in zip(leaves, axes)]
+        _check_nodes(arguments, arrays, axes)
         size = _batch_size(arrays, axes, axis_size, lambda: argument_paths(fun, arguments))
         arrays = [x if axis is None else move_axis(x, axis % x.ndim, 0) for x, axis in zip(arrays, axes)]
         flat = FlatFunction(lambda args, kwargs: fun(*args, **kwargs), arguments)
         results, batched = run_batched(flat, arrays, Batched([axis is not None for axis in axes], size, axis_name))
         axes = _axes(out_axes, flat.out, "out_axes")
         results = raised(results, batched, [axis is not None for axis in axes])
+        _check_nodes(flat.out, results, axes)
         for position, (result, axis) in enumerate(zip(results, axes)):
             if batched[position] if axis is None else not -result.ndim <= axis < result.ndim:
                 raise ValueError(
