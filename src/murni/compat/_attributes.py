@@ -3,7 +3,7 @@
 from typing import Any
 
 from murni.compat import _memories
-from murni.compat._core import array_type, get_aval
+from murni.compat._core import array_type, dtype_of, get_aval
 from murni.core.array import Array
 from murni.core.devices import Device
 from murni.core.graph import Var
@@ -76,6 +76,7 @@ _ATTRIBUTES: dict[type, dict[str, Any]] = {
 
 
 def add_attributes() -> None:
+    Array.dtype = property(dtype_of)  # type: ignore[assignment,method-assign]
     for cls, attributes in _ATTRIBUTES.items():
         for name, value in attributes.items():
             if vars(cls).get(name) is None:

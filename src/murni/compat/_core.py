@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from murni.compat._sharding import NO_MESH
 from murni.core import dtypes
-from murni.core.array import is_array_like, type_of
+from murni.core.array import Array, is_array_like, type_of
 from murni.core.errors import ConcretizationTypeError
 from murni.core.sharding import NamedSharding, PartitionSpec
 from murni.core.tracing import Tracer, concrete_value
 from murni.core.types import ArrayType
+from murni.dtypes import prng_key
 from murni.transforms.shapes import ShapeDtypeStruct
 
 __all__ = [
@@ -49,6 +52,35 @@ class ShapedArray(ShapeDtypeStruct):
 
 
 AbstractValue = ShapedArray
+
+
+class KeyDType:
+    """The dtype of random keys, with JAX's name and type. NumPy reads it as the dtype that holds them."""
+
+    dtype, name, type, itemsize, kind = dtypes.key, dtypes.name(dtypes.key), prng_key, dtypes.key.itemsize, "V"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, KeyDType) or (isinstance(other, np.dtype) and other == dtypes.key)
+
+    def __hash__(self) -> int:
+        return hash(dtypes.key)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(dtypes.key, name)
+
+    def __reduce__(self) -> str:
+        return "KEY"
+
+
+KEY = KeyDType()
+
+
+def dtype_of(x: Array) -> Any:
+    dtype = x.type.dtype
+    return KEY if dtype.type is np.void and dtype == dtypes.key else dtype
 
 
 def get_aval(x: Any) -> ShapedArray:

@@ -76,7 +76,7 @@ def with_memory_kind(sharding: Sharding, kind: str) -> Sharding:
 def get_backend(platform: str | None = None) -> Any:
     found = murni.devices(platform)[0].platform
     methods = {name: getattr(murni, name) for name in ("device_count", "devices", "local_devices", "process_index")}
-    return types.SimpleNamespace(platform=found, **methods)
+    return types.SimpleNamespace(platform=found, runtime_type="murni", **methods)
 
 
 def backends() -> dict[str, Any]:

@@ -135,7 +135,8 @@ _PUBLIC: dict[str, list[Source]] = {
     "jax.experimental.layout": [_pick(_memories, "Format Layout")],
     "jax.experimental.mesh_utils": [_pick(_sharding, "create_device_mesh")],
     "jax.experimental.multihost_utils": [
-        _pick(_sharding, "broadcast_one_to_all host_local_array_to_global_array process_allgather sync_global_devices")
+        _pick(_sharding, "broadcast_one_to_all host_local_array_to_global_array process_allgather sync_global_devices"),
+        _pick(_sharding, "reached_preemption_sync_point"),
     ],
     "jax.experimental.pjit": [{"pjit": _stages.jit}],
     "jax.experimental.shard_map": [_pick(murni, "shard_map")],

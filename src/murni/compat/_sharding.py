@@ -79,6 +79,11 @@ def initialize(*_: Any, **__: Any) -> None:
     """The launcher has already joined the processes."""
 
 
+def reached_preemption_sync_point(step_id: int) -> bool:
+    """No scheduler tells Murni of a preemption."""
+    return False
+
+
 def sync_global_devices(name: str) -> None:
     if processes := job():
         processes.agree(name, lambda: f"waits at {name!r}")

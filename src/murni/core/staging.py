@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from murni.core import blame, settings  # noqa: F401 (it defines a hook)
-from murni.core.array import Array, Concrete
+from murni.core.array import Array, Concrete, NumpyArray
 from murni.core.graph import Atom, Graph, Op, Var, effects_of
 from murni.core.placed import Placed
 from murni.core.primitive import Effect, Primitive
@@ -62,6 +62,7 @@ class StagingTrace(Trace):
         self.inputs: list[Var] = []
         self.ops: list[Op] = []
         self.captures: dict[int, tuple[Array, Var]] = {}
+        self.folded: dict[int, NumpyArray] = {}  # The data of each result that was computed at once, by its id.
         self.when_finished: list[Callable[[Graph], None]] = []
 
     def new_input(self, type: ArrayType) -> Staged:
@@ -92,6 +93,7 @@ class StagingTrace(Trace):
                 with under(EAGER):
                     folded = EAGER.process(primitive, operands, params)
                 if not _is_suspect(primitive, operands, folded):  # Else it stays in the graph, with its line.
+                    self.folded[id(folded.buffer)] = folded.buffer
                     return folded
         return self.record(primitive, operands, params)
 
