@@ -67,11 +67,15 @@ def make_array_from_process_local_data(sharding: Any, local_data: Any, global_sh
 
 
 @user_facing
-def make_array_from_single_device_arrays(shape: Sequence[int], sharding: Sharding, arrays: Sequence[Any]) -> Array:
+def make_array_from_single_device_arrays(
+    shape: Sequence[int], sharding: Sharding, arrays: Sequence[Any], *, dtype: Any = None
+) -> Array:
     """An array from the part of each of this process's devices: by its device, or else in the mesh's order."""
     devices, indices = runnable(sharding.mesh).local_devices, sharding.devices_indices_map(shape)
     if len(arrays) != len(devices):
         raise ValueError(f"{sharding} needs {len(devices)} arrays here, but got {len(arrays)}.{at(user_source())}")
+    if dtype is not None and (others := {as_array(x).dtype for x in arrays} - {dtypes.explicit(dtype)}):
+        raise ValueError(f"The dtype is {np.dtype(dtype)}, but an array is {others.pop()}. Convert it with .astype.")
     homes = [sharding_of_array(as_array(x)).mesh.device_list[0] for x in arrays]
     parts = {repr(indices[device]): x for device, x in zip(homes if set(homes) == set(devices) else devices, arrays)}
     return assemble(shape, sharding, lambda index: parts[repr(index)])

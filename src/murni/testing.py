@@ -1,7 +1,7 @@
 """Checking derivatives against finite differences."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -10,12 +10,13 @@ import numpy as np
 from murni.core import dtypes
 from murni.core.array import Array, NumpyArray, from_numpy
 from murni.core.skeleton import FlatFunction, split
-from murni.transforms.autodiff import jvp, vjp
+from murni.transforms.autodiff import jvp, linearize, vjp
 
 __all__ = ["check_grads"]
 
 Flat = Callable[..., list[Array]]  # Between lists of floating or complex arrays.
 Vector = list[NumpyArray]
+Tolerance = float | Mapping[Any, float] | None
 
 
 def check_grads(
@@ -23,16 +24,17 @@ def check_grads(
     args: Sequence[Any],
     order: int,
     modes: Sequence[str] = ("fwd", "rev"),
-    atol: float | None = None,
-    rtol: float | None = None,
+    atol: Tolerance = None,
+    rtol: Tolerance = None,
     eps: float | None = None,
 ) -> None:
     """Raise AssertionError unless the derivatives of `f` at `args`, up to `order`, match central differences.
 
     Each is tried in one pseudo-random direction. The step `eps` and the tolerances default to what the dtypes allow.
+    A tolerance may be a mapping from dtypes to numbers. The modes are "fwd", "rev", and "lin" for `linearize`.
     """
-    if order < 1 or not modes or not set(modes) <= {"fwd", "rev"}:
-        raise ValueError(f'check_grads needs an order of 1 or more and modes "fwd" or "rev", not {order} and {modes}.')
+    if order < 1 or not modes or not set(modes) <= _MODES.keys():
+        raise ValueError(f"check_grads needs an order of 1 or more and modes in {[*_MODES]}, not {order} and {modes}.")
     arrays, skeleton = split(tuple(args))
     places = [place for place, x in enumerate(arrays) if dtypes.is_inexact(x.dtype)]
     if not places:
@@ -45,9 +47,16 @@ def check_grads(
 
     point = [arrays[place] for place in places]
     # A step of the cube root of the rounding error balances that against the error of truncation.
-    step = max(float(ml_dtypes.finfo(x.dtype).eps) for x in (*point, *flat(*point))) ** (1 / 3)
-    tolerances = [max(step, 1e-5) if given is None else given for given in (rtol, atol)]
+    coarsest = max((x.dtype for x in (*point, *flat(*point))), key=lambda dtype: float(ml_dtypes.finfo(dtype).eps))
+    step = float(ml_dtypes.finfo(coarsest).eps) ** (1 / 3)
+    tolerances = [_tolerance(given, coarsest, max(step, 1e-5)) for given in (rtol, atol)]
     _Checker(modes, step / 4 if eps is None else eps, *tolerances).check(flat, point, order, "f")
+
+
+def _tolerance(given: Tolerance, dtype: dtypes.DType, default: float) -> float:
+    if isinstance(given, Mapping):
+        given = {np.dtype(key): value for key, value in given.items()}.get(dtype)
+    return default if given is None else given
 
 
 def _wide(arrays: Sequence[Array]) -> Vector:
@@ -64,6 +73,13 @@ def _pushed(function: Flat, count: int, *values: Array) -> list[Array]:
 
 def _pulled(function: Flat, count: int, *values: Array) -> list[Array]:
     return list(vjp(function, *values[:count])[1](list(values[count:])))
+
+
+def _linearized(function: Flat, count: int, *values: Array) -> list[Array]:
+    return linearize(function, *values[:count])[1](*values[count:])
+
+
+_MODES = {"fwd": ("jvp", _pushed), "rev": ("vjp", _pulled), "lin": ("linearization", _linearized)}
 
 
 class _Checker:
@@ -90,9 +106,9 @@ class _Checker:
         direction = self._direction(point)
         expected = self._difference(function, point, direction)
         for mode in self.modes:
-            label, atol = f"{'jvp' if mode == 'fwd' else 'vjp'} of {name}", self.atol
-            derivative = functools.partial(_pushed if mode == "fwd" else _pulled, function, len(point))
-            extra = direction if mode == "fwd" else self._direction(function(*point))
+            label, atol = f"{_MODES[mode][0]} of {name}", self.atol
+            derivative = functools.partial(_MODES[mode][1], function, len(point))
+            extra = self._direction(function(*point)) if mode == "rev" else direction
             found = _wide(derivative(*point, *extra))
             pairs: Any = zip(found, expected)
             if mode == "rev":  # One number, in which the errors of all elements add up at random.

@@ -18,7 +18,7 @@ def run(*words):
     return done.stdout
 
 
-@pytest.mark.parametrize("program", ["with_internals.py", "with_equinox.py", "with_sharding.py"])
+@pytest.mark.parametrize("program", sorted(path.name for path in PROGRAMS.glob("with_*.py")))
 def test_a_program_gives_the_results_of_jax(program, tmp_path):
     def record(launcher):
         run(*launcher, PROGRAMS / "record.py", PROGRAMS / program, tmp_path / "results")

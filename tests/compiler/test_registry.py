@@ -40,7 +40,7 @@ EXEMPT = {
     **{(name, rule): _NO_OPERANDS for name in ("iota", "axis_index") for rule in ("jvp", "batch")},
     **{
         (name, "lowering"): "The vmap that names its axis replaces it."
-        for name in ("axis_index", "all_gather", "match")
+        for name in ("axis_index", "all_gather", "all_sum", "match")
     },
 }
 

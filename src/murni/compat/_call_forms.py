@@ -1,31 +1,40 @@
 """The older call forms and the further keywords that JAX's functions take."""
 
 import functools
+import inspect
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 import murni
 from murni.compat._absent import refuse
 from murni.compat._jaxprs import Jaxpr, interpret
 from murni.compat._primitives import vmappables
 from murni.compat._views import PRIMITIVES
-from murni.core import tree
+from murni.core import dtypes, tree
 from murni.core.array import as_array
 from murni.core.primitive import context
 from murni.core.skeleton import split
 from murni.core.staging import stage
 from murni.transforms.arguments import Function, like
+from murni.transforms.shapes import ShapeDtypeStruct
 
 
-def _like(function: Function) -> Function:
-    """Like `functools.wraps`, but the wrapper is pickled as a name of this module."""
-    return functools.wraps(function, ("__name__", "__qualname__", "__doc__"))
+def _like(function: Function, module: str = "jax") -> Function:
+    """Like `functools.wraps`, but the wrapper is pickled as a name of JAX's `module`."""
+
+    def decorate(wrapper: Function) -> Function:
+        functools.update_wrapper(wrapper, function).__module__ = module
+        return wrapper
+
+    return decorate
 
 
-def _with_keyword(function: Function, keyword: str, *accepted: Any) -> Function:
+def _with_keyword(function: Function, keyword: str, *accepted: Any, module: str = "jax") -> Function:
     """`function` with one more keyword, which has no effect. With `accepted`, any other value is refused."""
 
-    @_like(function)
+    @_like(function, module)
     def call(*args: Any, **kwargs: Any) -> Any:
         if keyword in kwargs and (value := kwargs.pop(keyword)) not in (accepted or [value]):
             refuse(f"{function.__name__}({keyword}={value!r})", f"Leave {keyword} out.")
@@ -39,10 +48,10 @@ grad, linear_transpose, value_and_grad, vjp = (
     for function in (murni.grad, murni.linear_transpose, murni.value_and_grad, murni.vjp)
 )
 checkpoint = _with_keyword(murni.checkpoint, "concrete", False)
-scan = _with_keyword(murni.lax.scan, "_split_transpose")
+scan = _with_keyword(murni.lax.scan, "_split_transpose", module="jax.lax")
 
 
-@_like(murni.lax.cond)
+@_like(murni.lax.cond, "jax.lax")
 def cond(*args: Any, **kwargs: Any) -> Any:
     if len(args) == 5 and not kwargs and not callable(args[1]) and callable(args[2]) and callable(args[4]):
         pred, true_operand, true_fun, false_operand, false_fun = args
@@ -95,7 +104,7 @@ def tree_map(f: Function, tree: Any, *rest: Any, is_leaf: Any = None) -> Any:
     return murni.tree.map(f, tree, *rest, is_leaf=is_leaf)
 
 
-@_like(murni.numpy.einsum)
+@_like(murni.numpy.einsum, "jax.numpy")
 def einsum(*args: Any, _dot_general: Function = murni.lax.dot_general, **kwargs: Any) -> Any:
     if _dot_general is murni.lax.dot_general:
         return murni.numpy.einsum(*args, **kwargs)
@@ -110,6 +119,47 @@ def einsum(*args: Any, _dot_general: Function = murni.lax.dot_general, **kwargs:
         return _dot_general(*operands, params["dimension_numbers"], kwargs.get("precision"), **options)
 
     return as_array(interpret(jaxpr.eqns, dict(zip(jaxpr.invars, leaves)), jaxpr.outvars, apply)[0])
+
+
+def _is_float0(x: Any) -> bool:
+    dtype = x.dtype if isinstance(x, np.ndarray | ShapeDtypeStruct) else x
+    return isinstance(dtype, np.dtype) and dtype == dtypes.float0
+
+
+def _or_float0(function: Function, module: str) -> Function:
+    """A function that makes an array, which then also makes the float0 tangent of an integer: a NumPy array."""
+    signature = inspect.signature(function)
+
+    @_like(function, module)
+    def make(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except TypeError:
+            given = signature.bind(*args, **kwargs).arguments
+            model = next(iter(given.values()))
+            if not _is_float0(model if given.get("dtype") is None else given["dtype"]):
+                raise
+        return np.zeros(np.shape(model) if given.get("shape") is None else given["shape"], dtypes.float0)
+
+    return make
+
+
+_MAKERS = "array empty empty_like full full_like ones ones_like zeros zeros_like"
+NUMPY = {name: _or_float0(getattr(murni.numpy, name), "jax.numpy") for name in _MAKERS.split()}
+LAX = {name: _or_float0(getattr(murni.lax, name), "jax.lax") for name in ("full", "full_like")}
+
+
+@_like(murni.numpy.asarray, "jax.numpy")
+def asarray(a: Any, dtype: Any = None, order: str | None = None, *, copy: bool | None = None, **placement: Any) -> Any:
+    if dtype is None and type(a) is np.ndarray and a.dtype == dtypes.float0:
+        return a
+    # On a CPU, JAX takes `copy=False` as a wish.
+    return murni.numpy.asarray(a, dtype, order, copy=copy or None, **placement)
+
+
+@_like(murni.numpy.result_type, "jax.numpy")
+def result_type(*args: Any) -> Any:
+    return dtypes.float0 if args and all(map(_is_float0, args)) else murni.numpy.result_type(*args)
 
 
 def local_devices(process_index: int | None = None, backend: str | None = None, host_id: int | None = None) -> Any:

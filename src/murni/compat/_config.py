@@ -1,11 +1,15 @@
 """`jax.config`, and the context managers that set its options for a block."""
 
 import contextlib
+import importlib
+import itertools
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from murni.compat import _promotion
 from murni.core import errors, settings
 from murni.core.devices import platform
 from murni.runtime import platforms
@@ -43,6 +47,24 @@ def _diagnostic(*quiet: Any) -> _Option:
     return _Option(quiet[0], vet)
 
 
+def _promotion_option(*values: str) -> _Option:
+    def vet(name: str, value: Any) -> None:
+        if value not in values:
+            raise ValueError(f"{name} must be one of {values}, not {value!r}.")
+        if value != values[0]:
+            _promotion.start_checking()
+
+    return _Option(values[0], vet, "extra")
+
+
+def _held(option: _Option, name: str, value: Any) -> dict[str, Any]:
+    """The change to the settings that gives the option this value."""
+    if option.setting == "extra":
+        others = {pair for pair in settings.current().extra if pair[0] != name}
+        return {"extra": frozenset(others if value == option.default else {*others, (name, value)})}
+    return {str(option.setting): bool(value)}
+
+
 def _choose_platform(name: str, value: Any) -> None:
     wanted = ["cuda" if kind == "gpu" else kind for kind in (value or "").split(",") if kind]
     if wanted == ["cpu"]:
@@ -75,8 +97,8 @@ _OPTIONS = {
     "jax_debug_key_reuse": _Option(False),  # Murni always warns of it.
     "jax_check_tracer_leaks": _diagnostic(False),
     "jax_explain_cache_misses": _diagnostic(False),
-    "jax_numpy_rank_promotion": _diagnostic("allow"),
-    "jax_numpy_dtype_promotion": _diagnostic("standard"),
+    "jax_numpy_rank_promotion": _promotion_option("allow", "warn", "raise"),
+    "jax_numpy_dtype_promotion": _promotion_option("standard", "strict"),
     "jax_legacy_prng_key": _diagnostic("allow"),
     # Products always have full precision, arrays stay where they are put, and Murni keeps a cache of its own.
     "jax_default_matmul_precision": _Option(None),
@@ -121,6 +143,8 @@ class Config:
 
     def read(self, name: str) -> Any:
         option = _option(name)
+        if option.setting == "extra":
+            return dict(settings.current().extra).get(name, option.default)
         if option.setting:
             return getattr(settings.current(), option.setting)
         return vars(_overrides).get(name, _values.get(name, option.default))
@@ -128,12 +152,26 @@ class Config:
     __getattr__ = read
 
     def update(self, name: str, val: Any) -> None:
-        if (setting := _vetted(name, val).setting) == "nans":
+        if (option := _vetted(name, val)).setting == "nans":
             watching.watch_from_now(bool(val))
-        elif setting:
-            settings.update(**{setting: bool(val)})
+        elif option.setting:
+            settings.update(**_held(option, name, val))
         else:
             _values[name] = val
+
+    def parse_flags_with_absl(self) -> None:
+        """Set each option that the command line has as `--jax_name=value`, and let absl accept those flags."""
+        flags = importlib.import_module("absl.flags")
+        for name, option in _OPTIONS.items():
+            if name not in flags.FLAGS:
+                define = flags.DEFINE_boolean if isinstance(option.default, bool) else flags.DEFINE_string
+                define(name, None, "An option of JAX.")
+        for word in itertools.takewhile("--".__ne__, sys.argv[1:]):
+            name, _, text = word.removeprefix("--").partition("=")
+            if word.startswith("--") and name in _OPTIONS:
+                _set_from_text(name, text or "true", word)
+
+    config_with_absl = parse_flags_with_absl
 
     @property
     def values(self) -> dict[str, Any]:
@@ -147,11 +185,11 @@ class Config:
 config = Config()
 
 
-def _block(setting: str, value: bool) -> contextlib.AbstractContextManager[None]:
-    if setting != "nans":
-        return settings.using(**{setting: value})
+def _block(option: _Option, name: str, value: Any) -> contextlib.AbstractContextManager[None]:
+    if option.setting != "nans":
+        return settings.using(**_held(option, name, value))
     # While a function is traced the option has no effect in JAX either.
-    return contextlib.nullcontext() if watching.is_transforming() else watching.watching(value)
+    return contextlib.nullcontext() if watching.is_transforming() else watching.watching(bool(value))
 
 
 class Switch:
@@ -166,8 +204,8 @@ class Switch:
 
     @contextlib.contextmanager
     def __call__(self, new_val: Any = True) -> Iterator[None]:
-        if setting := _vetted(self.name, new_val).setting:
-            with _block(setting, bool(new_val)):
+        if (option := _vetted(self.name, new_val)).setting:
+            with _block(option, self.name, new_val):
                 yield
             return
         before = dict(vars(_overrides))
@@ -187,11 +225,15 @@ _SWITCHED = (
 SWITCHES = {name: Switch(f"jax_{name}") for name in _SWITCHED}
 
 
+def _set_from_text(name: str, text: str, source: str) -> None:
+    kind = type(_OPTIONS[name].default)
+    if kind is bool and text.lower() not in _WORDS:
+        raise ValueError(f"{source} is neither true nor false. Set it to 1 or 0.")
+    config.update(name, _WORDS[text.lower()] if kind is bool else kind(text) if kind in (int, float) else text)
+
+
 def read_environment() -> None:
     """Set each option whose name, in capitals, is an environment variable."""
-    for name, option in _OPTIONS.items():
+    for name in _OPTIONS:
         if text := os.environ.get(name.upper()):
-            if isinstance(option.default, bool) and text.lower() not in _WORDS:
-                raise ValueError(f"{name.upper()}={text!r} is neither true nor false. Set it to 1 or 0.")
-            kind = type(option.default)
-            config.update(name, _WORDS[text.lower()] if kind is bool else kind(text) if kind in (int, float) else text)
+            _set_from_text(name, text, f"{name.upper()}={text!r}")

@@ -68,9 +68,6 @@ class KeyDType:
     def __repr__(self) -> str:
         return self.name
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(dtypes.key, name)
-
     def __reduce__(self) -> str:
         return "KEY"
 

@@ -23,6 +23,7 @@ from murni.compat import (
     _primitives,
     _private,
     _profiler,
+    _promotion,
     _sharding,
     _stages,
     _traces,
@@ -60,10 +61,6 @@ LOADED_WITH_JAX = (
 )  # fmt: skip
 RELEASE = "0.10.2"  # The one whose interface this is.
 _VERSION = {"__version__": RELEASE, "__version_info__": tuple(map(int, RELEASE.split(".")))}
-
-
-class TypePromotionError(ValueError):
-    """What JAX raises under strict promotion. Libraries catch it; Murni always promotes."""
 
 
 def _pick(module: types.ModuleType, names: str) -> dict[str, Any]:
@@ -119,7 +116,7 @@ _PUBLIC: dict[str, list[Source]] = {
     "jax.debug": [{"visualize_array_sharding": lambda arr, **style: murni.sharding.visualize(arr)}],
     "jax.distributed": [{"initialize": _sharding.initialize, "shutdown": _nothing_pending}],
     "jax.dlpack": ["murni.numpy:from_dlpack"],
-    "jax.dtypes": [{"TypePromotionError": TypePromotionError}],
+    "jax.dtypes": [_pick(_promotion, "TypePromotionError")],
     "jax.errors": [_pick(_callbacks, "JaxRuntimeError")],
     "jax.example_libraries.optimizers": ["murni.compat._optimizers"],
     "jax.example_libraries.stax": ["murni.compat._stax"],
@@ -163,11 +160,11 @@ _PUBLIC: dict[str, list[Source]] = {
         _pick(_primitives, "apply_primitive"),
         {"canonicalize_dtype_handlers": {np.ndarray: murni.numpy.asarray}},
     ],
-    "jax.lax": [_views.PRIMITIVES, _pick(_call_forms, "cond scan"), "murni.numpy:broadcast_shapes"],
+    "jax.lax": [_views.PRIMITIVES, _call_forms.LAX, _pick(_call_forms, "cond scan"), "murni.numpy:broadcast_shapes"],
     "jax.monitoring": [_monitoring.NAMES],
     "jax.nn": ["murni.nn.functions"],
     "jax.nn.initializers": ["murni.nn.initializers"],
-    "jax.numpy": [_pick(_call_forms, "einsum")],
+    "jax.numpy": [_call_forms.NUMPY, _pick(_call_forms, "asarray einsum result_type"), _promotion.CHECKED],
     "jax.profiler": [_profiler],
     "jax.sharding": [
         _pick(murni.sharding, "AbstractMesh AxisType Mesh NamedSharding PartitionSpec Sharding SingleDeviceSharding"),

@@ -71,7 +71,7 @@ def start_trace(
     folder.mkdir(parents=True, exist_ok=True)
     _recording, call = _Recording(folder, create_perfetto_trace), Wrapped.__call__
 
-    def timed(self: Wrapped, /, *args: Any, **kwargs: Any) -> Any:
+    def timed(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         with TraceAnnotation(f"jit({name_of(self.__wrapped__)})"):
             return call(self, *args, **kwargs)
 

@@ -11,13 +11,14 @@ from murni import compiler
 from murni._stablehlo import to_stablehlo
 from murni.compat._config import config, warn
 from murni.compat._jaxprs import trace_closed
+from murni.compat._memories import without_formats
 from murni.core import tree
 from murni.core.array import Array, Concrete
 from murni.core.devices import local_devices, platform
 from murni.core.skeleton import Skeleton, split
 from murni.transforms import jit as native
 from murni.transforms import placing
-from murni.transforms.arguments import Function, Selection, name_of
+from murni.transforms.arguments import Function, Selection, name_of, with_attributes
 from murni.transforms.shapes import abstract_split, describe
 
 __all__ = ["Compiled", "Lowered", "Traced", "Wrapped"]
@@ -161,11 +162,12 @@ def jit(
     """`murni.jit`, which also takes JAX's options for placing arrays, and has `lower`, `trace` and `eval_shape`."""
     local_devices(backend=backend)
     _warn_of_options(compiler_options)
+    in_shardings, out_shardings = without_formats((in_shardings, out_shardings))
     options |= {"in_shardings": in_shardings, "out_shardings": device if out_shardings is None else out_shardings}
     if fun is None:
         return functools.partial(jit, **options)
     plain = native.jit(fun, **options)
-    return Wrapped(plain.__wrapped__, plain._static, plain._donated)
+    return with_attributes(Wrapped(plain.__wrapped__, plain._static, plain._donated), fun)
 
 
 def clear_caches() -> None:

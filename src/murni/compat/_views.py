@@ -161,7 +161,11 @@ def _function(jaxpr: Any) -> Callable[..., list[Array]]:
 
 def _scan(*args: Any, jaxpr: Any, length: int, reverse: bool, num_consts: int, num_carry: int, **_: Any) -> list[Any]:
     fixed, state, xs = cut(args, num_consts, num_carry)
-    state, ys = lax.scan(lambda c, x: cut(_function(jaxpr)(*fixed, *c, *x), num_carry), state, xs, length, reverse)
+
+    def step(carry: Any, x: Any) -> Any:
+        return cut(_function(jaxpr)(*fixed, *carry, *x), num_carry)
+
+    state, ys = lax.scan(step, state, xs, length, reverse)
     return [*state, *ys]
 
 

@@ -15,6 +15,7 @@ class Settings(NamedTuple):
     checks: frozenset[str] = frozenset()  # Which of "user", "index", "nan" and "div" `checkify` is looking for.
     mesh: Any = None  # The one that a bare PartitionSpec refers to.
     manual: tuple[Any, ...] = ()  # The axes that `shard_map` has taken over.
+    extra: frozenset[tuple[str, Any]] = frozenset()  # The options of a higher layer, as pairs of name and value.
 
 
 class _Local(threading.local):

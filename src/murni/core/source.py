@@ -39,6 +39,11 @@ def is_internal(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_HIDDEN)
 
 
+def is_installed(file: str) -> bool:
+    """Whether a file belongs to Murni or to an installed library, which the user cannot be asked to change."""
+    return file.startswith(_HIDDEN) or not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+
+
 def user_source() -> Source | None:
     """The innermost line on the stack that is not Murni's own."""
     if replay.source is not None:

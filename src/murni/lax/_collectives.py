@@ -1,5 +1,6 @@
 """Communication along a named axis of `vmap`, `shard_map` or `pmap`. A tuple of names acts as one axis."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -69,7 +70,10 @@ class _Peers:
         return gather(every, [self.own(np.array(self.groups)[np.argsort(np.ravel(self.groups)) // self.size])], [0])
 
     def total(self, x: Array) -> Array:
-        return reduce(self.stacked(convert(x, dtypes.int32) if x.dtype == dtypes.bool_ else x), "sum", [0])
+        x = convert(x, dtypes.int32) if x.dtype == dtypes.bool_ else x
+        if self.groups is None:
+            return functools.reduce(axes.all_sum, _names(self.name), x)
+        return reduce(self.stacked(x), "sum", [0])
 
     def share(self, x: Array, axis: int, tiled: bool) -> Array:
         """This example's own part of `x` along `axis`. Only a `tiled` part keeps that axis."""

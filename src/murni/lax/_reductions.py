@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from murni.core import dtypes, tree
-from murni.core.array import Array, as_array
+from murni.core.array import Array, as_array, scalar
 from murni.core.graph import pruned
 from murni.core.staging import stage
 from murni.core.tracing import concrete_value
@@ -23,6 +23,13 @@ from murni.transforms.vmap import vmap
 _KIND_OF_PRIMITIVE = {"add": "sum", "mul": "prod", "max": "max", "min": "min", "and": "and", "or": "or", "xor": "xor"}
 
 
+def _initial(value: Any, x: Array) -> Array:
+    """An infinity stands for the end of the range of an integer type, as the identity of `max` or `min`."""
+    if isinstance(value, float) and math.isinf(value) and dtypes.is_integer(x.dtype):
+        return scalar(dtypes.highest(x.dtype) if value > 0 else dtypes.lowest(x.dtype), x.dtype)
+    return like(value, x)
+
+
 class Reducer(NamedTuple):
     """A user's reduction, on flat lists of arrays."""
 
@@ -36,7 +43,7 @@ class Reducer(NamedTuple):
     def of(operands: Any, init_values: Any, computation: Callable[[Any, Any], Any]) -> "Reducer":
         leaves, structure = tree.flatten(operands)
         arrays = [as_array(leaf) for leaf in leaves]
-        initial = [like(value, x) for value, x in zip(structure.flatten_up_to(init_values), arrays)]
+        initial = [_initial(value, x) for value, x in zip(structure.flatten_up_to(init_values), arrays)]
         types = [ArrayType((), x.dtype) for x in arrays]
         require(
             len({x.shape for x in arrays}) == 1 and [value.type.strong for value in initial] == types,

@@ -12,6 +12,11 @@ from murni.core.tracing import Tracer, concrete_value
 from murni.core.types import Shape, canonical_axis
 
 
+def unwrapped(value: Any) -> Any:
+    """The array behind an object that has `__jax_array__`, or else `value`."""
+    return value.__jax_array__() if hasattr(value, "__jax_array__") else value
+
+
 def as_integers(value: Any) -> tuple[int, ...]:
     """One integer, or a sequence of them, as a tuple."""
     if isinstance(value, tuple | list) or (hasattr(value, "__iter__") and getattr(value, "ndim", None) != 0):

@@ -9,7 +9,7 @@ import numpy as np
 from murni.core import dtypes, settings
 from murni.core.array import Array, as_array
 from murni.core.types import canonical_axis
-from murni.numpy._arguments import shape_data, static_size
+from murni.numpy._arguments import shape_data, static_size, unwrapped
 from murni.numpy._conversion import asarray
 from murni.numpy._creation import counting
 from murni.numpy._joining import concatenate
@@ -67,7 +67,7 @@ def delete(arr: Any, obj: Any, axis: int | None = None, *, assume_unique_indices
     Traced integers need `assume_unique_indices`, as their count then gives the shape of the result.
     """
     rows, axis = _rows(arr, axis)
-    size, count = len(rows), None
+    size, count, obj = len(rows), None, unwrapped(obj)
     if not isinstance(obj, slice) and asarray(obj).dtype == dtypes.bool_:
         if np.shape(obj) != (size,):
             raise ValueError(f"delete: a mask must have the length of the axis, {size}, not the shape {np.shape(obj)}.")

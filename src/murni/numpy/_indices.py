@@ -9,7 +9,7 @@ import numpy as np
 
 from murni.core import dtypes, settings
 from murni.core.array import Array, as_array, from_numpy
-from murni.numpy._arguments import choice, refuse_in_place, require_vector, static_size
+from murni.numpy._arguments import choice, refuse_in_place, require_vector, static_size, unwrapped
 from murni.numpy._choosing import where
 from murni.numpy._conversion import asarray
 from murni.numpy._creation import arange, counting, linspace
@@ -126,7 +126,7 @@ def triu_indices(n: int, k: int = 0, m: int | None = None) -> tuple[Array, Array
 
 
 def _matrix_shape(arr: Any) -> tuple[int, ...]:
-    if np.ndim(arr) != 2:
+    if np.ndim(arr := unwrapped(arr)) != 2:
         raise ValueError(f"A triangle needs a matrix, not an array of shape {np.shape(arr)}.")
     return np.shape(arr)
 
@@ -150,7 +150,7 @@ def diag_indices(n: int, ndim: int = 2) -> tuple[Array, ...]:
 
 def diag_indices_from(arr: Any) -> tuple[Array, ...]:
     """`diag_indices` for the shape of `arr`."""
-    shape = np.shape(arr)
+    shape = np.shape(unwrapped(arr))
     if len(shape) < 2 or len(set(shape)) > 1:
         raise ValueError(f"A main diagonal needs two or more axes of one size, not the shape {shape}.")
     return diag_indices(shape[0], len(shape))

@@ -13,7 +13,7 @@ from murni.core.array import Array, as_array
 from murni.core.tracing import Tracer, concrete_value
 from murni.core.types import canonical_axis
 from murni.lax._replay import replayed
-from murni.numpy._arguments import as_integers, known, refuse_out
+from murni.numpy._arguments import as_integers, known, refuse_out, unwrapped
 from murni.numpy._arithmetic import remainder
 from murni.numpy._conversion import asarray
 from murni.numpy._promotion import cast, kind, promote
@@ -214,7 +214,7 @@ def roll(a: Any, shift: Any, axis: int | Sequence[int] | None = None) -> Array:
     a = as_array(a)
     if axis is None:
         return shapes.reshape(roll(ravel(a), shift, 0), a.shape)
-    if isinstance(shift, Array):
+    if isinstance(shift := unwrapped(shift), Array):
         shift = shift if (data := concrete_value(shift)) is None else data
     shifts = list(shift) if isinstance(shift, list | tuple) or np.ndim(shift) else [shift]
     axes = [canonical_axis(one, a.ndim) for one in as_integers(axis)]

@@ -9,13 +9,13 @@ import numpy as np
 
 from murni.core.array import Array, as_array
 from murni.core.types import Shape, canonical_axis
-from murni.numpy._arguments import as_integers, as_shape, canonical_axes
+from murni.numpy._arguments import as_integers, as_shape, canonical_axes, unwrapped
 from murni.primitives import base, shapes
 
 
 def shape(a: Any) -> Shape:
     """The shape of an array or a number."""
-    return tuple(np.shape(a.__jax_array__() if hasattr(a, "__jax_array__") else a))
+    return tuple(np.shape(unwrapped(a)))
 
 
 def ndim(a: Any) -> int:

@@ -105,6 +105,7 @@ def _quantile_function(name: str, whole: int, skip_nan: bool) -> Any:
         keepdims: bool = False,
         *,
         weights: Any = None,
+        out_sharding: Any = None,
     ) -> Array:
         _refuse_writing(name, out, overwrite_input)
         return _quantile(a, q, axis, method, keepdims, weights, whole, skip_nan)

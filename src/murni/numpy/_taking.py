@@ -99,7 +99,7 @@ def put_along_axis(
     _require_copy("put_along_axis", inplace)
     target, axis = along(arr, axis)
     selection = _paired(target, _position(indices, target.shape[axis], axis, mode)[0], axis)
-    return shapes.reshape(write(target, selection, cast(values, target.dtype), "set", False), np.shape(arr))
+    return shapes.reshape(write(target, selection, cast(values, target.dtype), "set", False), as_array(arr).shape)
 
 
 def put(a: Any, ind: Any, v: Any, mode: str | None = None, *, inplace: bool = True) -> Array:

@@ -47,6 +47,13 @@ def all_gather(x: Array, name: Hashable) -> Array:
     return all_gather_p.bind(x, name=name, size=axis_size(name))
 
 
+def all_sum(x: Array, name: Hashable) -> Array:
+    """The sum of every example's `x`. Unlike that of `all_gather`, its cotangent is known to be the same in all."""
+    if any(axis.name == name for axis in settings.current().manual):  # There, each device has a share of its own.
+        return reduce(all_gather(x, name), "sum", [0])
+    return all_sum_p.bind(x, name=name, size=axis_size(name))
+
+
 def _transpose_all_gather(cotangent: Array, x: Any, name: Hashable, size: int) -> list[Array]:
     summed = reduce(all_gather_p.bind(cotangent, name=name, size=size), "sum", [0])
     return [gather(summed, [axis_index_p.bind(name=name, size=size)], [0])]
@@ -71,6 +78,16 @@ all_gather_p: Primitive = Primitive(
     transpose=_transpose_all_gather,
     batch=_batch_all_gather,
     factors=lambda x, name, size: Factors([range(x.ndim)], [[None, *range(x.ndim)]]),
+    effects=Effect.COLLECTIVE,
+)
+all_sum_p: Primitive = Primitive(
+    "all_sum",
+    infer=lambda x, name, size: x,
+    evaluate=_unbound,
+    jvp=linear_jvp(lambda: all_sum_p),
+    transpose=lambda cotangent, x, **params: [all_sum_p.bind(cotangent, **params)],
+    batch=lambda operands, batched, **params: all_sum_p.bind(*operands, **params),
+    factors=lambda x, name, size: Factors([range(x.ndim)], [range(x.ndim)]),
     effects=Effect.COLLECTIVE,
 )
 

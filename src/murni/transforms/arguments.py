@@ -29,10 +29,20 @@ def user_facing(function: F) -> F:
 
 
 def like(original: Function) -> Callable[[F], F]:
-    """Gives a transformed function the name, docstring and signature of `original`."""
+    """Gives a transformed function the name, docstring, signature and attributes of `original`."""
     if not callable(original):
         raise TypeError(f"Expected a function to transform, but got {original!r:.80}. Pass it without calling it.")
-    return lambda wrapper: functools.update_wrapper(user_facing(wrapper), original, updated=())  # type: ignore[return-value]
+    return lambda wrapper: with_attributes(
+        functools.update_wrapper(user_facing(wrapper), original, updated=()), original
+    )
+
+
+def with_attributes(wrapper: Any, original: Function) -> Any:
+    """`wrapper`, which gains each attribute that was set on `original` and that it lacks."""
+    for name, value in () if isinstance(original, type) else getattr(original, "__dict__", {}).items():
+        if not hasattr(wrapper, name):
+            setattr(wrapper, name, value)
+    return wrapper
 
 
 def name_of(function: Function) -> str:

@@ -1,17 +1,18 @@
 """Derivatives of functions of pytrees. Reverse mode is forward mode, then partial evaluation, then transposition."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from murni.core import dtypes, tree
-from murni.core.array import Array, as_array, is_array_like, is_python_scalar, scalar
+from murni.core.array import Array, as_array, is_array_like, is_python_scalar, scalar, type_of
 from murni.core.graph import Graph
 from murni.core.lists import keep, spread
 from murni.core.primitive import Linear
 from murni.core.skeleton import FlatFunction, Skeleton, split
 from murni.core.source import at, user_source
+from murni.core.staging import stage
 from murni.core.types import ArrayType
 from murni.primitives.axes import as_tangent_of
 from murni.primitives.elementwise import convert
@@ -36,32 +37,49 @@ def public_tangents(skeleton: Skeleton, types: Sequence[ArrayType], tangents: Ta
 
 
 def internal_tangents(
-    skeleton: Skeleton, types: Sequence[ArrayType], given: Any, what: str, any_width: bool = False
+    skeleton: Skeleton, types: Sequence[ArrayType], given: Any, what: str, from_rule: bool = False
 ) -> list[Array | None]:
-    """A user's tangents or cotangents, one for each array of `skeleton`. None stands for a whole subtree of zeros."""
+    """A user's tangents or cotangents, one for each array of `skeleton`. None stands for a whole subtree of zeros.
+
+    `from_rule` allows what a backward rule may give: another width, and one array for all the leaves of a subtree.
+    """
     tangents: list[Array | None] = []
-    for position, (value, type) in enumerate(zip(skeleton.at_arrays(_per_leaf(skeleton.structure, given)), types)):
-        if not dtypes.is_inexact(type.dtype) or not is_array_like(value):
+
+    def refuse(position: int, found: Any) -> NoReturn:
+        raise TypeError(
+            f"The {what}{skeleton.paths()[position]} is {found}, but it belongs to a {types[position]} value. "
+            f"Give it that shape and dtype.{at(user_source())}"
+        )
+
+    values = skeleton.at_arrays(_per_leaf(skeleton.structure, given, from_rule))
+    for position, (value, type) in enumerate(zip(values, types)):
+        if not is_array_like(value):
+            if dtypes.is_inexact(type.dtype) and any(map(is_array_like, tree.leaves(value))):
+                refuse(position, f"a {value.__class__.__name__}")
+            tangents.append(None)
+            continue
+        if not dtypes.is_inexact(type.dtype):
+            if not from_rule and not is_python_scalar(value) and type_of(value).shape != type.shape:
+                refuse(position, type_of(value))
             tangents.append(None)
             continue
         value = scalar(value, type.dtype) if is_python_scalar(value) else as_array(value)
-        fits = dtypes.kind(value.dtype) == dtypes.kind(type.dtype) if any_width else value.dtype == type.dtype
+        fits = dtypes.kind(value.dtype) == dtypes.kind(type.dtype) if from_rule else value.dtype == type.dtype
         if value.shape != type.shape or not (fits or value.type.weak):
-            raise TypeError(
-                f"The {what}{skeleton.paths()[position]} is {value.type}, but it belongs to a {type} value. "
-                f"Give it that shape and dtype.{at(user_source())}"
-            )
+            refuse(position, value.type)
         tangents.append(convert(value, type.dtype, value.type.weak))
     return tangents
 
 
-def _per_leaf(structure: tree.TreeDef, given: Any) -> list[Any]:
-    if given is None or structure.cls is None:
+def _per_leaf(structure: tree.TreeDef, given: Any, spreads: bool) -> list[Any]:
+    if given is None or structure.cls is None or (spreads and is_array_like(given)):
         return [given] * structure.num_leaves
     if structure.cls in (tuple, list) and type(given) in (tuple, list):
         given = structure.cls(given)
     shallow = tree.TreeDef(structure.cls, structure.data, (tree.LEAF,) * len(structure.subtrees))
-    return [leaf for pair in zip(structure.subtrees, shallow.flatten_up_to(given)) for leaf in _per_leaf(*pair)]
+    return [
+        leaf for pair in zip(structure.subtrees, shallow.flatten_up_to(given)) for leaf in _per_leaf(*pair, spreads)
+    ]
 
 
 class _Evaluation:
@@ -185,11 +203,31 @@ def linear_transpose(fun: Function, *primals: Any) -> Function:
     """The transpose of `fun`, which must be linear. Only the shapes and dtypes of `primals` matter."""
     types, skeleton = abstract_split(primals)
     inputs, flat = _differentiable(skeleton, types), FlatFunction(fun, skeleton)
+    if types and all(dtypes.is_integer(type.dtype) for type in types):
+        return _integer_transpose(flat, types)
     if not all(inputs.held):
-        raise TypeError(f"linear_transpose needs floating or complex arguments, but got {types}.")
+        raise TypeError(f"linear_transpose needs arguments that are all inexact or all integers, but got {types}.")
     with PartialTrace() as trace:
         results = flat(*map(trace.new_input, types))
         return _linear_map(trace, inputs, flat.out, [result.type for result in results], results, transposed=True)
+
+
+def _integer_transpose(flat: FlatFunction, types: list[ArrayType]) -> Function:
+    """Integers have no tangents, so here the cotangents are ordinary integers."""
+    graph, captured = stage(flat, types, "linear_transpose")
+    expected = [type.strong for type in graph.output_types]
+    if not all(dtypes.is_integer(type.dtype) for type in expected):
+        raise TypeError(f"linear_transpose of a function of integers needs integer results, but got {expected}.")
+
+    @user_facing
+    def transposed(cotangent: Any) -> Any:
+        given = [as_array(x) for x in flat.out.at_arrays(flat.out.structure.flatten_up_to(cotangent))]
+        if [x.type.strong for x in given] != expected:
+            raise TypeError(f"The cotangents are {[x.type for x in given]}, but the function returns {expected}.")
+        results = values_of(pull_back(graph, [*captured, *map(Linear, types)], plain(given)))
+        return flat.arguments.fill(map(instantiate, results[len(captured) :], types), keep_statics=False)
+
+    return transposed
 
 
 def focus(

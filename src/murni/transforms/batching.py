@@ -10,9 +10,10 @@ from murni.core.lists import Flags, either
 from murni.core.primitive import Effect, Primitive
 from murni.core.staging import graph_of
 from murni.core.tracing import Params, Trace, Tracer, infer, under
-from murni.primitives.axes import all_gather_p, axis_index_p, match_p, resolve_match
+from murni.primitives.axes import all_gather_p, all_sum_p, axis_index_p, match_p, resolve_match
 from murni.primitives.base import Batched
 from murni.primitives.control import stacked
+from murni.primitives.reductions import reduce
 from murni.primitives.shapes import all_batched, iota
 
 
@@ -45,6 +46,8 @@ class BatchTrace(Trace):
                 return Example(self, iota(dtypes.int32, (self.size,), 0))
             if collective and primitive is all_gather_p and params["name"] == self.axis_name:
                 return all_batched(values, batched)[0]
+            if collective and primitive is all_sum_p and params["name"] == self.axis_name:
+                return reduce(all_batched(values, batched)[0], "sum", [0])
             if collective and primitive is match_p and params["name"] == self.axis_name:
                 return self.pack(*resolve_match(values, batched, **params))
             if not any(batched) and not (collective and primitive.multiple):

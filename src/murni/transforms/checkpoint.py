@@ -17,6 +17,7 @@ def checkpoint(
     prevent_cse: bool = True,
     policy: Callable[..., bool] | None = None,
     static_argnums: int | Sequence[int] = (),
+    static_argnames: str | Sequence[str] = (),
 ) -> Function:
     """`fun`, but reverse mode keeps only its arguments, and computes everything inside it again.
 
@@ -24,8 +25,9 @@ def checkpoint(
     `prevent_cse=False` only permits sharing with the first computation, and Murni never takes that liberty.
     """
     if fun is None:
-        return functools.partial(checkpoint, prevent_cse=prevent_cse, policy=policy, static_argnums=static_argnums)
-    static = Selection(fun, static_argnums)
+        options: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": static_argnames}
+        return functools.partial(checkpoint, prevent_cse=prevent_cse, policy=policy, **options)
+    static = Selection(fun, static_argnums, static_argnames)
 
     @like(fun)
     def recomputed(*args: Any, **kwargs: Any) -> Any:

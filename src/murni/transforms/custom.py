@@ -15,7 +15,7 @@ from murni.core.skeleton import Skeleton, split
 from murni.core.tracing import Tracer
 from murni.core.types import ArrayType
 from murni.primitives.axes import axis_index, matched
-from murni.transforms.arguments import Function, Selection, name_of, user_facing
+from murni.transforms.arguments import Function, Selection, name_of, user_facing, with_attributes
 from murni.transforms.autodiff import internal_tangents, public_tangent
 from murni.transforms.closures import traced_captures
 from murni.transforms.custom_calls import CustomCall, Renaming, RenamingTrace, pullback_p
@@ -94,6 +94,7 @@ class _Customised:
         functools.update_wrapper(self, fun, updated=())
         self.fun, self.nondiff = fun, Selection(fun, nondiff_argnums, nondiff_argnames)
         self.nondiff_argnums = tuple(sorted(self.nondiff.positions))
+        with_attributes(self, fun)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -208,7 +209,7 @@ class custom_vjp(_Customised):
                 if not isinstance(returned, tuple | list) or len(returned) != len(call.skeleton.structure.subtrees):
                     raise TypeError(f"{name_of(bwd)} must return a tuple with one cotangent for each argument.")
                 what = f"cotangent from {name_of(bwd)}"
-                found = internal_tangents(call.skeleton, call.types, returned, what, any_width=True)
+                found = internal_tangents(call.skeleton, call.types, returned, what, from_rule=True)
                 shares = keep(trace.renamed(found), moving)
             return matched(shares, inputs, call.manual, "share if whole")
 

@@ -18,7 +18,7 @@ from murni.core import dtypes
 from murni.core.array import Array, Concrete
 from murni.core.errors import KeyReuseWarning, warn
 from murni.core.graph import Atom, Graph, Var
-from murni.core.source import PACKAGE, Source, is_internal, replay, user_source
+from murni.core.source import PACKAGE, Source, is_installed, is_internal, replay, user_source
 from murni.core.staging import StagingTrace, stage
 from murni.core.tracing import EAGER, Trace
 from murni.transforms.batching import Example
@@ -104,6 +104,8 @@ def _note(note: _Note) -> None:
     recording: Any = next(filter(_is_recording, scopes), None)
     passed = scopes[: scopes.index(recording)] if recording else scopes
     values = [_unwrapped(x, passed) for x in note.operands]
+    if any(trace.owns(x) for trace in passed for x in values if isinstance(trace, PartialTrace)):
+        return  # The key is an unknown, which no other graph may hold.
     if recording is None:
         (_kept.setdefault(scopes[-1], _Audit()) if scopes else _Audit()).take_now(note, values)
         return
@@ -219,6 +221,8 @@ def _report(first: _Draw, second: _Draw) -> None:
     if not second.stack or (parted := (first.stack[shared:], second.stack[shared:])) in second.reported:
         return
     second.reported.add(parted)
+    if is_installed(parted[1][0].file):
+        return
     again = ", in another call or loop step," * (first.reported is second.reported)
     places = [
         f"random.{draw.name} at {lines[-1].quoted()}" + f"\n    called from {lines[0].quoted()}" * (len(lines) > 1)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from murni.core.errors import RecompilationWarning, warn
 from murni.core.skeleton import Skeleton
-from murni.core.source import PACKAGE, Source, is_internal, user_source
+from murni.core.source import Source, is_installed, user_source
 from murni.core.staging import StagingTrace
 from murni.core.static import Static
 from murni.core.tree import children_with_keys, keystr
@@ -40,7 +40,7 @@ class History:
         if self.count >= _LIMIT or _is_inlined():
             return
         code, by_user = _code(function), _is_called_by_user()
-        is_users = code is None or not code.co_filename.startswith(PACKAGE)
+        is_users = code is None or not is_installed(code.co_filename)
         last, self.last = self.last, (call := _Call(arguments, types))
         if last is None and code and is_users and by_user:
             _note_new_wrapper(function, code, call)
@@ -78,7 +78,7 @@ def _is_called_by_user() -> bool:
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_name != "__call__":
         frame = frame.f_back
-    return not is_internal(frame.f_back or frame)
+    return not is_installed((frame.f_back or frame).f_code.co_filename)
 
 
 def _rebindings(old: Sequence[Binding]) -> Iterator[str]:

@@ -11,6 +11,7 @@ from murni.core.graph import Graph
 from murni.core.printing import format_graph
 from murni.core.skeleton import FlatFunction, Skeleton, split_leaves
 from murni.core.staging import stage
+from murni.core.tracing import Tracer
 from murni.core.types import ArrayType
 from murni.transforms.arguments import Function, Selection, argument_paths, like, user_facing
 
@@ -24,6 +25,17 @@ class ShapeDtypeStruct:
         if dtype is None:
             raise ValueError("ShapeDtypeStruct needs a dtype, not None.")
         self.shape, self.dtype, self.sharding, self.weak_type = tuple(shape), np.dtype(dtype), sharding, weak_type
+
+    @classmethod
+    def like(cls, x: Any) -> "ShapeDtypeStruct":
+        """The description of an array, of a number, or of anything with a shape and a dtype."""
+        model = x if _is_description(x) else type_of(x)
+        sharding = getattr(x, "sharding", None) if not isinstance(x, Tracer) else None
+        return cls(model.shape, model.dtype, sharding=sharding, weak_type=getattr(model, "weak_type", False))
+
+    def update(self, **changes: Any) -> "ShapeDtypeStruct":
+        """A copy with another `shape`, `dtype`, `sharding` or `weak_type`."""
+        return type(self)(**{name: getattr(self, name) for name in ShapeDtypeStruct.__slots__} | changes)
 
     @property
     def ndim(self) -> int:
@@ -57,17 +69,23 @@ def describe(type: ArrayType) -> ShapeDtypeStruct:
 
 
 def _is_description(leaf: Any) -> bool:
-    return isinstance(leaf, ShapeDtypeStruct | ArrayType) and leaf.dtype != dtypes.float0
+    if isinstance(leaf, np.ndarray | np.generic) or is_array_like(leaf):
+        return False
+    return (
+        isinstance(getattr(leaf, "shape", None), tuple | list)
+        and getattr(leaf, "dtype", dtypes.float0) != dtypes.float0
+    )
+
+
+def _described_type(leaf: Any) -> ArrayType:
+    return ArrayType(leaf.shape, dtypes.explicit(leaf.dtype), getattr(leaf, "weak_type", False))
 
 
 def abstract_split(values: Any) -> tuple[list[ArrayType], Skeleton]:
-    """Like `split`, but gives types, and accepts a ShapeDtypeStruct in place of an array."""
+    """Like `split`, but gives types, and accepts anything with a shape and a dtype in place of an array."""
     leaves, structure = tree.flatten(values)
     _, skeleton = split_leaves(structure.unflatten([0 if _is_description(leaf) else leaf for leaf in leaves]))
-    types = [
-        type_of(leaf) if is_array_like(leaf) else ArrayType(leaf.shape, dtypes.explicit(leaf.dtype), leaf.weak_type)
-        for leaf in skeleton.at_arrays(leaves)
-    ]
+    types = [type_of(leaf) if is_array_like(leaf) else _described_type(leaf) for leaf in skeleton.at_arrays(leaves)]
     return types, skeleton
 
 

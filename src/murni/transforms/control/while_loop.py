@@ -1,5 +1,6 @@
 """`while_loop` and `fori_loop`. Reverse mode needs no step limit: it recomputes states from a few checkpoints."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from murni.core.array import Array, as_array, is_array_like, is_python_scalar, s
 from murni.core.graph import Graph, Var, between, pruned, without_effects
 from murni.core.lists import Flags, cut, drop, keep, merge, present, spread
 from murni.core.primitive import Linear
+from murni.core.skeleton import split
 from murni.core.source import at, user_source
 from murni.core.staging import graph_of, stage
 from murni.core.tracing import concrete_value
@@ -35,6 +37,8 @@ _CHECKPOINTS = 33  # Each checkpoint halves the distance to the wanted step, and
 def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any) -> Any:
     """Run `carry = body_fun(carry)` for as long as `cond_fun(carry)` is true, and give the last carry."""
     if settings.current().disable_jit:
+        arrays, skeleton = split(init_val)
+        init_val = skeleton.fill(arrays)
         while (going := concrete_value(as_array(cond_fun(init_val)))) is not None:
             if not going:
                 return init_val
@@ -73,8 +77,10 @@ def fori_loop(
     bar = bar_for("fori_loop", progress)
     bounds = [as_array(lower), as_array(upper)]
     dtype, weak = dtypes.promote(*((bound.dtype, bound.type.weak) for bound in bounds))
-    if not dtypes.is_integer(dtype) or any(bound.ndim for bound in bounds):
-        raise TypeError(f"fori_loop needs scalar integer bounds, not {[b.type for b in bounds]}.{at(user_source())}")
+    kinds = {dtypes.kind(bound.dtype) for bound in bounds}
+    if not (dtypes.is_integer(dtype) or kinds == {"f"}) or any(bound.ndim for bound in bounds):
+        found = [bound.type for bound in bounds]
+        raise TypeError(f"fori_loop needs scalar integer bounds, or two floating ones, not {found}.{at(user_source())}")
     first, end = (
         scalar(raw, dtype, weak) if is_python_scalar(raw) else convert(bound, dtype, weak)
         for raw, bound in zip((lower, upper), bounds)
@@ -91,7 +97,7 @@ def fori_loop(
 
     if (start := concrete_value(first)) is None or (stop := concrete_value(end)) is None:
         return while_loop(lambda state: lt(state[0], end), reported_step if bar else step, Counted(first, init_val))[1]
-    length, label = max(int(stop) - int(start), 0), bar.label if bar else False
+    length, label = max(math.ceil(stop.item() - start.item()), 0), bar.label if bar else False
     return scan(lambda state, _: (step(state), None), Counted(first, init_val), length=length, progress=label)[0][1]
 
 
