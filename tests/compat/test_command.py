@@ -1,9 +1,14 @@
 """`murni run` against `python`, and the alias's own behaviour."""
 
 import os
+import shutil
 import subprocess
 import sys
+import sysconfig
 import textwrap
+import tomllib
+import venv
+from pathlib import Path
 
 import pytest
 
@@ -73,6 +78,54 @@ def test_children_get_the_alias_and_its_strictness(python, method):
     """
     found = python(*MURNI, "--jax", "--strict", "script.py", method, script=script, JAX_ENABLE_X64="true")
     assert found == (0, "murni 1.0 float64 refused\n", "")
+
+
+PROBE = "import jax.numpy as jnp; print(type(x := jnp.arange(3.0)).__module__.split('.')[0], end=' '); print(x[9])"
+PARENT = f"""
+import os, subprocess, sys, murni.compat
+murni.compat.install(strict="strict" in sys.argv)
+def child(*words, code={PROBE!r}, python=sys.executable, **options):
+    done = subprocess.run([python, *words, "-c", code], capture_output=True, text=True, **options)
+    print(done.stdout.strip(), *[line for line in done.stderr.splitlines() if line[0] != " "][-1:])
+"""
+
+
+def test_every_python_that_a_program_starts_gets_the_alias(python, tmp_path):
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/sitecustomize.py").write_text("print('customised', end=' ')")
+    script = """
+        child("-c", '"$0" "$@"', sys.executable, python="/bin/sh")
+        child(env={b"PYTHONPATH": b"own"})
+        idle = "import sys, importlib.util as u; print(bool(u.find_spec('jax')), 'murni' in sys.modules, sys.path[1:])"
+        child(code=idle, env={})
+        child("-I", code=idle.replace("[1:]", ""), env={"MURNI_JAX": "0"})
+        child(code="import importlib.metadata as m; print(type(m.distribution('jax')).__module__)")
+        child(code="import jax; print('jaxlib' in __import__('sys').modules)", env=os.environ | {"MURNI_JAX": "0"})
+        child(env={"MURNI_JAX": "no"})
+    """
+    status, output, complaint = python("script.py", "strict", script=PARENT + textwrap.dedent(script))
+    through_shell, customised, idle, plain, metadata, real, mistaken = output.splitlines()
+    assert (status, complaint) == (0, "")
+    assert through_shell.startswith("murni IndexError") and customised.startswith("customised murni IndexError")
+    assert idle == plain and idle.startswith("True False")
+    assert (metadata, real) == ("murni.compat._alias", "True") and "MURNI_JAX is 'no'. Set it to" in mistaken
+
+
+def test_a_child_in_another_environment_gets_the_alias_or_an_error(python, tmp_path):
+    """That environment has a JAX of its own. Murni is then put there with the files that its wheel has."""
+    venv.create(tmp_path / "other")
+    (packages,) = (tmp_path / "other").glob("lib/*/site-packages")
+    (packages / "jax.py").write_text("raise SystemExit('the real JAX')")
+    script = PARENT + "child(*sys.argv[1:], python='other/bin/python')"
+    assert (
+        "cannot import Murni: No module named 'murni'. Install" in python("script.py", script=script, PYTHONPATH="")[1]
+    )
+    root = Path(__file__).parents[2]
+    wheel = tomllib.loads((root / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
+    for source, name in wheel["force-include"].items():
+        shutil.copy(root / source, packages / name)
+    (packages / "_editable.pth").write_text(f"{root / 'src'}\n{sysconfig.get_path('purelib')}")
+    assert python("script.py", "-I", script=script) == (0, "murni 2.0\n", "")
 
 
 def test_what_is_missing_says_so_and_the_real_jax_stays_unloaded(python):

@@ -6,7 +6,6 @@ import importlib.abc
 import importlib.machinery
 import importlib.metadata
 import importlib.util
-import multiprocessing.spawn
 import pathlib
 import sys
 import types
@@ -14,6 +13,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from murni.compat._attributes import add_attributes
+from murni.compat._children import pass_on, watch_starts
 from murni.compat._config import read_environment
 from murni.compat._modules import LOADED_WITH_JAX, MIRRORED, MODULES, RELEASE, Source
 from murni.core import settings
@@ -93,27 +93,15 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return [_Distribution()] if getattr(context, "name", None) == "jax" else []
 
 
-_FINDER = _Finder()
-
-
-class _InstallsOnArrival:
-    def __reduce__(self) -> tuple[Any, ...]:
-        return install, (settings.current().strict,)
-
-
-def _pass_to_children() -> None:
-    """A spawned process unpickles its parent's preparation data before it imports the main module."""
-    prepare = multiprocessing.spawn.get_preparation_data
-    multiprocessing.spawn.get_preparation_data = lambda name: {**prepare(name), "jax_alias": _InstallsOnArrival()}
-    multiprocessing.set_forkserver_preload([])  # The server would import the main module before that.
+FINDER = _Finder()
 
 
 def install(strict: bool = False) -> None:
-    """Make `import jax` give Murni for the rest of this process, whether or not JAX is installed.
+    """Make `import jax` give Murni in this process and every Python that it starts, whether or not JAX is installed.
 
     Indices out of range then follow JAX's rules, unless `strict` makes them raise. 64-bit types need `jax_enable_x64`.
     """
-    if _FINDER not in sys.meta_path:
+    if FINDER not in sys.meta_path:
         if "jax" in sys.modules:
             raise RuntimeError(
                 "The real JAX has been imported already, so `jax` cannot become an alias for Murni. Call "
@@ -121,6 +109,7 @@ def install(strict: bool = False) -> None:
             )
         read_environment()
         add_attributes()
-        _pass_to_children()
-        sys.meta_path.insert(0, _FINDER)
+        watch_starts(install)
+        sys.meta_path.insert(0, FINDER)
     settings.update(strict=strict, explicit_64=False)
+    pass_on(strict)

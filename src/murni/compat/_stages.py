@@ -160,7 +160,8 @@ def jit(
     **options: Any,
 ) -> Any:
     """`murni.jit`, which also takes JAX's options for placing arrays, and has `lower`, `trace` and `eval_shape`."""
-    local_devices(backend=backend)
+    if backend is not None:  # In a job, asking for devices waits for the other processes.
+        local_devices(backend=backend)
     _warn_of_options(compiler_options)
     in_shardings, out_shardings = without_formats((in_shardings, out_shardings))
     options |= {"in_shardings": in_shardings, "out_shardings": device if out_shardings is None else out_shardings}
