@@ -80,6 +80,8 @@ def elementwise(names, *args, **kwargs):
 ROWS = ((1,), (0,), (0,))
 IMAGE, KERNEL, NHWC = floats(2, 5, 6, 4), floats(3, 2, 4, 6), ("NHWC", "HWIO", "NHWC")
 CASES = [
+    case("lax.rng_bit_generator", np.uint32([1, 2, 2**32 - 1, 2**32 - 1]), (3, 3), skip="vmap"),
+    case("lax.rng_bit_generator", np.uint32([1, 2, 3, 4]), (5,), np.uint16, 1, skip="vmap"),
     *elementwise("neg sign abs floor ceil is_finite square reciprocal atan sinh cosh asinh erf erfc cbrt", X),
     *elementwise("exp exp2 expm1 logistic sin cos tanh stop_gradient optimization_barrier stage conj", X),
     *elementwise("sqrt rsqrt log log1p acosh", POSITIVE),

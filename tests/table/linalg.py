@@ -200,3 +200,4 @@ SCIPY = [
 ]
 
 CASES = LAX + NUMPY + SCIPY
+CASES.append(case("lax.linalg.qdwh", floats(4, 3), skip="grad"))

@@ -17,8 +17,10 @@ from murni.lax._collectives import (
     psum,
     psum_scatter,
     pswapaxes,
+    ragged_all_to_all,
 )
-from murni.lax._control import after_all, composite, create_token, dce_sink, map, platform_dependent
+from murni.lax._compressed import BlockScaling, StructuredSparsity, dot_general_ext
+from murni.lax._control import after_all, composite, create_token, dce_sink, map, nd_loop, platform_dependent
 from murni.lax._convolution import (
     ConvDimensionNumbers,
     ConvGeneralDilatedDimensionNumbers,
@@ -120,7 +122,11 @@ from murni.lax._gather import (
     scatter_mul,
     scatter_sub,
 )
+from murni.lax._generators import RandomAlgorithm, rng_bit_generator
+from murni.lax._half_turns import acospi, asinpi, atan2pi, atanpi, cospi, sinpi, tanpi
 from murni.lax._implicit import custom_linear_solve, custom_root
+from murni.lax._logarithms import exp2m1, log2, log2p1
+from murni.lax._polynomials import fma, fmuladd, one_minus_square, polynomial
 from murni.lax._products import (
     DotAlgorithm,
     DotAlgorithmPreset,
@@ -180,6 +186,8 @@ from murni.lax._shapes import (
     unstack,
 )
 from murni.lax._slicing import (
+    block_slice,
+    block_update,
     dynamic_index_in_dim,
     dynamic_slice,
     dynamic_slice_in_dim,
@@ -203,32 +211,35 @@ from murni.transforms.placing import accept_placements as _accept_placements
 from murni.transforms.placing import with_sharding_constraint
 
 __all__ = [
-    "AccuracyMode", "ConvDimensionNumbers", "ConvGeneralDilatedDimensionNumbers", "DotAlgorithm", "DotAlgorithmPreset",
-    "DotDimensionNumbers", "FftType", "GatherDimensionNumbers", "GatherScatterMode", "Precision", "PrecisionLike",
-    "RaggedDotDimensionNumbers", "RoundingMethod", "ScatterDimensionNumbers", "Tolerance", "abs", "acos", "acosh",
-    "add", "after_all", "all_gather", "all_to_all", "approx_max_k", "approx_min_k", "argmax", "argmin", "asin", "asinh",
-    "associative_scan", "atan", "atan2", "atanh", "axis_index", "axis_size", "batch_matmul", "bessel_i0e", "bessel_i1e",
-    "betainc", "bitcast_convert_type", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "broadcast",
-    "broadcast_in_dim", "broadcast_like", "broadcast_shapes", "broadcast_to_rank", "broadcasted_iota", "cbrt", "ceil",
-    "clamp", "clz", "collapse", "complex", "composite", "concatenate", "cond", "conj", "conv", "conv_dimension_numbers",
-    "conv_general_dilated", "conv_general_dilated_local", "conv_general_dilated_patches", "conv_general_permutations",
-    "conv_general_shape_tuple", "conv_shape_tuple", "conv_transpose", "conv_transpose_shape_tuple",
-    "conv_with_general_padding", "convert_element_type", "cos", "cosh", "create_token", "cumlogsumexp", "cummax",
-    "cummin", "cumprod", "cumsum", "custom_linear_solve", "custom_root", "dce_sink", "digamma", "div", "dot",
-    "dot_general", "dtype", "dynamic_index_in_dim", "dynamic_slice", "dynamic_slice_in_dim",
-    "dynamic_update_index_in_dim", "dynamic_update_slice", "dynamic_update_slice_in_dim", "empty", "eq", "erf",
-    "erf_inv", "erfc", "exp", "exp2", "expand_dims", "expm1", "fft", "floor", "fori_loop", "full", "full_like",
-    "gather", "ge", "gt", "igamma", "igamma_grad_a", "igammac", "imag", "index_in_dim", "index_take", "integer_pow",
-    "iota", "is_finite", "le", "lgamma", "linalg", "log", "log1p", "logistic", "lt", "map", "max", "min", "mul",
-    "mulhi", "ne", "neg", "nextafter", "optimization_barrier", "pad", "padtype_to_pads", "pbroadcast", "pcast",
-    "platform_dependent", "pmax", "pmean", "pmin", "polygamma", "population_count", "pow", "ppermute", "pshuffle",
-    "psum", "psum_scatter", "pswapaxes", "ragged_dot", "ragged_dot_general", "random_gamma_grad", "real", "reciprocal",
-    "reduce", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_precision", "reduce_prod", "reduce_sum",
-    "reduce_window", "reduce_window_shape_tuple", "reduce_xor", "rem", "reshape", "rev", "round", "rsqrt", "scaled_dot",
-    "scan", "scatter", "scatter_add", "scatter_apply", "scatter_max", "scatter_min", "scatter_mul", "scatter_sub",
-    "select", "select_n", "shape_as_value", "shift_left", "shift_right_arithmetic", "shift_right_logical", "sign",
-    "sin", "sinh", "slice", "slice_in_dim", "sort", "sort_key_val", "split", "sqrt", "square", "squeeze", "stack",
-    "stage", "stop_gradient", "sub", "switch", "tan", "tanh", "tile", "top_k", "transpose", "unstack", "while_loop",
+    "AccuracyMode", "BlockScaling", "ConvDimensionNumbers", "ConvGeneralDilatedDimensionNumbers", "DotAlgorithm",
+    "DotAlgorithmPreset", "DotDimensionNumbers", "FftType", "GatherDimensionNumbers", "GatherScatterMode", "Precision",
+    "PrecisionLike", "RaggedDotDimensionNumbers", "RandomAlgorithm", "RoundingMethod", "ScatterDimensionNumbers",
+    "StructuredSparsity", "Tolerance", "abs", "acos", "acosh", "acospi", "add", "after_all", "all_gather", "all_to_all",
+    "approx_max_k", "approx_min_k", "argmax", "argmin", "asin", "asinh", "asinpi", "associative_scan", "atan", "atan2",
+    "atan2pi", "atanh", "atanpi", "axis_index", "axis_size", "batch_matmul", "bessel_i0e", "bessel_i1e", "betainc",
+    "bitcast_convert_type", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "block_slice", "block_update",
+    "broadcast", "broadcast_in_dim", "broadcast_like", "broadcast_shapes", "broadcast_to_rank", "broadcasted_iota",
+    "cbrt", "ceil", "clamp", "clz", "collapse", "complex", "composite", "concatenate", "cond", "conj", "conv",
+    "conv_dimension_numbers", "conv_general_dilated", "conv_general_dilated_local", "conv_general_dilated_patches",
+    "conv_general_permutations", "conv_general_shape_tuple", "conv_shape_tuple", "conv_transpose",
+    "conv_transpose_shape_tuple", "conv_with_general_padding", "convert_element_type", "cos", "cosh", "cospi",
+    "create_token", "cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "custom_linear_solve", "custom_root",
+    "dce_sink", "digamma", "div", "dot", "dot_general", "dot_general_ext", "dtype", "dynamic_index_in_dim",
+    "dynamic_slice", "dynamic_slice_in_dim", "dynamic_update_index_in_dim", "dynamic_update_slice",
+    "dynamic_update_slice_in_dim", "empty", "eq", "erf", "erf_inv", "erfc", "exp", "exp2", "exp2m1", "expand_dims",
+    "expm1", "fft", "floor", "fma", "fmuladd", "fori_loop", "full", "full_like", "gather", "ge", "gt", "igamma",
+    "igamma_grad_a", "igammac", "imag", "index_in_dim", "index_take", "integer_pow", "iota", "is_finite", "le",
+    "lgamma", "linalg", "log", "log1p", "log2", "log2p1", "logistic", "lt", "map", "max", "min", "mul", "mulhi",
+    "nd_loop", "ne", "neg", "nextafter", "one_minus_square", "optimization_barrier", "pad", "padtype_to_pads",
+    "pbroadcast", "pcast", "platform_dependent", "pmax", "pmean", "pmin", "polygamma", "polynomial", "population_count",
+    "pow", "ppermute", "pshuffle", "psum", "psum_scatter", "pswapaxes", "ragged_all_to_all", "ragged_dot",
+    "ragged_dot_general", "random_gamma_grad", "real", "reciprocal", "reduce", "reduce_and", "reduce_max", "reduce_min",
+    "reduce_or", "reduce_precision", "reduce_prod", "reduce_sum", "reduce_window", "reduce_window_shape_tuple",
+    "reduce_xor", "rem", "reshape", "rev", "rng_bit_generator", "round", "rsqrt", "scaled_dot", "scan", "scatter",
+    "scatter_add", "scatter_apply", "scatter_max", "scatter_min", "scatter_mul", "scatter_sub", "select", "select_n",
+    "shape_as_value", "shift_left", "shift_right_arithmetic", "shift_right_logical", "sign", "sin", "sinh", "sinpi",
+    "slice", "slice_in_dim", "sort", "sort_key_val", "split", "sqrt", "square", "squeeze", "stack", "stage",
+    "stop_gradient", "sub", "switch", "tan", "tanh", "tanpi", "tile", "top_k", "transpose", "unstack", "while_loop",
     "with_sharding_constraint", "zeta",
 ]  # fmt: skip
 

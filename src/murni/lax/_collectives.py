@@ -8,16 +8,17 @@ from typing import Any
 import numpy as np
 
 from murni.core import dtypes, tree
-from murni.core.array import Array, from_numpy, is_python_scalar
+from murni.core.array import Array, as_array, from_numpy, is_python_scalar
 from murni.core.skeleton import split
 from murni.core.types import canonical_axis
-from murni.lax._common import Ints, require, sizes_of
+from murni.lax._common import Ints, matched, require, sizes_of
 from murni.primitives import axes
 from murni.primitives.arithmetic import add, div, mul
+from murni.primitives.effects import fail_where
 from murni.primitives.elementwise import convert, ne, select
-from murni.primitives.indexing import gather
+from murni.primitives.indexing import as_position, gather
 from murni.primitives.reductions import reduce
-from murni.primitives.shapes import move_axis, reshape, zeros
+from murni.primitives.shapes import iota, move_axis, reshape, zeros
 
 Groups = Sequence[Ints] | None
 
@@ -150,6 +151,44 @@ def all_to_all(
         return _placed(peers.share(peers.stacked(x), canonical_axis(split_axis, x.ndim) + 1, tiled), concat_axis, tiled)
 
     return _each(exchanged, x)
+
+
+def ragged_all_to_all(
+    operand: Any,
+    output: Any,
+    input_offsets: Any,
+    send_sizes: Any,
+    output_offsets: Any,
+    recv_sizes: Any,
+    *,
+    axis_name: Any,
+    axis_index_groups: Groups = None,
+) -> Array:
+    """`output` with the runs of rows that the examples send to this one.
+
+    Run i is `send_sizes[i]` rows of `operand` from `input_offsets[i]`, and lands at `output_offsets[i]` on arrival.
+    Each example in turn receives an equal number of the runs, whose lengths it knows as `recv_sizes`.
+    """
+    peers, (x, result) = _Peers(axis_name, axis_index_groups), matched(operand, output)
+    tables = [as_position(as_array(table)) for table in (input_offsets, output_offsets, send_sizes, recv_sizes)]
+    require(
+        x.ndim and x.shape[1:] == result.shape[1:] and all(table.shape == (tables[0].size,) for table in tables),
+        f"ragged_all_to_all needs rows of one shape and four vectors of one length, not {x.type}, {result.type} and "
+        f"{[table.type for table in tables]}.",
+        ValueError,
+    )
+    starts, places, sizes = all_to_all(tables[:3], axis_name, 0, 0, axis_index_groups=axis_index_groups, tiled=True)
+    fail_where(sizes != tables[3], ValueError, "A run of {} rows is sent, but recv_sizes says {}.", sizes, tables[3])
+    outside = (sizes > 0) & ((starts < 0) | (starts + sizes > len(x)) | (places < 0) | (places + sizes > len(result)))
+    message = f"{{}} rows from {{}} of {x.type} to {{}} of {result.type} do not fit. Make the arrays longer."
+    fail_where(outside, IndexError, message, sizes, starts, places)
+    if not (x.size and sizes.size):
+        return result
+    rows, runs = iota(places.dtype, (len(result),), 0), iota(places.dtype, sizes.shape, 0)
+    covers = (places <= rows[:, None]) & (rows[:, None] < places + sizes)
+    run = reduce(select(covers, runs, -1), "max", [1])
+    source = [run // (len(runs) // peers.size), rows + gather(starts - places, [run], [0])]
+    return select(reshape(run >= 0, (len(rows), *[1] * (x.ndim - 1))), gather(peers.stacked(x), source, [0, 1]), result)
 
 
 def pswapaxes(x: Any, axis_name: Any, axis: int, *, axis_index_groups: Groups = None) -> Any:

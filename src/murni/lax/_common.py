@@ -1,7 +1,7 @@
 """How the functions of `lax` take their arguments."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,3 +63,21 @@ def other_axes(ndim: int, *excluded: Ints) -> list[int]:
 def require(condition: Any, message: str, error: type[Exception] = TypeError) -> None:
     if not condition:
         raise error(message + at(user_source()))
+
+
+def require_any_order(name: str, order: Any) -> None:
+    if order is not None and order != "unordered":
+        raise NotImplementedError(
+            f'{name} must be None or "unordered", not {order!r:.60}: the compiler chooses the order. '
+            f"For a fixed one, write a scan.{at(user_source())}"
+        )
+
+
+def at_least_float32(name: str, function: Callable[..., Array], *operands: ArrayLike) -> Array:
+    """`function` of real floats of one dtype. Half types are widened, and the result is rounded once."""
+    arrays = matched(*operands)
+    dtype, weak = arrays[0].dtype, all(x.type.weak for x in arrays)
+    if dtypes.kind(dtype) != "f" or any(x.dtype != dtype for x in arrays):
+        found = ", ".join(str(x.type) for x in arrays)
+        raise TypeError(f"{name} takes real floats of one dtype, not {found}. Use astype.{at(user_source())}")
+    return convert(function(*(convert(x, dtypes.computed_in(dtype)) for x in arrays)), dtype, weak)

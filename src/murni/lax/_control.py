@@ -8,12 +8,13 @@ from typing import Any
 from murni.core import dtypes
 from murni.core.array import Array
 from murni.core.skeleton import split
-from murni.lax._common import require
+from murni.lax._common import require, sizes_of
 from murni.primitives.effects import notify
 from murni.primitives.shapes import full, reshape
 from murni.primitives.slicing import concatenate, slice_axis
 from murni.transforms.arguments import user_facing
 from murni.transforms.control.scan import scan
+from murni.transforms.control.while_loop import fori_loop
 from murni.transforms.vmap import vmap
 
 Function = Callable[..., Any]
@@ -69,3 +70,20 @@ def _discard(*_: Any) -> None:
 def dce_sink(val: Any, *, prevent_mlir_dce: bool = False) -> None:
     """Make sure that the tree `val` is computed, even if nothing else uses it."""
     notify(_discard, *split(val)[0])
+
+
+def nd_loop(grid: Any, body_fun: Function | None = None, init: Any = None, *, compiler_params: Any = None) -> Any:
+    """`carry = body_fun(*index, carry)` at each index of the shape `grid`, the last axis fastest. Or a decorator.
+
+    Without an `init`, it calls `body_fun(*index)` for its effects. `compiler_params` are hints that change nothing.
+    """
+    if body_fun is None:
+        return functools.partial(nd_loop, grid, init=init)
+    sizes, body = sizes_of(grid), body_fun
+
+    def nested(index: tuple[Array, ...], carry: Any) -> Any:
+        if len(index) == len(sizes):
+            return body(*index) if init is None else body(*index, carry)
+        return fori_loop(0, sizes[len(index)], lambda i, carry: nested((*index, i), carry), carry)
+
+    return nested((), init)

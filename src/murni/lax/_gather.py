@@ -131,6 +131,7 @@ def gather(
     indices_are_sorted: bool = False,
     mode: Any = None,
     fill_value: Any = None,
+    out_sharding: Any = None,
 ) -> Array:
     """A window of `slice_sizes` at each start. One that does not fit is moved in, or filled if `mode` is "fill"."""
     x = as_array(operand)
@@ -173,6 +174,7 @@ def _scatter_function(name: str, combine: str, doc: str, prepare: Any = lambda x
         indices_are_sorted: bool = False,
         unique_indices: bool = False,
         mode: Any = None,
+        out_sharding: Any = None,
     ) -> Array:
         x, updates = matched(operand, updates)
         return _scatter(combine, x, scatter_indices, prepare(updates), dimension_numbers, unique_indices, mode)
@@ -200,6 +202,7 @@ def scatter_apply(
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
     mode: Any = None,
+    out_sharding: Any = None,
 ) -> Array:
     """`operand` with the scalar function `func` applied to each element once for each window that covers it."""
     x, ones = as_array(operand), full(sizes_of(update_shape), 1, dtypes.int32)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array
-from murni.lax._common import ArrayLike, Ints, matched, other_axes, require, sizes_of
+from murni.lax._common import ArrayLike, Ints, matched, other_axes, require, require_any_order, sizes_of
 from murni.primitives import products
 from murni.primitives.arithmetic import mul, sub
 from murni.primitives.elementwise import and_, convert, le, lt, select
@@ -99,11 +99,13 @@ def dot_general(
     preferred_element_type: Any = None,
     *,
     out_sharding: Any = None,
+    reduction_order: Any = None,
 ) -> Array:
     """The product by ((left summed, right summed), (left batch, right batch)) axes.
 
     The result has the batch axes, then the other axes of `lhs`, then those of `rhs`.
     """
+    require_any_order("reduction_order", reduction_order)
     return accumulated(
         lambda x, y: products.dot(x, y, *_labels(x, y, dimension_numbers)), lhs, rhs, preferred_element_type
     )
@@ -117,8 +119,10 @@ def dot(
     precision: PrecisionLike = None,
     preferred_element_type: Any = None,
     out_sharding: Any = None,
+    reduction_order: Any = None,
 ) -> Array:
     """The product of vectors or matrices, or `dot_general` if `dimension_numbers` are given."""
+    require_any_order("reduction_order", reduction_order)
     x, y = matched(lhs, rhs)
     if dimension_numbers is None:
         require({x.ndim, y.ndim} <= {1, 2}, f"dot takes vectors and matrices, not {x.type} and {y.type}.", ValueError)
@@ -187,12 +191,15 @@ def ragged_dot_general(
     preferred_element_type: Any = None,
     group_offset: Any = None,
     out_sharding: Any = None,
+    *,
+    reduction_order: Any = None,
 ) -> Array:
     """A `dot_general` in which one axis of `lhs` is cut into consecutive groups. It costs a full product per group.
 
     If that axis is free, each group meets its own part of `rhs`. If it is summed, each group is summed alone, along a
     new first axis of the result. Cutting a batch axis changes nothing.
     """
+    require_any_order("reduction_order", reduction_order)
     require(group_offset is None, "group_offset is not supported. Slice the groups instead.", NotImplementedError)
     numbers = ragged_dot_dimension_numbers
     (summed, _), (batch, _) = (map(sizes_of, pair) for pair in numbers.dot_dimension_numbers)
@@ -224,8 +231,11 @@ def ragged_dot(
     preferred_element_type: Any = None,
     group_offset: Any = None,
     out_sharding: Any = None,
+    *,
+    reduction_order: Any = None,
 ) -> Array:
     """Consecutive groups of the rows of lhs[m, k], each times its own matrix of rhs[groups, k, n]."""
+    require_any_order("reduction_order", reduction_order)
     numbers = RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), (0,), (0,))
     return ragged_dot_general(
         lhs, rhs, group_sizes, numbers, precision, preferred_element_type, group_offset, out_sharding

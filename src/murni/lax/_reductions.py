@@ -10,7 +10,7 @@ from murni.core.graph import pruned
 from murni.core.staging import stage
 from murni.core.tracing import concrete_value
 from murni.core.types import ArrayType, canonical_axis
-from murni.lax._common import ArrayLike, Ints, axes_of, like, other_axes, require
+from murni.lax._common import ArrayLike, Ints, axes_of, like, other_axes, require, require_any_order
 from murni.primitives import reductions, shapes
 from murni.primitives.arithmetic import add, is_finite, sub
 from murni.primitives.elementwise import and_, convert, eq, ge, not_, select, where
@@ -102,7 +102,8 @@ def reduce(
 
 
 def _reduction(kind: str, result: str) -> Callable[..., Array]:
-    def function(operand: ArrayLike, axes: Ints, *, out_sharding: Any = None) -> Array:
+    def function(operand: ArrayLike, axes: Ints, *, out_sharding: Any = None, reduction_order: Any = None) -> Array:
+        require_any_order("reduction_order", reduction_order)
         x = as_array(operand)
         return reductions.reduce(x, kind, axes_of(axes, x.ndim))
 

@@ -117,3 +117,13 @@ def dynamic_update_index_in_dim(
     x, update = matched(operand, update)
     update = update if update.ndim == x.ndim else expand_dims(update, [axis])
     return dynamic_update_slice_in_dim(x, update, index, axis, allow_negative_indices=allow_negative_indices)
+
+
+def block_slice(src: ArrayLike, block_shape: Ints, index: Any, *, revisits_tile: bool = True) -> Array:
+    """`dynamic_slice`, for the tiles of an `nd_loop`. `index` counts elements, and `revisits_tile` is only a hint."""
+    return dynamic_slice(src, index, block_shape)
+
+
+def block_update(dst: ArrayLike, tile: ArrayLike, index: Any, *, disjoint: bool = True) -> Array:
+    """`dynamic_update_slice`, for the tiles of an `nd_loop`. `disjoint` is only a hint."""
+    return dynamic_update_slice(dst, tile, index)

@@ -101,7 +101,7 @@ def _extremes(operand: ArrayLike, k: int, axis: int, largest: bool) -> tuple[Arr
     return take_along(x, positions, axis), positions
 
 
-def top_k(operand: ArrayLike, k: int, *, axis: int = -1) -> tuple[Array, Array]:
+def top_k(operand: ArrayLike, k: int, *, axis: int = -1, is_stable: bool = True) -> tuple[Array, Array]:
     """The `k` greatest elements along `axis` in descending order, and their positions. Of equals, the first wins."""
     return _extremes(operand, k, axis, largest=True)
 

@@ -44,6 +44,7 @@ from murni.primitives.indexing import as_position
 from murni.primitives.shapes import iota, reshape
 from murni.primitives.transcendental import log, rsqrt
 from murni.scipy.special._softmax import logsumexp, masked_softmax
+from murni.transforms.placing import place
 
 __all__ = [
     "celu",
@@ -142,7 +143,7 @@ def standardize(
 
 
 @replayed
-def one_hot(x: Any, num_classes: int, *, dtype: Any = None, axis: Any = -1) -> Array:
+def one_hot(x: Any, num_classes: int, *, dtype: Any = None, axis: Any = -1, out_sharding: Any = None) -> Array:
     """1 at position `x` along a new `axis`, and 0 elsewhere; all 0 where `x` is out of range.
 
     `axis` may also name an axis of `vmap`.
@@ -156,7 +157,8 @@ def one_hot(x: Any, num_classes: int, *, dtype: Any = None, axis: Any = -1) -> A
                 f"one_hot: the axis {axis!r} has size {axis_size(axis)}, but there are {num_classes} classes. "
                 f"Make them equal.{at(user_source())}"
             )
-        return convert(x == axis_index(axis), dtype)
+        return place(convert(x == axis_index(axis), dtype), out_sharding, "An out_sharding")
     axis = canonical_axis(axis, x.ndim + 1)
     classes = iota(x.dtype, (num_classes,) + (1,) * (x.ndim - axis), 0)
-    return convert(eq(reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])), classes), dtype)
+    hot = eq(reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])), classes)
+    return place(convert(hot, dtype), out_sharding, "An out_sharding")

@@ -163,14 +163,24 @@ def linspace(
 
 
 def logspace(
-    start: Any, stop: Any, num: int = 50, endpoint: bool = True, base: Any = 10.0, dtype: Any = None, axis: int = 0
+    start: Any,
+    stop: Any,
+    num: int = 50,
+    endpoint: bool = True,
+    base: Any = 10.0,
+    dtype: Any = None,
+    axis: int = 0,
+    *,
+    device: Any = None,
 ) -> Array:
     """`base` to the powers `linspace(start, stop, num)`."""
     dtype, working = _sample_types(dtype, start, stop)
     return ew.convert(tr.pow_(cast(base, working), linspace(start, stop, num, endpoint, False, working, axis)), dtype)
 
 
-def geomspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0) -> Array:
+def geomspace(
+    start: Any, stop: Any, num: int = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0, *, device: Any = None
+) -> Array:
     """`num` values from `start` to `stop` with a constant ratio."""
     dtype, working = _sample_types(dtype, start, stop)
     if is_python_scalar(start) and is_python_scalar(stop) and axis in (0, -1):

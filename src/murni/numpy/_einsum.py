@@ -13,6 +13,7 @@ import numpy as np
 from murni.core import dtypes
 from murni.core.array import Array
 from murni.core.types import Shape
+from murni.lax._common import require_any_order
 from murni.numpy._arguments import refuse_out
 from murni.numpy._creation import diagonal
 from murni.numpy._products import working_type
@@ -143,11 +144,13 @@ def einsum(
     precision: Any = None,
     preferred_element_type: Any = None,
     out_sharding: Any = None,
+    reduction_order: Any = None,
 ) -> Array:
     """Multiply operands along axes with equal subscripts, and sum over those that the result lacks.
 
     `optimize` chooses the order of the products: a strategy of opt_einsum, a path, or False for left to right.
     """
+    require_any_order("reduction_order", reduction_order)
     refuse_out("einsum", out)
     given, inputs, written = _read_arguments((subscripts, *operands))
     arrays = promote(*given) if given else []

@@ -81,7 +81,13 @@ def _counts(columns: Sequence[Array], edges: Sequence[Array], weights: Array | N
 
 
 def histogram(
-    a: Any, bins: Any = 10, range: Any = None, weights: Any = None, density: bool | None = None
+    a: Any,
+    bins: Any = 10,
+    range: Any = None,
+    weights: Any = None,
+    density: bool | None = None,
+    *,
+    out_sharding: Any = None,
 ) -> tuple[Array, Array]:
     """The count, weight or density of `a` in each bin, and the edges. Only the last bin includes its upper edge."""
     a, *given = promote_inexact(a, *([] if weights is None else [weights]))

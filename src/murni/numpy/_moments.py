@@ -75,9 +75,9 @@ def _squares(x: Array) -> Array:
 
 
 def _degrees(ddof: Any, correction: Any) -> Any:
-    if correction is not None and not (isinstance(ddof, int) and ddof == 0):
+    if correction is not None and not (ddof is None or (isinstance(ddof, int) and ddof == 0)):
         raise ValueError("ddof and correction mean the same, so give only one of them.")
-    return ddof if correction is None else correction
+    return correction if correction is not None else 0 if ddof is None else ddof
 
 
 @replayed
@@ -139,9 +139,11 @@ def nanvar(
     keepdims: bool = False,
     where: Any = None,
     mean: Any = None,
+    *,
+    correction: Any = None,
 ) -> Array:
     """`var`, skipping NaN."""
-    return var(a, axis, dtype, out, ddof, keepdims, where=_not_nan(a, where), mean=mean)
+    return var(a, axis, dtype, out, ddof, keepdims, where=_not_nan(a, where), mean=mean, correction=correction)
 
 
 @replayed
@@ -154,9 +156,11 @@ def nanstd(
     keepdims: bool = False,
     where: Any = None,
     mean: Any = None,
+    *,
+    correction: Any = None,
 ) -> Array:
     """`std`, skipping NaN."""
-    return std(a, axis, dtype, out, ddof, keepdims, where=_not_nan(a, where), mean=mean)
+    return std(a, axis, dtype, out, ddof, keepdims, where=_not_nan(a, where), mean=mean, correction=correction)
 
 
 def _aligned(weights: Array, a: Array, axis: Any) -> Array:

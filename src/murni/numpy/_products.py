@@ -9,6 +9,7 @@ from murni.core.array import Array, as_array
 from murni.core.dtypes import DType
 from murni.core.tracing import Tracer
 from murni.core.types import canonical_axis
+from murni.lax._common import require_any_order
 from murni.lax._replay import replayed
 from murni.numpy._arguments import as_integers, canonical_axes, refuse_out
 from murni.numpy._arithmetic import multiply, negative, subtract
@@ -60,9 +61,16 @@ def _batched(a: Array, b: Array, left: str, right: str, result: str, preferred: 
 
 
 def matmul(
-    a: Any, b: Any, *, precision: Any = None, preferred_element_type: Any = None, out_sharding: Any = None
+    a: Any,
+    b: Any,
+    *,
+    precision: Any = None,
+    preferred_element_type: Any = None,
+    out_sharding: Any = None,
+    reduction_order: Any = None,
 ) -> Array:
     """The matrix product over the last two axes; leading axes broadcast, and a vector is a row or a column."""
+    require_any_order("reduction_order", reduction_order)
     a, b = promote_pair(a, b)
     if a.type.ndim == b.type.ndim == 2 and preferred_element_type is None and kind(a) != "b":
         return products.dot_p.bind(a, b, labels=((0, 2), (2, 1), (0, 1)))
@@ -102,9 +110,16 @@ def _scaled(a: Array, b: Array, preferred: Any) -> Array:
 
 
 def dot(
-    a: Any, b: Any, *, precision: Any = None, preferred_element_type: Any = None, out_sharding: Any = None
+    a: Any,
+    b: Any,
+    *,
+    precision: Any = None,
+    preferred_element_type: Any = None,
+    out_sharding: Any = None,
+    reduction_order: Any = None,
 ) -> Array:
     """The sum of products over the last axis of `a` and the last but one, or only, axis of `b`."""
+    require_any_order("reduction_order", reduction_order)
     a, b = promote_pair(a, b)
     if not a.ndim or not b.ndim:
         return _scaled(a, b, preferred_element_type)

@@ -5,6 +5,7 @@ from typing import Any
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.dtypes import DType
+from murni.lax._common import require_any_order
 from murni.lax._replay import replayed
 from murni.numpy._arguments import canonical_axes, refuse_out
 from murni.numpy._arithmetic import add, maximum, minimum, multiply, subtract
@@ -87,8 +88,12 @@ def sum(
     initial: Any = None,
     where: Any = None,
     promote_integers: bool = True,
+    *,
+    out_sharding: Any = None,
+    reduction_order: Any = None,
 ) -> Array:
     """The sum over `axis`. Booleans and narrow integers are summed as the default integer."""
+    require_any_order("reduction_order", reduction_order)
     refuse_out("sum", out)
     return reduced(_accumulated(a, dtype, promote_integers), "sum", axis, keepdims, initial, where)
 
@@ -109,9 +114,18 @@ def prod(
 
 
 def max(
-    a: Any, axis: Any = None, out: None = None, keepdims: bool = False, initial: Any = None, where: Any = None
+    a: Any,
+    axis: Any = None,
+    out: None = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = None,
+    *,
+    out_sharding: Any = None,
+    reduction_order: Any = None,
 ) -> Array:
     """The largest element over `axis`. NaN wins."""
+    require_any_order("reduction_order", reduction_order)
     refuse_out("max", out)
     return reduced(as_array(a), "max", axis, keepdims, initial, where)
 
@@ -122,6 +136,15 @@ def min(
     """The smallest element over `axis`. NaN wins."""
     refuse_out("min", out)
     return reduced(as_array(a), "min", axis, keepdims, initial, where)
+
+
+def minmax(
+    a: Any, axis: Any = None, out: None = None, keepdims: bool = False, initial: Any = None, where: Any = None
+) -> tuple[Array, Array]:
+    """`min` and `max`. `initial` may be a pair, with one for each."""
+    refuse_out("minmax", out)
+    first, second = initial if isinstance(initial, tuple) else (initial, initial)
+    return min(a, axis, None, keepdims, first, where), max(a, axis, None, keepdims, second, where)
 
 
 def all(a: Any, axis: Any = None, out: None = None, keepdims: bool = False, *, where: Any = None) -> Array:

@@ -60,7 +60,7 @@ def argsort(
     return reverse(lax.sort(operands, axis, stable, num_keys=1)[1], flipped)
 
 
-def lexsort(keys: Any, axis: int = -1) -> Array:
+def lexsort(keys: Any, axis: int = -1, *, batch_size: int = 16) -> Array:
     """The positions that sort by the last of `keys`, with ties settled by the one before it, and so on."""
     keys = [stop_gradient(as_array(key)) for key in keys]
     if not keys:
@@ -71,6 +71,13 @@ def lexsort(keys: Any, axis: int = -1) -> Array:
         return full((), 0, dtypes.default_int())
     axis = canonical_axis(axis, keys[0].ndim)
     return lax.sort((*keys[::-1], iota(dtypes.default_int(), keys[0].shape, axis)), axis, num_keys=len(keys))[-1]
+
+
+def top_k(a: Any, k: int, /, *, axis: int = -1, mode: str = "largest", sorted: bool = True) -> tuple[Array, Array]:
+    """The `k` "largest" or "smallest" elements along `axis`, always in order, and their positions. NaN is largest."""
+    a, is_largest = as_array(a), choice("top_k's mode", mode, "largest", "smallest") == "largest"
+    a = select(a != a, float("nan"), a) if dtypes.kind(a.dtype) == "f" else a  # A NaN's sign would put it first.
+    return lax.top_k(a, k, axis=axis) if is_largest else lax.approx_min_k(a, k, axis)
 
 
 def sort_complex(a: Any) -> Array:

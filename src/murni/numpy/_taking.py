@@ -46,6 +46,8 @@ def take(
     unique_indices: bool = False,
     indices_are_sorted: bool = False,
     fill_value: Any = None,
+    *,
+    out_sharding: Any = None,
 ) -> Array:
     """The elements at `indices` along `axis`. Out of range, `mode` is "fill", "clip" or "wrap", or it raises."""
     refuse_out("take", out)
@@ -78,6 +80,7 @@ def take_along_axis(
     fill_value: Any = None,
     *,
     wrap_negative_indices: bool | None = None,
+    out_sharding: Any = None,
 ) -> Array:
     """For each place along the other axes, the elements at `indices` along `axis`."""
     (arr, axis), mode = along(arr, axis), "fill" if mode is None and fill_value is not None else mode

@@ -4,13 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from murni import lax
-from murni.core.array import Array, NumpyArray
+from murni.core.array import Array
+from murni.lax._logarithms import log2_p, log10_p
 from murni.lax._replay import replayed
 from murni.numpy._arithmetic import imag, real
-from murni.numpy._floats import float_bits
 from murni.numpy._logic import greater_equal, isinf
 from murni.numpy._promotion import as_inexact, inexact_pair, kind, require_real, widened
 from murni.primitives import arithmetic as ar
@@ -27,36 +25,14 @@ def _function(name: str, primitive: ew.Elementwise, meaning: str) -> Callable[[A
     return function
 
 
-def _logarithm(base: int, evaluate: Any, is_power: Callable[[Array, Array], Array]) -> ew.Elementwise:
-    """A logarithm that is exact where `is_power(x, nearest exponent)`, so that its floor can be trusted."""
-
-    def expand(x: Array) -> Array:
-        wide = widened(x)
-        result = ar.mul(tr.log(wide), 1 / math.log(base))
-        if kind(x) == "f":
-            nearest = ar.round_(result)
-            result = ew.select(is_power(wide, nearest), nearest, result)
-        return ew.convert(result, x.dtype, x.type.weak)
-
-    def in_64_bits(x: NumpyArray) -> NumpyArray:
-        return evaluate(x.astype(np.complex128 if x.dtype.kind == "c" else np.float64))
-
-    tangents = [lambda t, _, x: ar.div(ar.mul(t, 1 / math.log(base)), x)]
-    return ew.elementwise(f"log{base}", in_64_bits, tangents=tangents, costly=True, expand=expand)
-
-
-def _has_no_mantissa(x: Array, _: Array) -> Array:
-    return ew.eq(ew.and_(float_bits(x), (1 << np.finfo(x.dtype).nmant) - 1), 0)
-
-
 sqrt = _function("sqrt", tr.sqrt, "square root")
 cbrt = _function("cbrt", tr.cbrt, "real cube root")
 exp = _function("exp", tr.exp, "exponential")
 expm1 = _function("expm1", tr.expm1, "exponential, less one,")
 log = _function("log", tr.log, "natural logarithm")
 log1p = _function("log1p", tr.log1p, "natural logarithm of one more than the value")
-log2 = _function("log2", _logarithm(2, np.log2, _has_no_mantissa), "base-2 logarithm")
-log10 = _function("log10", _logarithm(10, np.log10, lambda x, n: ew.eq(tr.pow_(10, n), x)), "base-10 logarithm")
+log2 = _function("log2", log2_p, "base-2 logarithm")
+log10 = _function("log10", log10_p, "base-10 logarithm")
 sin = _function("sin", tr.sin, "sine")
 cos = _function("cos", tr.cos, "cosine")
 tan = _function("tan", tr.tan, "tangent")

@@ -21,11 +21,12 @@ from murni.random._continuous import (
 from murni.random._counts import binomial, multinomial, poisson
 from murni.random._discrete import bernoulli, bits, categorical, choice, geometric, permutation, rademacher, randint
 from murni.random._gamma import ball, beta, chisquare, dirichlet, f, gamma, generalized_normal, loggamma, t
-from murni.random._keys import PRNGKey, clone, fold_in, key, key_data, key_dtype, key_impl, split, wrap_key_data
+from murni.random._keys import Key, PRNGKey, clone, fold_in, key, key_data, key_dtype, key_impl, split, wrap_key_data
 from murni.random._matrices import multivariate_normal, orthogonal
 from murni.transforms.placing import accept_placements as _accept_placements
 
 __all__ = [
+    "Key",
     "PRNGKey",
     "ball",
     "bernoulli",

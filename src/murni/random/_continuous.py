@@ -17,6 +17,7 @@ from murni.primitives.reductions import reduce
 from murni.primitives.transcendental import erf, erfc, exp, log, log1p, pow_, sqrt, tan
 from murni.random._draw import (
     between,
+    check_option,
     draw,
     epsilon,
     positive_unit,
@@ -27,8 +28,10 @@ from murni.random._draw import (
     tiny,
     unit,
 )
-from murni.random._keys import child, complaint, random_bits, static_shape
+from murni.random._keys import child, random_bits, static_shape, streams
 from murni.transforms.large import Kernel, compiled_when_large
+
+_MODES = "low", "high", "highest"
 
 
 @replayed
@@ -41,10 +44,33 @@ def uniform(
     return draw("uniform", between, key, shape, dtype, minval, maxval)
 
 
+@compiled_when_large
+def _fine_normal(key: Array, *, shape: Shape, dtype: DType, words: int) -> Array:
+    """The first bit is the sign, and the rest are the mass within the value's distance from zero."""
+    if dtypes.kind(dtype) == "c":
+        parts = (_fine_normal(child(key, i), shape=shape, dtype=dtypes.real_part(dtype), words=words) for i in (0, 1))
+        return lax.complex(*parts) * math.sqrt(0.5)
+    word = dtypes.unsigned(dtypes.computed_in(dtype))
+    noise, width = streams(key, words, shape, word), 8 * word.itemsize
+
+    def fraction(first: Array, *rest: Array) -> Array:
+        below = sum((convert(x, dtypes.float64) for x in rest), 0.5) * 2.0 ** (-width * len(rest))
+        return (convert(first & (2 ** (width - 1) - 1), dtypes.float64) + below) * 2.0 ** (1 - width)
+
+    within, beyond = fraction(*noise), fraction(*(~x for x in noise))
+    size = select(within < 0.5, math.sqrt(2) * erf_inv_p(within), -ndtri_p(beyond / 2))
+    return convert(select(noise[0] >> (width - 1) == 1, -size, size), dtype)
+
+
 @replayed
-def normal(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
-    """Normal values of mean 0 and variance 1, real or complex."""
-    return draw("normal", standard_normal, key, shape, dtype, kinds="fc")
+def normal(key: Any, shape: Any = (), dtype: Any = None, *, mode: str | None = None, out_sharding: Any = None) -> Array:
+    """Normal values of mean 0 and variance 1, real or complex.
+
+    In float32 they reach 5.4. The modes "high" and "highest" use more bits, and reach 6.3 and 9.2.
+    """
+    check_option("normal", "mode", mode, None, *_MODES)
+    kernel = functools.partial(_fine_normal, words=_MODES.index(mode)) if mode and mode != "low" else standard_normal
+    return draw("normal", kernel, key, shape, dtype, kinds="fc")
 
 
 @replayed
@@ -54,8 +80,9 @@ def exponential(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: A
 
 
 @compiled_when_large
-def _truncated_normal(key: Array, lower: Array, upper: Array, *, shape: Shape, dtype: DType) -> Array:
-    u, start, end = (convert(x, dtypes.computed_in(dtype)) for x in (unit(key, shape=shape, dtype=dtype), lower, upper))
+def _truncated_normal(key: Array, lower: Array, upper: Array, *, shape: Shape, dtype: DType, is_fine: bool) -> Array:
+    u = unit(key, shape=shape, dtype=dtypes.float64 if is_fine else dtype)
+    u, start, end = (convert(x, dtypes.computed_in(u.dtype)) for x in (u, lower, upper))
     # Beyond 40 the tail is empty in every dtype, and an infinite bound would spoil the derivative.
     a, b = (clamp(bound, -40, 40) * math.sqrt(0.5) for bound in (start, end))
     centred = fma(u, erf(b) - erf(a), erf(a))
@@ -70,10 +97,26 @@ def _truncated_normal(key: Array, lower: Array, upper: Array, *, shape: Shape, d
 
 @replayed
 def truncated_normal(
-    key: Any, lower: Any, upper: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None
+    key: Any,
+    lower: Any,
+    upper: Any,
+    shape: Any = None,
+    dtype: Any = None,
+    *,
+    out_sharding: Any = None,
+    mode: str = "low",
 ) -> Array:
-    """Standard normal values, confined to the open interval from `lower` to `upper`."""
-    return draw("truncated_normal", _truncated_normal, key, shape, dtype, lower, upper)
+    """Standard normal values, confined to the open interval from `lower` to `upper`. "high" draws in float64."""
+    check_option("truncated_normal", "mode", mode, "low", "high")
+    return draw(
+        "truncated_normal",
+        functools.partial(_truncated_normal, is_fine=mode == "high"),
+        key,
+        shape,
+        dtype,
+        lower,
+        upper,
+    )
 
 
 def _fraction_of(bits: Array) -> Array:
@@ -96,8 +139,7 @@ def standard_gumbel(key: Array, *, shape: Shape, dtype: DType, mode: str) -> Arr
 
 
 def gumbel_kernel(name: str, mode: str | None) -> Kernel:
-    if mode not in (None, "low", "high", "highest"):
-        raise complaint(ValueError, name, f"mode is 'low', 'high' or 'highest', not {mode!r}.")
+    check_option(name, "mode", mode, None, *_MODES)
     return functools.partial(standard_gumbel, mode=mode or "low")
 
 

@@ -15,7 +15,7 @@ from murni.primitives.reductions import cumulative
 from murni.primitives.shapes import broadcast_to, full, move_axis
 from murni.primitives.transcendental import log, log1p, sqrt
 from murni.random._discrete import floating
-from murni.random._draw import result_dtype, result_shape, unit
+from murni.random._draw import check_method, result_dtype, result_shape, unit
 from murni.random._keys import child, children, complaint, single
 from murni.transforms.control.scan import scan
 from murni.transforms.control.while_loop import while_loop
@@ -77,8 +77,11 @@ def _poisson(key: Array, lam: Array, *, shape: Shape, dtype: DType) -> Array:
     return convert(first_of((lam == INF, INF), (large, many), (lam == 0, 0), few), dtype)
 
 
-def poisson(key: Any, lam: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
+def poisson(
+    key: Any, lam: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None, method: str = "exact"
+) -> Array:
     """Poisson counts of mean `lam`. A negative or NaN mean gives -1."""
+    check_method("poisson", method)
     lam, dtype = floating(lam), result_dtype("poisson", dtype, "iu")
     return _poisson(single("poisson", key), lam, shape=result_shape("poisson", shape, lam.shape), dtype=dtype)
 

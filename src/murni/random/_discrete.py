@@ -12,6 +12,7 @@ from murni.core import dtypes
 from murni.core.array import Array, as_array, scalar
 from murni.core.dtypes import DType
 from murni.core.types import Shape, canonical_axis
+from murni.lax._common import require_any_order
 from murni.lax._replay import replayed
 from murni.primitives.arithmetic import add, clamp, floor, min_, mul, rem, sub
 from murni.primitives.elementwise import bitcast, convert, gt, le, lt, select, stop_gradient
@@ -21,8 +22,8 @@ from murni.primitives.shapes import broadcast_to, full, iota, move_axis, reshape
 from murni.primitives.slicing import slice_axis
 from murni.primitives.transcendental import log, log1p
 from murni.random._continuous import gumbel_kernel, random_sign, standard_gumbel
-from murni.random._draw import draw, epsilon, result_dtype, result_shape, unit
-from murni.random._keys import child, complaint, random_bits, single, static_shape
+from murni.random._draw import check_option, draw, epsilon, result_dtype, result_shape, unit
+from murni.random._keys import child, complaint, random_bits, single, static_shape, streams
 from murni.transforms.large import compiled_when_large, compiled_when_large_or_frequent
 
 
@@ -32,9 +33,23 @@ def floating(value: Any) -> Array:
     return convert(array, dtypes.to_inexact(array.dtype))
 
 
-def bits(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
-    """Unsigned integers in which every bit is random."""
-    return draw("bits", random_bits, key, shape, dtype, kinds="u")
+def bits(
+    key: Any,
+    shape: Any = (),
+    dtype: Any = None,
+    *,
+    num_streams: int | None = None,
+    out_sharding: Any = None,
+    order: Any = None,
+) -> Any:
+    """Unsigned integers in which every bit is random; or a tuple of 1, 2 or 4 independent arrays of them."""
+    require_any_order("order", order)
+    if num_streams is None:
+        return draw("bits", random_bits, key, shape, dtype, kinds="u")
+    check_option("bits", "num_streams", num_streams, 1, 2, 4)
+    return tuple(
+        streams(single("bits", key), num_streams, result_shape("bits", shape), result_dtype("bits", dtype, "u"))
+    )
 
 
 def _clipped(bound: Any, low: int, high: int, dtype: DType) -> tuple[Array, Array]:

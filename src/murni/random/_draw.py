@@ -62,6 +62,16 @@ def draw(name: str, kernel: Kernel, key: Any, shape: Any, dtype: Any, *values: A
     return kernel(single(name, key), *parameters, shape=shape, dtype=dtype)
 
 
+def check_option(name: str, option: str, value: Any, *allowed: Any) -> None:
+    if value not in allowed:
+        raise complaint(ValueError, name, f"{option} is one of {', '.join(map(repr, allowed))}, not {value!r}.")
+
+
+def check_method(name: str, method: str) -> None:
+    """The method "approximate" only permits a bias, so the exact sampler serves for both."""
+    check_option(name, "method", method, "exact", "approximate")
+
+
 def tiny(dtype: DType) -> float:
     return float(ml_dtypes.finfo(dtype).tiny)
 

@@ -16,7 +16,7 @@ from murni.primitives.reductions import reduce, restore_axes
 from murni.primitives.shapes import broadcast_to, full, reshape
 from murni.primitives.transcendental import exp, log, logistic, pow_, sqrt
 from murni.random._continuous import random_sign
-from murni.random._draw import draw, result_shape, standard_exponential, standard_normal, unit
+from murni.random._draw import check_method, draw, result_shape, standard_exponential, standard_normal, unit
 from murni.random._keys import child, children, complaint, static_shape
 from murni.transforms.control.while_loop import while_loop
 from murni.transforms.custom import custom_jvp
@@ -75,13 +75,19 @@ def _loggamma(key: Array, a: Array, *, shape: Shape, dtype: DType) -> Array:
     return _variate(True, key, broadcast_to(a, shape))
 
 
-def gamma(key: Any, a: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
+def gamma(
+    key: Any, a: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None, method: str = "exact"
+) -> Array:
     """Gamma values of shape parameter `a` and rate 1."""
+    check_method("gamma", method)
     return draw("gamma", _gamma, key, shape, dtype, a)
 
 
-def loggamma(key: Any, a: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
+def loggamma(
+    key: Any, a: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None, method: str = "exact"
+) -> Array:
     """The logarithm of `gamma`, which does not underflow for small `a`."""
+    check_method("loggamma", method)
     return draw("loggamma", _loggamma, key, shape, dtype, a)
 
 
@@ -89,8 +95,11 @@ def _beta(key: Array, a: Array, b: Array, **result: Any) -> Array:
     return logistic(_loggamma(child(key, 0), a, **result) - _loggamma(child(key, 1), b, **result))
 
 
-def beta(key: Any, a: Any, b: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
+def beta(
+    key: Any, a: Any, b: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None, method: str = "exact"
+) -> Array:
     """Beta values, of density proportional to x ** (a - 1) * (1 - x) ** (b - 1)."""
+    check_method("beta", method)
     return draw("beta", _beta, key, shape, dtype, a, b)
 
 
@@ -113,8 +122,11 @@ def _chisquare(key: Array, df: Array, **result: Any) -> Array:
     return 2 * exp(_loggamma(key, df / 2, **result))
 
 
-def chisquare(key: Any, df: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
+def chisquare(
+    key: Any, df: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None, method: str = "exact"
+) -> Array:
     """Chi-square values with `df` degrees of freedom."""
+    check_method("chisquare", method)
     return draw("chisquare", _chisquare, key, shape, dtype, df)
 
 

@@ -21,6 +21,7 @@ from murni.transforms import key_reuse
 from murni.transforms.large import compiled_when_large_or_frequent
 
 _ALGORITHM = "threefry2x32"
+Key = Array  # For annotations.
 
 
 def complaint(error: type[Exception], name: str, message: str) -> Exception:
@@ -92,6 +93,15 @@ def random_bits(key: Array, *, shape: Shape, dtype: DType) -> Array:
     """For the shape (), `key` may be a batch, which gives one value each."""
     words = children(key, shape=shape)
     return words if dtype == uint64 else convert(xor(shift_right_logical(words, 32), words), dtype)
+
+
+def streams(key: Array, count: int, shape: Shape, dtype: DType) -> list[Array]:
+    """Independent arrays of bits, for a `count` that is a power of 2. Each block of Threefry fills 64 bits of them."""
+    if count == 1:
+        return [random_bits(key, shape=shape, dtype=dtype)]
+    needed = count if dtype == uint64 else count // 2
+    blocks = [children(child(key, i) if needed > 1 else key, shape=shape) for i in range(needed)]
+    return blocks if dtype == uint64 else [convert(half, dtype) for x in blocks for half in (x >> 32, x)]
 
 
 def _check_algorithm(name: str, *choices: Any) -> None:

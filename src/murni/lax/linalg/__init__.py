@@ -2,12 +2,13 @@
 
 from murni.lax.linalg._householder import hessenberg, householder_product, ormqr, qr, tridiagonal
 from murni.lax.linalg._lu import lu, lu_pivots_to_permutation
+from murni.lax.linalg._polar import qdwh
 from murni.lax.linalg._spectral import EighImplementation, EigImplementation, SvdAlgorithm, eig, eigh, schur, svd
 from murni.lax.linalg._triangular import cholesky, cholesky_update, symmetric_product, triangular_solve
 from murni.lax.linalg._tridiagonal import tridiagonal_solve
 
 __all__ = [
     "EigImplementation", "EighImplementation", "SvdAlgorithm", "cholesky", "cholesky_update", "eig", "eigh",
-    "hessenberg", "householder_product", "lu", "lu_pivots_to_permutation", "ormqr", "qr", "schur", "svd",
+    "hessenberg", "householder_product", "lu", "lu_pivots_to_permutation", "ormqr", "qdwh", "qr", "schur", "svd",
     "symmetric_product", "triangular_solve", "tridiagonal", "tridiagonal_solve",
 ]  # fmt: skip

@@ -1,6 +1,18 @@
 """Special functions, with the names and meanings of SciPy. All of them compile and are differentiable."""
 
-from murni.scipy.special._elementary import boxcox, boxcox1p, entr, expit, kl_div, logit, rel_entr, xlog1py, xlogy
+from murni.scipy.special._bessel import iv, jn, kn, yn
+from murni.scipy.special._elementary import (
+    boxcox,
+    boxcox1p,
+    cosm1,
+    entr,
+    expit,
+    kl_div,
+    logit,
+    rel_entr,
+    xlog1py,
+    xlogy,
+)
 from murni.scipy.special._error import dawsn, erf, erfc, erfcx, erfinv, fresnel, log_ndtr, ndtr, ndtri, owens_t, wofz
 from murni.scipy.special._gamma import (
     bernoulli,
@@ -23,6 +35,7 @@ from murni.scipy.special._gamma import (
 )
 from murni.scipy.special._hypergeometric import hyp1f1, hyp2f1
 from murni.scipy.special._integrals import exp1, expi, expn, sici, spence
+from murni.scipy.special._inverses import betaincinv, erfcinv, gammainccinv, gammaincinv, ndtri_exp
 from murni.scipy.special._softmax import log_softmax, logsumexp, softmax
 from murni.scipy.special._waves import bessel_jn, i0, i0e, i1, i1e, sph_harm_y
 
@@ -31,15 +44,18 @@ __all__ = [
     "bessel_jn",
     "beta",
     "betainc",
+    "betaincinv",
     "betaln",
     "boxcox",
     "boxcox1p",
     "comb",
+    "cosm1",
     "dawsn",
     "digamma",
     "entr",
     "erf",
     "erfc",
+    "erfcinv",
     "erfcx",
     "erfinv",
     "exp1",
@@ -51,6 +67,8 @@ __all__ = [
     "gamma",
     "gammainc",
     "gammaincc",
+    "gammainccinv",
+    "gammaincinv",
     "gammaln",
     "gammasgn",
     "hyp1f1",
@@ -59,7 +77,10 @@ __all__ = [
     "i0e",
     "i1",
     "i1e",
+    "iv",
+    "jn",
     "kl_div",
+    "kn",
     "log_ndtr",
     "log_softmax",
     "loggamma",
@@ -68,6 +89,7 @@ __all__ = [
     "multigammaln",
     "ndtr",
     "ndtri",
+    "ndtri_exp",
     "owens_t",
     "poch",
     "polygamma",
@@ -79,5 +101,6 @@ __all__ = [
     "wofz",
     "xlog1py",
     "xlogy",
+    "yn",
     "zeta",
 ]

@@ -3,11 +3,12 @@
 from typing import Any
 
 from murni.core.array import Array
+from murni.lax._common import at_least_float32
 from murni.lax._special.series import INF, NAN, first_of, polynomial
 from murni.numpy._promotion import as_inexact, promote_inexact
 from murni.primitives.arithmetic import abs_
 from murni.primitives.elementwise import select, where
-from murni.primitives.transcendental import expm1, log, log1p, logistic
+from murni.primitives.transcendental import expm1, log, log1p, logistic, sin
 
 
 def expit(x: Any) -> Array:
@@ -74,3 +75,8 @@ def boxcox1p(x: Any, lmbda: Any) -> Array:
     """boxcox(1 + x, lmbda), accurate for small `x`."""
     x, lmbda = promote_inexact(x, lmbda)
     return _box_cox(log1p(x), lmbda)
+
+
+def cosm1(x: Any) -> Array:
+    """cos(x) - 1, accurate where that is small."""
+    return at_least_float32("cosm1", lambda x: -2 * sin(x / 2) ** 2, as_inexact(x))

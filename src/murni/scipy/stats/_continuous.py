@@ -5,7 +5,7 @@ from typing import Any
 
 from murni import numpy as mnp
 from murni.core.array import Array
-from murni.lax._special.series import INF, NAN
+from murni.lax._special.series import INF, NAN, in_working_precision
 from murni.primitives.arithmetic import abs_, sign
 from murni.primitives.elementwise import select, where
 from murni.primitives.transcendental import atan2, cos, exp, expm1, log, log1p, tan
@@ -88,6 +88,18 @@ def _truncated_logsf(z: Array, a: Array, b: Array) -> Array:
     return _truncated_logcdf(-z, -b, -a)
 
 
+@in_working_precision
+def _truncated_ppf(q: Array, a: Array, b: Array) -> Array:
+    def from_below(start: Array, end: Array) -> Array:
+        """The normal mass below the quantile is a mean of those below the bounds."""
+        first, second = (where(abs_(x) == INF, select(x < 0, -INF, 0 * q), special.log_ndtr(x)) for x in (start, end))
+        return special.ndtri_exp(mnp.logaddexp(log1p(-q) + first, log(q) + second))
+
+    left = from_below(a, b)
+    inside = mnp.clip(where(left < 0, left, -from_below(-a, -b)), a, b)
+    return select((a < b) & (q >= 0) & (q <= 1), where(q == 0, a, where(q == 1, b, inside)), NAN)
+
+
 truncnorm = continuous(
     "truncnorm",
     "truncated normal",
@@ -97,6 +109,8 @@ truncnorm = continuous(
     sf=exponential(_truncated_logsf),
     logcdf=_truncated_logcdf,
     logsf=_truncated_logsf,
+    ppf=_truncated_ppf,
+    isf=lambda q, a, b: -_truncated_ppf(q, -b, -a),
 )
 
 
