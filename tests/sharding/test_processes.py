@@ -163,7 +163,7 @@ def test_ctrl_c_ends_an_endless_loop(launcher):
     assert process.stdout.readline() == "spinning\n"
     process.send_signal(signal.SIGINT)
     status, output = finish(process)
-    assert status != 0 and output.count("KeyboardInterrupt") == 1, output
+    assert status != 0 and output.count("KeyboardInterrupt") == output.count("murni: ") == 1, output
 
 
 def losses(*flags, count=1, **settings):

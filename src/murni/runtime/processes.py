@@ -151,7 +151,7 @@ class Job:
         finally:
             remove_shared_memory(self.pid)
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPI would add a message of its own.
-            self.world.Abort(status % 256 or 1)
+            self.mpi.COMM_WORLD.Abort(status % 256 or 1)  # With any other group, MPICH does not tell the launcher.
             os._exit(status)
 
     def leave(self) -> None:
