@@ -9,7 +9,7 @@ PEERS := murni=$(BIN)/python jax=$(BIN)/python $(if $(NEWER_PYTHON),jax-0.12=.ve
 FAIR := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
 .PHONY: train test check bench sweep conformance soak test-x64 test-xla test-gpu bytecode
-.PHONY: bench-second bench-processes bench-converted pretrained architectures release-check
+.PHONY: bench-libraries bench-second bench-processes bench-converted pretrained architectures release-check
 
 train: .venv/examples
 	$(BIN)/python examples/gpt.py $(ARGS)
@@ -34,6 +34,9 @@ conformance: bytecode
 
 bench-second: bytecode
 	$(FAIR) $(BIN)/python benchmarks/race.py murni=$(BIN)/python jax=$(BIN)/python --set benchmarks/second_set.py $(ARGS)
+
+bench-libraries: bytecode .venv/libraries
+	$(FAIR) $(BIN)/python benchmarks/libraries/run.py $(ARGS)
 
 bench-processes: bytecode
 	$(FAIR) $(BIN)/python benchmarks/processes.py $(or $(ARGS),scaling)
@@ -72,6 +75,10 @@ bytecode: .venv/test
 
 .venv/examples .venv/test: .venv/%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e '.[$*]'
+	touch $@
+
+.venv/libraries: benchmarks/libraries/requirements.txt .venv/test
+	$(BIN)/python -m pip install -q --no-deps -r $<
 	touch $@
 
 $(BIN)/python:

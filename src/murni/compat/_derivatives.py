@@ -6,11 +6,14 @@ from typing import Any
 from murni.compat._jaxprs import eval_jaxpr, trace_closed
 from murni.compat._views import PRIMITIVES
 from murni.core import dtypes, tree
+from murni.core.array import Array, as_array, is_array_like, is_python_scalar
 from murni.core.lists import cut, drop, keep, merge
 from murni.core.skeleton import split
-from murni.transforms.arguments import Function, Selection
+from murni.transforms import custom
+from murni.transforms.arguments import Function, Selection, user_facing
 from murni.transforms.autodiff import public_tangent
-from murni.transforms.custom import CustomVJPPrimal, SymbolicZero, custom_jvp, custom_vjp
+from murni.transforms.custom import CustomVJPPrimal, SymbolicZero
+from murni.transforms.nans.watching import is_transforming
 
 __all__ = [
     "CustomVJPPrimal", "SymbolicZero", "closure_convert", "custom_gradient", "custom_jvp", "custom_jvp_call_p",
@@ -18,6 +21,31 @@ __all__ = [
 ]  # fmt: skip
 
 custom_jvp_call_p = PRIMITIVES["custom_jvp_call_p"]
+
+
+def _keeping_numbers(cls: Any) -> Any:
+    """Outside transformations, a Python number that the function returns, or passes through, is then still one."""
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_transforming():
+            return cls.__call__(self, *args, **kwargs)
+        given: dict[int, tuple[Array, Any]] = {}
+
+        def converted(leaf: Any) -> Any:
+            array = as_array(leaf) if is_array_like(leaf) else leaf
+            if is_python_scalar(leaf):
+                given[id(array)] = array, leaf
+            return array
+
+        args, _ = self.nondiff.map(
+            lambda x: x, lambda x: tree.tree_map(converted, x), self._positional(args, kwargs), {}
+        )
+        return tree.tree_map(lambda leaf: given[id(leaf)][1] if id(leaf) in given else leaf, self.fun(*args))
+
+    return type(cls.__name__, (cls,), {"__call__": user_facing(call), "__doc__": cls.__doc__, "__module__": __name__})
+
+
+custom_jvp, custom_vjp = _keeping_numbers(custom.custom_jvp), _keeping_numbers(custom.custom_vjp)
 
 
 def closure_convert(fun: Function, *example_args: Any) -> tuple[Function, list[Any]]:
@@ -40,7 +68,7 @@ def closure_convert(fun: Function, *example_args: Any) -> tuple[Function, list[A
     return converted, keep(closed.consts, hoisted)
 
 
-def custom_gradient(fun: Function) -> custom_vjp:
+def custom_gradient(fun: Function) -> Any:
     """From a function that returns (result, function from its cotangent to the arguments'), one with that gradient."""
 
     def forward(*args: Any) -> tuple[Any, Any]:

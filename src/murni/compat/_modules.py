@@ -147,12 +147,13 @@ _PUBLIC: dict[str, list[Source]] = {
     ],
     "jax.interpreters.ad": [
         _pick(_primitives, "UndefinedPrimal Zero defjvp deflinear2 instantiate_zeros is_undefined_primal"),
-        _pick(_primitives, "primitive_jvps primitive_transposes"),
+        _pick(_primitives, "add_tangents defjvp2 deflinear primitive_jvps primitive_transposes"),
         {"JVPTracer": Dual},
     ],
     "jax.interpreters.batching": [
         _pick(_primitives, "axis_primitive_batchers defvectorized fancy_primitive_batchers primitive_batchers"),
-        {"not_mapped": None, "register_vmappable": _primitives.register_vmappable},
+        _pick(_primitives, "bdim_at_front broadcast defbroadcasting register_vmappable"),
+        {"not_mapped": None},
     ],
     "jax.interpreters.mlir": [_pick(_primitives, "lower_fun register_lowering")],
     "jax.interpreters.partial_eval": [_partial_eval],

@@ -16,9 +16,10 @@ from murni.core.staging import stage
 from murni.core.tracing import EAGER, Trace, under
 from murni.core.types import ArrayType
 from murni.primitives.arithmetic import add
-from murni.primitives.base import Batched
+from murni.primitives.base import Batched, broadcast_shapes
 from murni.primitives.effects import callback, whole_factors
-from murni.primitives.shapes import move_axis, zeros
+from murni.primitives.elementwise import align_batched
+from murni.primitives.shapes import all_batched, broadcast_to, move_axis, zeros
 
 primitive_jvps: dict[Any, Rule] = {}
 primitive_transposes: dict[Any, Rule] = {}
@@ -183,15 +184,33 @@ _foreign_p = native.Primitive(
 )
 
 
-def defjvp(primitive: Primitive, *rules: Rule | None) -> None:
-    """`rules[i](tangent, *primals)` is operand i's share of the result's tangent."""
+def add_tangents(x: Any, y: Any) -> Any:
+    return y if type(x) is Zero else x if type(y) is Zero else add(x, y)
+
+
+def defjvp2(primitive: Primitive, *rules: Rule | None) -> None:
+    """`rules[i](tangent, result, *primals)` is operand i's share of the result's tangent."""
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
         result = primitive.bind(*primals, **params)
-        shares = [rule(t, *primals, **params) for rule, t in zip(rules, tangents) if rule and type(t) is not Zero]
-        return result, functools.reduce(add, shares) if shares else Zero.from_primal_value(result)
+        pairs = [(rule, t) for rule, t in zip(rules, tangents) if rule and type(t) is not Zero]
+        shares = [rule(t, result, *primals, **params) for rule, t in pairs]
+        return result, functools.reduce(add_tangents, shares, Zero.from_primal_value(result))
 
     primitive_jvps[primitive] = jvp
+
+
+def defjvp(primitive: Primitive, *rules: Rule | None) -> None:
+    """Like `defjvp2`, for rules that do not take the result."""
+
+    def without_result(rule: Rule) -> Rule:
+        return lambda tangent, _, *primals, **params: rule(tangent, *primals, **params)
+
+    defjvp2(primitive, *(rule and without_result(rule) for rule in rules))
+
+
+def deflinear(primitive: Primitive, transpose_rule: Rule) -> None:
+    deflinear2(primitive, lambda cotangent, *_, **params: transpose_rule(instantiate_zeros(cotangent), **params))
 
 
 def deflinear2(primitive: Primitive, transpose_rule: Rule) -> None:
@@ -207,6 +226,24 @@ def defvectorized(primitive: Primitive) -> None:
         if None in axes:
             raise ValueError(f"The primitive {primitive} can only be batched over all of its operands at once.")
         return primitive.bind(*args, **params), 0
+
+    primitive_batchers[primitive] = batch
+
+
+def broadcast(x: Any, sz: int, axis: int, mesh_axis: Any = None) -> Array:
+    return move_axis(all_batched([as_array(x)], Batched([False], sz, None))[0], 0, axis)
+
+
+def bdim_at_front(x: Any, bdim: int | None, size: int, mesh_axis: Any = None) -> Array:
+    return broadcast(x, size, 0) if bdim is None else move_axis(as_array(x), bdim, 0)
+
+
+def defbroadcasting(primitive: Primitive) -> None:
+    def batch(args: Sequence[Any], axes: Sequence[int | None], **params: Any) -> tuple[Any, Any]:
+        operands = align_batched(args, [axis is not None for axis in axes])
+        shape = broadcast_shapes(*(x.shape for x in operands))
+        results = primitive.bind(*(broadcast_to(x, shape) if x.ndim else x for x in operands), **params)
+        return results, [0] * len(results) if primitive.multiple_results else 0
 
     primitive_batchers[primitive] = batch
 

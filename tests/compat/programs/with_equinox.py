@@ -130,3 +130,30 @@ def checkpointed_while_loop():
 def ahead_of_time():
     layer = nn.Linear(2, 2, key=KEY)
     return eqx.filter_jit(lambda f, x: f(x)).lower(layer, _data(2)).compile()(layer, _data(2))
+
+
+def finalising_replaces_custom_primitives():
+    def f(x):
+        return jax.nn.relu(x) * eqxi.unvmap_any(x[0] > 0)
+
+    names = [eqn.primitive.name for eqn in eqxi.finalise_make_jaxpr(f)(_data(3)).eqns]
+    return eqxi.finalise_fn(f)(_data(3)), "unvmap_any" in names, "custom_jvp_call" in names
+
+
+def a_function_that_is_not_inlined():
+    return jax.jit(jax.vmap(jax.grad(lambda x: eqxi.noinline(jnp.sin)(x))))(_data(3))
+
+
+def pooling_integers_and_reading_through_vmap():
+    return nn.MaxPool1d(2, 2)(jnp.arange(4)[None] - 9), jax.vmap(nn.Linear(2, 3, key=KEY)).out_features
+
+
+def numbers_stay_numbers_through_custom_derivatives():
+    @eqx.filter_custom_jvp
+    def f(x, n):
+        return x * n, n
+
+    f.def_jvp(lambda primals, tangents: (f(*primals), (tangents[0] * primals[1], None)))
+    g = jax.custom_vjp(lambda x, n: (jnp.sin(x), n))
+    g.defvjp(lambda x, n: (g(x, n), x), lambda x, cotangents: (jnp.cos(x) * cotangents[0], None))
+    return [isinstance(y, int) for y in (*f(2, 3), *g(1.0, 3))], g(1.0, n=3)[0]

@@ -22,6 +22,18 @@ def _error(function, *args):
         return type(error).__name__
 
 
+def rules_from_helpers():
+    grow, flip = Primitive("grow"), Primitive("flip")
+    for primitive, function in ((grow, lambda x, y: jnp.exp(x) * y), (flip, lambda x: x[::-1])):
+        primitive.def_impl(function)
+        primitive.def_abstract_eval(lambda x, *_: x)
+    ad.defjvp2(grow, lambda tangent, result, x, y: tangent * result, None)
+    ad.deflinear(flip, lambda cotangent: [flip.bind(cotangent)])
+    batching.defbroadcasting(grow)
+    gradient = jax.grad(lambda x: (flip.bind(grow.bind(x, X)) * X).sum())(X)
+    return gradient, jax.vmap(grow.bind, (None, 1))(X, np.stack([X, -X], 1)), batching.bdim_at_front(X, None, 2)
+
+
 def a_primitive_with_tables():
     scale = Primitive("scale")
     scale.def_impl(lambda x, by: np.float32(by) * np.asarray(x))
