@@ -17,7 +17,7 @@ from murni.checkify._errors import (
     user_checks,
 )
 from murni.core import dtypes, settings
-from murni.core.array import as_array, is_array_like
+from murni.core.array import adopt, as_array, is_array_like
 from murni.core.skeleton import FlatFunction, Skeleton, split, split_leaves
 from murni.core.source import at, user_source
 from murni.core.staging import stage
@@ -42,7 +42,7 @@ class _Template(str):
         return _Template, (str(self), self.arguments)
 
     def format(self, *values: Any) -> str:  # type: ignore[override]
-        args, kwargs = self.arguments.fill(values)
+        args, kwargs = self.arguments.fill(adopt(np.asarray(value)) for value in values)
         return str.format(self, *args, **kwargs)
 
     def __eq__(self, other: object) -> bool:

@@ -83,7 +83,7 @@ class Error:
         codes, found = np.asarray(self._arrays[0]), []
         for place in map(tuple, np.argwhere(codes)):
             site = self._layout.sites[codes[place] - 1]
-            values = [np.asarray(value)[place] for value in self._values(site)]
+            values = [value.buffer[place] for value in self._values(site)]
             example = f"at mapped index {', '.join(map(str, place))}: " if place else ""
             found.append((site, example + (site.message.format(*values) if values else site.message)))
         return found
