@@ -30,23 +30,27 @@ from murni.core.sharding import NamedSharding, PartitionSpec
 from murni.transforms.autodiff import grad, jvp, linear_transpose, linearize, value_and_grad, vjp
 from murni.transforms.checkpoint import checkpoint
 from murni.transforms.custom import custom_jvp, custom_vjp
+from murni.transforms.custom_batching import custom_vmap, sequential_vmap
 from murni.transforms.jacobians import hessian, jacfwd, jacrev
 from murni.transforms.jit import disable_jit, jit
+from murni.transforms.linear_call import linear_call
 from murni.transforms.placing import with_sharding_constraint
 from murni.transforms.pmap import pmap
 from murni.transforms.shapes import ShapeDtypeStruct, eval_shape, make_jaxpr
 from murni.transforms.shard_map import shard_map
+from murni.transforms.taylor import jet
 from murni.transforms.vmap import vmap
 
 __version__ = "0.1.0"
 __all__ = [
     "Array", "CheckError", "Device", "Mesh", "NamedSharding", "P", "PartitionSpec", "ShapeDtypeStruct",
-    "block_until_ready", "check", "checkpoint", "config", "custom_jvp", "custom_vjp", "device_count", "device_get",
-    "device_put", "devices", "disable_jit", "errors", "eval_shape", "grad", "hessian", "io_callback", "jacfwd",
-    "jacrev", "jit", "jvp", "lax", "linear_transpose", "linearize", "local_device_count", "local_devices",
-    "make_array_from_callback", "make_array_from_process_local_data", "make_array_from_single_device_arrays",
-    "make_jaxpr", "make_mesh", "numpy", "pmap", "process_count", "process_index", "pure_callback", "remat", "set_mesh",
-    "shard_map", "to_stablehlo", "tree", "tree_util", "value_and_grad", "vjp", "vmap", "with_sharding_constraint",
+    "block_until_ready", "check", "checkpoint", "config", "custom_jvp", "custom_vjp", "custom_vmap", "device_count",
+    "device_get", "device_put", "devices", "disable_jit", "errors", "eval_shape", "grad", "hessian", "io_callback",
+    "jacfwd", "jacrev", "jet", "jit", "jvp", "lax", "linear_call", "linear_transpose", "linearize",
+    "local_device_count", "local_devices", "make_array_from_callback", "make_array_from_process_local_data",
+    "make_array_from_single_device_arrays", "make_jaxpr", "make_mesh", "numpy", "pmap", "process_count",
+    "process_index", "pure_callback", "remat", "sequential_vmap", "set_mesh", "shard_map", "to_stablehlo", "tree",
+    "tree_util", "value_and_grad", "vjp", "vmap", "with_sharding_constraint",
 ]  # fmt: skip
 
 remat = checkpoint

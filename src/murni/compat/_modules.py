@@ -112,7 +112,7 @@ _PUBLIC: dict[str, list[Source]] = {
     "jax.ad_checkpoint": [_checkpointing],
     "jax.api_util": [_pick(_linear_util, "debug_info flatten_axes flatten_fun flatten_fun_nokwargs safe_map")],
     "jax.core": [*_CORE, {"pytype_aval_mappings": {np.ndarray: _core.get_aval}}],
-    "jax.custom_derivatives": [_derivatives],
+    "jax.custom_derivatives": [_derivatives, _pick(murni, "linear_call")],
     "jax.debug": [{"visualize_array_sharding": lambda arr, **style: murni.sharding.visualize(arr)}],
     "jax.distributed": [{"initialize": _sharding.initialize, "shutdown": _nothing_pending}],
     "jax.dlpack": ["murni.numpy:from_dlpack"],
@@ -124,6 +124,8 @@ _PUBLIC: dict[str, list[Source]] = {
         _pick(_callbacks, "io_callback"),
         {"enable_x64": SWITCHES["enable_x64"], "disable_x64": lambda: SWITCHES["enable_x64"](False)},
     ],
+    "jax.custom_batching": [_pick(murni, "custom_vmap sequential_vmap")],
+    "jax.experimental.jet": [_pick(murni, "jet")],
     "jax.experimental.checkify": ["murni.checkify"],
     "jax.experimental.sparse": ["murni.sparse", "murni.compat._sparse"],
     "jax.experimental.compilation_cache.compilation_cache": [

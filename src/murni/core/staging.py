@@ -40,7 +40,7 @@ class Staged(Tracer):
         return made + (f"\n  It depends on {', '.join(names[:5])}" if names else "")
 
 
-def _is_suspect(primitive: Primitive, operands: Sequence[Any], folded: Concrete) -> bool:
+def is_suspect(primitive: Primitive, operands: Sequence[Any], folded: Concrete) -> bool:
     """Whether `debug.nans` or `checkify` would report this operation on constants."""
     current = settings.current()
     if (current.nans or "nan" in current.checks) and (folded.buffer != folded.buffer).any():
@@ -92,7 +92,7 @@ class StagingTrace(Trace):
             if not primitive.multiple and result_type.size <= _FOLDED_SIZE and primitive.effects is Effect.NONE:
                 with under(EAGER):
                     folded = EAGER.process(primitive, operands, params)
-                if not _is_suspect(primitive, operands, folded):  # Else it stays in the graph, with its line.
+                if not is_suspect(primitive, operands, folded):  # Else it stays in the graph, with its line.
                     self.folded[id(folded.buffer)] = folded.buffer
                     return folded
         return self.record(primitive, operands, params)

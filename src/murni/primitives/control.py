@@ -33,7 +33,7 @@ def _infer_call(*operands: ArrayType, body: Graph, **_: Any) -> list[ArrayType]:
     return body.output_types
 
 
-def _call_like(name: str) -> Primitive:
+def call_like(name: str) -> Primitive:
     return _holder(
         name,
         _infer_call,
@@ -42,9 +42,9 @@ def _call_like(name: str) -> Primitive:
     )
 
 
-call_p = _call_like("call")  # A jitted function inside another transformation.
-checkpoint_p = _call_like("checkpoint")  # Reverse mode keeps only its operands, and computes `body` again.
-custom_p = _call_like("custom")  # A function with its own derivative `rule`; the first operands are its captures.
+call_p = call_like("call")  # A jitted function inside another transformation.
+checkpoint_p = call_like("checkpoint")  # Reverse mode keeps only its operands, and computes `body` again.
+custom_p = call_like("custom")  # A function with its own derivative `rule`; the first operands are its captures.
 
 
 def stacked(type: ArrayType, length: int) -> ArrayType:

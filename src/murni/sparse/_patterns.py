@@ -9,6 +9,7 @@ from murni.core import settings
 from murni.core.array import Array, Concrete
 from murni.core.graph import effects_of
 from murni.core.primitive import Primitive, context
+from murni.core.staging import is_suspect
 from murni.core.tracing import EAGER, Params, Trace, concrete_value, under
 from murni.lax._common import require
 from murni.primitives.effects import fail_where
@@ -20,9 +21,15 @@ class _Folding(Trace):
     """Computes at once whatever has concrete operands, however large."""
 
     def process(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
+        watched = settings.current().nans or settings.current().checks  # Those must see what they would report.
         known = all(isinstance(x, Concrete) for x in operands) and not effects_of(primitive, params)
-        with under(trace := EAGER if known else self.parent):
-            return trace.process(primitive, operands, params)
+        if known and not (watched and primitive.multiple):
+            with under(EAGER):
+                folded = EAGER.process(primitive, operands, params)
+            if not (watched and is_suspect(primitive, operands, folded)):
+                return folded
+        with under(self.parent):
+            return self.parent.process(primitive, operands, params)
 
     def process_custom(self, call: Any, operands: Sequence[Array]) -> list[Array]:
         with under(self.parent):

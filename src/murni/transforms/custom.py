@@ -53,6 +53,11 @@ class _Invocation:
         self.types, self.count = [array.type for array in arrays], sum(self.is_traced)
         self.operands = keep(self.fixed_leaves, self.is_traced) + arrays
 
+    def structure_ids(self) -> tuple[Any, ...]:
+        """All but the operands. Static leaves go by identity, as they need not be hashable."""
+        statics = [*drop(self.fixed_leaves, self.is_traced), *(static.value for _, static in self.skeleton.statics)]
+        return self.fixed_structure, self.skeleton.structure, *self.is_traced, *map(id, statics)
+
     def fixed(self, operands: Sequence[Array]) -> list[Any]:
         return self.fixed_structure.unflatten(merge(self.is_traced, operands, drop(self.fixed_leaves, self.is_traced)))
 
@@ -132,6 +137,7 @@ class _Customised:
             function,
             functools.partial(self._jvp, call),
             lambda: traced_captures(*(vars(self).get(rule) for rule in ("jvp", "fwd", "bwd"))),
+            lambda: (id(self), call.structure_ids()),
         )
         results = context.trace.process_custom(flat, call.operands)
         assert call.out is not None

@@ -1,6 +1,6 @@
 """Calls of functions that bring their own derivative, on flat lists of arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from murni.core import settings
@@ -46,6 +46,7 @@ class CustomCall(NamedTuple):
     function: Callable[..., list[Array]]
     jvp: Callable[[Sequence[Array], Tangents, Renaming], tuple[list[Array], Tangents]]
     rule_captures: Callable[[], Sequence[Array]] = tuple  # The traced values that the rule is known to close over.
+    identity: Callable[[], Hashable] | None = None  # Equal for calls that differ only in their operands.
 
     def stage(self, operands: Sequence[Array]) -> list[Array]:
         """Bind the call as one operation, which keeps the rule for a later differentiation."""
