@@ -55,6 +55,13 @@ def test_slopes_stay_in_range(run, dtype, sizes):
 
 
 @both
+def test_activations_far_from_zero(run):
+    np.testing.assert_allclose(run(murni.grad(nn.soft_sign))(1e15), 1e-30, 1e-6)
+    np.testing.assert_allclose(run(nn.squareplus)(np.float32([3e38, -1e25])), [3e38, 1e-25], 1e-6)
+    assert run(murni.grad(nn.squareplus))(1e25) == run(murni.grad(nn.gelu))(1e25) == 1
+
+
+@both
 def test_interp_matches_numpy_beside_infinities(run):
     xp, x = np.arange(10, dtype=np.float32), np.arange(-1, 10, 0.25, dtype=np.float32)
     fp = np.float32([-INF, 0, 5, INF, INF, -3e38, 3e38, NAN, 1e20, 1])

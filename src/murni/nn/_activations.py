@@ -9,13 +9,13 @@ from murni.core.array import Array, as_array
 from murni.core.source import at, user_source
 from murni.core.types import canonical_axis
 from murni.lax._replay import replayed
-from murni.lax._special.series import typed_like
+from murni.lax._special.series import log_complement, typed_like
 from murni.numpy._promotion import as_inexact, promote_inexact, strong, widened
 from murni.primitives import transcendental
-from murni.primitives.arithmetic import abs_, add, clamp, div, max_, mul, neg, sub
-from murni.primitives.elementwise import and_, convert, ge, gt, lt, select, where
+from murni.primitives.arithmetic import abs_, add, clamp, div, integer_pow, max_, min_, mul, neg, sub
+from murni.primitives.elementwise import and_, convert, ge, gt, lt, select, stop_gradient, where
 from murni.primitives.slicing import slice_axis
-from murni.primitives.transcendental import erfc, exp, expm1, log, log1p, logistic, sqrt
+from murni.primitives.transcendental import erfc, exp, expm1, log1p, logistic, sqrt
 from murni.transforms.custom import custom_jvp
 from murni.transforms.large import compiled_when_large
 
@@ -84,7 +84,7 @@ _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 @_smooth
 def _tanh_gelu(x: Array) -> tuple[Array, Callable[[], Array]]:
-    square = mul(x, x)
+    square = min_(mul(x, x), 1e30)  # An overflow would make the slope NaN.
     gate = logistic(mul(x, add(mul(square, _GELU_CUBIC), _GELU_LINEAR)))  # (1 + tanh(u)) / 2 is logistic(2u).
     value = mul(x, gate)
     return value, lambda: add(gate, mul(mul(value, sub(1, gate)), add(mul(square, 3 * _GELU_CUBIC), _GELU_LINEAR)))
@@ -94,6 +94,12 @@ def _tanh_gelu(x: Array) -> tuple[Array, Callable[[], Array]]:
 def _exact_gelu(x: Array) -> tuple[Array, Callable[[], Array]]:
     gate = mul(erfc(mul(x, -math.sqrt(0.5))), 0.5)
     return mul(x, gate), lambda: add(gate, mul(mul(x, 1 / math.sqrt(2 * math.pi)), exp(mul(mul(x, x), -0.5))))
+
+
+@_smooth
+def _soft_sign(x: Array) -> tuple[Array, Callable[[], Array]]:
+    size = add(abs_(x), 1)
+    return div(x, size), lambda: div(div(1, size), size)
 
 
 def identity(x: Any) -> Array:
@@ -218,8 +224,7 @@ def hard_silu(x: Any) -> Array:
 @replayed
 def soft_sign(x: Any) -> Array:
     """x / (1 + |x|)."""
-    x = as_inexact(x)
-    return div(x, add(abs_(x), 1))
+    return _soft_sign(x)
 
 
 @replayed
@@ -241,13 +246,14 @@ def squareplus(x: Any, b: Any = 4) -> Array:
     """(x + sqrt(x ** 2 + b)) / 2."""
     x, b = promote_inexact(x, b)
     wide, offset = widened(x), widened(b)
-    root, negative = sqrt(add(mul(wide, wide), offset)), lt(wide, 0)
+    unit = select(gt(abs_(wide), 2.0**20), stop_gradient(abs_(wide)), 1)  # So that the square cannot overflow.
+    root = mul(sqrt(add(integer_pow(div(wide, unit), 2), div(div(offset, unit), unit))), mul(unit, 0.5))
+    half = mul(wide, 0.5)
     # Below zero the sum would cancel, so its conjugate is used.
-    return typed_like(mul(where(negative, div(offset, sub(root, wide)), add(wide, root)), 0.5), x)
+    return typed_like(where(lt(wide, 0), div(mul(offset, 0.25), sub(root, half)), add(half, root)), x)
 
 
 @replayed
 def log1mexp(x: Any) -> Array:
     """log(1 - exp(-x)), accurate for all positive `x`."""
-    x = as_inexact(x)
-    return where(lt(x, math.log(2)), log(neg(expm1(neg(x)))), log1p(neg(exp(neg(x)))))
+    return log_complement(neg(as_inexact(x)))

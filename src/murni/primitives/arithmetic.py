@@ -102,6 +102,10 @@ def _abs_tangent(tangent: Array, result: Array, x: Array) -> Array:
 
 
 def _evaluate_sign(x: NumpyArray) -> NumpyArray:
+    if x.dtype.kind == "c":  # NumPy's modulus would overflow, or lose the digits of subnormal parts.
+        shift = -np.frexp(np.maximum(np.abs(x.real), np.abs(x.imag)))[1]
+        parts = np.stack([np.ldexp(x.real, shift), np.ldexp(x.imag, shift)], -1)
+        x = parts.view(x.dtype)[..., 0]
     return np.where(x == 0, x, np.sign(x))
 
 

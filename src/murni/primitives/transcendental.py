@@ -97,7 +97,8 @@ def _over_squares(x: Array, y: Array) -> Array:
 
 def _evaluate_logistic(x: NumpyArray) -> NumpyArray:
     if dtypes.kind(x.dtype) == "c":
-        return 1 / (1 + np.exp(-x))
+        small = np.exp(np.where(x.real < 0, x, -x))
+        return np.where(x.real < 0, small, 1) / (1 + small)
     small = np.exp(-np.abs(x))
     return np.where(x < 0, small, 1) / (1 + small)
 

@@ -1,17 +1,20 @@
 """The modified Bessel functions of orders 0 and 1, scaled by exp(-|x|)."""
 
+import itertools
 import math
+import operator
 from typing import Any
 
 import numpy as np
 
 from murni.core.array import Array
-from murni.lax._special.series import Fit, polynomial, special_function
+from murni.lax._special.series import Fit, in_working_precision, polynomial, special_function
 from murni.primitives.arithmetic import abs_, sign
 from murni.primitives.elementwise import Elementwise, select, where
 from murni.primitives.transcendental import exp, rsqrt
 
 _NEAR = 8
+_CANCELS = 40  # Beyond this, a slope as the difference of the two functions would lose two digits or more.
 # The factors make each fitted function nearly constant, so that its absolute error is also its relative one.
 _i0_near = Fit(0, _NEAR, lambda special, x: special.i0e(x) * np.sqrt(1 + x))
 _i1_near = Fit(0, _NEAR, lambda special, x: special.i1e(x) / x * (1 + x) ** 1.5)
@@ -29,16 +32,31 @@ def _i1e(x: Array) -> Array:
     return select(z < _NEAR, _i1_near(z) * rsqrt(1 + z) * x / (1 + z), _i1_far(1 / z) * rsqrt(z) * sign(x))
 
 
-def _i1e_slope(y: Array, x: Array) -> Array:
+def _far_slope(x: Array, order: int) -> Array:
+    """Hankel's expansion of the scaled function, differentiated term by term."""
+    terms = itertools.accumulate(
+        (((2 * k - 1) ** 2 - 4 * order**2) / (8 * k) for k in range(1, 18)), operator.mul, initial=1.0
+    )
+    z = abs_(x)
+    series = polynomial(1 / z, [-(k + 0.5) * term / math.sqrt(2 * math.pi) for k, term in enumerate(terms)])
+    return series * rsqrt(z) / (z if order else x)
+
+
+@in_working_precision
+def _i0e_slope(x: Array) -> Array:
+    return where(abs_(x) > _CANCELS, _far_slope(x, 0), bessel_i1e_p(x) - sign(x) * bessel_i0e_p(x))
+
+
+@in_working_precision
+def _i1e_slope(x: Array) -> Array:
+    y = bessel_i1e_p(x)
     series = polynomial(x * x, [0.5 / (4**k * math.factorial(k) * math.factorial(k + 1)) for k in range(4)])
     over_x = where(abs_(x) < 0.01, series * exp(-sign(x) * x), y / x)
-    return bessel_i0e_p(x) - over_x - sign(x) * y
+    return where(abs_(x) > _CANCELS, _far_slope(x, 1), bessel_i0e_p(x) - over_x - sign(x) * y)
 
 
-bessel_i0e_p: Elementwise = special_function(
-    "bessel_i0e", "i0e", _i0e, [lambda y, x: bessel_i1e_p(x) - sign(x) * y], wide=False
-)
-bessel_i1e_p: Elementwise = special_function("bessel_i1e", "i1e", _i1e, [_i1e_slope], wide=False)
+bessel_i0e_p: Elementwise = special_function("bessel_i0e", "i0e", _i0e, [lambda y, x: _i0e_slope(x)], wide=False)
+bessel_i1e_p: Elementwise = special_function("bessel_i1e", "i1e", _i1e, [lambda y, x: _i1e_slope(x)], wide=False)
 
 
 def bessel_i0e(x: Any) -> Array:

@@ -8,8 +8,8 @@ import numpy as np
 from murni.core.array import Array, NumpyArray
 from murni.lax._special.series import INF, NAN, Fit, any_of, first_of, like, polynomial, special_function
 from murni.primitives.arithmetic import abs_, floor, rem, round_
-from murni.primitives.elementwise import Elementwise, select
-from murni.primitives.transcendental import exp, log, pow_, sin, tan
+from murni.primitives.elementwise import Elementwise, select, where
+from murni.primitives.transcendental import exp, expm1, log, log1p, pow_, sin, tan
 from murni.transforms.control.while_loop import while_loop
 
 # The Bernoulli numbers B2, B4, ...
@@ -38,6 +38,46 @@ def _lgamma(x: Array) -> Array:
     positive = first_of((small, fitted - log_z), (z < ASYMPTOTIC, fitted), stirling)
     reflected = math.log(math.pi) - log(abs_(sin(math.pi * (x - round_(x))))) - log_z - positive
     return first_of((is_pole(x), INF), (x < 0, reflected), positive)
+
+
+def log_minus_digamma(x: Array) -> Array:
+    """log(x) - digamma(x), for x of at least ASYMPTOTIC."""
+    inverse = 1 / x
+    return 0.5 * inverse + polynomial(inverse * inverse, [0, *(b / (2 * k) for k, b in enumerate(_BERNOULLI, 1))])
+
+
+def log_beta(a: Array, b: Array) -> Array:
+    """log |B(a, b)|, without the cancellation between the two large terms."""
+    ordered = a < b
+    small, large = select(ordered, a, b), select(ordered, b, a)
+    is_far = (large >= ASYMPTOTIC) & (small > 0)
+    near, far = select(is_far, small, 1), select(is_far, large, ASYMPTOTIC)
+    stirling = stirling_remainder(far) - stirling_remainder(near + far) - near * log(far)
+    stirling = stirling + near - (near + far - 0.5) * log1p(near / far)
+    plain = lgamma_p(large) - lgamma_p(small + large)
+    return lgamma_p(small) + first_of((is_far & (large == INF), -INF), where(is_far, stirling, plain))
+
+
+def log_rising(x: Array, step: Array) -> Array:
+    """lgamma(x + step) - lgamma(x) for positive `x`, to full relative accuracy however small `step` is."""
+    growth = step / x
+    for k in range(1, ASYMPTOTIC):
+        growth = growth + (1 + growth) * (step / (x + k))
+    far = x + ASYMPTOTIC
+    slope = 0.5 / (far + step / 2) - log_minus_digamma(far + step / 2)
+    remainder = select(step < 1e-4, step * slope, stirling_remainder(far + step) - stirling_remainder(far))
+    return step * (log(far) - 1) + (far + step - 0.5) * log1p(step / far) + remainder - log1p(growth)
+
+
+def digamma_difference(x: Array, step: Array) -> Array:
+    """digamma(x + step) - digamma(x), without the cancellation where `step` is much the smaller."""
+    is_far = (x > 100) & (abs_(step) < x / 2)
+    far, near = select(is_far, x, 100), select(is_far, step, 0)
+    shrink = log1p(near / far)
+    asymptotic = shrink - expm1(-shrink) / (2 * far)
+    for k, b in enumerate(_BERNOULLI[:3], 1):
+        asymptotic = asymptotic - b / (2 * k) * expm1(-2 * k * shrink) * (1 / far) ** (2 * k)
+    return where(is_far, asymptotic, digamma_p(x + step) - digamma_p(x))
 
 
 def _digamma(x: Array) -> Array:

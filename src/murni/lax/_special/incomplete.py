@@ -1,96 +1,171 @@
-"""The regularised incomplete gamma and beta functions."""
+"""The regularised incomplete gamma and beta functions, their complements, and the logarithms of both."""
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from murni.core.array import Array, NumpyArray, adopt
-from murni.lax._special.gamma import ASYMPTOTIC, digamma_p, lgamma_p, stirling_remainder
+from murni.core.array import Array, NumpyArray
+from murni.core.primitive import Rule
+from murni.lax._special.densities import log_beta_density, log_gamma_density, log_peak
+from murni.lax._special.gamma import digamma_p, log_rising
+from murni.lax._special.quantiles import scaled_erfc
 from murni.lax._special.series import (
     INF,
     NAN,
+    Reference,
     continued_fraction,
     first_of,
     hypergeometric_sum,
     in_working_precision,
+    like,
+    log_complement,
     partial_derivative,
+    patched,
     polynomial,
     special_function,
     value_and_slope,
 )
-from murni.primitives.arithmetic import clamp, floor, is_finite, max_, min_
+from murni.primitives.arithmetic import abs_, min_
 from murni.primitives.base import common_dtype, same_dtype
-from murni.primitives.elementwise import select, where
-from murni.primitives.transcendental import erfc, exp, log, log1p, rsqrt, sqrt
+from murni.primitives.elementwise import Elementwise, select, where
+from murni.primitives.transcendental import erfc, exp, expm1, log, log1p, rsqrt, sqrt
 from murni.transforms.large import always_compiled
 
-_HUGE = 1e5  # Above this shape the series would be long, and two terms of Temme's expansion are exact.
+_HUGE = 1e5  # Above this shape the series would be long near the mean, and two terms of Temme's expansion are exact.
+_NORMAL = 1e10  # Above these shapes, the middle of the beta distribution is a normal one with a little skew.
+_TINY = 0.01  # Below this shape one tail is nearly 1, so its logarithm needs a series of its own.
+_UNDERFLOW = 1e-250  # SciPy's tails lose digits below this, as their factors underflow.
+
+
+class _Tail(NamedTuple):
+    """The one of the two tails at a point that can be computed directly. The other is its complement."""
+
+    is_lower: Array
+    logarithm: Array
+    over_density: Array
+
+
+class Tails(NamedTuple):
+    """The primitives of a distribution's two tails. Each takes the shapes, and then the point."""
+
+    cdf: Elementwise
+    sf: Elementwise
+    logcdf: Elementwise
+    logsf: Elementwise
+
+
+def _tails(
+    names: tuple[str, str],
+    tail: Callable[..., _Tail],
+    limits: Rule,
+    log_density: Rule,
+    reference: Reference,
+    shapes: int,
+) -> Tails:
+    """`limits` says where the lower tail is undefined, 0 and 1. `reference` gives a tail, or NaN if SciPy's is poor."""
+
+    def series(*operands: Array, upper: bool, in_logs: bool) -> Array:
+        (invalid, empty, whole), (is_lower, own, _) = limits(*operands), tail(*operands)
+        nothing, everything = (-INF, 0) if in_logs else (0, 1)
+        value = where(is_lower != upper, *((own, log_complement(own)) if in_logs else (exp(own), -expm1(own))))
+        ends = (everything, nothing) if upper else (nothing, everything)
+        return first_of((invalid, NAN), (empty, ends[0]), (whole, ends[1]), value)
+
+    def evaluate(special: Any, *operands: NumpyArray, upper: bool, in_logs: bool) -> NumpyArray:
+        data = np.broadcast_arrays(*operands)
+        result = np.array(reference(special, upper, *data))
+        poor = ~(result > _UNDERFLOW) if in_logs else np.isnan(result)
+        if in_logs:
+            near_one, result = result > 0.9, np.array(np.log(result))
+            result[near_one] = np.log1p(-reference(special, not upper, *(x[near_one] for x in data)))
+        invalid, empty, whole = cases = limits(*data)
+        poor = (poor | np.isnan(result)) & ~(invalid | empty | whole)
+        result = patched(result, poor, functools.partial(series, upper=upper, in_logs=in_logs), *data)
+        ends = np.float64([upper, not upper])
+        return np.select(cases, [np.nan, *(np.log(ends) if in_logs else ends)], result)
+
+    def log_slope(*operands: Array, upper: bool) -> Array:
+        """Far out, the ratio of the density to the tail is known better than either logarithm."""
+        (invalid, empty, whole), (is_lower, own, over_density) = limits(*operands), tail(*operands)
+        density = exp(log_density(*operands))
+        inside = where(is_lower != upper, 1 / over_density, density / -expm1(own))
+        vanishes, is_one = (whole, empty) if upper else (empty, whole)
+        return where(invalid | vanishes, NAN, where(is_one, density, inside))
+
+    def primitive(upper: bool, in_logs: bool) -> Elementwise:
+        if in_logs:
+            size = always_compiled(in_working_precision(functools.partial(log_slope, upper=upper)))
+        else:
+            size = in_working_precision(lambda *operands: exp(log_density(*operands)))
+        return special_function(
+            f"log_{names[upper]}" if in_logs else names[upper],
+            functools.partial(evaluate, upper=upper, in_logs=in_logs),
+            functools.partial(series, upper=upper, in_logs=in_logs),
+            [*[None] * shapes, lambda y, *operands: -size(*operands) if upper else size(*operands)],
+        )
+
+    return Tails(*(primitive(upper, in_logs) for in_logs in (False, True) for upper in (False, True)))
 
 
 def _uses_series(a: Array, x: Array) -> Array:
-    return x < a + 1
+    return x - a < select(a > _HUGE, 0, like(a, 1))
 
 
-def _scaled_tail(a: Array, x: Array) -> Array:
+def _is_central(a: Array, x: Array) -> Array:
+    return (a > _HUGE) & (abs_(x - a) < 0.14 * a)
+
+
+def _summed_tail(a: Array, x: Array) -> Array:
     """P(a, x) where `_uses_series`, else Q(a, x), over x**a exp(-x) / gamma(a)."""
-    usable, lower = (a > 0) & (a <= _HUGE) & (x >= 0) & (x < INF), _uses_series(a, x)
+    usable, lower = (a > 0) & (a < INF) & (x >= 0) & (x < INF) & ~_is_central(a, x), _uses_series(a, x)
     a = select(usable, a, 1)
     series = hypergeometric_sum(select(usable & lower, x, 0), [], [a + 1]) / a
-    far = select(usable & ~lower, x, 1e30) + 1 - a
+    far = select(usable & ~lower, x, 1e30) - a + 1
     return select(lower, series, continued_fraction(far, lambda n: (a - n, n, far + 2 * n)))
 
 
-def _temme_tail(a: Array, x: Array, upper: bool) -> Array:
-    excess = clamp((x - a) / a, -0.14, 0.14)  # Further out, the tail is below the smallest float64.
+def _temme_tail(a: Array, x: Array) -> Array:
+    """The same as `_summed_tail`, where `_is_central`."""
+    excess, sign = (x - a) / a, select(x < a, -1, like(x, 1))
     eta = excess * sqrt(polynomial(-excess, [2 / k for k in range(2, 22)]))
-    terms = polynomial(eta, [-1 / 3, 1 / 12, -2 / 135, 1 / 864, 1 / 2835, -139 / 777600, 1 / 25515])
-    terms = terms + polynomial(eta, [-1 / 540, -1 / 288, 1 / 378]) / a
-    remainder, sign = exp(-0.5 * a * eta * eta) * rsqrt(2 * math.pi * a) * terms, 1 if upper else -1
-    return 0.5 * erfc(sign * eta * sqrt(a / 2)) + sign * remainder
+    terms = polynomial(eta, [-1 / 3, 1 / 12, -2 / 135, 1 / 864, 1 / 2835, -139 / 777600, 1 / 25515, -571 / 261273600])
+    terms = terms + polynomial(eta, [-1 / 540, -1 / 288, 1 / 378, -77 / 77760]) / a
+    return (0.5 * scaled_erfc(sign * eta * sqrt(a / 2)) + sign * rsqrt(2 * math.pi * a) * terms) * exp(-log_peak(a))
 
 
-def _incomplete_gamma(a: Array, x: Array, upper: bool) -> Array:
-    tail = exp(a * log(x) - x - lgamma_p(a)) * _scaled_tail(a, x)
+def _gamma_tail(a: Array, x: Array) -> _Tail:
+    is_lower, central = _uses_series(a, x), _is_central(a, x)
+    temme = _temme_tail(select(central, a, _HUGE), select(central, x, _HUGE))
+    scaled = select(central, temme, _summed_tail(a, x))
+    is_tiny = is_lower & (a < _TINY) & (a > 0) & (x > 0)
+    p, z = select(is_tiny, a, _TINY), select(is_tiny, x, 0)
+    rest = -z * p / (p + 1) * hypergeometric_sum(-z, [p + 1], [like(p, 2), p + 2])
+    tiny = p * log(x) - log_rising(like(p, 1), p) + log1p(rest)
+    usual = log_gamma_density(a, x) + select(is_lower, log(x) + log(scaled), log(x * scaled))
+    return _Tail(is_lower, select(is_tiny, tiny, usual), x * scaled)
+
+
+def _gamma_limits(a: Any, x: Any) -> tuple[Any, Any, Any]:
     invalid = ~((a >= 0) & (x >= 0)) | ((a == x) & ((a == 0) | (a == INF)))
-    return first_of(
-        (invalid, NAN),
-        ((x == 0) | (a == INF), float(upper)),
-        ((a == 0) | (x == INF), float(not upper)),
-        (a > _HUGE, _temme_tail(a, x, upper)),
-        (_uses_series(a, x) != upper, tail),
-        1 - tail,
-    )
+    return invalid, (x == 0) | (a == INF), (a == 0) | (x == INF)
 
 
-def _reference_gamma(special: Any, a: NumpyArray, x: NumpyArray, upper: bool) -> NumpyArray:
-    result, huge = (special.gammaincc if upper else special.gammainc)(a, x), (a > _HUGE) & (a < INF) & (x >= 0)
-    # For such shapes SciPy stops its series too early, a few standard deviations below the mean.
-    return (
-        np.where(huge, _temme_tail(adopt(np.asarray(a)), adopt(np.asarray(x)), upper), result) if huge.any() else result
-    )
+def _reference_gamma(special: Any, upper: bool, a: NumpyArray, x: NumpyArray) -> NumpyArray:
+    # For huge shapes SciPy stops its series too early, a few standard deviations below the mean.
+    return np.where(a > _HUGE, np.nan, (special.gammaincc if upper else special.gammainc)(a, x))
 
 
-def _gamma_density(a: Array, x: Array) -> Array:
-    power = (a - 1) * log(where((a == 1) & (x == 0), 1, x))
-    return where(x == INF, 0, exp(power - x - lgamma_p(a)))
-
-
-_lower_gamma, _upper_gamma = (functools.partial(_incomplete_gamma, upper=upper) for upper in (False, True))
-_density = in_working_precision(_gamma_density)
-igamma_p = special_function(
-    "igamma", functools.partial(_reference_gamma, upper=False), _lower_gamma, [None, lambda y, a, x: _density(a, x)]
-)
-igammac_p = special_function(
-    "igammac", functools.partial(_reference_gamma, upper=True), _upper_gamma, [None, lambda y, a, x: -_density(a, x)]
-)
-igamma_slope = always_compiled(in_working_precision(partial_derivative(_lower_gamma, 0)))
+GAMMA = _tails(("igamma", "igammac"), _gamma_tail, _gamma_limits, log_gamma_density, _reference_gamma, shapes=1)
+igamma_p, igammac_p = GAMMA.cdf, GAMMA.sf
+igamma_slope = always_compiled(partial_derivative(igamma_p, 0))
 
 
 def _log_quantile_slope(a: Array, log_x: Array) -> Array:
     x = exp(log_x)
-    tail, slope = value_and_slope(_scaled_tail, 0, a, x)
+    tail, slope = value_and_slope(_summed_tail, 0, a, x)
     change = tail * (log_x - digamma_p(a)) + slope
     excess = (x - a) / a
     asymptotic = (select(excess == 0, 1, log1p(excess) / excess) + 1 / (6 * a)) / a
@@ -106,53 +181,51 @@ quantile_slope = always_compiled(in_working_precision(_quantile_slope))
 log_quantile_slope = always_compiled(in_working_precision(_log_quantile_slope))
 
 
-def log_beta(a: Array, b: Array) -> Array:
-    """log |B(a, b)|, without the cancellation between the two large terms."""
-    ordered = a < b
-    small, large = select(ordered, a, b), select(ordered, b, a)
-    is_far = (large >= ASYMPTOTIC) & (small > 0)
-    near, far = select(is_far, small, 1), select(is_far, large, ASYMPTOTIC)
-    stirling = stirling_remainder(far) - stirling_remainder(near + far) - near * log(far)
-    stirling = stirling + near - (near + far - 0.5) * log1p(near / far)
-    plain = lgamma_p(large) - lgamma_p(small + large)
-    return lgamma_p(small) + first_of((is_far & (large == INF), -INF), where(is_far, stirling, plain))
+def _beta_tail(a: Array, b: Array, x: Array) -> _Tail:
+    """By the continued fraction of DiDonato and Morris (1992), in which `gap` holds all that would cancel."""
+    usable = (a > 0) & (a < INF) & (b > 0) & (b < INF) & (x > 0) & (x < 1)
+    a, b, x = select(usable, a, 1), select(usable, b, 1), select(usable, x, 0.5)
+    gap = a * (1 - x) - b * x
+    is_lower = gap > x - 0.5
+    p, q, z, gap = (select(is_lower, *pair) for pair in ((a, b), (b, a), (x, 1 - x), (gap, -gap)))
+    inverse_spread = sqrt((a + b + 1) / a / b)
+    score, skew = gap * inverse_spread, 2 * (q - p) / (a + b + 2) * inverse_spread
+    is_central = (min_(a, b) > _NORMAL) & (score < 1)
+    z = select(is_central, 0, z)
+
+    def terms(n: Array) -> tuple[Array, Array, Array]:
+        odd = p + (2 * n - 1)
+        share = z / odd
+        scale = n * ((p + (n - 1)) * share) * ((p + q + (n - 1)) * share)
+        return q - n, scale, n + n * (q - n) * share + (p + n) / (odd + 2) * (gap + 1 + n * (2 - z))
+
+    log_x, log_rest = log(x), log1p(-x)
+    log_kernel = log_beta_density(a, b, x) + log_x + log_rest
+    score, skew, central_kernel = (select(is_central, v, 0) for v in (score, skew, log_kernel))
+    edgeworth = exp(-score * score / 2) * (1 - score * score) * skew / math.sqrt(72 * math.pi)
+    edgeworth = edgeworth + 0.5 * erfc(score * math.sqrt(0.5))
+    scaled = select(is_central, edgeworth * exp(-central_kernel), continued_fraction(p / (p + 1) * (gap + 1), terms))
+    usual = log_kernel + log(scaled)
+    is_tiny = p < _TINY
+    p, z = select(is_tiny, p, _TINY), select(is_tiny, z, 0)
+    rest = p / (p + 1) * (1 - q) * z * hypergeometric_sum(z, [2 - q, p + 1], [like(p, 2), p + 2])
+    tiny = p * select(is_lower, log_x, log_rest) + log_rising(q, p) - log_rising(like(p, 1), p) + log1p(rest)
+    return _Tail(is_lower, select(is_tiny, tiny, usual), x * (1 - x) * scaled)
 
 
-def _betainc_limits(a: Any, b: Any, x: Any) -> tuple[Any, Any, Any]:
-    """Where the function is undefined, where it is 0, and where it is 1."""
+def _beta_limits(a: Any, b: Any, x: Any) -> tuple[Any, Any, Any]:
     invalid = ~((a >= 0) & (b >= 0) & (x >= 0) & (x <= 1)) | ((a == b) & ((a == 0) | (a == INF)))
-    return invalid, (x == 0) | (((b == 0) | (a == INF)) & (x < 1)), (x == 1) | (a == 0) | (b == INF)
+    empty = (x == 0) | (((b == 0) | (a == INF)) & (x < 1))
+    return invalid, empty, ((x == 1) | (a == 0) | (b == INF)) & ~empty
 
 
-def _betainc(a: Array, b: Array, x: Array) -> Array:
-    scale = exp(a * log(x) + b * log1p(-x) - log_beta(a, b))
-    direct = x < (a + 1) / (a + b + 2)
-    p, q = select(direct, a, b), select(direct, b, a)
-    z = select(is_finite(scale), min_(max_(select(direct, x, 1 - x), 0), 1), 0)
-
-    def terms(n: Array) -> tuple[Array, Array, int]:
-        m = floor(n / 2)
-        even, common = n == 2 * m, z / ((p + n - 1) * (p + n))
-        return select(even, q - m, -1), common * select(even, m, (p + m) * (p + q + m)), 1
-
-    tail = scale * continued_fraction(z * 0 + 1, terms) / p
-    invalid, empty, whole = _betainc_limits(a, b, x)
-    return first_of((invalid, NAN), (empty, 0), (whole, 1), (direct, tail), 1 - tail)
+def _reference_beta(special: Any, upper: bool, a: NumpyArray, b: NumpyArray, x: NumpyArray) -> NumpyArray:
+    # SciPy loses digits as both shapes grow.
+    return np.where(np.minimum(a, b) > _HUGE, np.nan, (special.betaincc if upper else special.betainc)(a, b, x))
 
 
-def _reference_betainc(special: Any, a: NumpyArray, b: NumpyArray, x: NumpyArray) -> NumpyArray:
-    return np.select(_betainc_limits(a, b, x), [np.nan, 0, 1], special.betainc(a, b, x))
-
-
-@in_working_precision
-def _beta_density(a: Array, b: Array, x: Array) -> Array:
-    left, right = where((a == 1) & (x == 0), 1, x), where((b == 1) & (x == 1), 0, x)
-    return exp((a - 1) * log(left) + (b - 1) * log1p(-right) - log_beta(a, b))
-
-
-betainc_p = special_function(
-    "betainc", _reference_betainc, _betainc, [None, None, lambda y, a, b, x: _beta_density(a, b, x)]
-)
+BETA = _tails(("betainc", "betaincc"), _beta_tail, _beta_limits, log_beta_density, _reference_beta, shapes=2)
+betainc_p = BETA.cdf
 
 
 def igamma(a: Any, x: Any) -> Array:

@@ -1,4 +1,4 @@
-"""The inverses of the error function and of the normal distribution."""
+"""The tail of the error function, its inverse, and the quantiles of the normal distribution."""
 
 import math
 from typing import Any
@@ -21,6 +21,15 @@ _TAIL_32 = (
     2.83297682, 1.00167406, 0.00943887047, -0.0076224613, 0.00573950773,
     -0.00367342844, 0.00134934322, 0.000100950558, -0.000200214257,
 )  # fmt: skip
+
+
+_erfc_envelope = Fit(0, 1, lambda special, t: special.erfcx(2 / t - 2) / t)
+
+
+def scaled_erfc(x: Array) -> Array:
+    """exp(x ** 2) * erfc(x), for `x` of 0 or more."""
+    t = 2 / (2 + x)
+    return t * _erfc_envelope(t)
 
 
 def _erf_inv_ratio(special: Any, w: NumpyArray) -> NumpyArray:

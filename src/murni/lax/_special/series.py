@@ -1,6 +1,7 @@
 """How a special function is defined: SciPy evaluates it eagerly, and the compiler gets a series in primitives."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,14 +9,15 @@ import ml_dtypes
 import numpy as np
 
 from murni.core import dtypes
-from murni.core.array import Array, NumpyArray
+from murni.core.array import Array, NumpyArray, adopt
 from murni.core.dtypes import DType
 from murni.core.primitive import Rule
 from murni.primitives.arithmetic import abs_, add, max_, mul
 from murni.primitives.base import broadcast_shapes, scipy_module
-from murni.primitives.elementwise import Elementwise, convert, elementwise, select, stop_gradient
+from murni.primitives.elementwise import Elementwise, convert, elementwise, select, stop_gradient, where
 from murni.primitives.reductions import reduce
 from murni.primitives.shapes import broadcast_to, full, instantiate
+from murni.primitives.transcendental import exp, expm1, log, log1p
 from murni.transforms.control.while_loop import while_loop
 from murni.transforms.forward import push_forward
 from murni.transforms.large import always_compiled
@@ -46,13 +48,30 @@ def special_function(
     expand = in_working_precision(series, wide)
 
     def tangent(position: int, slope: Rule | None) -> Rule:
-        if slope is not None:
-            return lambda t, result, *operands: mul(t, slope(result, *operands))
         derived = always_compiled(in_working_precision(partial_derivative(series, position), wide))
-        return lambda t, result, *operands: mul(t, derived(*operands))
+
+        def rule(t: Array, result: Array, *operands: Array) -> Array:
+            if slope is None:
+                return mul(t, derived(*operands))
+            if result.dtype not in dtypes.HALVES:
+                return mul(t, slope(result, *operands))
+            widened = [convert(x, dtypes.float32) for x in operands]
+            return mul(t, typed_like(slope(primitive(*widened), *widened), result))
+
+        return rule
 
     tangents = [tangent(position, slope) for position, slope in enumerate(slopes)]
-    return elementwise(name, evaluate, "f", tangents=tangents, costly=True, expand=expand)
+    primitive = elementwise(name, evaluate, "f", tangents=tangents, costly=True, expand=expand)
+    return primitive
+
+
+def patched(result: NumpyArray, poor: NumpyArray, series: Rule, *operands: NumpyArray) -> NumpyArray:
+    """A `result` of SciPy's, with the elements that are `poor` computed by `series` instead."""
+    if not poor.any():
+        return result
+    result, poor = np.array(result), np.broadcast_to(poor, result.shape)
+    result[poor] = series(*(adopt(np.broadcast_to(x, result.shape)[poor]) for x in operands))
+    return result
 
 
 def in_working_precision(series: Rule, wide: bool = True) -> Rule:
@@ -96,6 +115,11 @@ def first_of(*cases: Any) -> Array:
     for condition, value in reversed(pairs):
         result = select(condition, value, result)
     return result
+
+
+def log_complement(x: Array) -> Array:
+    """log(1 - exp(x)), accurate for all negative `x`."""
+    return where(x > -math.log(2), log(-expm1(x)), log1p(-exp(x)))
 
 
 def polynomial(x: Array, coefficients: Sequence[float]) -> Array:

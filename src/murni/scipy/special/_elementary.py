@@ -2,12 +2,15 @@
 
 from typing import Any
 
-from murni.core.array import Array
+import numpy as np
+
+from murni.core.array import Array, NumpyArray
 from murni.lax._common import at_least_float32
+from murni.lax._special.densities import deviance
 from murni.lax._special.series import INF, NAN, first_of, polynomial
 from murni.numpy._promotion import as_inexact, promote_inexact
 from murni.primitives.arithmetic import abs_
-from murni.primitives.elementwise import select, where
+from murni.primitives.elementwise import Elementwise, elementwise, select, where
 from murni.primitives.transcendental import expm1, log, log1p, logistic, sin
 
 
@@ -22,20 +25,30 @@ def logit(x: Any) -> Array:
     return where(abs_(x - 0.5) < 0.2, log1p((2 * x - 1) / (1 - x)), log(x) - log1p(-x))
 
 
-def _has_no_finite_logarithm(x: Array) -> Array:
-    return (x <= 0) | (x == INF)
+def _times_logarithm(name: str, logarithm: Elementwise, offset: int) -> Elementwise:
+    """x * log(offset + y), which is 0 where `x` is 0 and the logarithm is not finite. Its slope by `x` is not."""
+
+    def guarded(x: Array, y: Array) -> Array:
+        return select((x == 0) & ((y <= -offset) | (y == INF)), 1 - offset, y)
+
+    def evaluate(x: NumpyArray, y: NumpyArray) -> NumpyArray:
+        return np.where((x == 0) & ~np.isnan(y), 0, x * logarithm.evaluate(y))
+
+    tangents = [lambda t, _, x, y: t * logarithm(y), lambda t, _, x, y: t / (offset + guarded(x, y)) * x]
+    return elementwise(name, evaluate, tangents=tangents, costly=True, expand=lambda x, y: x * logarithm(guarded(x, y)))
+
+
+xlogy_p, xlog1py_p = _times_logarithm("xlogy", log, 0), _times_logarithm("xlog1py", log1p, 1)
 
 
 def xlogy(x: Any, y: Any) -> Array:
     """x * log(y), which is 0 where `x` is 0, unless `y` is NaN."""
-    x, y = promote_inexact(x, y)
-    return x * log(select((x == 0) & _has_no_finite_logarithm(y), 1, y))
+    return xlogy_p(*promote_inexact(x, y))
 
 
 def xlog1py(x: Any, y: Any) -> Array:
     """x * log(1 + y), which is 0 where `x` is 0, unless `y` is NaN."""
-    x, y = promote_inexact(x, y)
-    return x * log1p(select((x == 0) & _has_no_finite_logarithm(y + 1), 0, y))
+    return xlog1py_p(*promote_inexact(x, y))
 
 
 def entr(x: Any) -> Array:
@@ -55,7 +68,8 @@ def rel_entr(p: Any, q: Any) -> Array:
 def kl_div(p: Any, q: Any) -> Array:
     """rel_entr(p, q) - p + q."""
     p, q = promote_inexact(p, q)
-    return rel_entr(p, q) - p + q
+    close = (p < 2 * q) & (q < 2 * p)  # Here the terms would cancel.
+    return where(close, deviance(p, q, p - q, log(p / q)), rel_entr(p, q) - p + q)
 
 
 def _box_cox(logarithm: Array, power: Array) -> Array:

@@ -8,9 +8,9 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, NumpyArray, from_numpy
-from murni.lax._special.quantiles import erf_inv_p, ndtri_p
-from murni.lax._special.series import INF, Fit, polynomial, special_function
-from murni.numpy._promotion import as_inexact, promote_inexact
+from murni.lax._special.quantiles import erf_inv_p, ndtri_p, scaled_erfc
+from murni.lax._special.series import INF, Fit, polynomial, special_function, typed_like
+from murni.numpy._promotion import as_inexact, promote_inexact, widened
 from murni.primitives import transcendental
 from murni.primitives.arithmetic import abs_, min_, rem, sign
 from murni.primitives.elementwise import convert, imag, select, where
@@ -38,7 +38,8 @@ def erfinv(x: Any) -> Array:
 
 def ndtr(x: Any) -> Array:
     """The distribution function of the standard normal."""
-    return 0.5 * transcendental.erfc(as_inexact(x) * -_ROOT_HALF)
+    x = as_inexact(x)
+    return typed_like(0.5 * transcendental.erfc(widened(x) * -_ROOT_HALF), x)
 
 
 def ndtri(p: Any) -> Array:
@@ -46,12 +47,8 @@ def ndtri(p: Any) -> Array:
     return ndtri_p(as_inexact(p))
 
 
-_scaled_erfc = Fit(0, 1, lambda special, t: special.erfcx(2 / t - 2) / t)
-
-
 def _erfcx(x: Array) -> Array:
-    t = 2 / (2 + abs_(x))
-    positive = t * _scaled_erfc(t)
+    positive = scaled_erfc(abs_(x))
     return select(x < 0, 2 * exp(x * x) - positive, positive)
 
 

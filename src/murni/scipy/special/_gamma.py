@@ -10,9 +10,19 @@ import numpy as np
 from murni.core import dtypes
 from murni.core.array import Array, as_array, from_numpy
 from murni.core.source import at, user_source
-from murni.lax._special.gamma import ASYMPTOTIC, digamma_p, is_pole, lgamma_p, polygamma_p, stirling_remainder, zeta_p
-from murni.lax._special.incomplete import betainc_p, igamma_p, igammac_p, log_beta
-from murni.lax._special.series import INF, NAN, first_of, like, special_function, typed_like
+from murni.lax._special.gamma import (
+    ASYMPTOTIC,
+    digamma_difference,
+    digamma_p,
+    is_pole,
+    lgamma_p,
+    log_beta,
+    polygamma_p,
+    stirling_remainder,
+    zeta_p,
+)
+from murni.lax._special.incomplete import betainc_p, igamma_p, igammac_p
+from murni.lax._special.series import INF, NAN, first_of, in_working_precision, like, special_function, typed_like
 from murni.numpy._promotion import as_inexact, promote_inexact
 from murni.primitives.arithmetic import abs_, floor, rem, round_
 from murni.primitives.elementwise import complex_, convert, imag, real, select, where
@@ -135,11 +145,7 @@ def _beta(a: Array, b: Array) -> Array:
     return select(size == INF, INF, _finite_beta(a, b)[2] * size)
 
 
-def _log_beta_slope(a: Array, b: Array) -> Array:
-    wide, other = (convert(x, dtypes.float64) for x in (a, b))
-    return convert(digamma_p(wide) - digamma_p(wide + other), a.dtype, a.type.weak and b.type.weak)
-
-
+_log_beta_slope = in_working_precision(lambda a, b: -digamma_difference(a, b))
 betaln_p = special_function(
     "betaln", "betaln", _betaln, [lambda y, a, b: _log_beta_slope(a, b), lambda y, a, b: _log_beta_slope(b, a)]
 )

@@ -5,14 +5,16 @@ from typing import Any
 
 from murni import numpy as mnp
 from murni.core.array import Array
-from murni.lax._special.series import INF, NAN, in_working_precision
+from murni.lax._special.densities import log1p_square, log_beta_density, log_gamma_density, log_t_density
+from murni.lax._special.incomplete import BETA, GAMMA, Tails
+from murni.lax._special.series import INF, NAN, in_working_precision, log_complement
 from murni.primitives.arithmetic import abs_, sign
 from murni.primitives.elementwise import select, where
-from murni.primitives.transcendental import atan2, cos, exp, expm1, log, log1p, tan
+from murni.primitives.transcendental import atan2, exp, expm1, log, log1p, sin, tan
 from murni.scipy import special
-from murni.scipy.stats._family import Formula, continuous, exponential, mirrored
+from murni.scipy.stats._family import Formula, at_least_default, continuous, exponential, mirrored
 
-_LOG_TWO_PI = math.log(2 * math.pi)
+_LOG_TWO_PI, _ROOT_HALF = math.log(2 * math.pi), math.sqrt(0.5)
 
 
 def _within(low: float, high: float, below: float, above: float, formula: Formula) -> Formula:
@@ -24,31 +26,20 @@ def _quantile(formula: Formula) -> Formula:
     return _within(0, 1, NAN, NAN, formula)
 
 
-def _log_one_minus_exp(x: Array) -> Array:
-    return where(x > -math.log(2), log(-expm1(x)), log1p(-exp(x)))
-
-
-def _tails(low: float, high: float, lower: Formula, upper: Formula) -> dict[str, Any]:
+def _tails(low: float, high: float, cdf: Formula, sf: Formula, logcdf: Formula, logsf: Formula) -> dict[str, Any]:
     """The distribution and survival functions and their logarithms, from formulas that hold on the support."""
-
-    def log_tail(own: Formula, other: Formula) -> Formula:
-        def formula(*operands: Array) -> Array:
-            mass = own(*operands)
-            return where(mass > 0.9, log1p(-other(*operands)), log(mass))
-
-        return formula
-
     return {
-        "cdf": _within(low, high, 0, 1, lower),
-        "sf": _within(low, high, 1, 0, upper),
-        "logcdf": _within(low, high, -INF, 0, log_tail(lower, upper)),
-        "logsf": _within(low, high, 0, -INF, log_tail(upper, lower)),
+        "cdf": _within(low, high, 0, 1, cdf),
+        "sf": _within(low, high, 1, 0, sf),
+        "logcdf": _within(low, high, -INF, 0, logcdf),
+        "logsf": _within(low, high, 0, -INF, logsf),
     }
 
 
-def _from_log_survival(low: float, log_survival: Formula) -> dict[str, Any]:
-    tails = _tails(low, INF, lambda *operands: -expm1(log_survival(*operands)), exponential(log_survival))
-    return tails | {"logsf": _within(low, INF, 0, -INF, log_survival)}
+def _from_log_survival(low: float, logsf: Formula) -> dict[str, Any]:
+    return _tails(
+        low, INF, lambda *xs: -expm1(logsf(*xs)), exponential(logsf), lambda *xs: log_complement(logsf(*xs)), logsf
+    )
 
 
 def _log_normal_density(z: Array) -> Array:
@@ -66,21 +57,42 @@ norm = continuous(
     ppf=special.ndtri,
     isf=lambda q: -special.ndtri(q),
 )
+vars(norm).update(ppf=at_least_default(norm.ppf), isf=at_least_default(norm.isf))  # As in JAX.
+
+
+def _peak(a: Array, b: Array) -> Array:
+    """Where the normal density is greatest between `a` and `b`."""
+    return where(a > 0, a, where(b < 0, b, 0))
 
 
 def _log_normal_mass(a: Array, b: Array) -> Array:
-    """The logarithm of the normal mass between `a` and `b`, from the tail in which nothing cancels."""
-    right = a > 0
-    near, far = special.log_ndtr(select(right, -a, b)), special.log_ndtr(select(right, -b, a))
-    return where(far == -INF, near, near + _log_one_minus_exp(far - near))
+    """The logarithm of the normal mass between `a` and `b`, over the density at their `_peak`."""
+    a, b = select(b < 0, -b, a), select(b < 0, -a, b)
+    width, middle, peak = b - a, (a + b) / 2, _peak(a, b)
+    beyond = where(b == INF, 0, exp(-width * middle) * special.erfcx(b * _ROOT_HALF))
+    central = where(b == INF, 1, special.erf(b * _ROOT_HALF)) - where(a == -INF, -1, special.erf(a * _ROOT_HALF))
+    mass = where(a > 0, special.erfcx(a * _ROOT_HALF) - beyond, central) * math.sqrt(math.pi / 2)
+    tilt, square = (width * middle) ** 2, width * width
+    series = (tilt - square) / 24 + (tilt * tilt - 6 * tilt * square + 3 * square * square) / 1920
+    narrow = log(width) + log1p(series) + _log_density_ratio(middle, peak)
+    return where(tilt + square < 1e-4, narrow, log(mass))
+
+
+def _log_density_ratio(z: Array, other: Array) -> Array:
+    return -0.5 * (z - other) * (z + other)
 
 
 def _truncated_logpdf(z: Array, a: Array, b: Array) -> Array:
-    return select(a < b, where((z < a) | (z > b), -INF, _log_normal_density(z) - _log_normal_mass(a, b)), NAN)
+    inside = _log_density_ratio(z, _peak(a, b)) - _log_normal_mass(a, b)
+    return select(a < b, where((z < a) | (z > b), -INF, inside), NAN)
 
 
 def _truncated_logcdf(z: Array, a: Array, b: Array) -> Array:
-    inside = _log_normal_mass(a, z) - _log_normal_mass(a, b)
+    peak, whole = _peak(a, b), _log_normal_mass(a, b)
+    below, above = (
+        _log_normal_mass(*ends) + _log_density_ratio(_peak(*ends), peak) - whole for ends in ((a, z), (z, b))
+    )
+    inside = where(below < above, below, log1p(-exp(above)))
     return select(a < b, where(z <= a, -INF, where(z >= b, 0, inside)), NAN)
 
 
@@ -104,6 +116,7 @@ truncnorm = continuous(
     "truncnorm",
     "truncated normal",
     ["a", "b"],
+    wide=True,
     logpdf=_truncated_logpdf,
     cdf=exponential(_truncated_logcdf),
     sf=exponential(_truncated_logsf),
@@ -115,8 +128,10 @@ truncnorm = continuous(
 
 
 def _gennorm_cdf(z: Array, beta: Array) -> Array:
-    tail = special.gammaincc(1 / beta, abs_(z) ** beta) / 2
-    return select(z < 0, tail, 1 - tail)
+    power = abs_(z) ** beta
+    tail = special.gammaincc(1 / beta, power) / 2
+    # Near zero the density is flat, and the power may underflow.
+    return where(power < 1e-18, 0.5 + z / (2 * special.gamma(1 + 1 / beta)), select(z < 0, tail, 1 - tail))
 
 
 gennorm = continuous(
@@ -127,18 +142,19 @@ gennorm = continuous(
     cdf=_gennorm_cdf,
 )
 
+
 t = continuous(
-    "t",
-    "Student's t",
-    ["df"],
-    logpdf=lambda z, df: where(
-        df == INF, _log_normal_density(z), -special.betaln(df / 2, 0.5) - log(df) / 2 - (df + 1) / 2 * log1p(z * z / df)
-    ),
+    "t", "Student's t", ["df"], logpdf=lambda z, df: where(df == INF, _log_normal_density(z), log_t_density(df, z))
 )
 
 
 def _cauchy_cdf(z: Array) -> Array:
     return atan2(1, -z) / math.pi
+
+
+def _cauchy_logcdf(z: Array) -> Array:
+    left = where(z < -1e9, -log(-z) - math.log(math.pi), log(_cauchy_cdf(z)))
+    return where(z > 0, log1p(-_cauchy_cdf(-z)), left)
 
 
 def _cauchy_ppf(q: Array) -> Array:
@@ -149,10 +165,10 @@ def _cauchy_ppf(q: Array) -> Array:
 cauchy = continuous(
     "cauchy",
     "Cauchy",
-    logpdf=lambda z: -math.log(math.pi) - log1p(z * z),
+    logpdf=lambda z: -math.log(math.pi) - log1p_square(z),
     ppf=_quantile(_cauchy_ppf),
     isf=_quantile(lambda q: -_cauchy_ppf(q)),
-    **_tails(-INF, INF, _cauchy_cdf, mirrored(_cauchy_cdf)),
+    **_tails(-INF, INF, _cauchy_cdf, mirrored(_cauchy_cdf), _cauchy_logcdf, mirrored(_cauchy_logcdf)),
 )
 
 laplace = continuous(
@@ -162,37 +178,37 @@ laplace = continuous(
     cdf=lambda z: where(z <= 0, exp(z) / 2, 1 - exp(-z) / 2),
 )
 
+
+def _logistic_cdf(z: Array) -> Array:
+    return where(z > 0, 1 - special.expit(-z), special.expit(z))  # Its slope keeps its digits in both tails.
+
+
 logistic = continuous(
     "logistic",
     "logistic",
     level="x",
     logpdf=lambda z: -2 * mnp.logaddexp(z / 2, -z / 2),
-    cdf=special.expit,
-    sf=mirrored(special.expit),
+    cdf=_logistic_cdf,
+    sf=mirrored(_logistic_cdf),
     ppf=special.logit,
     isf=lambda q: -special.logit(q),
 )
 
-gumbel_l = continuous(
-    "gumbel_l",
-    "left-skewed Gumbel",
-    level="p",
-    logpdf=lambda z: where(z == INF, -INF, z - exp(z)),
-    ppf=lambda q: log(-log1p(-q)),
-    **_from_log_survival(-INF, lambda z: -exp(z)),
-)
+# Right of this the survival function is zero, and its slope must not be zero times an overflow.
+_GUMBEL_END = 10
+_LEFT_GUMBEL: dict[str, Any] = {
+    "logpdf": lambda z: where(z == INF, -INF, z - exp(z)),
+    "pdf": _within(-INF, _GUMBEL_END, 0, 0, lambda z: exp(z - exp(z))),
+    "cdf": _within(-INF, _GUMBEL_END, 0, 1, lambda z: -expm1(-exp(z))),
+    "sf": _within(-INF, _GUMBEL_END, 1, 0, lambda z: exp(-exp(z))),
+    "logcdf": _within(-INF, _GUMBEL_END, -INF, 0, lambda z: where(z < -40, z, log_complement(-exp(z)))),
+    "logsf": lambda z: -exp(z),
+}
+_MIRRORS = {"cdf": "sf", "sf": "cdf", "logcdf": "logsf", "logsf": "logcdf"}
+_RIGHT_GUMBEL: dict[str, Any] = {_MIRRORS.get(kind, kind): mirrored(formula) for kind, formula in _LEFT_GUMBEL.items()}
 
-gumbel_r = continuous(
-    "gumbel_r",
-    "right-skewed Gumbel",
-    level="p",
-    logpdf=mirrored(gumbel_l.logpdf),
-    cdf=mirrored(gumbel_l.sf),
-    sf=mirrored(gumbel_l.cdf),
-    logcdf=mirrored(gumbel_l.logsf),
-    logsf=mirrored(gumbel_l.logcdf),
-    ppf=lambda q: -log(-log(q)),
-)
+gumbel_l = continuous("gumbel_l", "left-skewed Gumbel", level="p", ppf=lambda q: log(-log1p(-q)), **_LEFT_GUMBEL)
+gumbel_r = continuous("gumbel_r", "right-skewed Gumbel", level="p", ppf=lambda q: -log(-log(q)), **_RIGHT_GUMBEL)
 
 uniform = continuous(
     "uniform",
@@ -220,50 +236,42 @@ pareto = continuous(
 )
 
 
-def _gamma_logpdf(z: Array, a: Array) -> Array:
-    return where((z < 0) | (z == INF), -INF, special.xlogy(a - 1, z) - z - special.gammaln(a))
+def _point_first(primitives: Tails, factor: float = 1) -> list[Formula]:
+    """The tails as formulas, whose point and shapes are first multiplied by `factor`."""
+    return [lambda z, *shapes, tail=tail: tail(*(x * factor for x in (*shapes, z))) for tail in primitives]
 
 
 gamma = continuous(
-    "gamma",
-    "gamma",
-    ["a"],
-    logpdf=_gamma_logpdf,
-    **_tails(0, INF, lambda z, a: special.gammainc(a, z), lambda z, a: special.gammaincc(a, z)),
+    "gamma", "gamma", ["a"], logpdf=lambda z, a: log_gamma_density(a, z), **_tails(0, INF, *_point_first(GAMMA))
 )
 
 chi2 = continuous(
     "chi2",
     "chi-square",
     ["df"],
-    logpdf=lambda z, df: _gamma_logpdf(z / 2, df / 2) - math.log(2),
-    **_tails(0, INF, lambda z, df: special.gammainc(df / 2, z / 2), lambda z, df: special.gammaincc(df / 2, z / 2)),
+    logpdf=lambda z, df: log_gamma_density(df / 2, z / 2) - math.log(2),
+    **_tails(0, INF, *_point_first(GAMMA, 0.5)),
 )
 
 
 def _beta_logpdf(z: Array, a: Array, b: Array) -> Array:
-    inside = special.xlogy(a - 1, z) + special.xlog1py(b - 1, -z) - special.betaln(a, b)
-    return select((a > 0) & (b > 0), where((z < 0) | (z > 1), -INF, inside), NAN)
+    return select((a > 0) & (b > 0), where((z < 0) | (z > 1), -INF, log_beta_density(a, b, z)), NAN)
 
 
-beta = continuous(
-    "beta",
-    "beta",
-    ["a", "b"],
-    logpdf=_beta_logpdf,
-    **_tails(0, 1, lambda z, a, b: special.betainc(a, b, z), lambda z, a, b: special.betainc(b, a, 1 - z)),
-)
+beta = continuous("beta", "beta", ["a", "b"], wide=True, logpdf=_beta_logpdf, **_tails(0, 1, *_point_first(BETA)))
 
-vonmises = continuous(
-    "vonmises",
-    "von Mises",
-    ["kappa"],
-    logpdf=lambda z, kappa: select(kappa < 0, NAN, kappa * (cos(z) - 1) - log(special.i0e(kappa)) - _LOG_TWO_PI),
-)
+
+def _von_mises_logpdf(z: Array, kappa: Array) -> Array:
+    # The scaled function has a kink at zero, and the plain one overflows.
+    log_scaled = where(kappa < 1, log(mnp.i0(kappa)) - kappa, log(special.i0e(kappa)))
+    return select(kappa < 0, NAN, -2 * kappa * sin(z / 2) ** 2 - log_scaled - _LOG_TWO_PI)
+
+
+vonmises = continuous("vonmises", "von Mises", ["kappa"], logpdf=_von_mises_logpdf)
 
 
 def _wrapped_cauchy_logpdf(z: Array, c: Array) -> Array:
-    inside = log1p(-c * c) - log(1 + c * c - 2 * c * cos(z)) - _LOG_TWO_PI
+    inside = log((1 - c) * (1 + c)) - log((1 - c) ** 2 + 4 * c * sin(z / 2) ** 2) - _LOG_TWO_PI
     return select((c > 0) & (c < 1), where((z < 0) | (z > 2 * math.pi), -INF, inside), NAN)
 
 

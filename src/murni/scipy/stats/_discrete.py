@@ -3,13 +3,14 @@
 import math
 
 from murni.core.array import Array
+from murni.lax._special.densities import log_beta_density, log_gamma_density
 from murni.lax._special.series import INF, NAN, first_of, like, polynomial
-from murni.primitives.arithmetic import floor
-from murni.primitives.elementwise import select, where
+from murni.primitives.arithmetic import clamp, floor
+from murni.primitives.elementwise import select, stop_gradient, where
 from murni.primitives.reductions import reduce
 from murni.primitives.shapes import iota, reshape
 from murni.primitives.transcendental import exp, log, log1p
-from murni.scipy.special import betaln, gammaincc, gammaln, xlog1py, xlogy
+from murni.scipy.special import gammaincc, xlog1py, xlogy
 from murni.scipy.stats._family import discrete
 
 
@@ -17,8 +18,8 @@ def _is_probability(p: Array) -> Array:
     return (p >= 0) & (p <= 1)
 
 
-def _log_choose(n: Array, k: Array) -> Array:
-    return -log1p(n) - betaln(n - k + 1, k + 1)
+def _log_binomial(k: Array, n: Array, p: Array) -> Array:
+    return log_beta_density(k + 1, n - k + 1, p) - log1p(n)
 
 
 bernoulli = discrete(
@@ -35,14 +36,14 @@ binom = discrete(
     "binom",
     "binomial",
     ["n", "p"],
-    logpmf=lambda k, n, p: where((k < 0) | (k >= n + 1), -INF, _log_choose(n, k) + xlogy(k, p) + xlog1py(n - k, -p)),
+    logpmf=lambda k, n, p: where((k < 0) | (k >= n + 1), -INF, _log_binomial(k, n, p)),
 )
 
 nbinom = discrete(
     "nbinom",
     "negative binomial",
     ["n", "p"],
-    logpmf=lambda k, n, p: where(k < 0, -INF, _log_choose(k + n - 1, k) + xlogy(n, p) + xlog1py(k, -p)),
+    logpmf=lambda k, n, p: where(k < 0, -INF, where(p == 0, -INF, log_beta_density(n, k + 1, p) + log(p / (n + k)))),
 )
 
 geom = discrete(
@@ -52,7 +53,9 @@ geom = discrete(
 
 def _betabinom_logpmf(k: Array, n: Array, a: Array, b: Array) -> Array:
     k = floor(k)
-    inside = _log_choose(n, k) + betaln(k + a, n - k + b) - betaln(a, b)
+    # Bayes's rule holds at any p. At the posterior's mean, no term is much larger than the result.
+    p = clamp(stop_gradient((k + a) / (n + a + b)), 1e-300, 1 - 2**-53)
+    inside = _log_binomial(k, n, p) + log_beta_density(a, b, p) - log_beta_density(k + a, n - k + b, p)
     return select((n >= 0) & (a > 0) & (b > 0), where((k < 0) | (k > n), -INF, inside), NAN)
 
 
@@ -60,7 +63,7 @@ betabinom = discrete("betabinom", "beta-binomial", ["n", "a", "b"], logpmf=_beta
 
 
 def _poisson_logpmf(k: Array, mu: Array) -> Array:
-    return where((k < 0) | (k > floor(k)), -INF, xlogy(k, mu) - gammaln(k + 1) - mu)
+    return where((k < 0) | (k > floor(k)), -INF, where(mu < 0, NAN, log_gamma_density(k + 1, mu)))
 
 
 def _poisson_entropy(mu: Array) -> Array:

@@ -1,14 +1,18 @@
 """Turns the formulas of a distribution in its standard form into a module with SciPy's functions."""
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
+from murni.core import dtypes
 from murni.core.array import Array
-from murni.lax._special.series import in_working_precision
 from murni.numpy._promotion import promote_inexact
+from murni.primitives.base import broadcast_shapes
+from murni.primitives.elementwise import convert
+from murni.primitives.shapes import broadcast_to
 from murni.primitives.transcendental import exp, log
 
 Formula = Callable[..., Array]
@@ -54,6 +58,18 @@ def _public(formula: Formula, required: Sequence[str], **defaults: int) -> Formu
     return function
 
 
+def at_least_default(inverse: Formula) -> Formula:
+    """An inverse function that computes in the default float type if its level is float32."""
+
+    @functools.wraps(inverse)
+    def function(q: Any, *args: Any, **kwargs: Any) -> Array:
+        (q,) = promote_inexact(q)
+        widens = q.dtype == dtypes.float32 != dtypes.default_float()
+        return inverse(convert(q, dtypes.float64) if widens else q, *args, **kwargs)
+
+    return function
+
+
 def exponential(formula: Formula) -> Formula:
     return lambda *operands: exp(formula(*operands))
 
@@ -68,17 +84,35 @@ def _located(kind: str, standard: Formula) -> Formula:
         if kind in ("ppf", "isf"):
             return standard(x, *shapes) * scale + loc
         value = standard((x - loc) / scale, *shapes)
-        return value - log(scale) if kind == "logpdf" else value
+        return value - log(scale) if kind == "logpdf" else value / scale if kind == "pdf" else value
 
     return formula
 
 
-def continuous(name: str, title: str, shapes: Sequence[str] = (), level: str = "q", **standard: Formula) -> ModuleType:
-    """A family with a location and a scale. `level` names the first parameter of its inverse functions."""
+def _widened(formula: Formula, wide: bool) -> Formula:
+    """`formula` in float64 if `wide`, and else in at least float32. Parameters keep their own, often small, shapes."""
+
+    def run(*operands: Array) -> Array:
+        dtype = operands[0].dtype
+        working = dtypes.float64 if wide else dtypes.computed_in(dtype)
+        if working == dtype:
+            return formula(*operands)
+        return convert(formula(*(convert(x, working) for x in operands)), dtype, all(x.type.weak for x in operands))
+
+    return run
+
+
+def continuous(
+    name: str, title: str, shapes: Sequence[str] = (), level: str = "q", wide: bool = False, **standard: Formula
+) -> ModuleType:
+    """A family with a location and a scale. `level` names the first parameter of its inverse functions.
+
+    A `wide` one computes in float64, because its shapes magnify the rounding of the standardised point.
+    """
     formulas = {kind: _located(kind, formula) for kind, formula in standard.items()}
-    formulas["pdf"] = exponential(formulas["logpdf"])
+    formulas.setdefault("pdf", exponential(formulas["logpdf"]))
     functions = {
-        kind: _public(formula, [level if kind in ("ppf", "isf") else "x", *shapes], loc=0, scale=1)
+        kind: _public(_widened(formula, wide), [level if kind in ("ppf", "isf") else "x", *shapes], loc=0, scale=1)
         for kind, formula in formulas.items()
     }
     return module(name, title, **functions)
@@ -91,11 +125,11 @@ def discrete(name: str, title: str, shapes: Sequence[str], wide: bool = True, **
         def located(*operands: Array) -> Array:
             first, *rest, loc = operands
             if kind == "entropy":
-                return formula(first, *rest)
+                return broadcast_to(formula(first, *rest), broadcast_shapes(first.shape, loc.shape))
             return formula(first, *rest) + loc if kind == "ppf" else formula(first - loc, *rest)
 
         first = {"entropy": [], "ppf": ["q"]}.get(kind, ["k"])
-        return _public(in_working_precision(located, wide), [*first, *shapes], loc=0)
+        return _public(_widened(located, wide), [*first, *shapes], loc=0)
 
     standard["pmf"] = exponential(standard["logpmf"])
     return module(name, title, **{kind: public(kind, formula) for kind, formula in standard.items()})

@@ -8,10 +8,10 @@ from murni import numpy as mnp
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.source import at, user_source
+from murni.lax._special.densities import log_gamma_density
 from murni.lax._special.series import INF, typed_like
 from murni.numpy._promotion import promote_inexact
 from murni.primitives.elementwise import convert
-from murni.scipy.special import gammaln, xlogy
 from murni.scipy.stats._family import module
 
 
@@ -57,11 +57,15 @@ def _dirichlet_logpdf(x: Any, alpha: Any) -> Array:
             f"dirichlet: it needs alpha[n] and x[n, ...] or x[n - 1, ...], not {alpha.type} and {x.type}."
             f"{at(user_source())}"
         )
+    like, slack = x, max(1e-6, math.sqrt(len(alpha)) * float(mnp.finfo(x.dtype).eps))
+    x, alpha = convert(x, dtypes.float64), convert(alpha, dtypes.float64)
     if x.shape[0] < alpha.shape[0]:
         x = mnp.concatenate([x, 1 - x.sum(0, keepdims=True)])
-    terms = xlogy(alpha.reshape(-1, *(1,) * (x.ndim - 1)) - 1, x).sum(0)
-    on_simplex = mnp.all(x > 0, 0) & (abs(x.sum(0) - 1) < 1e-6)
-    return mnp.where(on_simplex, terms + gammaln(alpha.sum()) - gammaln(alpha).sum(), -INF)
+    # Independent gamma variates given their sum, whose densities stay accurate for large shapes.
+    total, excess = alpha.sum(), x.sum(0) - 1
+    terms = log_gamma_density(alpha.reshape(-1, *(1,) * (x.ndim - 1)), total * x).sum(0)
+    inside = terms - log_gamma_density(total, total) + (len(alpha) - 1) * mnp.log(total) + total * excess
+    return typed_like(mnp.where(mnp.all(x > 0, 0) & (abs(excess) < slack), inside, -INF), like)
 
 
 dirichlet = module(
@@ -73,7 +77,10 @@ def _multinomial_logpmf(x: Any, n: Any, p: Any) -> Array:
     """The logarithm of the probability of the counts x[..., k], in `n` trials with the probabilities p[..., k]."""
     given = promote_inexact(x, n, p)[2]
     counts, trials, p = (convert(as_array(value), dtypes.float64) for value in (x, n, given))
-    inside = gammaln(trials + 1) + mnp.sum(xlogy(counts, p) - gammaln(counts + 1), -1)
+    # Independent Poisson counts given their sum, whose probabilities stay accurate for large counts.
+    counts, p = mnp.broadcast_arrays(counts, p)
+    terms = mnp.where(counts < 0, -INF, log_gamma_density(counts + 1, trials[..., None] * p))
+    inside = terms.sum(-1) - log_gamma_density(trials + 1, trials) + trials * (p.sum(-1) - 1)
     return typed_like(mnp.where(counts.sum(-1) == trials, inside, -INF), given)
 
 

@@ -93,7 +93,14 @@ _binary("fmax", lambda x, y: jnp.where((x >= y) | jnp.isnan(y), x, y))
 _binary("fmin", lambda x, y: jnp.where((x <= y) | jnp.isnan(y), x, y))
 _binary("hypot", jnp.hypot, inexact=True)
 _binary("logaddexp", jnp.logaddexp, inexact=True)
-_binary("xlogy", special.xlogy, ".Tensor", ".Scalar_Other", ".Scalar_Self", inexact=True)
+
+
+def _xlogy(x: Array, y: Array) -> Array:
+    """Where `x` is 0 and `y` is not positive, PyTorch takes the slope by `x` as 0."""
+    return special.xlogy(x, jnp.where((x == 0) & (y <= 0), 1, y))
+
+
+_binary("xlogy", _xlogy, ".Tensor", ".Scalar_Other", ".Scalar_Self", inexact=True)
 _binary("copysign", lambda x, y: jnp.where(jnp.signbit(y), -1, 1) * magnitude(x), ".Tensor", ".Scalar", inexact=True)
 
 
