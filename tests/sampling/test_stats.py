@@ -32,6 +32,8 @@ def test_functions_match_scipy(name):
         args = SHAPES[name] if discrete else (*SHAPES[name], 0.1, 1.5)
         with np.errstate(all="ignore"):
             expected = getattr(theirs, kind)(x, *args)
+        if (name, kind) == ("truncnorm", "isf"):  # SciPy's loses the digits of a small level, but its ppf does not.
+            expected = -theirs.ppf(x, -args[1], -args[0], -args[2], args[3])
         found = getattr(ours, kind)(mnp.asarray(x, np.float64), *args)
         np.testing.assert_allclose(found, expected, 1e-9, 1e-15 * kind.startswith("log"), err_msg=kind)
 
