@@ -84,10 +84,15 @@ _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 @_smooth
 def _tanh_gelu(x: Array) -> tuple[Array, Callable[[], Array]]:
-    square = min_(mul(x, x), 1e30)  # An overflow would make the slope NaN.
+    square = mul(x, x)
     gate = logistic(mul(x, add(mul(square, _GELU_CUBIC), _GELU_LINEAR)))  # (1 + tanh(u)) / 2 is logistic(2u).
     value = mul(x, gate)
-    return value, lambda: add(gate, mul(mul(value, sub(1, gate)), add(mul(square, 3 * _GELU_CUBIC), _GELU_LINEAR)))
+
+    def slope() -> Array:
+        rate = add(mul(min_(square, 1e30), 3 * _GELU_CUBIC), _GELU_LINEAR)  # An overflow would meet a zero.
+        return add(gate, mul(mul(value, sub(1, gate)), rate))
+
+    return value, slope
 
 
 @_smooth

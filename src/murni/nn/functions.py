@@ -39,7 +39,7 @@ from murni.nn._dot_products import dot_product_attention, scaled_dot_general, sc
 from murni.numpy._promotion import as_inexact, promote_inexact, widened
 from murni.primitives.arithmetic import max_
 from murni.primitives.axes import axis_index, axis_size
-from murni.primitives.elementwise import convert, eq, select
+from murni.primitives.elementwise import convert, eq, select, stop_gradient
 from murni.primitives.indexing import as_position
 from murni.primitives.shapes import iota, reshape
 from murni.primitives.transcendental import log, rsqrt
@@ -132,7 +132,7 @@ def standardize(
 
     centred = wide - (average(wide) if mean is None else mean)
     if mean is None:
-        centred = centred - average(centred)  # What the rounding of the mean left.
+        centred = centred - stop_gradient(average(centred))  # What the rounding of the mean left.
     if variance is None:
         variance = average(centred * centred)
         if mean is not None and algorithm == "fast":

@@ -197,7 +197,9 @@ def _narrow_exponent(exponent: Array, base: Array) -> Array:
 def _whole_power(base: Array, exponent: Any) -> Array:
     """A real float to an integer power, whose parity survives even where the float type cannot hold the integer."""
     wide = widened(base)
-    rounded = ew.convert(exponent, wide.dtype, exponent.type.weak) if isinstance(exponent, Array) else float(exponent)
+    rounded: Any = (
+        ew.convert(exponent, wide.dtype, exponent.type.weak) if isinstance(exponent, Array) else float(exponent)
+    )
     mirrored = ew.and_(ew.lt(wide, 0), as_array(abs(rounded) >= 2.0 ** np.finfo(wide.dtype).nmant))
     result = tr.pow_(ew.select(mirrored, ar.neg(wide), wide), rounded)
     result = ew.select(ew.and_(mirrored, as_array(exponent & 1 == 1)), ar.neg(result), result)

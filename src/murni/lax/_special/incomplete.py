@@ -84,8 +84,8 @@ def _tails(
         invalid, empty, whole = cases = limits(*data)
         poor = (poor | np.isnan(result)) & ~(invalid | empty | whole)
         result = patched(result, poor, functools.partial(series, upper=upper, in_logs=in_logs), *data)
-        ends = np.float64([upper, not upper])
-        return np.select(cases, [np.nan, *(np.log(ends) if in_logs else ends)], result)
+        ends = np.array([upper, not upper], np.float64)
+        return np.select(cases, np.append(np.nan, np.log(ends) if in_logs else ends).tolist(), result)
 
     def log_slope(*operands: Array, upper: bool) -> Array:
         """Far out, the ratio of the density to the tail is known better than either logarithm."""
