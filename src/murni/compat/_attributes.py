@@ -3,18 +3,19 @@
 from typing import Any
 
 from murni.compat import _memories
-from murni.compat._core import array_type, dtype_of, get_aval
+from murni.compat._core import dtype_of, get_aval
 from murni.core.array import Array
 from murni.core.devices import Device
 from murni.core.graph import Var
 from murni.core.mesh import AbstractMesh, AxisType
 from murni.core.sharding import NamedSharding, PartitionSpec, Sharding
 from murni.core.tracing import Trace, Tracer
+from murni.core.types import ArrayType
 from murni.transforms.shapes import ShapeDtypeStruct
 
 
 def _start_tracer(self: Tracer, trace: Trace, aval: Any) -> None:
-    self.owner, self.type = trace, array_type(aval)
+    self.owner, self.type = trace, ArrayType(aval.shape, aval.dtype, aval.weak_type)
 
 
 def _axes_of_type(kind: AxisType) -> property:

@@ -9,7 +9,7 @@ import numpy as np
 
 import murni
 from murni.compat._absent import refuse
-from murni.compat._jaxprs import Jaxpr, interpret
+from murni.compat._jaxprs import Jaxpr, as_if_traced, interpret
 from murni.compat._primitives import vmappables
 from murni.compat._views import PRIMITIVES
 from murni.core import dtypes, tree
@@ -133,7 +133,7 @@ def _or_float0(function: Function, module: str) -> Function:
     @_like(function, module)
     def make(*args: Any, **kwargs: Any) -> Any:
         try:
-            return function(*args, **kwargs)
+            return as_if_traced(function(*args, **kwargs))
         except TypeError:
             given = signature.bind(*args, **kwargs).arguments
             model = next(iter(given.values()))
@@ -154,7 +154,7 @@ def asarray(a: Any, dtype: Any = None, order: str | None = None, *, copy: bool |
     if dtype is None and type(a) is np.ndarray and a.dtype == dtypes.float0:
         return a
     # On a CPU, JAX takes `copy=False` as a wish.
-    return murni.numpy.asarray(a, dtype, order, copy=copy or None, **placement)
+    return as_if_traced(murni.numpy.asarray(a, dtype, order, copy=copy or None, **placement))
 
 
 @_like(murni.numpy.result_type, "jax.numpy")

@@ -10,10 +10,11 @@ from murni.compat._core import get_aval
 from murni.compat._primitives import Primitive
 from murni.core.array import Array, Concrete, as_array
 from murni.core.graph import Atom, Graph, Op, Var, map_subgraphs
+from murni.core.primitive import context
 from murni.core.printing import format_graph
 from murni.core.skeleton import FlatFunction, Skeleton
-from murni.core.staging import StagingTrace, graph_of
-from murni.core.tracing import Params
+from murni.core.staging import StagingTrace, graph_of, innermost_staging
+from murni.core.tracing import EAGER, Params
 from murni.transforms.arguments import Function, Selection, argument_paths, like
 from murni.transforms.closures import in_progress
 from murni.transforms.shapes import abstract_split, describe
@@ -172,34 +173,22 @@ def jaxpr_as_fun(closed_jaxpr: ClosedJaxpr) -> Function:
     return functools.partial(eval_jaxpr, closed_jaxpr.jaxpr, closed_jaxpr.consts)
 
 
-class _JaxprTrace(StagingTrace):
-    """What an enclosing trace has folded would be a tracer in JAX, and so it becomes one of the jaxpr's constants.
-
-    Libraries rely on that: they pass the constants of one jaxpr to another of the same function.
-    """
-
-    def __init__(self, describe_inputs: Callable[[], Sequence[str]]) -> None:
-        super().__init__("make_jaxpr", describe_inputs)
-        self.enclosing = [trace.folded for trace in in_progress() if isinstance(trace, StagingTrace)]
-        self.hoisted: dict[tuple[int, Any], Concrete] = {}
-
-    def is_hoisted(self, x: Any) -> bool:
-        return type(x) is Concrete and any(id(x.buffer) in folded for folded in self.enclosing)
-
-    def atom(self, value: Any) -> Atom:
-        if self.is_hoisted(value):
-            return self.capture(self.hoisted.setdefault((id(value.buffer), value.type), value))
-        return super().atom(value)
-
-    def process(self, primitive: Any, operands: Sequence[Array], params: Params) -> Any:
-        return (self.record if any(map(self.is_hoisted, operands)) else super().process)(primitive, operands, params)
+def as_if_traced(x: Any) -> Any:
+    """Note that an array was made inside a traced function, where JAX would give a tracer for it."""
+    if context.trace is not EAGER and type(x) is Concrete and (trace := innermost_staging()):
+        trace.folded[id(x.buffer)] = x.buffer
+    return x
 
 
 def trace_closed(fun: Function, static: Selection, args: Any, kwargs: Any) -> tuple[ClosedJaxpr, Skeleton]:
     """The jaxpr of `fun` for arguments like these, and the skeleton of its result."""
     types, arguments = abstract_split(static.hide(args, kwargs))
     flat = FlatFunction(static.call(fun), arguments)
-    with _JaxprTrace(lambda: argument_paths(fun, arguments)) as trace:
+    # What enclosing traces made would be tracers in JAX, and so become constants of the jaxpr. Libraries rely on that:
+    # they pass the constants of one jaxpr to another of the same function.
+    made = {key: data for outer in in_progress() for key, data in getattr(outer, "folded", {}).items()}
+    with StagingTrace("make_jaxpr", lambda: argument_paths(fun, arguments)) as trace:
+        trace.opaque = made
         graph, captured = trace.finish(flat(*map(trace.new_input, types)))
     return ClosedJaxpr(Jaxpr.of(graph, len(captured)), captured), flat.out
 

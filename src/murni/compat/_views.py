@@ -7,9 +7,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from murni import lax
 from murni.compat._linear_util import wrap_init
 from murni.compat._primitives import Primitive
+from murni.core import dtypes, settings
 from murni.core import primitive as native
 from murni.core.array import Array, as_array
 from murni.core.graph import Atom, Graph, Op, Var
@@ -18,7 +21,7 @@ from murni.core.primitive import Rule, registry
 from murni.core.staging import stage
 from murni.core.tracing import Params
 from murni.primitives.control import custom_p
-from murni.primitives.elementwise import convert
+from murni.primitives.elementwise import bitcast_p, convert
 from murni.transforms.checkpoint import checkpoint
 
 
@@ -31,7 +34,8 @@ class Builtin(Primitive):
         self.multiple_results = multiple_results
 
     def bind(self, *args: Any, **params: Any) -> Any:
-        return self.function(*args, **params)
+        with settings.using(explicit_64=True):  # Murni's own graphs use 64-bit types, as for random bits.
+            return self.function(*args, **params)
 
 
 class Step(NamedTuple):
@@ -69,6 +73,12 @@ def _elementwise(name: str, *operands: Any) -> Array:
     return registry[name](*operands)  # type: ignore[operator]
 
 
+def _bitcast(x: Any, dtype: Any) -> Array:
+    """Murni's also wraps and unwraps random keys."""
+    x, dtype = as_array(x), np.dtype(dtype)
+    return bitcast_p.bind(x, dtype=dtype) if dtypes.key in (x.dtype, dtype) else lax.bitcast_convert_type(x, dtype)
+
+
 _SAME = """
     abs acos acosh add and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clz complex cos cosh digamma div
     eq erf erf_inv erfc exp expm1 floor igamma igammac imag le lgamma log log1p logistic lt max min mul ne neg not or
@@ -83,7 +93,7 @@ for _name in ("clamp", "conj", "exp2", "ge", "gt", "is_finite", "nextafter", "sq
 
 _UNSHARDED = {"sharding": None}
 _renamed("betainc", "regularized_incomplete_beta", lax.betainc)
-_renamed("bitcast", "bitcast_convert_type", lax.bitcast_convert_type, dtype="new_dtype")
+_renamed("bitcast", "bitcast_convert_type", _bitcast, dtype="new_dtype")
 _renamed("broadcast", "broadcast_in_dim", lax.broadcast_in_dim, _UNSHARDED, shape="shape", axes="broadcast_dimensions")
 _renamed("concatenate", "concatenate", lambda *xs: lax.concatenate(xs[:-1], xs[-1]), axis="dimension")
 _renamed(

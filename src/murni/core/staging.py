@@ -7,7 +7,7 @@ from murni.core import blame, settings  # noqa: F401 (it defines a hook)
 from murni.core.array import Array, Concrete, NumpyArray
 from murni.core.graph import Atom, Graph, Op, Var, effects_of
 from murni.core.placed import Placed
-from murni.core.primitive import Effect, Primitive
+from murni.core.primitive import Effect, Primitive, context
 from murni.core.source import Source, user_source
 from murni.core.tracing import EAGER, Params, Trace, Tracer, infer, leaked, under
 from murni.core.types import ArrayType
@@ -61,8 +61,10 @@ class StagingTrace(Trace):
         self.name, self.describe_inputs = name, describe_inputs
         self.inputs: list[Var] = []
         self.ops: list[Op] = []
-        self.captures: dict[int, tuple[Array, Var]] = {}
+        self.captures: dict[Any, tuple[Array, Var]] = {}
         self.folded: dict[int, NumpyArray] = {}  # The data of each result that was computed at once, by its id.
+        # The data of the arrays that count as traced here and in inner traces: they are captured, and never folded.
+        self.opaque: dict[int, NumpyArray] = outer.opaque if (outer := innermost_staging()) else {}
         self.when_finished: list[Callable[[Graph], None]] = []
 
     def new_input(self, type: ArrayType) -> Staged:
@@ -74,6 +76,8 @@ class StagingTrace(Trace):
             return value.variable
         if type(value) is Placed and self.captures_placed:
             return self.capture(value)
+        if self.opaque and self.is_opaque(value):
+            return self.captures.setdefault((id(value.buffer), value.type), (value, Var(value.type)))[1]
         if isinstance(value, Concrete):
             # A wrapper of its own, so that deleting or donating the user's array leaves the graph whole.
             return Concrete(value.buffer, value.type)
@@ -81,12 +85,17 @@ class StagingTrace(Trace):
             raise TypeError(f"Expected an Array, but got {type(value).__name__}.")
         return self.capture(value)
 
+    def is_opaque(self, value: Any) -> bool:
+        return type(value) is Concrete and self.captures_placed and id(value.buffer) in self.opaque
+
     def capture(self, value: Array) -> Var:
         if id(value) not in self.captures:
             self.captures[id(value)] = value, Var(value.type)
         return self.captures[id(value)][1]
 
     def process(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
+        if self.opaque and any(map(self.is_opaque, operands)):
+            return self.record(primitive, operands, params)
         if operands and all(type(operand) is Concrete and operand.type.size <= _FOLDED_SIZE for operand in operands):
             result_type = infer(primitive, [operand.type for operand in operands], params)
             if not primitive.multiple and result_type.size <= _FOLDED_SIZE and primitive.effects is Effect.NONE:
@@ -115,6 +124,13 @@ class StagingTrace(Trace):
         for look in self.when_finished:
             look(graph)
         return graph, [value for value, _ in captured]
+
+
+def innermost_staging() -> StagingTrace | None:
+    trace = context.trace
+    while trace is not EAGER and not isinstance(trace, StagingTrace):
+        trace = trace.parent
+    return None if trace is EAGER else trace
 
 
 def stage(

@@ -33,7 +33,8 @@ def _everything(x):
     scanned = lax.scan(lambda total, row: (total + row * x[0], total), x[1], x, reverse=True)
     branch = lax.cond(x[0, 0] > 0, jnp.sin, jnp.cos, x)
     calls = jax.checkpoint(jnp.exp)(jax.jit(jax.nn.relu)(x)), x[:, chosen[0]], jnp.sort(x), jnp.round(x)
-    return product, moved, chosen, window, loop, scanned, branch, calls, x.max(0), lax.cumsum(x, 1, reverse=True)
+    noise = jax.random.normal(jax.random.split(jax.random.fold_in(jax.random.key(0), chosen[0, 0]))[1], (20,))
+    return noise, product, moved, chosen, window, loop, scanned, branch, calls, x.max(0), lax.cumsum(x, 1, reverse=True)
 
 
 def binding_each_equation_computes_the_function():
@@ -62,8 +63,10 @@ def an_interpreter_replaces_a_primitive():
 
 def a_value_made_under_jit_is_a_constant_of_an_inner_jaxpr():
     def count(x):
-        made = jnp.arange(3.0)[1]
-        return [len(jax.make_jaxpr(lambda y, c=c: jnp.sin(c) * y * c)(x).consts) for c in (made, x)]
+        def constants(c, d):
+            return jax.make_jaxpr(lambda y: lax.fori_loop(0, 2, lambda i, y: y * jnp.cos(d), jnp.sin(c) * c))(x).consts
+
+        return [constants(*pair) for pair in ((jnp.arange(3.0)[1], jnp.array(2.0)), (x, 2 * x))]
 
     return jax.jit(count)(1.0)
 
