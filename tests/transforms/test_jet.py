@@ -96,6 +96,7 @@ def test_high_orders_cost_a_polynomial():
     def coefficients(f, x, order):
         return murni.jet(f, (x,), ([1.0] + [0.0] * (order - 1),), factorial_scaled=False)[1]
 
+    assert_allclose(murni.jet(jnp.exp, (0.0,), ([1.0] + [0.0] * 39,))[1], 1)  # 40! is beyond float32.
     zero = jnp.zeros((), "float64")
     assert_allclose(coefficients(lambda x: (1 - x) ** -2.0, zero, 30), np.arange(2, 32))
     assert_allclose(coefficients(lambda x: jnp.log(jnp.exp(jnp.arcsin(jnp.sin(x)))), zero, 20), np.eye(20)[0], 0, 1e-9)

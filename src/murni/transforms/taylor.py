@@ -1,14 +1,14 @@
-"""Taylor mode: every value travels with the coefficients of its power series in one variable t.
+"""Taylor mode: every value travels with the terms of its power series in one variable t.
 
 Sums and products have rules of their own. For every other primitive y = f(x), its jvp rule is a differential equation,
-dy/dt = jvp(x, dx/dt), so coefficient k of y is coefficient k - 1 of that rule's result, over k. Coefficients are
+dy/dt = jvp(x, dx/dt), so term k of y follows from term k - 1 of that rule's result. Terms are
 computed on demand, and an operation that a rule repeats is the same series, so the equation may refer to y itself.
 """
 
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from murni.core import dtypes
 from murni.core.array import Array, Concrete
@@ -60,6 +60,24 @@ class Series(Tracer):
         return self.terms[0]
 
 
+class Expansion(NamedTuple):
+    """How far the series go, and whether their terms are derivatives or coefficients.
+
+    One is never converted to the other, as the factorials would overflow long before the terms do.
+    """
+
+    order: int
+    derivatives: bool
+
+    def step(self, k: int) -> int:
+        """Term k - 1 of dx/dt is this times term k of x."""
+        return 1 if self.derivatives else k
+
+    def weight(self, k: int, i: int) -> float:
+        """Of the product of terms i and k - i, in term k of a product."""
+        return float(math.comb(k, i)) if self.derivatives else 1
+
+
 def _total(terms: Iterable[Term]) -> Term:
     present = [term for term in terms if term is not None]
     return functools.reduce(add, present) if present else None
@@ -72,9 +90,9 @@ def _scaled(term: Term, factor: float) -> Term:
 class TaylorTrace(Trace):
     name = "jet"
 
-    def __init__(self, order: int) -> None:
+    def __init__(self, expansion: Expansion) -> None:
         super().__init__()
-        self.order = order
+        self.expansion, self.order = expansion, expansion.order
         # While one of the function's operations is being expanded: those that jvp rules have bound, by their operands.
         self.seen: dict[Any, list[tuple[Params, Sequence[Array], Any]]] | None = None
         self.extended: list[tuple[Series, int]] = []  # The terms computed for the latest order, operands first.
@@ -148,7 +166,7 @@ class TaylorTrace(Trace):
     def _recurrence(
         self, primitive: Primitive, operands: Sequence[Array], params: Params, results: Sequence[Array]
     ) -> Callable[[int], Sequence[Term]]:
-        """From k, the coefficient k of each result. It may read their earlier ones."""
+        """From k, the term k of each result. It may read their earlier ones."""
 
         def jvp(primals: Sequence[Array], tangents: Sequence[Term]) -> Sequence[Term]:
             if primitive.jvp is None:
@@ -157,8 +175,8 @@ class TaylorTrace(Trace):
             return moved if primitive.multiple else [moved]
 
         def convolution(x: Array, y: Array, k: int, start: int, product: Callable[..., Array]) -> Term:
-            pairs = ((self.term(x, i), self.term(y, k - i)) for i in range(start, k + 1))
-            return _total(product(a, b) for a, b in pairs if a is not None and b is not None)
+            pairs = ((self.term(x, i), self.term(y, k - i), self.expansion.weight(k, i)) for i in range(start, k + 1))
+            return _total(_scaled(product(a, b), weight) for a, b, weight in pairs if a is not None and b is not None)
 
         def linear(k: int) -> Sequence[Term]:
             terms = [self.term(x, k) for x in operands]
@@ -185,15 +203,21 @@ class TaylorTrace(Trace):
             return lambda k: [convolution(operands[0], operands[1], k, 0, functools.partial(primitive.bind, **params))]
         if primitive is div:
             return quotient
-        return lambda k: [None if rate is None else _scaled(self.term(rate, k - 1), 1 / k) for rate in rates()]
+        return lambda k: [
+            None if rate is None else _scaled(self.term(rate, k - 1), 1 / self.expansion.step(k)) for rate in rates()
+        ]
 
     def _rate(self, x: Series) -> Series:
         """The series of dx/dt."""
-        return Series(self, [instantiate(x.term(1), x.type)], lambda k: _scaled(x.term(k + 1), k + 1))
+        return Series(
+            self, [instantiate(x.term(1), x.type)], lambda k: _scaled(x.term(k + 1), self.expansion.step(k + 1))
+        )
 
     def _through_graphs(self, primitive: Primitive, operands: Sequence[Array], params: Params, order: int) -> list[Any]:
         moving = [self.owns(x) for x in operands]
-        params, flags = _HOLDERS[primitive](moving, order, **params)  # It may add carries to `moving`.
+        params, flags = _HOLDERS[primitive](
+            moving, self.expansion._replace(order=order), **params
+        )  # It may add carries to `moving`.
         expanded = _expanded([[self.term(x, k) for k in range(order + 1)] for x in operands], moving)
         return _grouped(primitive.bind(*expanded, **params), flags, order)
 
@@ -208,7 +232,7 @@ def _quiet(params: Params) -> Params:
 
 
 def _expanded(series: Iterable[Sequence[Any]], moving: Flags) -> list[Array]:
-    """Each value, followed by its coefficients if it is `moving`."""
+    """Each value, followed by its further terms if it is `moving`."""
     return [
         instantiate(x, terms[0].type) for terms, flag in zip(series, moving) for x in (terms if flag else terms[:1])
     ]
@@ -220,55 +244,59 @@ def _grouped(values: Sequence[Any], moving: Flags, order: int) -> list[list[Any]
     return [run + [None] * (order + 1 - len(run)) for run in runs]
 
 
-def _push(function: Callable[..., Sequence[Array]], series: Sequence[Sequence[Any]], order: int) -> list[list[Any]]:
-    with TaylorTrace(order) as trace:
+def _push(
+    function: Callable[..., Sequence[Array]], series: Sequence[Sequence[Any]], up_to: Expansion
+) -> list[list[Any]]:
+    with TaylorTrace(up_to) as trace:
         results = function(*(Series(trace, x) if any(t is not None for t in x[1:]) else x[0] for x in series))
-        return [[trace.term(y, k) for k in range(order + 1)] for y in results]
+        return [[trace.term(y, k) for k in range(up_to.order + 1)] for y in results]
 
 
-def taylor_graph(graph: Graph, moving: Flags, order: int, forced: Flags = ()) -> tuple[Graph, list[bool]]:
-    """`graph` with coefficients after each moving input and output, and which outputs move; the first `forced` do."""
+def taylor_graph(graph: Graph, moving: Flags, up_to: Expansion, forced: Flags = ()) -> tuple[Graph, list[bool]]:
+    """`graph` with further terms after each moving input and output, and which outputs move; the first `forced` do."""
 
     def make() -> tuple[Graph, list[bool]]:
         flags: list[bool] = []
 
         def function(*values: Array) -> list[Array]:
-            found = _push(graph, _grouped(values, moving, order), order)
+            found = _push(graph, _grouped(values, moving, up_to.order), up_to)
             wanted = [*forced, *[False] * (len(found) - len(forced))]
             flags.extend(either([any(t is not None for t in terms[1:]) for terms in found], wanted))
             return _expanded(found, flags)
 
-        types = [type for type, flag in zip(graph.input_types, moving) for _ in range(1 + order * flag)]
+        types = [type for type, flag in zip(graph.input_types, moving) for _ in range(1 + up_to.order * flag)]
         return graph_of(function, types), flags
 
-    return graph.derived(("taylor", tuple(moving), order, tuple(forced)), make)
+    return graph.derived(("taylor", tuple(moving), up_to, tuple(forced)), make)
 
 
 # Each of these gives the parameters of an operation on expanded operands, and which of its results move.
-def _call(moving: list[bool], order: int, body: Graph, **params: Any) -> tuple[Params, Flags]:
-    graph, flags = taylor_graph(body, moving, order)
+def _call(moving: list[bool], up_to: Expansion, body: Graph, **params: Any) -> tuple[Params, Flags]:
+    graph, flags = taylor_graph(body, moving, up_to)
     return params | {"body": graph}, flags
 
 
-def _cond(moving: list[bool], order: int, branches: Sequence[Graph]) -> tuple[Params, Flags]:
-    flags = either(*(taylor_graph(branch, moving[1:], order)[1] for branch in branches))
-    return {"branches": tuple(taylor_graph(branch, moving[1:], order, flags)[0] for branch in branches)}, flags
+def _cond(moving: list[bool], up_to: Expansion, branches: Sequence[Graph]) -> tuple[Params, Flags]:
+    flags = either(*(taylor_graph(branch, moving[1:], up_to)[1] for branch in branches))
+    return {"branches": tuple(taylor_graph(branch, moving[1:], up_to, flags)[0] for branch in branches)}, flags
 
 
-def _loop(moving: list[bool], order: int, body: Graph, constants: int, carries: int) -> tuple[Params, Flags]:
-    moving[:] = settle(moving, constants, carries, lambda flags, state: taylor_graph(body, flags, order, state)[1])
-    graph, flags = taylor_graph(body, moving, order, moving[constants : constants + carries])
-    return {"body": graph, "constants": constants + order * sum(moving[:constants])}, flags
+def _loop(moving: list[bool], up_to: Expansion, body: Graph, constants: int, carries: int) -> tuple[Params, Flags]:
+    moving[:] = settle(moving, constants, carries, lambda flags, state: taylor_graph(body, flags, up_to, state)[1])
+    graph, flags = taylor_graph(body, moving, up_to, moving[constants : constants + carries])
+    return {"body": graph, "constants": constants + up_to.order * sum(moving[:constants])}, flags
 
 
-def _scan(moving: list[bool], order: int, body: Graph, constants: int, carries: int, **params: Any) -> Any:
-    own, flags = _loop(moving, order, body, constants, carries)
-    return params | own | {"carries": carries + order * sum(flags[:carries])}, flags
+def _scan(moving: list[bool], up_to: Expansion, body: Graph, constants: int, carries: int, **params: Any) -> Any:
+    own, flags = _loop(moving, up_to, body, constants, carries)
+    return params | own | {"carries": carries + up_to.order * sum(flags[:carries])}, flags
 
 
-def _while(moving: list[bool], order: int, test: Graph, body: Graph, constants: int) -> tuple[Params, Flags]:
-    own, flags = _loop(moving, order, body, constants, len(body.outputs))
-    inputs = [x for var, flag in zip(test.inputs, moving) for x in (var, *(Var(var.type) for _ in range(order * flag)))]
+def _while(moving: list[bool], up_to: Expansion, test: Graph, body: Graph, constants: int) -> tuple[Params, Flags]:
+    own, flags = _loop(moving, up_to, body, constants, len(body.outputs))
+    inputs = [
+        x for var, flag in zip(test.inputs, moving) for x in (var, *(Var(var.type) for _ in range(up_to.order * flag)))
+    ]
     return own | {"test": Graph(inputs, test.ops, test.outputs)}, flags
 
 
@@ -298,11 +326,9 @@ def jet(fun: Function, primals: Sequence[Any], series: Sequence[Any], factorial_
             "jet takes a tuple of arguments and, for each, a list of as many derivatives as for the others: "
             f"jet(f, (x, y), ([dx, ddx], [dy, ddy])).{at(user_source())}"
         )
-    (arrays, skeleton), order = split(tuple(primals)), len(series[0])
-    scales = [float(math.factorial(k)) if factorial_scaled else 1.0 for k in range(1, order + 1)]
+    arrays, skeleton = split(tuple(primals))
     types, flat = [x.type for x in arrays], FlatFunction(fun, skeleton)
     given = [internal_tangents(skeleton, types, terms, "series term") for terms in zip(*series)]
-    coefficients = [[_scaled(t, 1 / scale) for t in terms] for terms, scale in zip(given, scales)]
-    found = _push(flat, list(zip(arrays, *coefficients)), order)
-    lists = [[public_tangent(_scaled(t, scale), y.type) for t, scale in zip(terms, scales)] for y, *terms in found]
+    found = _push(flat, list(zip(arrays, *given)), Expansion(len(given), bool(factorial_scaled)))
+    lists = [[public_tangent(term, y.type) for term in terms] for y, *terms in found]
     return flat.out.fill(terms[0] for terms in found), flat.out.fill(lists, keep_statics=False)
