@@ -57,6 +57,7 @@ SPARSE = {
     "stack": lambda x, y: jnp.stack([x, y + x]),
     "pad": lambda x, y: lax.pad(x, 0.0, [(0, 0, 0), (1, -1, 1), (0, 2, 0)]),
     "sums": lambda x, y: x.sum((0, 2)) + y.mean(2).sum(0),
+    "extremes": lambda x, y: (-abs(x)).max(0) + y.min((0, 2))[:, None],
     "linear": lambda x, y: -2 * x - y / V + W * x[0],
     "nonlinear": lambda x, y: jnp.tanh(x) ** 2,
     "maximum": lambda x, y: jnp.maximum(x, y),

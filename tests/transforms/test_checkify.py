@@ -165,6 +165,7 @@ def test_an_error_does_not_grow_with_the_checks_and_a_jit_is_rewritten_once():
 
 
 def test_bad_arguments():
+    assert "do not fit this message" in checkify.checkify(lambda: checkify.check(False, "{x}", 1))()[0].get()
     with pytest.raises(TypeError, match=r"scalar pred(.|\n)*test_checkify.py"):
         checkify.check(jnp.ones(2, bool), "no")
     with pytest.raises(TypeError, match="a set such as"):

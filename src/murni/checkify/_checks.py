@@ -43,7 +43,10 @@ class _Template(str):
 
     def format(self, *values: Any) -> str:  # type: ignore[override]
         args, kwargs = self.arguments.fill(adopt(np.asarray(value)) for value in values)
-        return str.format(self, *args, **kwargs)
+        try:
+            return str.format(self, *args, **kwargs)
+        except (LookupError, TypeError, ValueError) as error:  # The failure matters more than its wording.
+            return f"{self} Its values {args} and {kwargs} do not fit this message: {error!r}."
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Template) and (str(self), self.arguments) == (str(other), other.arguments)

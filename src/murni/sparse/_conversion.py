@@ -88,14 +88,14 @@ def todense(arr: Any) -> Array:
     return todense_p(arr) if isinstance(arr, Tracer) else asarray(arr)
 
 
-def sampled(x: Array, pattern: BCOO) -> Array:
+def sampled(x: Array, pattern: BCOO, padding: int = 0) -> Array:
     """The elements at the entries of `pattern` of `x`, which broadcasts to its shape. They broadcast to its data."""
     _, coords, valid = entries(pattern)
     coords = [*batch_coords(valid.shape), *coords]
     x = reshape(x, (1,) * (pattern.ndim - x.ndim) + x.shape)
     axes = [axis for axis in range(len(coords)) if x.shape[axis] != 1]
     x = reshape(x, (*(x.shape[axis] for axis in axes), *x.shape[len(coords) :]))
-    return masked(read_at(x, [coords[axis] for axis in axes], range(len(axes)), valid.shape), valid)
+    return masked(read_at(x, [coords[axis] for axis in axes], range(len(axes)), valid.shape), valid, padding)
 
 
 @takes(BCOO)

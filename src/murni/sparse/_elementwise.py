@@ -112,7 +112,7 @@ def apply(primitive: Primitive, operands: Sequence[Any], params: Params) -> Any:
         return _mapped(mat, primitive.bind(mat.data, sampled(factor, mat)))
     if primitive is div and sparse == [True, False]:
         mat = broadcast_to(x if dtypes.is_inexact(x.dtype) else without_duplicates(x), shape)
-        return _mapped(mat, div(mat.data, sampled(y, mat)))
+        return _mapped(mat, div(mat.data, sampled(y, mat, 1)))
     if primitive is select_p and not sparse[0] and all(isinstance(s, BCOO) or is_zero(s) for s in operands[1:]):
         sides = [(broadcast_to(s, shape), pick) for s, pick in zip(operands[1:], (x, not_(x))) if isinstance(s, BCOO)]
         kept = [

@@ -51,9 +51,9 @@ def entries(mat: BCOO, n_batch: int | None = None, n_dense: int | None = None) -
     return Entries(reshape(mat.data, merged + mat.data.shape[len(grid) :]), coords, reshape(valid, merged))
 
 
-def masked(data: Array, valid: Array) -> Array:
-    """Zero in padding, with a zero gradient there whatever it held."""
-    return where(reshape(valid, valid.shape + (1,) * (data.ndim - valid.ndim)), data, 0)
+def masked(data: Array, valid: Array, padding: int = 0) -> Array:
+    """`data` with a constant in its padding, and a zero gradient there whatever it held."""
+    return where(reshape(valid, valid.shape + (1,) * (data.ndim - valid.ndim)), data, padding)
 
 
 def assemble(

@@ -7,6 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from murni import lax
 from murni.core import dtypes
 from murni.core.array import Array
@@ -15,21 +17,27 @@ from murni.primitives import indexing, shapes, slicing
 from murni.primitives.arithmetic import clamp
 from murni.primitives.base import broadcast_shapes
 from murni.primitives.elementwise import convert
+from murni.primitives.reductions import identity
 from murni.sparse._arrays import BCOO
 from murni.sparse._creation import empty
 from murni.sparse._entries import (
     Entries,
     add_at,
     assemble,
+    batch_coords,
     coalesced,
     counter,
     entries,
     joined,
+    masked,
     numbers,
     packed,
+    places,
+    put,
     resized,
     taken,
     unravelled,
+    without_duplicates,
 )
 from murni.sparse._layouts import in_one_layout, with_layout
 from murni.sparse._products import dot_sparse
@@ -227,3 +235,15 @@ def sum_over(mat: BCOO, axes: Ints) -> BCOO:
     return assemble(
         Entries(data, kept, valid), shape, mat.indices.dtype, unique=mat.unique_indices and len(kept) == len(coords)
     )
+
+
+def extreme_over(mat: BCOO, kind: str, axes: Ints) -> BCOO:
+    """The "max" or "min". The zeros that are not stored take part wherever there is one."""
+    apart = sum_over(without_duplicates(_with_sparse_axes(mat, axes)), axes)
+    data, coords, valid = entries(apart)
+    distinct = places(coords, valid, math.prod(apart._sparse_shape))
+    counts = put(convert(valid, dtypes.int64), distinct.slot, distinct.valid.shape[-1])
+    is_full = counts == min(math.prod(mat.shape[axis] for axis in axes), np.iinfo(np.int64).max)
+    best = masked(shapes.full(is_full.shape + data.shape[valid.ndim :], identity(kind, mat.dtype), mat.dtype), is_full)
+    best = indexing.scatter(best, data, [*batch_coords(valid.shape), distinct.slot], range(valid.ndim), kind)
+    return assemble(Entries(best, distinct.coords, distinct.valid), apart.shape, mat.indices.dtype, True, True)

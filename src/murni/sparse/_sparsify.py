@@ -79,9 +79,12 @@ def _refuse(primitive: Primitive) -> NoReturn:
 
 
 def _reduce(mat: BCOO, kind: str, axes: Sequence[int]) -> Any:
-    if kind != "sum" and not (kind == "or" and mat.dtype == bool):
+    if kind == "sum" or (kind == "or" and mat.dtype == bool):
+        result = _shapes.sum_over(mat, axes)
+    elif kind in ("max", "min") and mat.size:
+        result = _shapes.extreme_over(mat, kind, axes)
+    else:
         return None
-    result = _shapes.sum_over(mat, axes)
     return result if result.ndim else bcoo_todense(result)
 
 

@@ -28,9 +28,13 @@ def _axes(spec: Any, skeleton: Skeleton, what: str) -> list[int | None]:
     return [None if axis is None else int(axis) for axis in axes]
 
 
+def _has_limited_node(structure: tree.TreeDef) -> bool:
+    return hasattr(structure.cls, "_mappable_axes") or any(map(_has_limited_node, structure.subtrees))
+
+
 def _check_nodes(skeleton: Skeleton, arrays: Sequence[Any], axes: Sequence[int | None]) -> None:
     """A node such as a sparse array says in `_mappable_axes` how many leading axes its leaves share."""
-    if not any(axes):
+    if not any(axes) or not _has_limited_node(skeleton.structure):
         return
 
     def is_limited(node: Any) -> bool:
