@@ -129,6 +129,7 @@ def test_throw_names_the_line_and_check_error_passes_a_failure_on():
     inner = checkify.checkify(lambda x: halved(MURNI, x))
     with pytest.raises(checkify.JaxRuntimeError, match=r"0.5 is below 1.*\n.*m.ck.check\(x > 1"):
         inner(0.5)[0].throw()
+    assert murni.device_get(inner(0.5)[0]).get() == inner(0.5)[0].get()
     relay = murni.jit(lambda x: checkify.check_error(inner(x)[0]))
     assert checkify.checkify(relay)(0.5)[0].get() == inner(0.5)[0].get()
     assert checkify.checkify(relay)(2.0)[0].get() is checkify.init_error.get() is None

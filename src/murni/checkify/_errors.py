@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from murni.core import dtypes
-from murni.core.array import Array, scalar
+from murni.core.array import Array, as_array, scalar
 from murni.core.source import Source, at
 from murni.core.tracing import concrete_value
 from murni.core.types import ArrayType
@@ -77,7 +77,7 @@ class Error:
         self._layout, self._arrays = layout, tuple(arrays)
 
     def _values(self, site: Site) -> list[Array]:
-        return [self._arrays[1 + self._layout.slots.index(slot)] for slot in site.slots]
+        return [as_array(self._arrays[1 + self._layout.slots.index(slot)]) for slot in site.slots]
 
     def _failures(self) -> list[tuple[Site, str]]:
         codes, found = np.asarray(self._arrays[0]), []
