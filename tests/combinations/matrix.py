@@ -126,24 +126,14 @@ def transformed(stack):
     return mapped if "vmap" in layers else derivative
 
 
-def plain_derivative(model, direction, *batch, second_order):
-    """What `transformed` must give, by NumPy and with none of its layers. Second order is forward over reverse."""
-    with murni.disable_jit():
-        if not second_order:
-            return murni.value_and_grad(loss)(model, *batch)
-        (value, _), (_, curved) = murni.jvp(lambda m: murni.value_and_grad(loss)(m, *batch), [model], [direction])
-        return value, curved
-
-
 def prepare(folder, models):
-    """Leave each model's problem and float64 answers in `folder`, so that no worker needs PyTorch."""
+    """Leave each model's problem and JAX's float64 answers in `folder`, so that no worker needs JAX or PyTorch."""
+    from combinations import oracle
+
     for name in models:
-        arguments, answers = problem(name), {}
-        model, direction, *batch = cast(arguments, jnp.float64)
-        for second_order in (False, True):
-            answer = functools.partial(plain_derivative, model, direction, second_order=second_order)
-            groups = [murni.tree.leaves(answer(*group)) for group in zip(*grouped(GROUPS, *batch))]
-            answers[second_order] = [np.stack(column) for column in zip(*groups)]
+        arguments = problem(name)
+        model, direction, *batch = murni.tree.map(np.asarray, cast(arguments, jnp.float64))
+        answers = oracle.answers(name, *map(murni.tree.leaves, (model, direction)), *grouped(GROUPS, *batch))
         (folder / f"{name}.pickle").write_bytes(pickle.dumps((arguments, answers)))
 
 

@@ -29,31 +29,17 @@ def test_every_pair_of_choices_is_covered(cases):
 
 
 @pytest.mark.parametrize("runtime", matrix.CHOICES.runtime)
-def test_combinations_equal_the_reference(runtime, cases, folder):
+def test_combinations_equal_jax(runtime, cases, folder):
     own = [case for case in cases if case.runtime == runtime]
     problems = dict(outcomes(runtime, own, folder))
     assert problems == dict.fromkeys(own), "\n".join(f"{case}: {text}" for case, text in problems.items() if text)
 
 
-@pytest.mark.parametrize("name", models.MODELS)
-def test_the_reference_equals_finite_differences(name):
-    model, direction, *batch = models.cast(models.problem(name), jnp.float64)
-
-    def answer(step, second_order=False):
-        moved = murni.tree.map(lambda w, dw: w + step * dw, model, direction)
-        return matrix.plain_derivative(moved, direction, *batch, second_order=second_order)
-
-    differences = murni.tree.map(lambda a, b: (a - b) / 2e-5, answer(1e-5), answer(-1e-5))
-    assert float(matrix.inner(answer(0)[1], direction)) == pytest.approx(float(differences[0]), rel=1e-7)
-    for ours, theirs in zip(*map(murni.tree.leaves, (answer(0, True)[1], differences[1])), strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-7)
-
-
-def test_the_converted_reference_equals_pytorch():
+def test_the_converted_model_equals_pytorch():
     import torch
 
-    model, direction, *batch = models.cast(models.problem("converted"), jnp.float64)
-    value, gradient = matrix.plain_derivative(model, direction, *batch, second_order=False)
+    model, _, *batch = models.cast(models.problem("converted"), jnp.float64)
+    value, gradient = murni.value_and_grad(matrix.loss)(model, *batch)
     module, (x, labels) = models.torch_module(), (torch.tensor(np.asarray(x)) for x in batch)
     expected = torch.nn.functional.cross_entropy(module(x), labels.long())
     expected.backward()

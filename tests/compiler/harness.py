@@ -99,7 +99,7 @@ def eagerly(function, *arguments):
 
 
 def assert_close(found, expected, tolerance=1e-4):
-    """Integers exactly; floats relative to the largest element."""
+    """Integers exactly; floats relative to the largest element, however small that is."""
     for ours, theirs in zip(murni.tree.leaves(found), murni.tree.leaves(expected), strict=True):
         ours, theirs = np.asarray(ours), np.asarray(theirs)
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
@@ -107,7 +107,7 @@ def assert_close(found, expected, tolerance=1e-4):
             np.testing.assert_array_equal(ours, theirs)
         else:
             ours, theirs = ours.astype(np.complex128), theirs.astype(np.complex128)
-            scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1)
+            scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
             np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * scale)
 
 
