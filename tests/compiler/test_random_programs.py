@@ -36,7 +36,7 @@ def assert_close(found, expected, program):
         ours, theirs = ours.astype(np.complex128), theirs.astype(np.complex128)
         if program.overflows:  # Terms that overflow both ways sum to NaN, but to an infinity by multiply-adds.
             ours = np.where(np.isnan(theirs) & np.isinf(ours), theirs, ours)
-        scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1)
+        scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * scale)
 
 
