@@ -80,7 +80,8 @@ def test_users_of_norms_keep_their_range(mode, scale):
 @pytest.mark.parametrize(("scale", "eps"), [(1e25, 1e-5), (1e-25, 0), (1e-25, 1e-5)])
 def test_normalising_layers_keep_their_range(mode, scale, eps):
     layers, x = [nn.RMSNorm(6, eps), nn.LayerNorm(6, eps), nn.GroupNorm(1, 6, eps)], scale * normal(6)
-    expected = [y / np.sqrt(np.mean(y * y) + eps) for y in (x, x - x.mean(), x - x.mean())]
+    layers.append(lambda x: nn.standardize(x, epsilon=eps))
+    expected = [y / np.sqrt(np.mean(y * y) + eps) for y in (x, *[x - x.mean()] * 3)]
     np.testing.assert_allclose(mode(lambda x: [layer(x) for layer in layers])(np.float32(x)), expected, 1e-5)
 
 
@@ -211,3 +212,67 @@ def assert_slope_is_the_difference(function, a, mode=lambda f: f):
 )
 def test_a_triangle_that_is_not_read_has_no_slope(function, lower):
     assert_slope_is_the_difference(lambda a: (function(a, lower) ** 3).sum(), normal(3, 3) + 5 * np.eye(3))
+
+
+def with_values(values, *shape):
+    """Diagonal if no shape is given, and else dense, where the values tie only to rounding."""
+    if not shape:
+        return np.diag(np.array(values, float))
+    left, right = (np.linalg.qr(normal(size, len(values)))[0] for size in shape)
+    return left * values @ right.T
+
+
+def leading_eigenvector(a):
+    return (linalg.eigh(a)[1][:, -1] ** 2) @ mnp.arange(len(a))
+
+
+def leading_triple(a, **options):
+    u, s, vh = linalg.svd(a, **options)
+    return s[0] * u[0, 0] * vh[0, 1] + abs(u[1, 0]) ** 2
+
+
+def leading_general_eigenvector(a):
+    values, vectors = lax.linalg.eig(a, compute_left_eigenvectors=False, enable_eigvec_derivs=True)
+    return (abs(vectors[:, mnp.argmax(values.real)]) ** 2) @ mnp.arange(len(a))
+
+
+@MODES
+@pytest.mark.parametrize(
+    ("function", "a"),
+    [
+        (leading_eigenvector, with_values([1, 1, 3], 3, 3)),
+        (
+            lambda a: linalg.eigh(a)[1][:, 2].prod() ** 2 + linalg.eigh(a)[1][2, 2] * linalg.eigh(a)[1][0, 2],
+            with_values([0, 0, 3]),
+        ),
+        (
+            lambda a: (linalg.eigh(a)[1][..., mnp.asarray([2, 3])] ** 4).sum(),
+            np.stack([with_values([1, 1, 2, 3], 4, 4)] * 2),
+        ),
+        (lambda a: lax.map(leading_eigenvector, a).sum(), with_values([1, 1, 3], 3, 3)[None]),
+        (lambda a: murni.grad(lambda a: linalg.eigvalsh(a)[-1])(a)[0, 2], with_values([1, 1, 3])),
+        (leading_triple, with_values([2, 0, 0])),
+        (leading_triple, np.eye(5, 3) * [2, 0, 0]),
+        (leading_triple, with_values([3, 1, 1], 3, 6)),
+        (lambda a: leading_triple(a, hermitian=True), with_values([-3, 1, 1], 3, 3)),
+        (lambda a: leading_triple(a * (1 + 2j), full_matrices=False).real, with_values([3, 1, 1], 4, 3)),
+        (leading_general_eigenvector, with_values([1, 1, 3]) + np.eye(3, k=2)),
+    ],
+)
+def test_vectors_that_nobody_asked_for_spoil_no_slope(mode, function, a):
+    assert_slope_is_the_difference(function, a, mode)
+
+
+@pytest.mark.parametrize(
+    ("function", "a"),
+    [
+        (leading_eigenvector, with_values([1, 3, 3])),
+        (leading_eigenvector, with_values([1, 3, 3], 3, 3)),
+        (leading_triple, with_values([3, 3, 1], 4, 3)),
+        (lambda a: linalg.svd(a, full_matrices=False)[0][2, 1], np.eye(3, 2) * [1, 0]),
+        (lambda a: linalg.svd(a)[0][0, 3], normal(4, 2)),
+    ],
+)
+def test_an_arbitrary_vector_has_no_slope(function, a):
+    assert np.isnan(murni.grad(function)(np.float32(a))).any()
+    assert np.isnan(along(function, normal(*a.shape))(mnp.asarray(a)))

@@ -80,6 +80,8 @@ def test_gradient_of_det_is_the_cofactors_at_any_rank(a):
 
 def test_det_survives_partial_products_out_of_range():
     np.testing.assert_allclose(linalg.det(np.diag([1e30, 1e30, -1e-30, 1e-30])), -1, 1e-4)
+    np.testing.assert_allclose(linalg.det(np.diag([1e30, 1e-30, 1e-30])), 1e-30, 1e-6)
+    np.testing.assert_allclose(linalg.det(1e4 + np.eye(3)), 30_001, 1e-6)
     assert tuple(linalg.slogdet(np.zeros((4, 4)))) == (0, -np.inf)
 
 

@@ -44,14 +44,21 @@ def root_mean_square(x: Array) -> Array:
     return joint_norm([x]) / math.sqrt(max(x.size, 1))
 
 
+def inverse_scale(x: Array, axes: Sequence[int], epsilon: Any) -> Array:
+    """Over `axes`, a power of two whose products with `x` and the root of `epsilon` have squares in range."""
+    return _binary_scales(_keeping(abs_(stop_gradient(x)), "max", axes) + epsilon**0.5)[1]
+
+
 def normalised(x: Array, axes: Sequence[int], epsilon: Any) -> Array:
     """`x / sqrt(mean(abs(x) ** 2) + epsilon)` over `axes`, whatever the size of `x`."""
-    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-    largest = restore_axes(reduce(abs_(stop_gradient(x)), "max", axes), shape, axes)
-    _, inverse = _binary_scales(largest + epsilon**0.5)
+    inverse = inverse_scale(x, axes, epsilon)
     x = rounded(x * inverse)
-    squares = sum(restore_axes(reduce(part * part, "sum", axes), shape, axes) for part in _real_parts(x, 2))
+    squares = sum(_keeping(part * part, "sum", axes) for part in _real_parts(x, 2))
     return x * rsqrt(squares / math.prod(x.shape[axis] for axis in axes) + epsilon * inverse * inverse)
+
+
+def _keeping(x: Array, kind: str, axes: Sequence[int]) -> Array:
+    return restore_axes(reduce(x, kind, axes), [1 if axis in axes else size for axis, size in enumerate(x.shape)], axes)
 
 
 def _real_parts(x: Array, order: float) -> list[Array]:

@@ -8,6 +8,7 @@ from murni.core import dtypes
 from murni.core.array import Array
 from murni.core.source import at, user_source
 from murni.core.types import canonical_axis
+from murni.lax._norms import inverse_scale
 from murni.lax._replay import replayed
 from murni.lax._special.series import typed_like
 from murni.nn._activations import (
@@ -36,8 +37,9 @@ from murni.nn._activations import (
     tanh,
 )
 from murni.nn._dot_products import dot_product_attention, scaled_dot_general, scaled_matmul
+from murni.numpy._arguments import canonical_axes
 from murni.numpy._promotion import as_inexact, promote_inexact, widened
-from murni.primitives.arithmetic import max_
+from murni.primitives.arithmetic import max_, rounded
 from murni.primitives.axes import axis_index, axis_size
 from murni.primitives.elementwise import convert, eq, select, stop_gradient
 from murni.primitives.indexing import as_position
@@ -134,9 +136,12 @@ def standardize(
     if mean is None:
         centred = centred - stop_gradient(average(centred))  # What the rounding of the mean left.
     if variance is None:
+        counted = centred if where is None else mnp.where(where, centred, 0)
+        inverse = inverse_scale(counted, canonical_axes(axis, counted.ndim), epsilon)
+        centred, epsilon = rounded(centred * inverse), epsilon * inverse * inverse
         variance = average(centred * centred)
         if mean is not None and algorithm == "fast":
-            offset = average(centred)
+            mean, offset = mean * inverse, average(centred)
             is_rounding = abs(offset) <= 4 * float(mnp.finfo(x.dtype).eps) * abs(mean)
             variance = max_(variance + 2 * mean * select(is_rounding, 0, offset), 0)
     return typed_like(centred * rsqrt(promote_inexact(wide, variance + epsilon)[1]), x)

@@ -1,11 +1,12 @@
 """Small operations on stacks of matrices, which are the last two axes of an array."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import ml_dtypes
 
-from murni.core import dtypes
+from murni.core import dtypes, tree
 from murni.core.array import Array
 from murni.core.dtypes import DType
 from murni.lax._norms import vector_norm
@@ -23,10 +24,15 @@ State = TypeVar("State")
 Step = Any  # A Python integer in an unrolled loop, else a traced one.
 
 _UNROLLED = 4
+_SHORT = 512  # Elements of a matrix. A loop's carry gets a layout that suits a long, narrow one.
 
 
 def is_complex(x: Array) -> bool:
     return dtypes.kind(x.dtype) == "c"
+
+
+def in_64_bits(x: Array) -> Array:
+    return convert(x, dtypes.complex128 if is_complex(x) else dtypes.float64)
 
 
 def real_part(x: Array) -> Array:
@@ -159,8 +165,8 @@ def not_a_number(dtype: DType) -> complex | float:
 
 
 def repeat(count: int, step: Callable[[Step, State], State], state: State) -> State:
-    """`state = step(k, state)` for each k below `count`: unrolled if there are few, else a loop."""
-    if count > _UNROLLED:
+    """`state = step(k, state)` for each k below `count`: unrolled if there are few short steps, else a loop."""
+    if count > _UNROLLED or (count and any(math.prod(x.shape[-2:]) > _SHORT for x in tree.leaves(state))):
         return fori_loop(full((), 0, dtypes.int32), count, step, state)  # As `rows` and `columns` are.
     for k in range(count):
         state = step(k, state)

@@ -15,6 +15,7 @@ from murni.primitives.elementwise import conj, convert, eq, select
 from murni.primitives.shapes import all_batched, move_axis, reshape
 from murni.primitives.slicing import concatenate
 from murni.primitives.transcendental import sqrt
+from murni.transforms.control.scan import scan
 from murni.transforms.forward import Tangents
 
 
@@ -62,13 +63,19 @@ def _evaluate_substitution(a: NumpyArray, b: NumpyArray, lower: bool, unit: bool
 def _substitution_loops(a: Array, b: Array, lower: bool, unit: bool) -> list[Array]:
     size = a.shape[-1]
 
-    def step(count: mx.Step, x: Array) -> Array:
-        k = count if lower else size - 1 - count
-        column, solved, rows = mx.line(a, k, -1), mx.line(x, k, -2), mx.rows(x)
+    def eliminate(x: Array, k: mx.Step, column: Array) -> Array:
+        solved, rows = mx.line(x, k, -2), mx.rows(x)
         solved = solved if unit else solved / mx.line(column, k, -2)
         return select(rows > k if lower else rows < k, x - column * solved, select(eq(rows, k), solved, x))
 
-    return [mx.repeat(size, step, b)]
+    def step(count: mx.Step, x: Array) -> Array:
+        k = count if lower else size - 1 - count
+        return eliminate(x, k, mx.line(a, k, -1))
+
+    if size <= SMALL:
+        return [mx.repeat(size, step, b)]
+    columns = mx.columns(a), mx.as_column(move_axis(a, a.ndim - 1, 0))  # A scan gets each of its items contiguous.
+    return [scan(lambda x, item: (eliminate(x, *item), None), b, columns, reverse=not lower)[0]]
 
 
 def _is_small_system(a: Array, b: Array, **_: Any) -> bool:

@@ -70,10 +70,12 @@ def slogdet(a: Any, *, method: str | None = None) -> SlogdetResult:
 def det(a: Any) -> Array:
     """The determinant. Its first three derivatives hold at any rank, and higher ones down to rank n - 3."""
     a = stack_of("det", a, square=True)
-    wide = convert(a, dtypes.computed_in(a.dtype))
     if not a.size:
         return full(a.shape[:-2], 1, a.dtype)
-    return convert(_by_minors(wide) if a.shape[-1] <= _BY_MINORS else _det(wide), a.dtype)
+    if a.shape[-1] > _BY_MINORS:
+        return convert(_det(convert(a, dtypes.computed_in(a.dtype))), a.dtype)
+    # The products of a narrow type could cancel, or leave its range.
+    return convert(_by_minors(mx.in_64_bits(a)), a.dtype)
 
 
 def _by_minors(a: Array) -> Array:

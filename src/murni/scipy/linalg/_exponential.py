@@ -84,7 +84,7 @@ def expm(A: Any, *, upper_triangular: bool = False, max_squarings: int = 16) -> 
     given = stack_of("expm", A, square=True)
     if not given.size:
         return given
-    a = convert(given, dtypes.complex128 if mx.is_complex(given) else dtypes.float64)
+    a = mx.in_64_bits(given)
     squarings = _squarings(stop_gradient(a))
     small = _expm1(a * mnp.exp2(-convert(squarings, dtypes.float64)))
     excess = mx.as_column(mx.diagonal(small))
