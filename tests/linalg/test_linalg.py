@@ -38,6 +38,8 @@ SMOOTH = {
     "complete qr": lambda a: linalg.qr(a[:, :2], "complete"),
     "eigh": linalg.eigh,
     "svd": lambda a: linalg.svd(a[:3], full_matrices=False),
+    "complex svd": lambda a: [abs(x) for x in linalg.svd(a[:3] + 1j * a[1:])],
+    "complex eigh": lambda a: abs(linalg.eigh(a + 1j * a[::-1])[1]),
     "full svd": lambda a: [linalg.svd(a[:3]), linalg.svd(a[:, :3])],
     "r of qr": lambda a: [linalg.qr(a[:, :2], "r"), scipy_linalg.qr(a[:, :3], mode="r", pivoting=True)[0]],
     "ormqr": lambda a: [lax.linalg.ormqr(a[:, :3], a[0, :2], a, left=x, transpose=x) for x in (False, True)],

@@ -74,6 +74,22 @@ def matrices(name: str, x: Any, square: bool = False) -> Array:
     return x
 
 
+def batch_stacks(primitive: Callable[[], Primitive]) -> Rule:
+    """The batch rule of an operation on stacks: the batch is one more leading axis."""
+
+    def batch(operands: Sequence[Array], batched: Batched, **params: Any) -> tuple[list[Array], list[bool]]:
+        outputs = primitive().bind(*all_batched(operands, batched), **params)
+        return outputs, [True] * len(outputs)
+
+    return batch
+
+
+def stack_factors(depth: int, operands: Sequence[ArrayType], results: Sequence[ArrayType]) -> Factors:
+    """Only the `depth` leading axes can be split."""
+    labels = [[*range(depth), *[None] * (type.ndim - depth)] for type in (*operands, *results)]
+    return Factors(labels[: len(operands)], labels[len(operands) :])
+
+
 def matrix_primitive(
     name: str,
     results: Callable[..., Sequence[ArrayType]],
@@ -130,14 +146,8 @@ def matrix_primitive(
                 output[place] = value
         return outputs
 
-    def batch(operands: Sequence[Array], batched: Batched, **params: Any) -> tuple[list[Array], list[bool]]:
-        outputs = primitive.bind(*all_batched(operands, batched), **params)
-        return outputs, [True] * len(outputs)
-
     def factors(*types: ArrayType, **params: Any) -> Factors:
-        depth = types[0].ndim - ranks[0]
-        labels = [[*range(depth), *[None] * (type.ndim - depth)] for type in (*types, *infer(*types, **params))]
-        return Factors(labels[: len(types)], labels[len(types) :])
+        return stack_factors(types[0].ndim - ranks[0], types, infer(*types, **params))
 
     def expand(*operands: Array, **params: Any) -> Any:
         inline = loops and all(x.size for x in operands) and is_small(*operands, **params)
@@ -148,8 +158,10 @@ def matrix_primitive(
             raise NotImplementedError(f"{name} has no derivative. Use stop_gradient on its operand.{at(user_source())}")
         return push_forward(functools.partial(loops, **params), primals, tangents)
 
-    rules = {"jvp": jvp, "batch": batch, "factors": factors, "expand": expand} | rules
-    primitive = MatrixPrimitive(name, infer, evaluate, multiple=True, on_host=True, borrows=True, **rules)
+    rules = {"jvp": jvp, "batch": batch_stacks(lambda: primitive), "factors": factors, "expand": expand} | rules
+    primitive: MatrixPrimitive = MatrixPrimitive(
+        name, infer, evaluate, multiple=True, on_host=True, borrows=True, **rules
+    )
     primitive.loops = loops
     return primitive
 

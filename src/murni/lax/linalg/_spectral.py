@@ -14,11 +14,12 @@ from murni.lax.linalg import _jacobi
 from murni.lax.linalg import _matrices as mx
 from murni.lax.linalg._lapack import MatrixPrimitive, matrices, matrix_primitive, routine, succeeded, workspace
 from murni.lax.linalg._lu import solve
+from murni.lax.linalg._resolvent import image, images, inverse_gaps, overlaps, reciprocal, resolved
 from murni.primitives.arithmetic import abs_, to_complex
 from murni.primitives.base import scipy_module
-from murni.primitives.elementwise import conj, eq, imag, select
+from murni.primitives.elementwise import conj, imag
 from murni.primitives.indexing import take_along
-from murni.primitives.reductions import arg_extreme, reduce
+from murni.primitives.reductions import arg_extreme
 from murni.primitives.slicing import concatenate, slice_axis
 
 
@@ -54,24 +55,6 @@ def _subset(name: str, x: Array, axis: int, bounds: tuple[int, int] | None, coun
     if len(bounds) != 2 or not 0 <= bounds[0] < bounds[1] <= count:
         raise ValueError(f"{name}: subset_by_index is {bounds}. Give 0 <= start < stop <= {count}.{at(user_source())}")
     return slice_axis(x, x.ndim + axis, *bounds)
-
-
-def _reciprocal(x: Array, exists: Array) -> Array:
-    return select(exists, 1 / select(exists, x, 1), mx.not_a_number(x.dtype))
-
-
-def _off_diagonal(x: Array) -> Array:
-    return select(eq(mx.rows(x), mx.columns(x)), 0, x)
-
-
-def _inverse_gaps(values: Array) -> Array:
-    """Column j holds what vector j takes of each other one. It has a NaN if value j ties with another, to rounding.
-
-    The rules keep those columns apart, so a vector without a derivative spoils that of no other.
-    """
-    row, column = mx.as_row(values), mx.as_column(values)
-    noise = 4 * float(np.finfo(dtypes.computed_in(values.dtype)).eps) * (abs_(row) + abs_(column))
-    return _off_diagonal(_reciprocal(row - column, abs_(row - column) > noise))
 
 
 def _real_values(a: ArrayType) -> ArrayType:
@@ -116,11 +99,11 @@ def _evaluate_eigh(a: NumpyArray, lower: bool, vectors: bool, inline: bool) -> S
 def _jvp_eigh(primals: Sequence[Array], tangents: Sequence[Array], lower: bool, vectors: bool, inline: bool) -> Any:
     inline = _is_inline(primals[0], vectors, inline)
     values, basis = eigh_p(*primals, lower=lower, vectors=True, inline=inline)
-    moved = mx.product(mx.mirrored(tangents[0], lower), basis)
-    dvalues = mx.real_part(reduce(conj(basis) * moved, "sum", [basis.ndim - 2]))
+    moved = images(mx.mirrored(tangents[0], lower), [basis])
+    dvalues = mx.real_part(mx.as_vector(overlaps(basis, moved[0])))
     if not vectors:
         return [values], [dvalues]
-    return [values, basis], [dvalues, mx.product(basis, _inverse_gaps(values) * mx.product(mx.adjoint(basis), moved))]
+    return [values, basis], [dvalues, *resolved(mx.mirrored(primals[0], lower), values, [basis], moved)]
 
 
 eigh_p: MatrixPrimitive = matrix_primitive(
@@ -173,36 +156,26 @@ def _jvp_svd(primals: Sequence[Array], tangents: Sequence[Array], full: bool, ve
     height, width = a.shape[-2:]
     params["inline"] = _is_inline(a, vectors, params["inline"])
     values, whole_u, whole_vh = svd_p(a, full=full and vectors, vectors=True, **params)
-    u, vh = mx.resized(whole_u, height, min(height, width)), mx.resized(whole_vh, min(height, width), width)
-    v, row, column = mx.adjoint(vh), mx.as_row(values), mx.as_column(values)
-    moved = mx.product(da, v)
-    dvalues = mx.real_part(reduce(conj(u) * moved, "sum", [u.ndim - 2]))
+    whole_v, row = mx.adjoint(whole_vh), mx.as_row(values)
+    u, v = mx.resized(whole_u, height, min(height, width)), mx.resized(whole_v, width, min(height, width))
+    along = overlaps(u, image(da, v))
+    dvalues = mx.real_part(mx.as_vector(along))
     if not vectors:
         return [values], [dvalues]
-    inner = mx.product(mx.adjoint(u), moved)
-    # The Hermitian part of `inner` turns both bases alike, and the skew part turns them apart.
-    alike = mx.hermitian_part(inner) * _inverse_gaps(values)
-    skew = inner - mx.hermitian_part(inner)
-    apart, inverse = skew * _off_diagonal(_reciprocal(row + column, row + column > 0)), _reciprocal(row, row > 0)
-    left = alike + apart
+    (du, dv), inverse = resolved(a, values, [u, v], images(da, [u, v])), reciprocal(row, row > 0)
     if mx.is_complex(a):  # The change of phase between the two vectors of a pair is all given to the left one.
-        left = select(eq(mx.rows(inner), mx.columns(inner)), skew * inverse, left)
-    du, dv = mx.product(u, left), mx.product(v, alike - apart)
-    if height > width:
-        du = du + (moved - mx.product(u, inner)) * inverse
-    if width > height:
-        dv = dv + (mx.product(mx.adjoint(da), u) - mx.product(v, mx.adjoint(inner))) * inverse
-    du, dv = _completed(whole_u, du), _completed(mx.adjoint(whole_vh), dv)
+        du = du + u * (1j * imag(along) * inverse)
+    du, dv = _completed(whole_u, du, u * inverse, v, da), _completed(whole_v, dv, v * inverse, u, mx.adjoint(da))
     return [values, whole_u, whole_vh], [dvalues, du, mx.adjoint(dv)]
 
 
-def _completed(basis: Array, moved: Array) -> Array:
-    """The tangent of a unitary `basis`, from that of its first columns. Two or more further columns are arbitrary."""
+def _completed(basis: Array, moved: Array, scaled: Array, other: Array, da: Array) -> Array:
+    """The tangent of a full `basis`, whose first columns have `moved`. Two or more further columns are arbitrary."""
     count, axis = moved.shape[-1], basis.ndim - 1
     if count == basis.shape[-1]:
         return moved
-    known, extra = slice_axis(basis, axis, 0, count), slice_axis(basis, axis, count, basis.shape[-1])
-    turned = mx.product(known, mx.product(mx.adjoint(moved), extra))
+    extra = slice_axis(basis, axis, count, basis.shape[-1])
+    turned = image(mx.product(scaled, mx.adjoint(other)), image(mx.adjoint(da), extra))
     return concatenate([moved, -turned if extra.shape[-1] == 1 else turned * mx.not_a_number(basis.dtype)], axis)
 
 
@@ -241,10 +214,10 @@ def _evaluate_eig(a: NumpyArray, left: bool, right: bool, smooth: bool) -> Seque
 
 def _moved_eigenvectors(values: Array, basis: Array, inner: Array) -> Array:
     """The tangent of the eigenvectors that keeps their length at one and their largest element real."""
-    moved = mx.product(basis, _inverse_gaps(values) * inner)
+    moved = mx.product(basis, inverse_gaps(values) * inner)
     largest = mx.as_row(arg_extreme(abs_(basis), "max", basis.ndim - 2, dtypes.int32))
     spin = imag(take_along(moved, largest, basis.ndim - 2) / take_along(basis, largest, basis.ndim - 2))
-    return moved - basis * (mx.real_part(mx.folded(conj(basis) * moved, "sum", -2)) + 1j * spin)
+    return moved - basis * (mx.real_part(overlaps(basis, moved)) + 1j * spin)
 
 
 def _jvp_eig(primals: Sequence[Array], tangents: Sequence[Array], left: bool, right: bool, smooth: bool) -> Any:
