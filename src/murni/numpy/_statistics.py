@@ -6,12 +6,13 @@ from typing import Any
 from murni import lax
 from murni.core import dtypes, settings
 from murni.core.array import Array, as_array, is_python_scalar
+from murni.lax._norms import inverse_scale
 from murni.lax._replay import replayed
 from murni.numpy._arguments import canonical_axes, choice, refuse_out
 from murni.numpy._conversion import asarray
 from murni.numpy._joining import concatenate
 from murni.numpy._promotion import promote_inexact
-from murni.primitives.arithmetic import ceil, floor
+from murni.primitives.arithmetic import ceil, floor, rounded
 from murni.primitives.effects import fail_where
 from murni.primitives.elementwise import convert, select, where
 from murni.primitives.indexing import take_along
@@ -183,7 +184,10 @@ def cov(
 @replayed
 def corrcoef(x: Any, y: Any = None, rowvar: bool = True, dtype: Any = None) -> Array:
     """The matrix of Pearson's correlation coefficients; the arguments are those of `cov`."""
-    c = cov(x, y, rowvar, dtype=dtype)
+    parts = [_variables(part, rowvar) for part in promote_inexact(x, *([] if y is None else [y]))]
+    rows = convert(concatenate(parts), dtypes.computed_in(parts[0].dtype))
+    rows = rounded(rows * inverse_scale(rows, [1], 0))  # No coefficient depends on a variable's scale.
+    c = cov(convert(rows, parts[0].dtype), dtype=dtype)
     if not c.ndim:
         return c / c
     deviations = lax.sqrt(c.diagonal().real)

@@ -80,7 +80,8 @@ def _transpose_image(cotangents: Sequence[Cotangent], a: Any, vectors: Any) -> l
     if isinstance(vectors, Linear):
         require_constant(a)
         return [None, _masked(image(mx.transposed(a), value), in_use)]
-    return [Cotangent(mx.product(value, mx.transposed(_masked(vectors, in_use).value))), None]
+    result = mx.product(value, mx.transposed(_masked(vectors, in_use).value))
+    return [_masked(result, None if in_use is None else mx.folded(in_use, "or", -1)), None]
 
 
 def _on_stacks(name: str, infer: Rule, expand: Rule, jvp: Rule, transpose: Rule) -> Primitive:
