@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import itertools
+import re
 import subprocess
 import sys
 
@@ -15,6 +16,7 @@ from pytorch.aten_cases import (
     bfloat16,
     compare,
     f,
+    fixed,
     to_murni,
     to_torch,
     torch_operator,
@@ -38,10 +40,50 @@ def test_operator(name):
     for args, kwargs in CASES[name]:
         if "empty" in name:  # PyTorch leaves the values unset.
             compare(name, args, kwargs, outputs=lambda results: [results[0][:0], len(results[0])])
+        elif "linalg_eigh" in name:  # The signs of the vectors are arbitrary.
+            compare(name, args, kwargs, outputs=lambda results: [results[0], results[1] ** 2])
         elif "embedding_bag" in name:  # What else it fills depends on its choice of kernel.
             compare(name, args, kwargs, outputs=lambda results: results[:1])
         else:
             compare(name, args, kwargs)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16])
+def test_half_types_with_numbers_that_they_cannot_hold(dtype):
+    """Every operator that takes a tensor and then a number or another tensor, element by element."""
+    x, count = np.float32([0, 1e-3, -1, 0.1, 1000, 30000, -60000]).astype(dtype), 0
+    for name in BUILT_IN:
+        operator = torch_operator(name)
+        kinds = [str(argument.type) for argument in operator._schema.arguments][:2]
+        if torch.Tag.pointwise not in operator.tags or kinds not in (["Tensor", "number"], ["Tensor", "Tensor"]):
+            continue
+        for number in (7e4, -1e9, 0.1):
+            args = x, np.array(number, np.float32) if kinds[1] == "Tensor" else number
+            try:
+                expected = operator(*map(to_torch, args))
+            except RuntimeError:  # It needs integers, more arguments or a number that fits.
+                continue
+            found, count = to_torch(np.asarray(aten.lookup(name)(*map(to_murni, args)))), count + 1
+            torch.testing.assert_close(found, expected, rtol=0.02, atol=1e-5, equal_nan=True, msg=f"{name} {number}")
+    assert count > 100
+
+
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if "upsample" in name and name.endswith(".vec")])
+def test_fractional_scales(name):
+    """Values only: where a factor leaves a size as it is or doubles it, PyTorch's gradient fits another function."""
+    rank = int(re.search(r"(\d)d", name)[1])
+    for shape, factor in itertools.product([(7, 9, 3), (70, 9, 3), (9, 121, 2)], (1.003, 1.1, 2.004, 2.1, 0.7)):
+        for corners in [[]] if "nearest" in name else [[False], [True]]:
+            compare(name, (fixed(f(1, 2, *shape[:rank])), None, *corners, [factor] * rank), {})
+
+
+def test_a_matrix_that_is_not_positive_definite():
+    matrices = np.float32([np.diag(signs) + 0.01 for signs in itertools.product([1, -1], repeat=5)])
+    for transform in (lambda function: function, murni.jit):
+        found = transform(aten.linalg_cholesky_ex)(jnp.asarray(matrices))[1]
+        np.testing.assert_array_equal(found, torch.linalg.cholesky_ex(to_torch(matrices)).info.numpy(), strict=True)
+        with pytest.raises(murni.CheckError, match="not positive definite"):
+            transform(aten.linalg_cholesky)(jnp.asarray(matrices))
 
 
 def test_the_core_set_is_covered():
@@ -76,13 +118,16 @@ def test_operators_are_attributes_and_take_their_schemas_arguments():
                 assert default == argument.default_value, (name, argument.name)
 
 
+COMPLEX_HALVES = (torch.complex32, getattr(torch, "bcomplex32", None))  # Murni has no such types.
+
+
 @pytest.mark.parametrize("name", ["add.Tensor", "div.Tensor", "where.self"])
 def test_promotion(name):
     kinds = [np.bool_, np.uint8, np.int8, np.int64, np.float16, bfloat16, np.float32, np.float64, np.complex64]
     tensors = [np.ones(shape, kind) for kind in kinds for shape in ((), (1,))]
     for x, y in itertools.product(tensors, tensors + [True, 2, 0.5] * (name != "where.self")):
         args = [np.array(True)] * (name == "where.self") + [x, y]
-        if torch.result_type(to_torch(x), to_torch(y)) != torch.complex32:  # Murni has no such type.
+        if torch.result_type(to_torch(x), to_torch(y)) not in COMPLEX_HALVES:
             expected = torch_operator(f"aten.{name}")(*map(to_torch, args)).dtype
             assert to_torch(aten.lookup(f"aten.{name}")(*map(to_murni, args)).dtype) == expected, (x, y)
 

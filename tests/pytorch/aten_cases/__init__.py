@@ -1,6 +1,7 @@
 """Cases for the ATen operators, and their comparison with PyTorch. Arrays in a case are NumPy's."""
 
 import collections
+import functools
 
 import ml_dtypes
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 import murni
 import murni.numpy as jnp
 from murni.torch import aten
+from murni.torch._tracing.variants import variant
 
 CASES = collections.defaultdict(list)
 bfloat16 = np.dtype(ml_dtypes.bfloat16)
@@ -113,7 +115,8 @@ def compare(name, args, kwargs, transform=lambda function: function, outputs=lis
     cotangents = [torch.randn(expected[i].shape, dtype=expected[i].dtype, generator=generator) for i in live]
 
     def forward(*inputs):
-        results = call(aten.lookup(name), [dict(zip(varied, inputs)).get(i, x) for i, x in enumerate(ours)])
+        function = functools.partial(aten.lookup(name), **variant(name, next(iter(theirs), None)))
+        results = call(function, [dict(zip(varied, inputs)).get(i, x) for i, x in enumerate(ours)])
         return [results[i] for i in live], results
 
     def both(*inputs):

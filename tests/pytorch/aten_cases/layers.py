@@ -27,6 +27,15 @@ case("linalg_inv inverse linalg_det det linalg_slogdet slogdet logdet linalg_mat
 case("trace", f(3, 4))
 case("linalg_matrix_power matrix_power", SQUARES, -2)
 case("linalg_cholesky", SQUARES @ SQUARES.mT, upper=True)
+LOPSIDED = SQUARES @ SQUARES.mT + np.triu(SQUARES, 1) / 4  # Its triangles disagree.
+for upper in (False, True):
+    case("linalg_cholesky linalg_cholesky_ex", LOPSIDED, upper=upper)
+    case("linalg_eigh linalg_eigvalsh", LOPSIDED, "LU"[upper])
+    # PyTorch's gradients of the next two read the whole factor.
+    for factor in (np.linalg.cholesky(LOPSIDED, upper=upper), fixed(LOPSIDED)):
+        case("cholesky_inverse", factor, upper)
+        case("cholesky_solve", SQUARES[0, :, :2], factor, upper)
+    case("triangular_solve", SQUARES[0, :, :2], LOPSIDED, upper, True)
 case("linalg_solve", SQUARES, f(2, 3))
 case("linalg_solve", SQUARES, f(4, 3), left=False)
 case("linalg_solve_triangular", SQUARES, f(3, 2), upper=True)
@@ -50,7 +59,9 @@ for rank in (1, 2, 3):
         case(f"adaptive_max_pool{rank}d", np.round(image), size)
     nearest = [f"upsample_nearest{rank}d", f"_upsample_nearest_exact{rank}d"]
     mixing = [f"upsample_{('', 'bi', 'tri')[rank - 1]}linear{rank}d"]
-    mixing += ["upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"] * (rank == 2)
+    mixing += ["upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "_upsample_lanczos2d_aa"] * (
+        rank == 2
+    )
     for name, options in [*((name, ()) for name in nearest), *itertools.product(mixing, ((False,), (True,)))]:
         case(name, image[:1, :2], [4, 8, 4][:rank], *options)
         case(f"{name}.vec", image[:1, :2], None, *options, [2.0] * rank)

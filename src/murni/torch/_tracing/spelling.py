@@ -10,12 +10,14 @@ from murni.torch import aten
 from murni.torch._program import Problem, Value
 from murni.torch._tracing.building import Builder
 from murni.torch._tracing.capturing import expression_of
+from murni.torch._tracing.variants import variant
 
 Arguments = dict[str, Any]
 Spelling = tuple[Any, ...] | Value | None  # A template and its arguments; a value that is the result; or neither.
 Rule = Callable[["Site"], Spelling]
 FULL = slice(None)
 _PLACEMENT = ("device", "layout", "memory_format", "pin_memory", "generator")
+_HALVES = (torch.float16, torch.bfloat16)
 _RULES: dict[str, Rule] = {}
 
 
@@ -64,6 +66,10 @@ def _arithmetic(template: str) -> Rule:
     def rule(s: Site) -> Spelling:
         if s.result_dtype == torch.bool or s.arguments.get("alpha", 1) != 1:
             return None
+        if s.result_dtype in _HALVES and any(
+            not _is_array(x) or x.example.dtype != s.result_dtype for x in (s.x, s.other)
+        ):
+            return None  # Whether PyTorch rounds a number to the half type first depends on the operator.
         is_number = type(s.other) is int or (type(s.other) is float and s.x.example.is_floating_point())
         if is_number and (template, s.other) in (("_0 + _1", 0), ("_0 * _1", 1), ("_0 / _1", 1)):
             return s.cast(s.x) if s.x.example.dtype == s.result_dtype else None
@@ -271,6 +277,9 @@ def _general(name: str, schema: Any, arguments: Arguments) -> tuple[Any, ...]:
         is_positional &= not argument.kwarg_only and not (parameter and is_option)
         words.append(("" if is_positional else f"{(parameter or argument).name}=") + f"_{len(values)}")
         values.append(value)
+    if is_built_in:
+        first = getattr(next(iter(arguments.values()), None), "example", None)
+        words += [f"{keyword}={value!r}" for keyword, value in variant(name, first).items()]
     words += ["key=next(keys)"] * getattr(function, "needs_key", False)
     return f"{f'aten.{function.__name__}' if is_built_in else 'aten.lookup(_0)'}({', '.join(words)})", *values
 

@@ -33,6 +33,7 @@ from murni.torch.aten import (  # noqa: F401 (Each family registers its operator
     _shapes,
     _slicing,
     _storage,
+    _triangles,
     _unary,
     _warping,
 )

@@ -7,7 +7,7 @@ from murni.core import dtypes
 from murni.core.array import Array
 from murni.nn import functions
 from murni.torch.aten._arithmetic import scaled
-from murni.torch.aten._operands import Scalar, along, cast, chosen, computed, scalar_as_vector
+from murni.torch.aten._operands import Scalar, along, cast, chosen, computed, scalar_as_vector, wide
 from murni.torch.aten._registry import operator
 from murni.torch.aten._unary import inexact
 
@@ -27,7 +27,8 @@ def relu(self: Array) -> Array:
 @operator()
 def hardtanh(self: Array, min_val: Scalar = -1, max_val: Scalar = 1) -> Array:
     low, high = cast(min_val, self.dtype), cast(max_val, self.dtype)
-    return jnp.where(self <= low, low, jnp.where(self >= high, high, self))
+    x = jnp.where(self <= low, low, self)
+    return jnp.where(x >= high, high, x)
 
 
 @operator()
@@ -79,7 +80,7 @@ def softplus(self: Array, beta: Scalar = 1, threshold: Scalar = 20) -> Array:
 
 @operator()
 def threshold(self: Array, threshold: Scalar, value: Scalar) -> Array:
-    return jnp.where(self <= threshold, cast(value, self.dtype), self)
+    return jnp.where(wide(self) <= threshold, cast(value, self.dtype), self)
 
 
 @operator()
@@ -89,7 +90,7 @@ def hardshrink(self: Array, lambd: Scalar = 0.5) -> Array:
 
 @operator()
 def softshrink(self: Array, lambd: Scalar = 0.5) -> Array:
-    return jnp.where(jnp.abs(self) <= lambd, 0, self - jnp.sign(self) * lambd)
+    return computed(lambda x: jnp.where(jnp.abs(x) <= lambd, 0, x - jnp.sign(x) * lambd), self)
 
 
 @operator(".int")

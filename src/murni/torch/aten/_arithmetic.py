@@ -1,4 +1,8 @@
-"""Elementwise arithmetic."""
+"""Elementwise arithmetic.
+
+`tie_slope` is the share of the gradient that the first operand gets where it equals a bound or the other operand.
+PyTorch's releases differ in it.
+"""
 
 from collections.abc import Callable
 
@@ -7,7 +11,18 @@ from murni import lax
 from murni._callbacks import check
 from murni.core.array import Array, Concrete
 from murni.scipy import special
-from murni.torch.aten._operands import Operand, Scalar, cast, chosen, computed, is_number, level, promote, require
+from murni.torch.aten._operands import (
+    Operand,
+    Scalar,
+    cast,
+    chosen,
+    computed,
+    is_number,
+    level,
+    promote,
+    require,
+    result_type,
+)
 from murni.torch.aten._registry import named, operator
 from murni.transforms.custom import custom_jvp
 
@@ -16,14 +31,20 @@ def scaled(x: Array, factor: Scalar) -> Array:
     return x if is_number(factor, 1) else x * cast(factor, x.dtype)
 
 
+def _sum(function: Callable[[Array, Array], Array], x: Operand, y: Operand, alpha: Scalar) -> Array:
+    if is_number(alpha, 1):
+        return computed(function, x, y)
+    return computed(lambda x, y, factor: function(x, y * factor), x, y, cast(alpha, result_type(x, y)))
+
+
 @operator(".Tensor", ".Scalar")
 def add(self: Operand, other: Operand, alpha: Scalar = 1) -> Array:
-    return computed(lambda x, y: x + scaled(y, alpha), self, other)
+    return _sum(jnp.add, self, other, alpha)
 
 
 @operator(".Tensor", ".Scalar", "subtract.Tensor")
 def sub(self: Operand, other: Operand, alpha: Scalar = 1) -> Array:
-    return computed(lambda x, y: x - scaled(y, alpha), self, other)
+    return _sum(jnp.subtract, self, other, alpha)
 
 
 @operator(".Tensor", ".Scalar")
@@ -33,7 +54,7 @@ def rsub(self: Operand, other: Operand, alpha: Scalar = 1) -> Array:
 
 @operator(".Tensor", ".Scalar", "multiply.Tensor")
 def mul(self: Operand, other: Operand) -> Array:
-    return computed(jnp.multiply, self, other)
+    return computed(jnp.multiply, self, other, keeps_last=True)
 
 
 def _dividing(function: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
@@ -54,7 +75,8 @@ def _truncated_quotient(x: Array, y: Array) -> Array:
 @operator(".Tensor", ".Scalar", ".Tensor_mode", ".Scalar_mode", "divide.Tensor", "true_divide.Tensor")
 def div(self: Operand, other: Operand, *, rounding_mode: str | None = None) -> Array:
     quotients = {None: jnp.true_divide, "floor": _dividing(jnp.floor_divide), "trunc": _dividing(_truncated_quotient)}
-    result = computed(chosen("div", "rounding_mode", rounding_mode, quotients), self, other, inexact=not rounding_mode)
+    quotient = chosen("div", "rounding_mode", rounding_mode, quotients)
+    result = computed(quotient, self, other, inexact=not rounding_mode, keeps_last=True)
     return lax.stop_gradient(result) if rounding_mode else result
 
 
@@ -89,8 +111,6 @@ _binary("remainder", _dividing(jnp.remainder), ".Tensor", ".Scalar", ".Scalar_Te
 _binary("fmod", _dividing(jnp.fmod), ".Tensor", ".Scalar")
 _binary("maximum", jnp.maximum, ".default", "max.other")
 _binary("minimum", jnp.minimum, ".default", "min.other")
-_binary("fmax", lambda x, y: jnp.where((x >= y) | jnp.isnan(y), x, y))
-_binary("fmin", lambda x, y: jnp.where((x <= y) | jnp.isnan(y), x, y))
 _binary("hypot", jnp.hypot, inexact=True)
 _binary("logaddexp", jnp.logaddexp, inexact=True)
 
@@ -131,24 +151,56 @@ def magnitude(x: Array) -> Array:
     return _real_magnitude(x) if level(x.dtype) == 2 else jnp.abs(x)
 
 
+@custom_jvp
+def _shared(x: Array, y: Array, share: Array) -> Array:
+    return x
+
+
+_shared.defjvps(lambda t, _, x, y, share: t * share, lambda t, _, x, y, share: t * (1 - share), None)
+
+
+def _either(takes_second: Array, x: Array, y: Array, tie_slope: Scalar) -> Array:
+    if is_number(tie_slope, 0):
+        takes_second |= x == y
+    elif level(x.dtype) == 2 and not is_number(tie_slope, 1):
+        x = jnp.where(x == y, _shared(*jnp.broadcast_arrays(x, y, cast(tie_slope, x.dtype))), x)
+    return jnp.where(takes_second, y, x)
+
+
+@operator()
+def fmax(self: Array, other: Array, *, tie_slope: float = 1) -> Array:
+    return computed(lambda x, y: _either(~((x >= y) | jnp.isnan(y)), x, y, tie_slope), self, other)
+
+
+@operator()
+def fmin(self: Array, other: Array, *, tie_slope: float = 1) -> Array:
+    return computed(lambda x, y: _either(~((x <= y) | jnp.isnan(y)), x, y, tie_slope), self, other)
+
+
 @operator(".default", ".Tensor", "clip", "clip.Tensor")
-def clamp(self: Array, min: Operand = None, max: Operand = None) -> Array:
+def clamp(self: Array, min: Operand = None, max: Operand = None, *, tie_slope: float = 1) -> Array:
     bounds = [bound for bound in (min, max) if bound is not None]
     require(bounds, "clamp", "it needs `min`, `max` or both.")
     x, *limits = promote(self, *bounds)
+    low, high = limits[0], limits[-1]
+    slope: Scalar = tie_slope
+    if len(limits) == 2 and 0 < tie_slope < 1:  # Bounds that meet do not share.
+        slope = jnp.where(low == high, 1, tie_slope)
+    elif isinstance(min, Array) and max is not None:  # Nor does the lower of them get a gradient.
+        low = jnp.where(low == high, lax.stop_gradient(low), low)
     if min is not None:
-        x = jnp.where((x < limits[0]) | jnp.isnan(limits[0]), limits[0], x)
-    return x if max is None else jnp.where((x > limits[-1]) | jnp.isnan(limits[-1]), limits[-1], x)
+        x = _either((x < low) | jnp.isnan(low), x, low, slope)
+    return x if max is None else _either((x > high) | jnp.isnan(high), x, high, slope)
 
 
 @operator(".default", ".Tensor")
-def clamp_min(self: Array, min: Operand) -> Array:
-    return clamp(self, min)
+def clamp_min(self: Array, min: Operand, *, tie_slope: float = 1) -> Array:
+    return clamp(self, min, tie_slope=tie_slope)
 
 
 @operator(".default", ".Tensor")
-def clamp_max(self: Array, max: Operand) -> Array:
-    return clamp(self, None, max)
+def clamp_max(self: Array, max: Operand, *, tie_slope: float = 1) -> Array:
+    return clamp(self, None, max, tie_slope=tie_slope)
 
 
 @operator()
@@ -166,7 +218,7 @@ def lerp(self: Array, end: Array, weight: Operand) -> Array:
     def between(x: Array, y: Array, share: Array) -> Array:
         return jnp.where(jnp.abs(share) < 0.5, x + share * (y - x), y - (y - x) * (1 - share))  # Exact at both ends.
 
-    return computed(between, self, end, weight)
+    return computed(between, self, end, weight, keeps_last=not isinstance(weight, Array))
 
 
 @operator()

@@ -4,7 +4,7 @@ import murni.numpy as jnp
 from murni import lax
 from murni.core import dtypes
 from murni.core.array import Array
-from murni.torch.aten._operands import Scalar, cast, require
+from murni.torch.aten._operands import Scalar, cast, floating, require
 from murni.torch.aten._registry import operator
 from murni.torch.aten._scattering import index_add
 
@@ -24,6 +24,8 @@ def histc(self: Array, bins: int = 100, min: Scalar = 0, max: Scalar = 0) -> Arr
     if min == max:
         margin = jnp.min(x) == jnp.max(x)
         min, max = jnp.min(x) - margin, jnp.max(x) + margin
+    else:
+        min, max = (cast(cast(bound, floating(self.dtype)), x.dtype) for bound in (min, max))
     places = jnp.minimum(cast((x - min) * bins / (max - min), dtypes.int32), bins - 1)
     counts = jnp.zeros(bins, dtypes.int64).at[jnp.where((x >= min) & (x <= max), places, bins)].add(1, mode="drop")
     return cast(counts, self.dtype)

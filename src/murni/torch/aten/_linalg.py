@@ -1,9 +1,8 @@
-"""Linear systems, determinants and matrix functions. A singular matrix gives inf or NaN, where PyTorch raises."""
+"""Linear systems, determinants and matrix functions. A singular matrix gives inf or NaN."""
 
 import murni.numpy as jnp
 from murni.core.array import Array
 from murni.scipy import linalg
-from murni.torch.aten._operands import require
 from murni.torch.aten._reductions import sum
 from murni.torch.aten._registry import operator
 
@@ -41,23 +40,6 @@ def linalg_solve(A: Array, B: Array, *, left: bool = True) -> Array:
         return jnp.linalg.solve(A.mT, B.mT).mT
     vectors = B.ndim == 1 or B.shape == A.shape[:-1]
     return jnp.linalg.solve(A, B[..., None])[..., 0] if vectors else jnp.linalg.solve(A, B)
-
-
-@operator()
-def linalg_solve_triangular(
-    self: Array, B: Array, *, upper: bool, left: bool = True, unitriangular: bool = False
-) -> Array:
-    if not left:
-        return linalg_solve_triangular(self.mT, B.mT, upper=not upper, unitriangular=unitriangular).mT
-    batch = jnp.broadcast_shapes(self.shape[:-2], B.shape[:-2])
-    matrix, sides = (jnp.broadcast_to(x, batch + x.shape[-2:]) for x in (self, B))
-    return linalg.solve_triangular(matrix, sides, lower=not upper, unit_diagonal=unitriangular)
-
-
-@operator()
-def linalg_cholesky(self: Array, *, upper: bool = False) -> Array:
-    require(not jnp.iscomplexobj(self), "linalg_cholesky", "complex matrices are not supported.", NotImplementedError)
-    return jnp.linalg.cholesky(self, upper=upper)
 
 
 @operator(".default", "matrix_exp")

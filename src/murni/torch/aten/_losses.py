@@ -4,7 +4,7 @@ import murni.numpy as jnp
 from murni import lax
 from murni.core.array import Array
 from murni.nn.functions import log_sigmoid, log_softmax
-from murni.torch.aten._arithmetic import clamp_min, magnitude, mul, sub
+from murni.torch.aten._arithmetic import add, clamp_min, magnitude, mul, sub
 from murni.torch.aten._distances import pairwise_distance
 from murni.torch.aten._operands import along, cast, chosen, computed, level, require, wide
 from murni.torch.aten._registry import operator
@@ -85,8 +85,10 @@ def soft_margin_loss(self: Array, target: Array, reduction: int = 1) -> Array:
 
 
 @operator()
-def margin_ranking_loss(input1: Array, input2: Array, target: Array, margin: float = 0.0, reduction: int = 1) -> Array:
-    return _reduced(clamp_min(sub(float(margin), mul(target, sub(input1, input2))), 0), reduction)
+def margin_ranking_loss(
+    input1: Array, input2: Array, target: Array, margin: float = 0.0, reduction: int = 1, *, tie_slope: float = 1
+) -> Array:
+    return _reduced(clamp_min(sub(float(margin), mul(target, sub(input1, input2))), 0, tie_slope=tie_slope), reduction)
 
 
 @operator()
@@ -99,10 +101,12 @@ def triplet_margin_loss(
     eps: float = 1e-6,
     swap: bool = False,
     reduction: int = 1,
+    *,
+    tie_slope: float = 1,
 ) -> Array:
     near, far = (pairwise_distance(anchor, other, p, eps) for other in (positive, negative))
     far = jnp.minimum(far, pairwise_distance(positive, negative, p, eps)) if swap else far
-    return _reduced(clamp_min(margin + near - far, 0), reduction)
+    return _reduced(clamp_min(sub(add(near, margin), far), 0, tie_slope=tie_slope), reduction)
 
 
 def _class_losses(

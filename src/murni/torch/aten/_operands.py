@@ -77,10 +77,18 @@ def wide(x: Array) -> Array:
     return cast(x, dtypes.computed_in(x.dtype))
 
 
-def computed(function: Callable[..., Array], *operands: Operand, inexact: bool = False) -> Array:
-    """`function` of the promoted operands. Half types are computed in float32, and rounded once."""
+def computed(
+    function: Callable[..., Array], *operands: Operand, inexact: bool = False, keeps_last: bool = False
+) -> Array:
+    """`function` of the promoted operands. Half types are computed in float32, and the result is rounded once.
+
+    A number is rounded to the half type first, except that some of PyTorch's kernels keep the last operand as it is.
+    """
     dtype = floating(result_type(*operands)) if inexact else result_type(*operands)
-    return cast(function(*(cast(x, dtypes.computed_in(dtype)) for x in operands)), dtype)
+    *first, last = operands
+    is_kept = keeps_last and getattr(last, "size", 1) == 1
+    promoted = [*(cast(x, dtype) for x in first), last if is_kept else cast(last, dtype)]
+    return cast(function(*(cast(x, dtypes.computed_in(dtype)) for x in promoted)), dtype)
 
 
 def is_number(x: Scalar, value: float) -> bool:

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import murni.numpy as jnp
 from murni import lax
+from murni.core import dtypes
 from murni.core.array import Array
 from murni.core.dtypes import DType
 from murni.torch.aten._arithmetic import mul, scaled
-from murni.torch.aten._operands import Ints, Scalar, is_number, promote, require
+from murni.torch.aten._operands import Ints, Scalar, cast, is_number, promote, require, result_type, wide
 from murni.torch.aten._reductions import sum
 from murni.torch.aten._registry import operator
 
@@ -56,8 +57,9 @@ def bilinear(input1: Array, input2: Array, weight: Array, bias: Array | None = N
 
 @operator()
 def addmm(self: Array, mat1: Array, mat2: Array, *, beta: Scalar = 1, alpha: Scalar = 1) -> Array:
-    product = scaled(jnp.matmul(mat1, mat2), alpha)
-    return product if is_number(beta, 0) else product + scaled(self, beta)  # With no weight, even NaN is ignored.
+    product = scaled(jnp.matmul(mat1, mat2, preferred_element_type=dtypes.computed_in(mat1.dtype)), alpha)
+    total = product if is_number(beta, 0) else product + scaled(wide(self), beta)  # With no weight, NaN is ignored.
+    return cast(total, result_type(mat1, mat2))
 
 
 @operator()

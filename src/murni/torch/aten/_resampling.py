@@ -20,7 +20,7 @@ def _step(x: Array, axis: int, size: int, factor: float | None, align_corners: b
     """The distance in the input between neighbours in the output."""
     real = np.float64 if x.dtype == dtypes.float64 else np.float32
     if align_corners:
-        return real(x.shape[axis] - 1) / real(max(size - 1, 1))
+        return real(x.shape[axis] - 1) / real(size - 1) if size > 1 else real(0)
     return real(1 / factor) if factor else real(x.shape[axis]) / real(size)
 
 
@@ -67,26 +67,47 @@ def _interpolated(x: Array, axis: int, size: int, factor: float | None, align_co
     return functools.reduce(jnp.add, terms)
 
 
-def _antialiased(x: Array, axis: int, size: int, factor: float | None, align_corners: bool, cubic: bool) -> Array:
+def _triangle(distance: Any) -> Any:
+    return np.maximum(1 - distance, 0)
+
+
+def _keys(distance: Any) -> Any:
+    return np.where(distance < 1, _cubic(distance, -0.5, True), _cubic(np.minimum(distance, 2), -0.5, False))
+
+
+def _lanczos(distance: Any) -> Any:
+    return np.where(distance < 3, np.sinc(distance) * np.sinc(distance / 3), 0)
+
+
+def _antialiased(
+    x: Array, axis: int, size: int, factor: float | None, align_corners: bool, kernel: Callable[[Any], Any]
+) -> Array:
     if size == x.shape[axis]:
         return x
     step = float(_step(x, axis, size, factor, align_corners))
-    distance = np.abs(np.arange(x.shape[axis])[:, None] + 0.5 - (np.arange(size) + 0.5) * step) / max(step, 1)
-    if cubic:
-        weights = np.where(distance < 1, _cubic(distance, -0.5, True), _cubic(np.minimum(distance, 2), -0.5, False))
-    else:
-        weights = np.maximum(1 - distance, 0)
+    weights = kernel(np.abs(np.arange(x.shape[axis])[:, None] + 0.5 - (np.arange(size) + 0.5) * step) / max(step, 1))
     return jnp.moveaxis(jnp.moveaxis(x, axis, -1) @ cast(weights / weights.sum(0), x.dtype), -1, axis)
 
 
 def _resized(
-    name: str, resize: Resize, rank: int, x: Array, sizes: Ints | None, factors: Any, align_corners: bool = False
+    name: str,
+    resize: Resize,
+    rank: int,
+    x: Array,
+    sizes: Ints | None,
+    factors: Any,
+    align_corners: bool = False,
+    channels_last: bool = False,
 ) -> Array:
     require(x.ndim == rank + 2, name, f"it needs a batch, channels and {rank} more axes, not {x.type}.")
     require(len(sizes or factors or ()) == rank, name, f"it needs {rank} output sizes or scale factors.")
     mixes = "nearest" not in name
     require(not mixes or level(x.dtype) == 2, name, f"it needs floats. Convert {x.type} first.", NotImplementedError)
     sizes = sizes or [int(size * factor) for size, factor in zip(x.shape[2:], factors)]
+    # PyTorch's kernel for small images, and for channels that come last, drops a factor that leaves a size as it is
+    # or doubles it. Its other kernel does not.
+    if factors and resize is _nearest and ((rank == 2 and sum(sizes) <= 128) or (channels_last and x.shape[1] > 3)):
+        factors = [None if new in (old, 2 * old) else f for old, new, f in zip(x.shape[2:], sizes, factors)]
     result = wide(x) if mixes else x
     for axis, size, factor in zip(range(2, x.ndim), sizes, factors or [None] * rank):
         result = resize(result, axis, size, factor, align_corners)
@@ -100,11 +121,21 @@ def _factors(rank: int, scales: Sequence[float | None], by_name: dict[str, float
 
 
 def _register_nearest(name: str, rank: int, resize: Resize) -> None:
-    def by_list(input: Array, output_size: Ints | None, scale_factors: Sequence[float] | None = None) -> Array:
-        return _resized(name, resize, rank, input, output_size, scale_factors)
+    def by_list(
+        input: Array,
+        output_size: Ints | None,
+        scale_factors: Sequence[float] | None = None,
+        *,
+        channels_last: bool = False,
+    ) -> Array:
+        return _resized(name, resize, rank, input, output_size, scale_factors, channels_last=channels_last)
 
-    def by_axis(self: Array, output_size: Ints, *scales: float | None, **by_name: float | None) -> Array:
-        return _resized(name, resize, rank, self, output_size, _factors(rank, scales, by_name))
+    def by_axis(
+        self: Array, output_size: Ints, *scales: float | None, channels_last: bool = False, **by_name: float | None
+    ) -> Array:
+        return _resized(
+            name, resize, rank, self, output_size, _factors(rank, scales, by_name), channels_last=channels_last
+        )
 
     named(name, by_list, ".vec")
     named(f"{name}_default", by_axis, name)
@@ -130,5 +161,5 @@ for _rank, _prefix in enumerate(("", "bi", "tri"), 1):
     _register_nearest(f"_upsample_nearest_exact{_rank}d", _rank, functools.partial(_nearest, offset=0.5))
     _register_mixing(f"upsample_{_prefix}linear{_rank}d", _rank, functools.partial(_interpolated, cubic=False))
 _register_mixing("upsample_bicubic2d", 2, functools.partial(_interpolated, cubic=True))
-_register_mixing("_upsample_bilinear2d_aa", 2, functools.partial(_antialiased, cubic=False))
-_register_mixing("_upsample_bicubic2d_aa", 2, functools.partial(_antialiased, cubic=True))
+for _name, _kernel in {"bilinear": _triangle, "bicubic": _keys, "lanczos": _lanczos}.items():
+    _register_mixing(f"_upsample_{_name}2d_aa", 2, functools.partial(_antialiased, kernel=_kernel))

@@ -7,7 +7,7 @@ from murni import lax
 from murni.core.array import Array
 from murni.scipy import special
 from murni.torch.aten._arithmetic import clamp, magnitude, pow
-from murni.torch.aten._operands import computed, level
+from murni.torch.aten._operands import as_inexact, cast, computed, level
 from murni.torch.aten._registry import named, operator
 
 Unary = Callable[[Array], Array]
@@ -60,4 +60,5 @@ def round(self: Array, *, decimals: int = 0) -> Array:
 
 @operator()
 def logit(self: Array, eps: float | None = None) -> Array:
-    return computed(lambda x: special.logit(x if eps is None else clamp(x, eps, 1 - eps)), self, inexact=True)
+    x = as_inexact(self)
+    return computed(special.logit, x if eps is None else clamp(x, eps, 1 - cast(eps, x.dtype)))
