@@ -8,7 +8,7 @@ PEERS := murni=$(BIN)/python jax=$(BIN)/python $(if $(NEWER_PYTHON),jax-0.12=.ve
 # Settings that hold OpenBLAS to an older processor would flatter Murni.
 FAIR := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
-.PHONY: train test check bench sweep conformance soak test-x64 test-xla test-gpu bytecode
+.PHONY: train test check bench sweep conformance soak test-x64 test-xla test-gpu test-torch bytecode
 .PHONY: bench-libraries bench-second bench-processes bench-converted pretrained architectures release-check
 
 train: .venv/examples
@@ -68,6 +68,15 @@ test-gpu: bytecode
 	@gpu=$$($(BIN)/python tests/accelerators/suite.py gpu --find) && \
 		{ [ $$gpu != cuda ] || $(BIN)/python -m pip install -q -e '.[test,cuda]'; }
 	$(BIN)/python tests/accelerators/suite.py gpu $(ARGS)
+
+# `make test` has PyTorch 2.13. PyPI's 2.14 brings gigabytes of CUDA, so this takes conda-forge's, with micromamba.
+test-torch: .venv-torch/ready
+	.venv-torch/bin/python -m pytest -q tests/pytorch $(ARGS)
+
+.venv-torch/ready: pyproject.toml
+	micromamba create -q -y -p ./.venv-torch --override-channels -c conda-forge python=3.13 'pytorch=2.14.1=cpu_*' pip
+	.venv-torch/bin/python -m pip install -q -e '.[torch]' pytest safetensors scipy tqdm 'transformers==5.27.*'
+	touch $@
 
 # An editable install has none, and tests and benchmarks start many processes.
 bytecode: .venv/test

@@ -16,6 +16,7 @@ import murni.numpy as jnp
 import murni.torch
 from murni import nn, optim, random, store
 from murni.torch import convert, state_dict, verify
+from murni.torch._tensors import to_tensor
 
 
 @pytest.fixture(autouse=True)
@@ -179,6 +180,41 @@ class Reversal(torch.autograd.Function):
         return -context.factor * gradient * context.saved_tensors[0].cos(), None
 
 
+class Negation(torch.autograd.Function):
+    @staticmethod
+    def forward(x, factor=2):
+        return x
+
+    @staticmethod
+    def setup_context(context, inputs, output):
+        context.factor = inputs[1]
+
+    @staticmethod
+    def backward(context, gradient):
+        return -context.factor * gradient, None
+
+
+class InPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(context, gradient):
+        return 5 * gradient
+
+
+reverse, negate = Reversal.apply, Negation.apply
+
+
+def at_bounds(m, x):
+    y = x + (x.round() - x).detach()
+    low, high = y.flip(0), y.flip(1)
+    hinge = F.margin_ranking_loss(y, low, torch.ones_like(y), reduction="none")
+    return y.clamp(-1, 0), y.clamp(low, high), y.clamp_min(low), y.clone().clamp_max_(0), y.fmax(high), hinge
+
+
 def without_gradient(m, x):
     with torch.no_grad():
         target = m.linear(x).exp()
@@ -215,6 +251,9 @@ Pair = collections.namedtuple("Pair", "low high")
 IDIOMS = {
     "in place": in_place,
     "autograd.Function": lambda m, x: Reversal.apply(m.linear(x), 3.0) * x,
+    "a kept apply": lambda m, x: reverse(m.linear(x), 3.0) * negate(x) * x,
+    "a function in place": lambda m, x: InPlace.apply(x + 1) * x,
+    "slopes at bounds": at_bounds,
     ".data": lambda m, x: x * m.linear.bias.data + x.data,
     "no_grad": without_gradient,
     "writes that autograd does not see": unrecorded_writes,
@@ -324,59 +363,18 @@ def test_a_mode_that_does_not_trace_is_refused_when_called():
     with torch.inference_mode():
         model = convert(module, (x,))
     close(model(x), x + 1)
-    with pytest.raises(ValueError, match="inference mode, the only one that traces"):
+    with pytest.raises(ValueError, match=r"inference mode, the only one that traces .*aten.index"):
         nn.inference_mode(model, False)(x)
-
-
-def test_state_in_a_plain_attribute_is_refused():
-    def forward(m, x):
-        m.total = m.total + x
-        return m.total
-
-    with pytest.raises(murni.torch.ConversionError, match=r"attribute total.*register_buffer"):
-        convert(Holder(forward, total=torch.zeros(3)), (torch.ones(3),))
-
-
-def hooked(m, x):
-    y = m.linear(x)
-    if y.requires_grad:
-        y.register_hook(torch.neg)
-    return y
-
-
-class Frozen(layers.BatchNorm1d):
-    def train(self, mode=True):
-        return super().train(False)
-
-
-def counting(m, x):
-    m.calls += 1
-    return x * m.calls
-
-
-@pytest.mark.parametrize(
-    ("function", "prepare", "message"),
-    [
-        (hooked, id, r"backward hook that \S+test_convert.py:\d+ registers"),
-        (lambda m, x: x + 1, lambda m: m.linear.register_full_backward_hook(print), "backward hook on linear is"),
-        (lambda m, x: x + 1, lambda m: m.linear.bias.register_hook(torch.neg), "backward hook on linear.bias"),
-        (lambda m, x: x + 1, lambda m: m.add_module("norm", Frozen(4)), "does not run Frozen.train"),
-        (counting, id, "calls changes with every call"),
-        (lambda m, x: x * np.random.rand() if m.training else x + 1, id, "In training it draws from numpy.random"),
-        (lambda m, x: x.as_strided((2,), (1,)), id, "as_strided takes every argument for contiguous"),
-    ],
-)
-def test_what_no_graph_records_is_named(function, prepare, message):
-    prepare(module := Holder(function, linear=layers.Linear(4, 4), calls=0).eval())
-    with pytest.warns(UserWarning, match=message) as caught:
-        convert(module, (torch.ones(4, 3).T,))
-    assert [warning.filename for warning in caught if "exactly" in str(warning.message)] == [__file__]
-    assert module.calls == 0
 
 
 def test_what_depends_on_strides_is_refused():
     with pytest.raises(murni.torch.UnsupportedOperatorError, match=r"as_strided.* permuted"):
         convert(Holder(lambda m, x: (x.T * 2).as_strided((2,), (1,))), (torch.ones(3, 4),))
+
+    with pytest.raises(murni.torch.ConversionError, match="strides of the example"):
+        convert(Holder(lambda m, x: x.as_strided((2,), (1,))), (torch.ones(4, 3)[:, 1:],))
+    with pytest.raises(murni.torch.ConversionError, match="strides of the example"):
+        convert(Holder(lambda m, x: x * x.stride(0)), (torch.ones(4, 3).T,))
 
     def forward(m, x):
         y = x + 1
@@ -412,6 +410,69 @@ def test_other_floating_types(dtype):
     model = convert(module, (x,))
     assert verify(module, model, (x,), tolerance=8 * torch.finfo(dtype).eps, gradient_tolerance=0.1)
     assert state_dict(model)["0.weight"].equal(module[0].weight)
+    assert model(x).dtype == model.layers[0].weight.dtype
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_types_round_numbers_where_pytorch_does(dtype):
+    def forward(m, x):
+        wide = torch.tensor(1e5)
+        products = x * -1e9, x / 1e5, x // 1e5, x * wide, x / wide, x / (x.shape[0] * 20000), x * x.float().sum().item()
+        return *products, x + 7e4, 7e4 - x, x % 0.1, x > 1e5, x**1e-9, torch.lerp(x, 0 * x, 1e-9), x.add(x, alpha=0.1)
+
+    module, x = Holder(forward), torch.tensor([0, 1e-5, 0.1, 1000, 30000, 60000, -9000], dtype=dtype)
+    model = convert(module, (x,))
+    for function in (model, murni.jit(model)):
+        for found, expected in zip(function(x), module(x), strict=True):
+            torch.testing.assert_close(to_tensor(found), expected, atol=0, rtol=torch.finfo(dtype).eps, equal_nan=True)
+
+
+def test_distributions_keep_their_validation(monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)  # torch.compile turns it off.
+
+    def forward(m, x):
+        mean, scale, D = x[0], x[1], torch.distributions
+        families = D.Normal(mean, scale), D.MultivariateNormal(mean, scale.diag() + 0.1), D.Gamma(scale, 2.0)
+        counts = D.Geometric(scale.sigmoid()), D.Categorical(logits=mean)
+        return [d.log_prob(x[2]) for d in families] + [d.log_prob(torch.arange(3)) for d in counts]
+
+    module, x = Holder(forward), torch.rand(3, 3) + 0.5
+    model = convert(module, (x,))
+    agrees(module, model, x)
+    for row in (1, 2):
+        with pytest.raises(murni.CheckError, match="distribution"):
+            model(x.index_fill(0, torch.tensor(row), -1))
+
+
+def test_nearest_follows_the_kernel_that_the_memory_format_chooses():
+    module = Holder(lambda m, x: [F.interpolate(y, scale_factor=2.004) for y in (x, x.permute(0, 3, 1, 2))])
+    x = torch.randn(2, 70, 66, 4)
+    for found, expected in zip(convert(module, (x,))(x), module(x)):
+        close(found, expected)
+
+
+def test_kernels_that_trust_their_offsets_see_only_the_example(capsys):
+    bags = torch.library.custom_op(
+        "murni_tests::bags",
+        lambda x, ends: print(ends.tolist()) or x[ends - 1],
+        mutates_args=(),
+        schema="(Tensor x, Tensor ends) -> Tensor",
+    )
+    bags.register_fake(lambda x, ends: x.new_empty(ends.shape[0], x.shape[1]))
+    murni.torch.register("murni_tests::bags", lambda x, ends: x[ends - 1])
+
+    class Bags(layers.Module):
+        def forward(self, table, ids, offsets):
+            largest = F.embedding_bag(ids, table, offsets, mode="max", include_last_offset=True)
+            return largest, bags(table, offsets[1:]) * (2 if len(ids) == 1 else 1)
+
+    example = torch.randn(5, 2), torch.tensor([1, 3, 1]), torch.tensor([0, 1, 2, 3])
+    model = convert(Bags(), example)
+    assert set(capsys.readouterr().out.splitlines()) == {"[1, 2, 3]"}
+    for found, expected in zip(model(*example), Bags()(*example)):
+        close(found, expected)
+    with pytest.raises(ValueError, match="!= 1"):
+        model(example[0], example[1][:1], torch.tensor([0, 1, 1, 1]))
 
 
 def test_sizes_that_the_code_decides_on_are_checked():

@@ -16,6 +16,10 @@ class Match(NamedTuple):
     is_random: bool = False
     is_stateful: bool = False
 
+    @property
+    def has_modes(self) -> bool:
+        return self.is_random or self.is_stateful
+
 
 def _made(title: str, module: Any, has_key: bool = False, **options: Any) -> ast.Call:
     for tensor in [*module.parameters(), *module.buffers()][:1]:

@@ -3,6 +3,7 @@
 import ast
 import collections
 import re
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
@@ -61,11 +62,14 @@ def _is_numbered(names: Any) -> bool:
 class Members:
     """Plain containers become lists and dicts, so that paths keep PyTorch's names. All else becomes a class."""
 
-    def __init__(self, root: layers.Module) -> None:
+    def __init__(self, root: layers.Module, pinned: Container[layers.Module] = ()) -> None:
+        """The `pinned` modules keep their mode, as Murni's layers would not."""
         self.root = root
         self.names = {module: name for name, module in root.named_modules()}
         self.matches: dict[layers.Module, Match] = {
-            m: found for m in self.names if m is not root and (found := match(m))
+            m: found
+            for m in self.names
+            if m is not root and (found := match(m)) and not (m in pinned and found.has_modes)
         }
         self.containers = {m: kind for m in self.names if m is not root and (kind := self._container(m))}
         self.of = {module: self._members(module) for module in self.names}

@@ -18,8 +18,8 @@ from murni.torch._converting import call_arguments, filled, written
 from murni.torch._errors import ConversionError
 from murni.torch._loading import run_source
 from murni.torch._tensors import to_array
-from murni.torch._tracing.capturing import unchanged
-from murni.torch._verifying import Report, is_random, plain_arguments, relative_error, verify
+from murni.torch._tracing.snapshots import unchanged
+from murni.torch._verifying import Report, is_random, plain_arguments, relative_error, tolerances, verify
 
 FILES = ("weights.safetensors", "model.py")
 
@@ -55,14 +55,12 @@ def _outputs_without_torch(folder: Path, arguments: Any, is_inference: bool) -> 
 
 
 def _checked(module: torch.nn.Module, args: Any, kwargs: Any, folder: Path) -> Report:
-    tensors = [*module.parameters(), *structures.tensors_in((args, kwargs))]
-    rounding = max((torch.finfo(x.dtype).eps for x in tensors if x.is_floating_point()), default=0)
-    tolerance, gradient_tolerance = max(1e-4, 8 * rounding), max(1e-3, 32 * rounding)  # Half types differ by more.
+    tolerance, gradient_tolerance = tolerances([*module.parameters(), *structures.tensors_in((args, kwargs))])
     model = run_source((folder / "model.py").read_text(encoding="utf-8")).load(folder / "weights.safetensors")
     report = verify(module, model, args, kwargs, tolerance=tolerance, gradient_tolerance=gradient_tolerance)
     if not report:
         raise ConversionError(f"The ported model differs from PyTorch's, so nothing was written. {report}")
-    with unchanged(module), torch.no_grad():
+    with unchanged(module, module.parameters()), torch.no_grad():
         if is_inference := is_random(module, args, kwargs):
             module.eval()
         arguments = plain_arguments(args, kwargs, lambda x: np.asarray(to_array(x)))

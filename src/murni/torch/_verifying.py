@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from murni.torch._converting import call_arguments
 from murni.torch._output import Output
 from murni.torch._taps import Call, Tap, is_floating, tapped, watching
 from murni.torch._tensors import state_dict, to_array, to_tensor
-from murni.torch._tracing.capturing import unchanged
+from murni.torch._tracing.snapshots import unchanged
 from murni.torch._trying import arrays_in, with_first_state
 
 
@@ -58,6 +58,12 @@ def relative_error(found: Any, expected: torch.Tensor, floor: float = 0.0) -> fl
     x, y = (x, y) if finite.all() else (x[finite], y[finite])
     distance = float(np.linalg.norm(x - y))
     return distance / max(float(np.linalg.norm(y)), floor, 1e-300) if math.isfinite(distance) else math.inf
+
+
+def tolerances(tensors: Iterable[torch.Tensor]) -> tuple[float, float]:
+    """For the outputs and the gradients of a model that computes with these. Half types differ by more."""
+    rounding = max((torch.finfo(x.dtype).eps for x in tensors if x.is_floating_point()), default=0)
+    return max(1e-4, 8 * rounding), max(1e-3, 32 * rounding)
 
 
 def _worst(found: list[Any], expected: list[torch.Tensor]) -> float:
@@ -205,7 +211,7 @@ def verify(
             f"not a {type(module).__name__} and a {type(model).__name__}."
         )
     args, kwargs = call_arguments("verify", args, kwargs)
-    with unchanged(module):
+    with unchanged(module, module.parameters()):
         if is_random(module, args, kwargs):
             module, model = module.eval(), nn.inference_mode(model)
             if is_random(module, args, kwargs):

@@ -4,18 +4,20 @@ import collections
 import contextlib
 import dataclasses
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from murni.torch._errors import ConversionError, DataDependentError
+from murni.torch._errors import ConversionError, DataDependentError, UnsupportedOperatorError
 from murni.torch._program import CONTROL_FLOW_REMEDY
 from murni.torch._structures import tensors_in
 from murni.torch._tracing.aliasing import copies_where_it_must, shares_memory
 from murni.torch._tracing.exporting import Axes, Exported, Exporter, TooManyConditions, assumptions, model_frames
+from murni.torch._tracing.probing import Guarded, are_close, resized
+from murni.torch._tracing.snapshots import unchanged
 
 
 @dataclasses.dataclass
@@ -56,28 +58,6 @@ def expression_of(size: Any) -> Any:
     return size.node.expr if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else sympy.Integer(size)
 
 
-@contextlib.contextmanager
-def unchanged(module: torch.nn.Module, parameters: Iterable[torch.Tensor] = ()) -> Iterator[None]:
-    """Within this block runs are repeatable, and what is done to buffers, attributes and `parameters` does not last."""
-    saved = [(m, dict(vars(m)), dict(m._buffers)) for m in module.modules()]
-    values = [(buffer, buffer.detach().clone()) for buffer in (*module.buffers(), *parameters)]
-    has_fast_path = torch.backends.mha.get_fastpath_enabled()
-    try:
-        torch.backends.mha.set_fastpath_enabled(False)  # It does not export, and gives other values at padded places.
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-            torch.manual_seed(0)
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(has_fast_path)
-        for part, attributes, buffers in saved:
-            vars(part).clear()
-            vars(part).update(attributes)
-            part._buffers.update(buffers)
-        for buffer, value in values:
-            if buffer.layout != torch.strided or not buffer.equal(value):
-                buffer.data.copy_(value)
-
-
 def capture(exporter: Exporter, like: Capture | None = None) -> Capture:
     """Leave as many sizes free as export allows, but no more than in `like`.
 
@@ -90,7 +70,7 @@ def capture(exporter: Exporter, like: Capture | None = None) -> Capture:
     freedoms = [like.free if like else everything, leading, {place for place in leading if place[1] == 0}]
     for free in dict.fromkeys(map(frozenset, freedoms)):
         for widened in dict.fromkeys(map(frozenset, [ones & free, {p for p in ones & free if p[1] == 0}, ()])):
-            samples = _resized(tensors, widened, 2)
+            samples = resized(tensors, widened, 2)
             try:
                 captured = Capture(exporter.export(samples, free, is_limited=bool(free - leading)), free, [])
             except GuardOnDataDependentSymNode as error:
@@ -113,13 +93,6 @@ def _leading_axes(x: torch.Tensor) -> range:
     return range(min(x.ndim, 2 if x.ndim <= 3 or not x.is_floating_point() else 1))
 
 
-def _resized(tensors: Sequence[torch.Tensor], axes: Axes, size: int) -> list[torch.Tensor]:
-    resized = list(tensors)
-    for position, axis in axes:
-        resized[position] = resized[position].index_select(axis, torch.zeros(size, dtype=torch.long))
-    return resized
-
-
 def _admits(captured: Capture, tensors: Sequence[torch.Tensor]) -> bool:
     pairs = [pair for sizes, x in zip(captured.sizes(), tensors) for pair in zip(sizes, x.shape)]
     values = {size: sympy.Integer(actual) for size, actual in pairs if size.is_Symbol}
@@ -139,7 +112,7 @@ def _try_sizes_of_one(exporter: Exporter, captured: Capture, samples: Sequence[t
             groups[axis, x.shape[axis]].add(sizes[position][axis])
     for symbols in groups.values():
         axes = frozenset((i, axis) for i, shape in enumerate(sizes) for axis, n in enumerate(shape) if n in symbols)
-        tensors = _resized(samples, axes, 1)
+        tensors = resized(samples, axes, 1)
         if _admits(captured, tensors) and _agrees(exporter, captured, tensors) is False:
             captured.exceptions += [sympy.Ne(symbol, 1, evaluate=False) for symbol in sorted(symbols, key=str)]
 
@@ -159,23 +132,24 @@ class _AnyStrides(torch.fx.Interpreter):
 
 def _agrees(exporter: Exporter, captured: Capture, tensors: Sequence[torch.Tensor]) -> bool | None:
     """Whether the graph gives what the module does, or None if the module itself refuses these tensors."""
-    module, remaining = exporter.members.root, (x.clone() for x in tensors)
-    try:
-        with unchanged(module), torch.no_grad():
-            expected = [x.clone() for x in exporter.run([x.clone() for x in tensors])[1]]
-    except Exception:
+    module = exporter.members.root
+    # Positions that were cut down with the sizes may be out of range, and 0 is in any range.
+    for given in (tensors, [x if x.is_floating_point() else torch.zeros_like(x) for x in tensors]):
+        try:
+            with unchanged(module), torch.no_grad(), Guarded():
+                expected = [x.clone() for x in exporter.run([x.clone() for x in given])[1]]
+            break
+        except UnsupportedOperatorError:
+            return False
+        except Exception:
+            continue
+    else:
         return None
-    try:
-        with unchanged(module), torch.no_grad():
-            inputs = [next(remaining) if x is None else x for x in captured.exported.placeholders().values()]
-            found = _AnyStrides(captured.exported.program.graph_module).run(*inputs)
-            for x, y in zip(found, expected, strict=True):
-                rounding = torch.finfo(y.dtype).eps ** 0.5 if y.is_floating_point() else 0
-                scale = float(y.nan_to_num(0, 0, 0).abs().max()) if rounding and y.numel() else 0
-                torch.testing.assert_close(x, y, rtol=0, atol=rounding * scale, equal_nan=True)
-    except Exception:
-        return False
-    return True
+    remaining = (x.clone() for x in given)
+    with contextlib.suppress(Exception), unchanged(module), torch.no_grad(), Guarded():
+        inputs = [next(remaining) if x is None else x for x in captured.exported.placeholders().values()]
+        return are_close(_AnyStrides(captured.exported.program.graph_module).run(*inputs), expected)
+    return False
 
 
 def _explained(exporter: Exporter, error: Exception) -> ConversionError:

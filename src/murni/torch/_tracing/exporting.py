@@ -10,17 +10,19 @@ import os
 import re
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 from torch import nn as layers
+from torch.autograd.function import FunctionMeta
 from torch.fx.proxy import TracerBase
 
 from murni.torch import _structures as structures
 from murni.torch._members import Members
 from murni.torch._tracing import shims
+from murni.torch._tracing.snapshots import unchanged
 
 _LIBRARY = torch.library.Library("murni", "FRAGMENT")
 _LIBRARY.define("mark(Tensor[] tensors, int event) -> ()")
@@ -72,7 +74,6 @@ class Exported:
     program: Any
     events: list[Event]
     result: Any = None
-    replaced: list[Any] = dataclasses.field(default_factory=list)  # (module, name, tensor) of reassigned attributes.
     reads_mode: bool = False  # Whether code that is not a matched layer's looked at `self.training`.
 
     def placeholders(self) -> dict[Any, torch.Tensor | None]:
@@ -126,8 +127,27 @@ def is_transformed() -> bool:
     return torch.compiler.is_dynamo_compiling() or torch._C._are_functorch_transforms_active()
 
 
-def _tensors_of(module: layers.Module) -> dict[str, torch.Tensor]:
-    return {name: x for name, x in (vars(module) | module._buffers).items() if isinstance(x, torch.Tensor)}
+def _told_apart(result: Any, arguments: Sequence[torch.Tensor]) -> Any:
+    """An argument that comes back gets a node of its own, so that later uses of the two can be told apart."""
+    if type(result) in (tuple, list):
+        return type(result)(_told_apart(item, arguments) for item in result)
+    return torch.ops.aten.alias.default(result) if any(result is x for x in arguments) else result
+
+
+def _settled(before: dict[Any, dict[str, Any]], results: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Turn `self.buffer = new`, which export forgets, into a write to the buffer."""
+    changes = []
+    for module, buffers in before.items():
+        for name, old in buffers.items():
+            if old is None or (new := module._buffers.get(name)) is old:
+                continue
+            if new is None or new.shape != old.shape:
+                raise ValueError(f"the buffer {name} changes its shape, and a state cannot")
+            changes.append((old, new.detach().clone()))
+    results = [x.clone() for x in results] if changes else results
+    for old, new in changes:
+        old.copy_(new)
+    return results
 
 
 class Exporter:
@@ -139,48 +159,47 @@ class Exporter:
         self._exported = Exported(None, [])
         self._shapes: Any = None
 
-    def run(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, list[torch.Tensor]]:
+    def arguments(self, tensors: Sequence[torch.Tensor]) -> tuple[Sequence[Any], dict[str, Any]]:
         remaining = iter(tensors)
-        args, kwargs = structures.replaced((self.args, self.kwargs), lambda _: next(remaining))
+        return structures.replaced((self.args, self.kwargs), lambda _: next(remaining))
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, list[torch.Tensor]]:
+        args, kwargs = self.arguments(tensors)
         return _slotted(self.members.root(*args, **kwargs))
 
-    def export(self, tensors: Sequence[torch.Tensor], free: Axes, is_limited: bool) -> Exported:
-        exporter, self._exported, self.running = self, Exported(None, []), []
+    def program(self, function: Callable[..., Any], tensors: Sequence[torch.Tensor], free: Axes = frozenset()) -> Any:
+        """Export a function that runs the module on a list of tensors. No fake tensor stays behind."""
+        parts = list(self.members.names)
 
         class Flat(layers.Module):
             def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-                exporter._shapes = tensors[0].fake_mode.shape_env if is_limited else None  # type: ignore[attr-defined]
-                before = {module: _tensors_of(module) for module in exporter.members.names}
-                with exporter._watching():
-                    exporter._exported.result, results = exporter.run(tensors)
-                    return exporter._settled(before, results)
+                # Export refuses tensors that a call leaves in attributes, even where nothing reads them.
+                tables = [(table, dict(table)) for part in parts for table in (vars(part), part._buffers)]
+                results = function(tensors)
+                for table, entries in tables:
+                    table.clear()
+                    table.update(entries)
+                return results
 
         flat = Flat()
         flat.root = self.members.root
         shapes = [{axis: torch.export.Dim.AUTO for i, axis in free if i == place} for place in range(len(tensors))]
         copies = [x.detach().clone(memory_format=torch.contiguous_format) for x in tensors]
-        with _quiet(), shims.installed(self.members), torch.enable_grad():
-            self._exported.program = torch.export.export(flat, (copies,), dynamic_shapes=(shapes,) if free else None)
-        return self._exported
+        with _quiet(), unchanged(flat.root), shims.installed(self.members), torch.enable_grad():
+            return torch.export.export(flat, (copies,), dynamic_shapes=(shapes,) if free else None)
 
-    def _settled(self, before: dict[Any, dict[str, Any]], results: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Turn `self.buffer = new`, which export forgets, into a write to the buffer."""
-        changes = []
-        for module, tensors in before.items():
-            for name, old in tensors.items():
-                if (new := getattr(module, name, None)) is old:
-                    continue
-                if name not in module._buffers:
-                    self._exported.replaced.append((module, name, old))
-                elif new is None or new.shape != old.shape:
-                    raise ValueError(f"the buffer {name} changes its shape, and a state cannot")
-                else:
-                    changes.append((old, new.detach().clone()))
-                (module._buffers if name in module._buffers else vars(module))[name] = old
-        results = [x.clone() for x in results] if changes else results
-        for old, new in changes:
-            old.copy_(new)
-        return results
+    def export(self, tensors: Sequence[torch.Tensor], free: Axes, is_limited: bool) -> Exported:
+        self._exported, self.running = Exported(None, []), []
+
+        def marked(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+            self._shapes = tensors[0].fake_mode.shape_env if is_limited else None  # type: ignore[attr-defined]
+            before = {module: dict(module._buffers) for module in self.members.names}
+            with self._watching():
+                self._exported.result, results = self.run(tensors)
+                return _settled(before, results)
+
+        self._exported.program = self.program(marked, tensors, free)
+        return self._exported
 
     def _mark(self, subject: Any, is_start: bool, value: Any) -> None:
         if self._shapes and len(self._shapes.guards) > _MOST_GUARDS:
@@ -206,32 +225,37 @@ class Exporter:
     def _end(self, module: layers.Module, _: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
         if is_transformed():
             return None
-        # An argument that comes back gets a node of its own, so that later uses of the two can be told apart.
-        given = set(map(id, structures.tensors_in((args, kwargs))))
-        if type(result) in (tuple, list) or isinstance(result, torch.Tensor):
-            items = [result] if isinstance(result, torch.Tensor) else result
-            items = [torch.ops.aten.alias.default(x) if id(x) in given else x for x in items]
-            result = items[0] if isinstance(result, torch.Tensor) else type(result)(items)
+        result = _told_apart(result, structures.tensors_in((args, kwargs)))
         self._mark(module, False, result)
         self.running.pop()
         return result
 
+    def _marked_forward(self, cls: Any) -> Any:
+        """The `forward` of a `torch.autograd.Function`. Code often keeps its `apply`, which no patch would reach."""
+        forward = next(vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base)).__get__(None, cls)
+        if cls.__module__.startswith("torch.") or torch.is_grad_enabled() or is_transformed():
+            return forward
+
+        @functools.wraps(forward)
+        def marked(*args: Any, **kwargs: Any) -> Any:
+            takes_context = cls.setup_context is torch.autograd.Function.setup_context
+            versions = [(x, x._version) for x in structures.tensors_in((args, kwargs))]
+            self._mark(cls, True, (args[takes_context:], kwargs))
+            result = forward(*args, **kwargs)
+            result = _told_apart(result, [x for x, version in versions if x._version == version])
+            self._mark(cls, False, result)
+            return result
+
+        return marked
+
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
-        members, apply = self.members, vars(torch.autograd.Function)["apply"].__func__
+        members = self.members
 
         def get_mode(module: layers.Module) -> bool:
             if not any(vars(module) is vars(last) and last in members.matches for last in self.running[-1:]):
                 self._exported.reads_mode = True
             return vars(module)["training"]
-
-        def marked_apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-            if cls.__module__.startswith("torch.") or is_transformed():
-                return apply(cls, *args, **kwargs)
-            self._mark(cls, True, (args, kwargs))
-            result = apply(cls, *args, **kwargs)
-            self._mark(cls, False, result)
-            return result
 
         def frames(_: Any, stack: traceback.StackSummary) -> traceback.StackSummary:
             return traceback.StackSummary.from_list(model_frames(stack))
@@ -239,7 +263,7 @@ class Exporter:
         mode = property(get_mode, lambda module, value: vars(module).update(training=value))
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch.object(layers.Module, "training", mode, create=True))
-            stack.enter_context(mock.patch.object(torch.autograd.Function, "apply", classmethod(marked_apply)))
+            stack.enter_context(mock.patch.object(FunctionMeta, "forward", property(self._marked_forward), create=True))
             stack.enter_context(mock.patch.object(TracerBase, "_filter_traceback_frames", frames, create=True))
             for module in members.names:
                 if module is not members.root and module not in members.containers:

@@ -11,7 +11,6 @@ from torch.fx.node import map_arg
 
 from murni.core.source import Source
 from murni.torch import _structures as structures
-from murni.torch._errors import ConversionError
 from murni.torch._members import Members
 from murni.torch._program import Value
 from murni.torch._tracing.building import SYMBOLIC, Builder
@@ -36,13 +35,6 @@ class Reader:
 
     def read(self, arguments: Sequence[Value]) -> Any:
         """Add the graph's steps to the root scope, and give its result."""
-        read = {id(tensor) for node, tensor in self.exported.placeholders().items() if node.users}
-        for module, name, tensor in self.exported.replaced:
-            if id(tensor) in read:
-                raise ConversionError(
-                    f"{type(module).__name__} reads its attribute {name} and assigns it anew, so each call depends on "
-                    "the last. Make it a buffer with register_buffer, and it becomes explicit state."
-                )
         given = (Variable(value.example, value) for value in arguments)
         inputs = [
             next(given) if tensor is None else Stored(self.builder, tensor, node.meta["val"])
@@ -160,7 +152,7 @@ class Reader:
         floating = [x for x in inputs if x.example.is_floating_point()]
 
         def results(*tensors: torch.Tensor) -> list[torch.Tensor]:
-            args, kwargs = _filled(event.structure, tensors)
+            args, kwargs = _filled(event.structure, [x.clone() for x in tensors])  # It may write to them.
             return structures.tensors_in(event.subject.apply(*args, **kwargs))
 
         def gradients(tensors: list[torch.Tensor], cotangents: list[torch.Tensor]) -> Any:

@@ -1,11 +1,13 @@
 """Stand-ins for the parts of PyTorch that `torch.export` refuses, or ties to one size, for no reason of meaning."""
 
 import contextlib
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
+from torch.distributions import Geometric, constraints
 from torch.overrides import TorchFunctionMode
 
 from murni.torch._members import Members
@@ -13,6 +15,11 @@ from murni.torch._members import Members
 _LIBRARY = torch.library.Library("murni", "FRAGMENT")
 # ATen's operator for each of the stand-ins, and for those of other libraries.
 MEANINGS: dict[str, Any] = {"transformers.grouped_mm_fallback.default": torch.ops.aten._grouped_mm.default}
+_VALIDATORS = {
+    function.__code__
+    for function in (Geometric.__init__, constraints.positive_definite.check, constraints.positive_semidefinite.check)
+}
+_INVALID = "A parameter of a distribution breaks its constraint, or a value lies outside its support."
 
 
 def _recurrent(name: str) -> Any:
@@ -45,6 +52,13 @@ def _length(value: Any) -> Any:
     return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
 
 
+def _validates(function: Any, args: Any, kwargs: Any) -> bool:
+    """Whether torch.distributions asks this only to raise an error if it is false."""
+    if function is torch.Tensor.all and len(args) == 1 and not kwargs:
+        return any(frame.f_code in _VALIDATORS for frame, _ in traceback.walk_stack(None))
+    return function is torch._is_all_true
+
+
 class _Substitutions(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
@@ -59,6 +73,9 @@ class _Substitutions(TorchFunctionMode):
             return args[0].detach()
         if function == torch.Tensor.data.__set__ and args[0].shape == args[1].shape:  # type: ignore[attr-defined]
             return args[0].detach().copy_(args[1].detach())
+        if _validates(function, args, kwargs):
+            torch._assert_async(torch.all(args[0]), _INVALID)
+            return True
         # LayerDrop tests `torch.rand([]) < p` in Python, also where p is 0.
         is_test = function is torch.Tensor.lt and args[0] is self.draw and type(args[1]) in (int, float)
         if is_test and args[1] <= 0:

@@ -4,22 +4,29 @@ import ast
 import collections
 import dataclasses
 import inspect
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from murni.core.errors import warn
 from murni.torch import _structures as structures
 from murni.torch import _syntax as syntax
 from murni.torch._errors import ConversionError, DataDependentError, UnsupportedOperatorError
 from murni.torch._members import Members
 from murni.torch._program import CONTROL_FLOW_REMEDY, Scope, Value, prune
 from murni.torch._tracing.building import Builder, printed
-from murni.torch._tracing.capturing import Capture, capture, unchanged
+from murni.torch._tracing.capturing import Capture, capture
+from murni.torch._tracing.effects import (
+    refuse_effects,
+    refuse_registered_hooks,
+    refuse_strided_views,
+    withhold_iterators,
+)
 from murni.torch._tracing.exporting import Exporter, named_arguments
-from murni.torch._tracing.omissions import omissions
+from murni.torch._tracing.modes import modes_of
 from murni.torch._tracing.reading import Reader
+from murni.torch._tracing.snapshots import unchanged
 
 _LISTED = 3  # How many submodules an error names for one line.
 
@@ -31,31 +38,32 @@ class Trace:
     defaults: dict[str, Any]
     positional: int  # How many of the arguments may be given by position.
     roots: list[Scope]  # The call in the module's own mode, and then, if that matters, with every mode switched.
-    has_one_mode: bool = False  # Whether the other mode cannot be traced.
+    obstacle: str | None = None  # Why the other mode does not convert, if it does not.
 
 
 def trace(module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any], fills: Mapping[str, Any]) -> Trace:
-    members = Members(module)
+    refuse_registered_hooks(module)
+    pinned, obstacle = modes_of(module)
+    members = Members(module, pinned)
     try:
         named = structures.described(named_arguments(module, args, kwargs), lambda x: x)
     except TypeError as error:
         raise TypeError(f"The example does not fit {type(module).__name__}.forward: {error}.") from None
     exporter, order = Exporter(members, args, kwargs), structures.tensors_in((args, kwargs))
-    with unchanged(module, module.parameters()):
+    with unchanged(module, module.parameters()) as saved:
+        withhold_iterators(module, saved)
+        refuse_effects(exporter, saved)
         first = capture(exporter)
-        result = Trace(members, {}, {}, 0, [_program(members, first, named, order, first)])
-        omitted = omissions(exporter, first.exported)
-        if first.exported.reads_mode:
-            for part in module.modules():
+        refuse_strided_views(module, first.exported, order)
+        result = Trace(members, {}, {}, 0, [_program(members, first, named, order, first)], obstacle)
+        if first.exported.reads_mode and not obstacle:
+            for part in members.names.keys() - pinned:
                 part.training = not part.training
             try:
-                second = capture(exporter, first)
-                result.roots.append(_program(members, second, named, order, first))
-                omitted += omissions(exporter, second.exported)
-            except ConversionError:
-                result.has_one_mode = True
-    for text in dict.fromkeys(omitted):
-        warn(UserWarning, f"{type(module).__name__} does not convert exactly. {text}")
+                refuse_effects(exporter, saved)
+                result.roots.append(_program(members, capture(exporter, first), named, order, first))
+            except ConversionError as error:
+                result.obstacle = _cause(error)
     names = _size_names(members, first, named, order)
     shapes = iter(_in_named_order(first.sizes(), named, order))
 
@@ -71,6 +79,13 @@ def trace(module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any], 
         result.arguments[name].keywords.append(ast.keyword("fill", syntax.literal(fill)))
         result.defaults[name] = None
     return result
+
+
+def _cause(error: ConversionError) -> str:
+    """An error's words for a place in generated code: on one line, and without the paths of this computer."""
+    lines = (line.strip() for line in str(error).splitlines())
+    text = " ".join(line for line in lines if not line.startswith("at "))
+    return re.sub(r"\S*[/\\](?=[^/\\]+\.py:)", "", text).removesuffix(".")
 
 
 def _in_named_order(items: Sequence[Any], named: Any, order: Sequence[torch.Tensor]) -> list[Any]:

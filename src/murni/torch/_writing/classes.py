@@ -181,7 +181,7 @@ class Classes:
 
     def has_mode(self, module: Any) -> bool:
         match = self.members.matches.get(module)
-        is_modal = match.is_random or match.is_stateful if match else module in self._modal
+        is_modal = match.has_modes if match else module in self._modal
         return is_modal and not self._is_idle(module)
 
     def _title(self, draft: _Draft) -> str:

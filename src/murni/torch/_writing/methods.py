@@ -117,9 +117,10 @@ class Methods:
         ] + extras
         if len(words) > trace.positional:
             words.insert(trace.positional, "*")
-        if trace.has_one_mode:
+        if trace.obstacle:
             is_training = trace.members.root.training
-            message = f"it runs in {'training' if is_training else 'inference'} mode, the only one that traces"
+            mode = "training" if is_training else "inference"
+            message = f"it runs in {mode} mode, the only one that traces ({trace.obstacle})"
             statements = [syntax.statement(f"require({'not ' * is_training}self.inference, _0)", message), *statements]
         definition = syntax.function("__call__", ", ".join(["self", *words]), statements, *map(defaults.get, names))
         described = {name: _as_outputs(value) for name, value in trace.arguments.items()}
