@@ -75,3 +75,14 @@ def too_few():
 
 def not_a_pair():
     return Net()
+
+
+class Clamped(torch.nn.Module):
+    """port_0_1/ is this, as Murni 0.1.0 ported it."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm, self.drop = torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2), torch.nn.Dropout(0.2)
+
+    def forward(self, x):
+        return self.drop(self.norm(self.linear(x))).clamp(-0.5, 0.5)

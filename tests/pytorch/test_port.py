@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file
+from safetensors.torch import load_file as load_tensors
 
 import murni.torch
 from murni import nn, random
@@ -54,6 +55,14 @@ def test_a_port(tmp_path):
     np.testing.assert_allclose(found.scores, expected.scores.detach(), 1e-4, 1e-4)
     assert found.extras["text"] == original["HOSTILE"] and original["HOSTILE"] in found.extras
     assert nn.parameter_count(ported["build"](random.key(0))) == nn.parameter_count(model)
+
+
+def test_a_folder_that_version_0_1_wrote_still_runs():
+    folder = Path(__file__).with_name("port_0_1")
+    model, x = runpy.run_path(str(folder / "model.py"))["load"](), torch.linspace(-2, 2, 12).reshape(4, 3)
+    module = runpy.run_path(str(SPEC))["Clamped"]().eval()
+    module.load_state_dict(load_tensors(folder / "weights.safetensors"))
+    np.testing.assert_allclose(murni.jit(model)(x), module(x).detach(), 1e-5, 1e-6)
 
 
 @pytest.mark.parametrize(

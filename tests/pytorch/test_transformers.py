@@ -13,6 +13,7 @@ import transformers
 import murni
 import murni.torch
 from murni import nn
+from murni.cli import main
 
 ROOT = Path(__file__).parents[2]
 
@@ -33,6 +34,67 @@ def test_bert_with_a_mask_at_other_sizes():
     assert isinstance(model.encoder.layer[1].output.dense, nn.Linear)
     with pytest.raises(ValueError, match="length <= 12"):
         model(**inputs(1, 13))
+
+
+SIZES = {"vocab_size": 32, "hidden_size": 8, "num_attention_heads": 2, "initializer_range": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("GPTNeo", {"num_layers": 1, "attention_types": [[["local"], 1]], "window_size": 4}),
+        ("Mistral", {"num_hidden_layers": 1, "num_key_value_heads": 1, "intermediate_size": 8, "sliding_window": 4}),
+    ],
+)
+def test_decoders_with_windows(name, settings):
+    torch.manual_seed(0)
+    cls, prompt = getattr(transformers, f"{name}ForCausalLM"), torch.randint(3, 32, (2, 3))
+    module = cls(cls.config_class(**SIZES, **settings)).eval()
+    expected = module.generate(prompt, max_new_tokens=12, do_sample=False, eos_token_id=None, pad_token_id=0)
+    assert murni.torch.generate(murni.torch.convert_decoder(module), prompt, 12).tolist() == expected.tolist()
+
+
+def test_a_decoder_that_depends_on_its_capacity_is_refused():
+    class Averaging(torch.nn.Embedding):
+        config = transformers.GPT2Config()
+
+        def forward(self, tokens, use_cache, cache=None, attention_mask=None):
+            x, cache = super().forward(tokens), transformers.DynamicCache() if cache is None else cache
+            keys, _ = cache.update(x[:, None], x[:, None], 0)
+            logits = x * (1 + keys.shape[2] // 16)  # Right while the cache is small.
+            return transformers.modeling_outputs.CausalLMOutputWithPast(logits=logits, cache=cache)
+
+    torch.manual_seed(0)
+    with pytest.raises(murni.torch.ConversionError, match=r"cache of 80.*off by.*use_cache=False"):
+        murni.torch.convert_decoder(Averaging(8, 8))
+
+
+@pytest.mark.parametrize(
+    ("architectures", "message"),
+    [
+        (None, "head would be lost: classifier"),
+        (["BertModel"], "head would be lost: classifier"),
+        (["MyClassifier"], "MyClassifier, which transformers lacks"),
+        (["BertForQuestionAnswering"], "no weights for qa_outputs"),
+    ],
+)
+def test_port_loses_no_head(architectures, message, tmp_path, capsys):
+    config = transformers.BertConfig(**SIZES, num_hidden_layers=1, intermediate_size=8)
+    transformers.BertForSequenceClassification(config).save_pretrained(tmp_path)
+    config.architectures = architectures
+    config.save_pretrained(tmp_path)
+    assert main(["port", str(tmp_path), "--out", str(tmp_path / "out")]) == 1
+    assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_port_names_what_the_architecture_does_not_use(tmp_path, capsys):
+    config = transformers.BertConfig(**SIZES, num_hidden_layers=0, intermediate_size=8)
+    transformers.BertForPreTraining(config).save_pretrained(tmp_path)
+    config.architectures = ["BertForMaskedLM"]
+    config.save_pretrained(tmp_path)
+    (tmp_path / "modules.json").write_text('[{"type": "models.Transformer"}, {"type": "models.Pooling"}]')
+    assert main(["port", str(tmp_path), "--out", str(tmp_path / "out")]) == 0
+    assert re.search(r"leaves out .*cls\.seq_relationship.*Pooling", capsys.readouterr().out)
 
 
 def test_fine_tuning_and_generation_follow_pytorch(tmp_path, monkeypatch, capsys):

@@ -26,11 +26,13 @@ def run(options: argparse.Namespace) -> int:
     errors, porting, sources = (importlib.import_module(f"murni.torch._{x}") for x in ("errors", "porting", "sources"))
     try:
         porting.require_free(options.out, options.force)
-        module, args, kwargs, fills = sources.find(options.spec)
+        module, args, kwargs, fills, left_out = sources.find(options.spec)
         report = porting.port(module, args, kwargs, out=options.out, overwrite=options.force, fills=fills)
     except (errors.ConversionError, OSError) as error:
         print(f"murni port: {error}", file=sys.stderr)
         return 1
     print(f"Wrote {options.out / 'model.py'} and {options.out / 'weights.safetensors'}, which run without PyTorch.")
     print(report)
+    if left_out:
+        print(f"The port leaves out {left_out}.")
     return 0

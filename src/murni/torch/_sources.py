@@ -1,10 +1,11 @@
 """Finding the module and the example that a `murni port` command names."""
 
 import inspect
+import json
 import re
 import runpy
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from murni.torch._errors import ConversionError
 from murni.torch._tracing.exporting import named_arguments
 
 _FILLS = {"attention_mask": 1, "token_type_ids": 0}  # What transformers assumes where these are left out.
+_LISTED = 4
+_OWN_CLASS = "Name its class under architectures in config.json, or load it in a function: murni port file.py:factory."
 
 
 class Example(NamedTuple):
@@ -22,6 +25,7 @@ class Example(NamedTuple):
     args: Any
     kwargs: Any
     fills: dict[str, int]
+    left_out: str = ""  # What the source has and the module has not.
 
 
 def find(spec: str) -> Example:
@@ -62,14 +66,52 @@ def _from_hugging_face(name: str) -> Example:
         raise ConversionError("A Hugging Face name needs transformers: pip install transformers") from None
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        cls = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
-        module = cls.from_pretrained(name, dtype=torch.float32, trust_remote_code=False).eval()
+        named = (config.architectures or [None])[0]
+        if named and not hasattr(transformers, named):
+            raise ConversionError(
+                f"{name} is a {named}, which transformers lacks, so its head would be lost. {_OWN_CLASS}"
+            )
+        cls = getattr(transformers, named or "AutoModel")
+        module, loaded = cls.from_pretrained(
+            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
     except (OSError, ValueError) as error:
         raise ConversionError(
             f"{name!r} is neither file.py:factory nor a Hugging Face model that loads: {str(error).splitlines()[0]}"
         ) from error
+    left_out = _unused_weights(name, module.eval(), loaded) + _later_stages(name)
+    if not named:
+        left_out.append(f"any head: its config.json names no architecture, so this is a bare {type(module).__name__}")
     kwargs = example_inputs(module)
-    return Example(module, (), kwargs, {key: value for key, value in _FILLS.items() if key in kwargs})
+    fills = {key: value for key, value in _FILLS.items() if key in kwargs}
+    return Example(module, (), kwargs, fills, "; ".join(left_out))
+
+
+def _layers(keys: Iterable[str]) -> str:
+    names = sorted({key.rpartition(".")[0] or key for key in keys})
+    return ", ".join(names[:_LISTED]) + f" and {len(names) - _LISTED} more" * (len(names) > _LISTED)
+
+
+def _unused_weights(name: str, module: Any, loaded: Mapping[str, Any]) -> list[str]:
+    """A model with a head of its own may leave the others of its pretraining behind."""
+    title, buffers = type(module).__name__, {key.rpartition(".")[2] for key, _ in module.named_buffers()}
+    if missing := loaded["missing_keys"]:
+        raise ConversionError(f"{name} has no weights for {_layers(missing)}, which a {title} needs. {_OWN_CLASS}")
+    unused = [key for key in loaded["unexpected_keys"] if key.rpartition(".")[2] not in buffers]
+    if unused and module.base_model is module:
+        raise ConversionError(f"{name} loads as a {title}, so its head would be lost: {_layers(unused)}. {_OWN_CLASS}")
+    return [f"the weights of {_layers(unused)}, which a {title} does not use"] if unused else []
+
+
+def _later_stages(name: str) -> list[str]:
+    """sentence-transformers keeps pooling and projections beside the model."""
+    from transformers.utils import cached_file  # noqa: PLC0415 (Only this kind of SPEC needs it.)
+
+    try:
+        stages = json.loads(Path(str(cached_file(name, "modules.json"))).read_text(encoding="utf-8"))[1:]
+    except OSError:
+        return []
+    return [f"the {stage['type'].rpartition('.')[2]} stage of sentence-transformers" for stage in stages]
 
 
 def example_inputs(module: Any) -> dict[str, Any]:
