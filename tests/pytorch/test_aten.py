@@ -64,7 +64,8 @@ def test_half_types_with_numbers_that_they_cannot_hold(dtype):
             except RuntimeError:  # It needs integers, more arguments or a number that fits.
                 continue
             found, count = to_torch(np.asarray(aten.lookup(name)(*map(to_murni, args)))), count + 1
-            torch.testing.assert_close(found, expected, rtol=0.02, atol=1e-5, equal_nan=True, msg=f"{name} {number}")
+            # bfloat16 moves 0.1 by just under 1e-4, and only some releases round softshrink's number.
+            torch.testing.assert_close(found, expected, rtol=0.02, atol=1e-4, equal_nan=True, msg=f"{name} {number}")
     assert count > 100
 
 

@@ -52,6 +52,7 @@ class Net(layers.Module):
         self.tick, self.count, self.steps = counter(), functools.partial(count_globally), itertools.count()
         self.array, self.generator, self.is_first = np.zeros(1), np.random.default_rng(0), True
         self.register_buffer("late", None)
+        self.register_buffer("kept", torch.zeros(()))
 
     def forward(self, x):
         names = {"m": self, "x": x, "y": self.linear(x), "torch": torch, "np": np, "random": random, "time": time}
@@ -60,7 +61,7 @@ class Net(layers.Module):
 
     def state(self):
         plain = self.hidden, Net.instances, CALLS, self.counts, self.history, self.window, self.options.schedule
-        numbers = self.memory, self.total, self.late, self.array, self.generator.bit_generator.state
+        numbers = self.memory, self.total, self.late, self.kept, self.array, self.generator.bit_generator.state
         held = self.options.slotted.steps, self.tick.__closure__[0].cell_contents, self.steps, self.is_first
         return repr([plain, numbers, held, random.getstate(), np.random.get_state(), list(vars(self))])
 
@@ -80,6 +81,8 @@ def seed():
         ("m.hidden = m.hidden or x.shape[0]; y = y / m.hidden", "changes hidden"),
         ("m.hidden = torch.randn(4) if m.hidden is None else m.hidden; y = y + m.hidden", "changes hidden"),
         ("m.late = x.mean(0) if m.late is None else m.late; y = x - m.late", "changes late"),
+        ("m.kept = m.kept + 1; m.late = x[0] if m.late is None else m.late; y = y - m.late", "changes late"),
+        ("m.linear.bias.uses = getattr(m.linear.bias, 'uses', 0) + 1", "changes linear.bias.uses"),
         ("m.total = m.total + x[0]; y = m.total", "changes total.*register_buffer"),
         ("y = (x - x) * (2 if m.is_first else 1); m.is_first = False", "changes is_first"),
         ("m.counts['calls'] += 1; y = y * (m.counts['calls'] < 1000)", r"changes counts\['calls'\]"),

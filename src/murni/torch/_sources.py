@@ -5,7 +5,7 @@ import json
 import re
 import runpy
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +13,9 @@ import torch
 
 from murni.torch._converting import call_arguments
 from murni.torch._errors import ConversionError
+from murni.torch._structures import tensors_in
 from murni.torch._tracing.exporting import named_arguments
+from murni.torch._tracing.snapshots import same, unchanged
 
 _FILLS = {"attention_mask": 1, "token_type_ids": 0}  # What transformers assumes where these are left out.
 _LISTED = 4
@@ -79,10 +81,11 @@ def _from_hugging_face(name: str) -> Example:
         raise ConversionError(
             f"{name!r} is neither file.py:factory nor a Hugging Face model that loads: {str(error).splitlines()[0]}"
         ) from error
-    left_out = _unused_weights(name, module.eval(), loaded) + _later_stages(name)
+    kwargs = example_inputs(module.eval())
+    left_out = _unused_weights(name, module, loaded["unexpected_keys"]) + _later_stages(name)
+    _refuse_missing_weights(name, module, loaded["missing_keys"], kwargs)
     if not named:
         left_out.append(f"any head: its config.json names no architecture, so this is a bare {type(module).__name__}")
-    kwargs = example_inputs(module)
     fills = {key: value for key, value in _FILLS.items() if key in kwargs}
     return Example(module, (), kwargs, fills, "; ".join(left_out))
 
@@ -92,12 +95,23 @@ def _layers(keys: Iterable[str]) -> str:
     return ", ".join(names[:_LISTED]) + f" and {len(names) - _LISTED} more" * (len(names) > _LISTED)
 
 
-def _unused_weights(name: str, module: Any, loaded: Mapping[str, Any]) -> list[str]:
+def _refuse_missing_weights(name: str, module: Any, keys: Collection[str], example: dict[str, Any]) -> None:
+    """transformers draws them at random, which does no harm only if inference never reads them."""
+    if not (missing := [x for key, x in module.state_dict(keep_vars=True).items() if key in keys]):
+        return
+    with unchanged(module, missing), torch.no_grad():
+        before = tensors_in(module(**example))
+        for x in missing:
+            x.fill_(torch.nan if x.is_floating_point() else 1)
+        if not same(tensors_in(module(**example)), before):
+            title = type(module).__name__
+            raise ConversionError(f"{name} has no weights for {_layers(keys)}, which a {title} needs. {_OWN_CLASS}")
+
+
+def _unused_weights(name: str, module: Any, keys: Iterable[str]) -> list[str]:
     """A model with a head of its own may leave the others of its pretraining behind."""
     title, buffers = type(module).__name__, {key.rpartition(".")[2] for key, _ in module.named_buffers()}
-    if missing := loaded["missing_keys"]:
-        raise ConversionError(f"{name} has no weights for {_layers(missing)}, which a {title} needs. {_OWN_CLASS}")
-    unused = [key for key in loaded["unexpected_keys"] if key.rpartition(".")[2] not in buffers]
+    unused = [key for key in keys if key.rpartition(".")[2] not in buffers]
     if unused and module.base_model is module:
         raise ConversionError(f"{name} loads as a {title}, so its head would be lost: {_layers(unused)}. {_OWN_CLASS}")
     return [f"the weights of {_layers(unused)}, which a {title} does not use"] if unused else []

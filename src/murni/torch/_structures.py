@@ -53,7 +53,7 @@ def replaced(value: Any, function: Callable[[Any], Any]) -> Any:
     """A copy of `value`, in its own types, with `function` applied to the tensors that `described` finds, in order."""
     if isinstance(value, torch.Tensor):
         return function(value)
-    if not tensors_in(value):
+    if type(value) not in (tuple, list, dict) and not tensors_in(value):
         return value
     if isinstance(value, tuple | list):
         items = [replaced(item, function) for item in value]

@@ -112,7 +112,8 @@ class _Calls:
         """Writes to weights are in the graph, and draws from PyTorch's generators take a key."""
         is_assigned = all(isinstance(x, torch.Tensor) for x in (change.old, change.new))
         is_buffer = id(change.holder) in self._buffers and is_assigned and id(change.old) in self._weights
-        return is_buffer or id(change.holder) in self._weights or isinstance(change.holder, torch.Generator)
+        is_written = change.holder is change.new and id(change.holder) in self._weights
+        return is_buffer or is_written or isinstance(change.holder, torch.Generator)
 
     def changes(self, since: Snapshot) -> list[Change]:
         return [change for change in since.changes() if not self._is_traced(change)]
@@ -131,7 +132,7 @@ class _Calls:
                 self.draws = not seeded.equal(torch.get_rng_state())
                 return outputs
             finally:
-                given.restore(lambda change: not isinstance(change.holder, torch.Tensor))
+                given.restore(lambda change: change.holder is not change.new)
                 self.saved.restore(self._is_traced)
 
     def outputs(self, *inputs: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:

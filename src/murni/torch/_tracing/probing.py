@@ -42,7 +42,7 @@ def are_close(found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -
 
 def _is_safe(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     if operator.namespace not in ("aten", "prim", "prims"):
-        return operator is MARK
+        return operator is MARK or not any(isinstance(x, torch.Tensor) for x in tree_leaves((args, kwargs)))
     given = kwargs | {argument.name: value for argument, value in zip(operator._schema.arguments, args)}
     controls = tree_leaves([value for name, value in given.items() if name not in _DATA])
     has_integers = any(getattr(x, "dtype", None) in (torch.int32, torch.int64) for x in controls)

@@ -117,8 +117,7 @@ def _contents(x: Any, name: str) -> Place | None:
         return Place(x, lambda _: name, lambda: {ABSENT: read()}, lambda entries: write(entries[ABSENT]))
 
     def refill(entries: dict[Any, Any]) -> None:
-        del_all = x.clear if isinstance(x, set | collections.deque) else functools.partial(x.__delitem__, slice(None))
-        del_all()
+        x.__delitem__(slice(None)) if isinstance(x, array.array) else x.clear()
         (x.update if isinstance(x, set) else x.extend)(entries.values())
 
     if isinstance(x, dict):
@@ -190,8 +189,7 @@ class Snapshot:
             is_kept = id(x) in self._parameters or not isinstance(x, torch.nn.Parameter)
             copy = x.detach().clone() if is_kept and not torch.nn.parameter.is_lazy(x) else None
             self._tensors.append((name, x, copy, x.requires_grad, _version(x)))
-            return
-        if isinstance(x, types.FunctionType):
+        elif isinstance(x, types.FunctionType):
             self._function(x)
         elif isinstance(x, tuple | frozenset):
             self._pending.extend((f"{name}[{place}]", item) for place, item in enumerate(x))
@@ -243,7 +241,7 @@ class Snapshot:
     def changes(self) -> Iterator[Change]:
         """Each entry that is another object than it was, and each tensor, array and generator that was written."""
         for place, old in self.places:
-            yield from _changes(place, old)
+            yield from _changes(place, old).values()
         for name, tensor, copy, *marks in self._tensors:
             if [tensor.requires_grad, _version(tensor)] != marks or (
                 copy is not None and not same(tensor.detach(), copy)
@@ -251,9 +249,11 @@ class Snapshot:
                 yield Change(name, tensor, copy, tensor)
 
     def restore(self, only: Callable[[Change], bool] = lambda _: True) -> None:
+        """Undo the changes that `only` picks."""
         for place, old in self.places:
-            if any(map(only, _changes(place, old))):
-                place.write(old)
+            if any(map(only, (changes := _changes(place, old)).values())):
+                entries = old | {key: change.new for key, change in changes.items() if not only(change)}
+                place.write({key: x for key, x in entries.items() if x is not ABSENT})
         for name, tensor, copy, requires_grad, _ in self._tensors:
             if tensor.requires_grad != requires_grad and tensor.is_leaf:
                 tensor.requires_grad_(requires_grad)
@@ -265,12 +265,13 @@ class Snapshot:
                 tensor.data = copy.clone()
 
 
-def _changes(place: Place, old: dict[Any, Any]) -> Iterator[Change]:
-    new = place.read()
+def _changes(place: Place, old: dict[Any, Any]) -> dict[Any, Change]:
+    new, found = place.read(), {}
     for key in old | new:
         before, after = old.get(key, ABSENT), new.get(key, ABSENT)
         if before is not after and not ((key is ABSENT or type(before) in _ATOMS) and same(before, after)):
-            yield Change(place.name(key), place.holder, before, after)
+            found[key] = Change(place.name(key), place.holder, before, after)
+    return found
 
 
 def state_of(module: torch.nn.Module, parameters: Iterable[torch.Tensor] = ()) -> Snapshot:
