@@ -40,3 +40,7 @@ def test_a_program_gives_the_results_of_jax(program, tmp_path):
 
 def test_the_corner_cases_have_their_known_answers():
     assert run(*ALIAS, PROGRAMS / "corners.py") == "21 right\n"
+
+
+def test_names_that_only_let_libraries_import_raise_when_used():
+    assert run(*ALIAS, PROGRAMS / "refusals.py") == "refused\n"

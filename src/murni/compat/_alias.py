@@ -107,9 +107,10 @@ def install(strict: bool = False) -> None:
                 "The real JAX has been imported already, so `jax` cannot become an alias for Murni. Call "
                 "murni.compat.install() before anything imports jax, or start the program with `murni run --jax`."
             )
+        settings.update(explicit_64=False)
         read_environment()
         add_attributes()
         watch_starts(install)
         sys.meta_path.insert(0, FINDER)
-    settings.update(strict=strict, explicit_64=False)
+    settings.update(strict=strict)
     pass_on(strict)

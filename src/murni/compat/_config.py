@@ -1,6 +1,7 @@
 """`jax.config`, and the context managers that set its options for a block."""
 
 import contextlib
+import enum
 import importlib
 import itertools
 import os
@@ -57,11 +58,18 @@ def _promotion_option(*values: str) -> _Option:
     return _Option(values[0], vet, "extra")
 
 
+class ExplicitX64Mode(enum.Enum):
+    ALLOW = "allow"
+    WARN = "warn"
+
+
 def _held(option: _Option, name: str, value: Any) -> dict[str, Any]:
     """The change to the settings that gives the option this value."""
     if option.setting == "extra":
         others = {pair for pair in settings.current().extra if pair[0] != name}
         return {"extra": frozenset(others if value == option.default else {*others, (name, value)})}
+    if option.setting == "explicit_64":
+        return {"explicit_64": ExplicitX64Mode(value) is ExplicitX64Mode.ALLOW}
     return {str(option.setting): bool(value)}
 
 
@@ -85,6 +93,7 @@ def _choose_device_count(name: str, value: Any) -> None:
 
 _OPTIONS = {
     "jax_enable_x64": _Option(False, _only(False, True), "x64"),
+    "jax_explicit_x64_dtypes": _Option("warn", _only("warn", "allow", *ExplicitX64Mode), "explicit_64"),
     "jax_disable_jit": _Option(False, _only(False, True), "disable_jit"),
     "jax_log_compiles": _Option(False),
     "jax_platforms": _Option(None, _choose_platform),
@@ -145,6 +154,8 @@ class Config:
         option = _option(name)
         if option.setting == "extra":
             return dict(settings.current().extra).get(name, option.default)
+        if option.setting == "explicit_64":
+            return ExplicitX64Mode.ALLOW if settings.current().explicit_64 else ExplicitX64Mode.WARN
         if option.setting:
             return getattr(settings.current(), option.setting)
         return vars(_overrides).get(name, _values.get(name, option.default))

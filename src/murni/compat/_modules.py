@@ -31,6 +31,7 @@ from murni.compat import (
 )
 from murni.compat._config import SWITCHES, config
 from murni.core import dtypes
+from murni.core.placed import Shard
 from murni.transforms.forward import Dual
 
 # A module or the names themselves. A string is loaded at first use: "module", or "module:name" for one of its names.
@@ -91,6 +92,7 @@ _TOP = {
     **_pick(murni, "process_count process_index"),
     **_pick(_sharding, "device_put_replicated device_put_sharded make_mesh"),
     **_pick(_stages, "clear_caches jit"),
+    "Shard": Shard,
     "checking_leaks": SWITCHES["check_tracer_leaks"],
     "config": config,
     "default_backend": lambda: murni.devices()[0].platform,
@@ -114,7 +116,7 @@ _PUBLIC: dict[str, list[Source]] = {
     "jax.core": [*_CORE, {"pytype_aval_mappings": {np.ndarray: _core.get_aval}}],
     "jax.custom_derivatives": [_derivatives, _pick(murni, "linear_call")],
     "jax.debug": [{"visualize_array_sharding": lambda arr, **style: murni.sharding.visualize(arr)}],
-    "jax.distributed": [{"initialize": _sharding.initialize, "shutdown": _nothing_pending}],
+    "jax.distributed": [_pick(_sharding, "initialize is_initialized"), {"shutdown": _nothing_pending}],
     "jax.dlpack": ["murni.numpy:from_dlpack"],
     "jax.dtypes": [_pick(_promotion, "TypePromotionError")],
     "jax.errors": [_pick(_callbacks, "JaxRuntimeError")],
@@ -171,7 +173,7 @@ _PUBLIC: dict[str, list[Source]] = {
     "jax.profiler": [_profiler],
     "jax.sharding": [
         _pick(murni.sharding, "AbstractMesh AxisType Mesh NamedSharding PartitionSpec Sharding SingleDeviceSharding"),
-        _pick(_sharding, "auto_axes explicit_axes get_abstract_mesh get_mesh"),
+        _pick(_sharding, "auto_axes explicit_axes get_abstract_mesh get_mesh use_abstract_mesh"),
         {"reshard": _call_forms.reshard, "set_mesh": murni.set_mesh, "use_mesh": murni.set_mesh},
     ],
     "jax.stages": [_stages, {"CompilerOptions": dict[str, str | bool]}],

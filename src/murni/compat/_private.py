@@ -7,7 +7,6 @@ import numpy as np
 
 import murni
 from murni.compat import _memories
-from murni.compat._absent import absent
 from murni.core import tree
 from murni.core.source import is_internal
 from murni.transforms.arguments import as_tuple
@@ -48,9 +47,8 @@ MODULES: dict[str, list[Any]] = {
     "jax.lib": ["jax.version:__version__"],
     "jax._src.ad_util": ["jax.lax:stop_gradient_p", "jax.interpreters.ad:Zero"],
     "jax._src.api_util": ["jax.api_util", {"infer_argnums_and_argnames": _infer_argnums_and_argnames}],
-    "jax._src.compiler": [
-        absent("backend_compile_and_load", "Murni compiles without XLA."),
-    ],
+    # A library replaces this function to learn of each compilation. `jit` calls it, and then compiles by itself.
+    "jax._src.compiler": [{"backend_compile_and_load": lambda backend: None}],
     "jax._src.core": ["jax.core"],
     "jax._src.dispatch": ["jax.interpreters.xla:apply_primitive"],
     "jax._src.distributed": [{"global_state": _GlobalState()}],

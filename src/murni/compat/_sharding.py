@@ -1,5 +1,6 @@
 """What JAX offers for sharding beyond Murni's own interface."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +19,16 @@ NO_MESH = AbstractMesh((), ())
 
 def get_abstract_mesh() -> AbstractMesh:
     return (settings.current().mesh or NO_MESH).abstract_mesh
+
+
+def use_abstract_mesh(mesh: AbstractMesh) -> Any:
+    """A mesh that is set already, and has these axes, stays set, so that programs can still run on its devices."""
+    same = get_abstract_mesh().shape == mesh.shape
+    return contextlib.nullcontext() if same else settings.using(mesh=None if mesh.empty else mesh)
+
+
+def is_initialized() -> bool:
+    return murni.process_count() > 1
 
 
 def get_mesh() -> AbstractMesh:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import sys
 import time
 import weakref
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from murni import compiler
 from murni._stablehlo import to_stablehlo
 from murni.compat._config import config, warn
 from murni.compat._jaxprs import trace_closed
-from murni.compat._memories import without_formats
+from murni.compat._memories import get_backend, without_formats
 from murni.core import tree
 from murni.core.array import Array, Concrete
 from murni.core.devices import local_devices, platform
@@ -19,6 +20,7 @@ from murni.core.skeleton import Skeleton, split
 from murni.transforms import jit as native
 from murni.transforms import placing
 from murni.transforms.arguments import Function, Selection, name_of, with_attributes
+from murni.transforms.nans.watching import is_transforming
 from murni.transforms.shapes import abstract_split, describe
 
 __all__ = ["Compiled", "Lowered", "Traced", "Wrapped"]
@@ -36,6 +38,8 @@ class Wrapped(native.Jitted):
     def _trace(self, arguments: Skeleton, types: Sequence[Any]) -> tuple[Any, list[Array]]:
         start = time.perf_counter()
         traced = super()._trace(arguments, types)
+        if (watched := sys.modules.get("jax._src.compiler")) and not is_transforming():
+            watched.backend_compile_and_load(get_backend())
         if config.read("jax_log_compiles"):
             message = "Finished tracing jit(%s) for compilation in %.6f sec"
             logging.getLogger("jax").warning(message, name_of(self.__wrapped__), time.perf_counter() - start)

@@ -4,6 +4,7 @@ import gzip
 import pathlib
 import tempfile
 import warnings
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -90,6 +91,31 @@ def rank_promotion():
     with jax.numpy_rank_promotion("warn"), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         return refused, x - x[0], len(caught)
+
+
+def explicit_64_bit_types():
+    jax.config.update("jax_explicit_x64_dtypes", "allow")
+    found = jnp.ones(2, jnp.float64), jnp.ones(2), jax.config.jax_explicit_x64_dtypes.name == "ALLOW"
+    jax.config.update("jax_explicit_x64_dtypes", "warn")
+    return found
+
+
+def a_library_learns_of_compilation():
+    from jax._src import compiler
+
+    seen, own = [], compiler.backend_compile_and_load
+
+    def watching(backend, *args, **kwargs):
+        seen.append(backend.platform)
+        return own(backend, *args, **kwargs)
+
+    with mock.patch.object(compiler, "backend_compile_and_load", watching):
+        return jax.jit(lambda x: x + 17)(X), seen == ["cpu"]
+
+
+def an_abstract_mesh_for_a_block():
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((2,), ("a",))):
+        return jax.sharding.get_abstract_mesh().axis_sizes, jax.distributed.is_initialized()
 
 
 def checking_gradients():
