@@ -1,7 +1,6 @@
 """Layouts and memories. Every array is row-major, and each device has one memory."""
 
 import dataclasses
-import functools
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -46,9 +45,12 @@ def without_formats(placements: Any) -> Any:
     return tree.tree_map(sharding, placements)
 
 
-@functools.wraps(murni.device_put)
 def device_put(x: Any, device: Any = None, **options: Any) -> Any:
     return murni.device_put(x, without_formats(device), **options)
+
+
+def with_sharding_constraint(x: Any, shardings: Any) -> Any:
+    return murni.with_sharding_constraint(x, without_formats(shardings))
 
 
 @dataclasses.dataclass(frozen=True)

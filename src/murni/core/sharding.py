@@ -200,7 +200,10 @@ class PlacementError(TypeError, ValueError, NotImplementedError):
 def as_sharding(placement: Any, what: str) -> Sharding:
     """A sharding, a device, or a PartitionSpec of the current mesh, as a Sharding."""
     if isinstance(placement, Sharding):
-        return placement
+        mesh = None if placement.mesh.device_list else settings.current().mesh
+        # A mesh without devices stands for the current one, if their axes agree.
+        stands_in = mesh is not None and mesh.abstract_mesh == placement.mesh
+        return NamedSharding(mesh, placement.spec) if stands_in else placement
     if isinstance(placement, Device):
         return SingleDeviceSharding(placement)
     if not isinstance(placement, PartitionSpec):

@@ -113,6 +113,12 @@ def a_library_learns_of_compilation():
         return jax.jit(lambda x: x + 17)(X), seen == ["cpu"]
 
 
+def an_abstract_mesh_stands_for_the_current_one():
+    with jax.set_mesh(jax.make_mesh((1,), ("a",), (jax.sharding.AxisType.Auto,))):
+        sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P("a"))
+        return jax.jit(lambda x: lax.with_sharding_constraint(x, sharding))(X)
+
+
 def an_abstract_mesh_for_a_block():
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((2,), ("a",))):
         return jax.sharding.get_abstract_mesh().axis_sizes, jax.distributed.is_initialized()
@@ -129,7 +135,12 @@ def layouts_and_memories():
     x = jnp.asarray(X)
     device, moved = x.device, jax.device_put(X, Format(x.format.layout, x.sharding))
     whole = jax.make_array_from_single_device_arrays(x.shape, x.sharding, [x], dtype=x.dtype)
-    return moved, whole, x.format.layout.major_to_minor, device.default_memory().kind == x.sharding.memory_kind
+    return (
+        jax.jit(lambda y: lax.with_sharding_constraint(y, x.format))(moved),
+        whole,
+        x.format.layout.major_to_minor,
+        device.default_memory().kind == x.sharding.memory_kind,
+    )
 
 
 def events_reach_listeners():
