@@ -18,7 +18,7 @@ from murni.runtime.executable import Site
 
 _FFT_AXES = 3  # As many as one operation transforms.
 # These have loops of other primitives that are right at every size.
-_LOOPED = {"lu", "lu_pivots_to_permutation", "qr", "geqrf", "householder_product", "ormqr"}
+_LOOPED = {"getrf", "lu_pivots_to_permutation", "qr", "geqrf", "householder_product", "ormqr"}
 
 
 def _fft(lower: Lowering, site: Site, x: Value, kind: Any, lengths: Shape) -> list[Value]:

@@ -11,7 +11,7 @@ from murni.core.array import Array, NumpyArray, as_array
 from murni.core.source import at, user_source
 from murni.core.types import ArrayType
 from murni.lax.linalg import _matrices as mx
-from murni.lax.linalg._lapack import MatrixPrimitive, matrices, matrix_primitive, routine
+from murni.lax.linalg._lapack import SMALL, MatrixPrimitive, matrices, matrix_primitive, routine
 from murni.lax.linalg._triangular import batch_system, require_constant, substitute, substitute_right
 from murni.primitives.arithmetic import abs_
 from murni.primitives.elementwise import convert, eq, imag, real, select
@@ -74,8 +74,12 @@ _permutation_p = matrix_primitive(
 )
 
 
-def _evaluate_lu(a: NumpyArray) -> list[Any]:
-    factors, pivots, _ = routine("getrf", a.dtype)(a)  # A singular matrix has a factorisation too.
+def _evaluate_factors(a: NumpyArray) -> Sequence[NumpyArray]:
+    return routine("getrf", a.dtype)(a)[:2]  # A singular matrix has a factorisation too.
+
+
+def _evaluate_lu(a: NumpyArray) -> list[NumpyArray]:
+    factors, pivots = _evaluate_factors(a)
     return [factors, pivots, _order_after(pivots, len(a))]
 
 
@@ -110,13 +114,20 @@ def _jvp_lu(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
     return [factors, pivots, order], [moved, None, None]
 
 
-lu_p: MatrixPrimitive = matrix_primitive(
-    "lu",
-    lambda a: [a, ArrayType([min(a.shape)], dtypes.int32), ArrayType(a.shape[:1], dtypes.int32)],
-    _evaluate_lu,
-    loops=_lu_loops,
-    jvp=_jvp_lu,
-)
+def _expand_lu(a: Array) -> list[Array]:
+    """After LAPACK the permutation is an operation of its own, which can be pruned, or shared with `lu_solve`."""
+    if a.size and max(a.shape[-2:]) <= SMALL:
+        return _lu_loops(a)
+    factors, pivots = _factors_p(a)
+    return [factors, pivots, *_permutation_p(pivots, size=a.shape[-2])]
+
+
+def _lu_types(a: ArrayType) -> list[ArrayType]:
+    return [a, ArrayType([min(a.shape)], dtypes.int32), ArrayType(a.shape[:1], dtypes.int32)]
+
+
+_factors_p = matrix_primitive("getrf", lambda a: _lu_types(a)[:2], _evaluate_factors, loops=lambda a: _lu_loops(a)[:2])
+lu_p: MatrixPrimitive = matrix_primitive("lu", _lu_types, _evaluate_lu, expand=_expand_lu, jvp=_jvp_lu)
 
 
 def inverse_order(order: Array) -> Array:
