@@ -363,7 +363,7 @@ def test_a_mode_that_does_not_trace_is_refused_when_called():
     with torch.inference_mode():
         model = convert(module, (x,))
     close(model(x), x + 1)
-    with pytest.raises(ValueError, match=r"inference mode, the only one that traces .*aten.index"):
+    with pytest.raises(ValueError, match=r"inference mode, the only one that traces.*aten.index"):
         nn.inference_mode(model, False)(x)
 
 

@@ -58,10 +58,10 @@ class _Unmet(ValueError):
     """`expects` adds the line of the model's caller."""
 
 
-def require(condition: bool, message: str) -> None:
-    """Raise unless something holds that PyTorch's tracing assumed."""
+def require(condition: bool, message: str, *cause: str) -> None:
+    """Raise unless something holds that PyTorch's tracing assumed. `cause` is the reason and its remedy, in lines."""
     if not condition:
-        raise _Unmet(f"This model was traced assuming that {message}. {_REMEDY}")
+        raise _Unmet(f"This model was traced assuming that {message}. {' '.join(cause) or _REMEDY}")
 
 
 def _fitted(name: str, expected: Any, value: Any, sizes: dict[str, tuple[int, str]]) -> Any:

@@ -1,5 +1,9 @@
 """The importer's exceptions."""
 
+from collections.abc import Iterable
+
+_LISTED = 3
+
 
 class ConversionError(RuntimeError):
     """A PyTorch module cannot be converted."""
@@ -11,3 +15,9 @@ class UnsupportedOperatorError(ConversionError, NotImplementedError):
 
 class DataDependentError(ConversionError):
     """A branch, a loop or a shape depends on the values in a tensor."""
+
+
+def listed(names: Iterable[str]) -> str:
+    """The first few of `names`, each once, and how many more there are."""
+    names = list(dict.fromkeys(names))
+    return ", ".join(names[:_LISTED]) + f" and {len(names) - _LISTED} more" * (len(names) > _LISTED)

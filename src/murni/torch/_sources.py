@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 import torch
 
 from murni.torch._converting import call_arguments
-from murni.torch._errors import ConversionError
+from murni.torch._errors import ConversionError, listed
 from murni.torch._structures import tensors_in
 from murni.torch._tracing.exporting import named_arguments
 from murni.torch._tracing.snapshots import same, unchanged
 
 _FILLS = {"attention_mask": 1, "token_type_ids": 0}  # What transformers assumes where these are left out.
-_LISTED = 4
 _OWN_CLASS = "Name its class under architectures in config.json, or load it in a function: murni port file.py:factory."
 
 
@@ -91,8 +90,7 @@ def _from_hugging_face(name: str) -> Example:
 
 
 def _layers(keys: Iterable[str]) -> str:
-    names = sorted({key.rpartition(".")[0] or key for key in keys})
-    return ", ".join(names[:_LISTED]) + f" and {len(names) - _LISTED} more" * (len(names) > _LISTED)
+    return listed(sorted(key.rpartition(".")[0] or key for key in keys))
 
 
 def _refuse_missing_weights(name: str, module: Any, keys: Collection[str], example: dict[str, Any]) -> None:

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from murni.core.source import at, user_source
 from murni.torch import _structures as structures
-from murni.torch._errors import ConversionError
+from murni.torch._errors import ConversionError, listed
 from murni.torch._tracing.dataflow import second_call_differs
 from murni.torch._tracing.exporting import Exported, Exporter, named_arguments
 from murni.torch._tracing.probing import Guarded, are_close, resized
@@ -22,7 +22,6 @@ _STRIDES = (
     "its result depends on the strides of the example, and arrays have none. "
     "Use unfold in place of as_strided, or give it a contiguous copy"
 )
-_LISTED = 4
 
 
 def _refusal(module: torch.nn.Module, text: str) -> ConversionError:
@@ -30,11 +29,9 @@ def _refusal(module: torch.nn.Module, text: str) -> ConversionError:
 
 
 def _stateful(module: torch.nn.Module, names: Iterable[str]) -> ConversionError:
-    names = list(dict.fromkeys(names))
-    listed = ", ".join(names[:_LISTED]) + f" and {len(names) - _LISTED} more" * (len(names) > _LISTED)
     return _refusal(
         module,
-        f"a call changes {listed or 'something outside PyTorch, such as a clock or an unseeded generator'}, "
+        f"a call changes {listed(names) or 'something outside PyTorch, such as a clock or an unseeded generator'}, "
         "so each call depends on those before it. Keep state in a tensor of fixed shape, given to register_buffer, "
         "or pass it in and return it. Draw random numbers with PyTorch's functions, which take a key in Murni",
     )
@@ -46,8 +43,7 @@ def refuse_registered_hooks(module: torch.nn.Module) -> None:
     hooked += [name for name, part in module.named_modules() if part._backward_hooks or part._backward_pre_hooks]
     hooked += [name for name, x in module.named_parameters() if x._backward_hooks or x._post_accumulate_grad_hooks]
     if hooked:
-        others = f" and {len(hooked) - 1} more" * (len(hooked) > 1)
-        raise _refusal(module, f"the backward hook on {hooked[0] or 'the top module'}{others} {_HOOK}")
+        raise _refusal(module, f"the backward hook on {listed(name or 'the top module' for name in hooked)} {_HOOK}")
 
 
 @contextlib.contextmanager

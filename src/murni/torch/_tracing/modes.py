@@ -28,7 +28,7 @@ def modes_of(module: torch.nn.Module) -> Modes:
             changed = [c.name for c in saved.changes() if not same(c.old, c.new) or c.holder is c.new]
         others = [name for name in changed if name.rpartition(".")[2] != "training"]
         if others and is_training != module.training:
-            obstacle = f"{own[0]} changes {others[0]}"
+            obstacle = f"{own[0]} changes {others[0]}. Convert the module once in each mode."
     pinned = frozenset(part for part in names if flags[0][part] or not flags[1][part])
     for part in (part for part in names if part in pinned and {flag[part] for flag in flags} != {part.training}):
         raise ConversionError(

@@ -12,7 +12,7 @@ import torch
 
 from murni.torch import _structures as structures
 from murni.torch import _syntax as syntax
-from murni.torch._errors import ConversionError, DataDependentError, UnsupportedOperatorError
+from murni.torch._errors import ConversionError, DataDependentError, UnsupportedOperatorError, listed
 from murni.torch._members import Members
 from murni.torch._program import CONTROL_FLOW_REMEDY, Scope, Value, prune
 from murni.torch._tracing.building import Builder, printed
@@ -27,8 +27,6 @@ from murni.torch._tracing.exporting import Exporter, named_arguments
 from murni.torch._tracing.modes import modes_of
 from murni.torch._tracing.reading import Reader
 from murni.torch._tracing.snapshots import unchanged
-
-_LISTED = 3  # How many submodules an error names for one line.
 
 
 @dataclasses.dataclass
@@ -85,7 +83,7 @@ def _cause(error: ConversionError) -> str:
     """An error's words for a place in generated code: on one line, and without the paths of this computer."""
     lines = (line.strip() for line in str(error).splitlines())
     text = " ".join(line for line in lines if not line.startswith("at "))
-    return re.sub(r"\S*[/\\](?=[^/\\]+\.py:)", "", text).removesuffix(".")
+    return re.sub(r"\S*[/\\](?=[^/\\]+\.py:)", "", text)
 
 
 def _in_named_order(items: Sequence[Any], named: Any, order: Sequence[torch.Tensor]) -> list[Any]:
@@ -198,9 +196,7 @@ def _refuse_problems(members: Members, root: Scope) -> None:
         return
     lines = []
     for (problem, line), found in places.items():
-        names = list(dict.fromkeys(found))
-        listed = ", ".join(names[:_LISTED]) + f" and {len(names) - _LISTED} more" * (len(names) > _LISTED)
-        lines.append(f"  {problem.text}, in {listed}" + f"\n    at {line}" * bool(line))
+        lines.append(f"  {problem.text}, in {listed(found)}" + f"\n    at {line}" * bool(line))
     remedies = list(dict.fromkeys(problem.remedy for problem, _ in places))
     error = DataDependentError if remedies == [CONTROL_FLOW_REMEDY] else UnsupportedOperatorError
     raise error("\n".join([f"Cannot convert {type(members.root).__name__}. It uses:", *lines, *remedies]))

@@ -3,6 +3,7 @@
 import ast
 import difflib
 import itertools
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -120,8 +121,10 @@ class Methods:
         if trace.obstacle:
             is_training = trace.members.root.training
             mode = "training" if is_training else "inference"
-            message = f"it runs in {mode} mode, the only one that traces ({trace.obstacle})"
-            statements = [syntax.statement(f"require({'not ' * is_training}self.inference, _0)", message), *statements]
+            condition = syntax.code(f"{'not ' * is_training}self.inference")
+            message = f"it runs in {mode} mode, the only one that traces"
+            cause = textwrap.wrap(trace.obstacle, break_long_words=False, break_on_hyphens=False)
+            statements = [ast.Expr(syntax.call(syntax.name("require"), condition, message, *cause)), *statements]
         definition = syntax.function("__call__", ", ".join(["self", *words]), statements, *map(defaults.get, names))
         described = {name: _as_outputs(value) for name, value in trace.arguments.items()}
         definition.decorator_list = [syntax.call(syntax.name("expects"), **described)]
