@@ -153,11 +153,18 @@ def test_registered_backward_hooks_are_refused(register, name):
 
 
 def test_an_effect_of_the_other_mode_is_named_when_that_is_called():
-    module, x = Net("m.counts['calls'] += m.training").eval(), torch.ones(3, 4)
+    module, x = Net("y = m.norm(y); m.counts['calls'] += m.training"), torch.ones(1, 4)
+    module.norm = layers.BatchNorm1d(4)  # In training it refuses this example.
+    module.eval()
     model = convert(module, (x,))
     assert verify(module, model, (x,))
     with pytest.raises(ValueError, match=r"inference mode.*counts\['calls'\]"):
         nn.inference_mode(model, False)(x)
+
+
+def test_an_example_that_the_module_refuses_cannot_vouch_for_it():
+    with pytest.raises(ConversionError, match=r"fails on its example.*positive-definite"):
+        convert(Net("y = torch.linalg.cholesky(x)"), (torch.zeros(4, 4),))
 
 
 class FrozenNorm(layers.Sequential):

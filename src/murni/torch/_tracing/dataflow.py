@@ -7,7 +7,6 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
-from murni.torch._structures import tensors_in
 from murni.torch._tracing.capturing import capture
 from murni.torch._tracing.exporting import MARK, Exported, Exporter
 
@@ -49,10 +48,9 @@ def _steps(inputs: Sequence[torch.fx.Node], nodes: Sequence[torch.fx.Node]) -> l
     return [(node.target, repr(torch.fx.map_arg((node.args, node.kwargs), lambda _: None))) for node in used]
 
 
-def second_call_differs(exporter: Exporter) -> bool:
+def second_call_differs(exporter: Exporter, tensors: list[torch.Tensor]) -> bool:
     """Whether a call reads what the one before it made of its inputs or drew at random, or takes other steps."""
-    module, tensors = exporter.members.root, tensors_in((exporter.args, exporter.kwargs))
-    count = len(tensors)
+    module, count = exporter.members.root, len(tensors)
 
     def twice(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         buffers = {part: {k: x for k, x in part._buffers.items() if x is not None} for part in module.modules()}

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from murni.core.source import at, user_source
 from murni.torch import _structures as structures
 from murni.torch._errors import ConversionError, listed
+from murni.torch._tracing.capturing import capture
 from murni.torch._tracing.dataflow import second_call_differs
 from murni.torch._tracing.exporting import Exported, Exporter, named_arguments
 from murni.torch._tracing.probing import Guarded, are_close, resized
@@ -98,7 +99,7 @@ class _Calls:
         self.example = structures.tensors_in((exporter.args, exporter.kwargs))
         self.with_gradients = True  # Code often registers a hook only on a tensor that has one.
         self.lost: list[Change] = []  # What the last call did to its arguments, and did not return.
-        self.draws = False
+        self.is_given, self.draws = True, False
         parts = list(self.module.modules())
         self._buffers = {id(part._buffers) for part in parts}
         attributes = (x for part in parts for x in vars(part).values() if isinstance(x, torch.Tensor))
@@ -121,7 +122,8 @@ class _Calls:
             args, kwargs = self.exporter.arguments([x.clone() for x in leaves])
             given = Snapshot(named_arguments(self.module, args, kwargs))
             try:
-                result = self.module(*args, **kwargs)
+                with contextlib.nullcontext() if self.is_given else Guarded():
+                    result = self.module(*args, **kwargs)
                 outputs = [x.detach().clone() for x in structures.tensors_in(result)]
                 returned = Snapshot({"": result}).reached
                 self.lost = [c for c in given.changes() if id(c.holder) not in returned and id(c.new) not in returned]
@@ -149,15 +151,24 @@ class _Calls:
         return False
 
 
-def _first_call(calls: _Calls, start: Snapshot) -> list[torch.Tensor] | None:
-    for calls.with_gradients in (True, False):
-        try:
-            return calls.run(calls.example)
-        except ConversionError:
-            raise
-        except Exception:
-            start.restore()
-    return None
+def _first_call(calls: _Calls, start: Snapshot) -> list[torch.Tensor]:
+    """A batch of one is also tried as two, which batch norm needs in training."""
+    given, errors = calls.example, []
+    ones = frozenset((place, 0) for place, x in enumerate(given) if x.shape[:1] == (1,))
+    for calls.example in [given, resized(given, ones, 2)] if ones else [given]:
+        calls.is_given = calls.example is given
+        for calls.with_gradients in (True, False):
+            try:
+                return calls.run(calls.example)
+            except ConversionError:
+                raise
+            except Exception as error:
+                errors.append(error)
+                start.restore()
+    capture(calls.exporter)  # Where export fails too, it names the submodule and the line.
+    raise _refusal(
+        calls.module, f"it fails on its example with {errors[1]!r:.200}. Give one that it accepts"
+    ) from errors[1]
 
 
 def refuse_strided_views(module: torch.nn.Module, exported: Exported, example: Sequence[torch.Tensor]) -> None:
@@ -174,8 +185,7 @@ def refuse_effects(exporter: Exporter, saved: Snapshot) -> None:
     """
     module, calls = exporter.members.root, _Calls(exporter, saved)
     with unchanged(module) as start, _refusing_new_hooks(module):
-        if (first := _first_call(calls, start)) is None:
-            return  # Export says why it does not run.
+        first = _first_call(calls, start)
         changed, settled = [change.name for change in calls.changes(start)], state_of(module)
         try:
             second = calls.run(calls.example)
@@ -194,5 +204,5 @@ def refuse_effects(exporter: Exporter, saved: Snapshot) -> None:
         for change in calls.lost:
             remedy = "Return it too, or change a copy"
             raise _refusal(module, f"a call changes its argument {change.name}, which a pure function cannot. {remedy}")
-    if changed and (calls.remembers_sizes() or second_call_differs(exporter)):
+    if changed and (calls.remembers_sizes() or second_call_differs(exporter, calls.example)):
         raise _stateful(module, changed)
