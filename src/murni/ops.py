@@ -11,7 +11,9 @@ from murni.core.tracing import concrete_value
 from murni.lax import GatherScatterMode
 from murni.lax._common import require
 from murni.primitives.arithmetic import clamp
+from murni.primitives.elementwise import convert
 from murni.primitives.indexing import as_position, scatter
+from murni.primitives.overflow import checked_sum
 from murni.primitives.reductions import identity
 from murni.primitives.shapes import broadcast_to, full
 from murni.transforms.placing import place
@@ -49,7 +51,13 @@ def _segment_function(kind: str, combine: str, for_booleans: str) -> Callable[..
         )
         start = full((count, *data.shape[1:]), identity(kind, data.dtype), data.dtype)
         how = for_booleans if data.dtype == dtypes.bool_ else combine
-        result = scatter(start, data, [broadcast_to(ids, data.shape[:1])], [0], how, unique_indices)
+
+        def combined(rows: Array) -> Array:
+            return scatter(
+                convert(start, rows.dtype), rows, [broadcast_to(ids, data.shape[:1])], [0], how, unique_indices
+            )
+
+        result = checked_sum(combined, data, len(data), data.dtype) if how == "add" else combined(data)
         return place(result, out_sharding, "An out_sharding")
 
     function.__name__ = function.__qualname__ = f"segment_{kind}"

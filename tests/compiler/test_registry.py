@@ -35,6 +35,7 @@ _MADE_LATE = "Only the compiler makes it, after every transformation."
 _NO_OPERANDS = "It has no operands, so it never meets a tangent or a batch."
 EXEMPT = {
     ("collective", "lowering"): "The pass that hides latency turns it into `start` and `wait`.",
+    ("may_be_false", "lowering"): "The simplifier decides it.",
     ("sort", "lowering"): "The rewrites for the CPU turn it into `network`.",
     **{(name, rule): _MADE_LATE for name in INTERNAL for rule in ("jvp", "batch", "factors")},
     **{(name, rule): _NO_OPERANDS for name in ("iota", "axis_index") for rule in ("jvp", "batch")},

@@ -174,7 +174,9 @@ def address(x):
 
 
 @pytest.mark.parametrize("size", [100, 100_000])
-@pytest.mark.parametrize("hold", [None, np.asarray, np.from_dlpack, lambda x: x[1:], lambda x: x.reshape(2, -1)])
+@pytest.mark.parametrize(
+    "hold", [None, np.asarray, lambda x: np.from_dlpack(x, copy=False), lambda x: x[1:], lambda x: x.reshape(2, -1)]
+)
 def test_donation_reuses_memory_only_if_no_view_holds_it(size, hold):
     step = murni.jit(lambda x: x + 1, donate_argnums=0)
     x = step(normal(size))

@@ -43,17 +43,17 @@ def test_changing_numpy_data_never_changes_an_array(hand_over):
     assert x.tolist() == [1, 2, 3]
 
 
-def test_changing_an_index_after_tracing_changes_nothing():
+def test_an_index_that_changes_after_tracing_is_seen():
     index = np.int32([2, 0])
     pick = murni.jit(lambda x: x[index])
     assert pick(mnp.arange(3)).tolist() == [2, 0]
-    index[:] = 99
-    assert pick(mnp.arange(3)).tolist() == [2, 0]
+    index[:] = 1
+    assert pick(mnp.arange(3)).tolist() == [1, 1]
 
 
 def test_exports_share_memory_and_are_read_only():
     x = mnp.arange(4.0) + 1
-    for exported in (np.asarray(x), np.from_dlpack(x)):
+    for exported in (np.asarray(x), np.from_dlpack(x, copy=False)):
         assert exported.ctypes.data == x.unsafe_buffer_pointer()
         assert not exported.flags.writeable
     assert mnp.from_dlpack(jax.numpy.arange(3)).tolist() == jax.numpy.from_dlpack(mnp.arange(3)).tolist() == [0, 1, 2]

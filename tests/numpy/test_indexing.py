@@ -141,9 +141,8 @@ def test_a_huge_index_does_not_wrap_into_range(index):
 )
 def test_an_integer_that_is_narrowed_unasked_does_not_wrap_silently(convert):
     for huge in (np.int64(2**32 + 1), np.array([1, 2**32 + 1]), np.array([2**32 + 1], np.uint64)):
-        with pytest.warns(RuntimeWarning, match="4294967297 wraps round") as caught:
+        with pytest.raises(OverflowError, match=r"(?s)4294967297 does not fit.*test_indexing"):
             convert(huge)
-        assert caught[0].filename == __file__
     with warnings.catch_warnings(action="error"):
         convert(np.array([-(2**31), 2**31 - 1]))
         assert mnp.asarray(np.int64(2**32 + 1), "int32") == 1

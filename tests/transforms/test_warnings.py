@@ -170,7 +170,7 @@ def test_a_rebound_variable_is_named():
         rate = n
         return []
 
-    assert "the variable rate, which it reads, was rebound from 6 to 7" in only_warning(lambda: rate, rebind)
+    assert "the variable rate, which it reads, changed from 6 to 7" in only_warning(lambda: rate, rebind)
 
 
 def test_a_new_jit_for_every_call():

@@ -14,9 +14,9 @@ from murni.compat._config import config, warn
 from murni.compat._jaxprs import trace_closed
 from murni.compat._memories import get_backend, without_formats
 from murni.core import tree
-from murni.core.array import Array, Concrete
+from murni.core.array import Concrete
 from murni.core.devices import local_devices, platform
-from murni.core.skeleton import Skeleton, split
+from murni.core.skeleton import split
 from murni.transforms import jit as native
 from murni.transforms import placing
 from murni.transforms.arguments import Function, Selection, name_of, with_attributes
@@ -35,9 +35,9 @@ class Wrapped(native.Jitted):
         super().__init__(function, static, donated)
         _live.add(self)
 
-    def _trace(self, arguments: Skeleton, types: Sequence[Any]) -> tuple[Any, list[Array]]:
+    def _trace(self, request: Any, failures: Sequence[Any]) -> Any:
         start = time.perf_counter()
-        traced = super()._trace(arguments, types)
+        traced = super()._trace(request, failures)
         if (watched := sys.modules.get("jax._src.compiler")) and not is_transforming():
             watched.backend_compile_and_load(get_backend())
         if config.read("jax_log_compiles"):
@@ -50,7 +50,7 @@ class Wrapped(native.Jitted):
         return reduced if isinstance(reduced, str) else (Wrapped, *reduced[1:])
 
     def _cache_size(self) -> int:
-        return len(self._traces)
+        return len(self._traces.variants)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> "Traced":
         return Traced(self, args, kwargs)

@@ -8,6 +8,7 @@ from typing import Any
 
 from murni.compiler.cpu import expressions, rewrites
 from murni.compiler.cpu.emitting import Module, emit
+from murni.compiler.cpu.long_scatters import widen_long_scatters
 from murni.compiler.cpu.lowering import lower
 from murni.compiler.cpu.merging import merge_nests
 from murni.compiler.cpu.nests import Program
@@ -20,7 +21,7 @@ from murni.compiler.cpu.target import Target
 from murni.compiler.cpu.tiling import form_kernels
 from murni.compiler.partition.overlap import overlap
 from murni.compiler.rewriting import Rules
-from murni.compiler.simplify import algebra, contractions, loops, updates, views
+from murni.compiler.simplify import algebra, contractions, loops, masks, updates, views
 from murni.compiler.simplify.complexes import split_complex
 from murni.compiler.simplify.pruning import prune
 from murni.core.errors import VerificationError
@@ -31,7 +32,7 @@ from murni.runtime.executable import Image
 
 _GIL_CYCLES = 20_000  # A shorter call keeps the GIL: taking it back could cost more than the call.
 
-simplify = Rules(views.RULES, algebra.RULES, contractions.RULES, updates.RULES, loops.RULES)
+simplify = Rules(views.RULES, algebra.RULES, masks.RULES, contractions.RULES, updates.RULES, loops.RULES)
 Observer = Callable[[str, Any], None]
 
 
@@ -49,6 +50,7 @@ def graph_passes(target: Target) -> list[tuple[str, Callable[[Graph], Graph]]]:
         ("split complex numbers", split_complex),
         ("simplify", simplify),
         ("prune again", prune),
+        ("widen long scatters", widen_long_scatters),
         ("suit the CPU", rewrites.suit_cpu),
         ("read before updating", read_before_updating),
     ]

@@ -20,12 +20,17 @@ class Rules:
 
     def __init__(self, *included: "Rules") -> None:
         self.table: dict[Primitive, list[Rule]] = defaultdict(list)
+        self.early: set[Rule] = set().union(*(other.early for other in included))
         for other in included:
             for primitive, rules in other.table.items():
                 self.table[primitive] += rules
 
-    def on(self, *primitives: Primitive) -> Callable[[Rule], Rule]:
+    def on(self, *primitives: Primitive, early: bool = False) -> Callable[[Rule], Rule]:
+        """An `early` rule sees an operation before the graphs inside it are rewritten."""
+
         def register(rule: Rule) -> Rule:
+            if early:
+                self.early.add(rule)
             for primitive in primitives:
                 self.table[primitive].append(rule)
             return rule
@@ -105,6 +110,10 @@ class Rewriter(StagingTrace):
 
     def process(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
         if primitive.multiple:
+            for rule in filter(self.rules.early.__contains__, self.rules.table.get(primitive, ())):
+                self.primitive = primitive
+                if (result := rule(self, *operands, **params)) is not None:
+                    return result
             params = map_subgraphs(params, self.rules)
         else:
             type = primitive.infer(*[operand.type for operand in operands], **params)

@@ -1,6 +1,8 @@
 """Arrays: the public base class, and the concrete kind that holds data."""
 
 import math
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +10,8 @@ import numpy as np
 
 from murni.core import dlpack, dtypes, settings
 from murni.core.dtypes import DType
-from murni.core.errors import DonatedArrayError, warn
+from murni.core.errors import DonatedArrayError
+from murni.core.source import at, user_source
 from murni.core.types import ArrayType, Shape
 
 NumpyArray = np.ndarray[Any, Any]
@@ -85,7 +88,8 @@ def define_methods(methods: Mapping[str, Callable[..., Any] | property]) -> None
 class Concrete(Array):
     """An array with data. Nothing writes to its buffer, so buffers may be views of one another."""
 
-    __slots__ = ("_buffer",)
+    __slots__ = ("_buffer", "unrounded")
+    unrounded: Any  # Set only where Murni chose 32 bits: the same value in 64. See `digits`.
 
     def __init__(self, buffer: NumpyArray, type: ArrayType) -> None:
         self._buffer: NumpyArray | None = buffer
@@ -117,11 +121,13 @@ class Concrete(Array):
         view.flags.writeable = False
         return view
 
-    def __dlpack__(self, **options: Any) -> Any:
-        # Only DLPack 1.0 can mark memory as read-only; an older consumer gets a copy.
-        can_protect = (options.get("max_version") or (0,))[0] >= 1
-        exported = self.__array__(copy=not can_protect or min(self.buffer.strides, default=0) < 0)
-        return dlpack.export(exported, **options)
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        # PyTorch ignores DLPack's read-only flag, so only a consumer that insists gets this array's own memory.
+        if copy is not False:
+            return dlpack.export(self.__array__(copy=True), **options)
+        if min(self.buffer.strides, default=0) < 0:
+            raise BufferError("This array is a reversed view, which PyTorch cannot take without a copy. Allow one.")
+        return dlpack.export(self.__array__(), copy=False, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return np.empty(0).__dlpack_device__()
@@ -177,6 +183,26 @@ class Concrete(Array):
         return f"Array({text}{shape}, dtype={dtypes.name(self.dtype)}{', weak_type=True' * self.type.weak})"
 
 
+class Borrowed(Concrete):
+    """A copy of a large NumPy array that `jit` is going to read live, until the trace ends."""
+
+    __slots__ = ()
+
+    @property
+    def buffer(self) -> NumpyArray:
+        for watch in importing.watches:
+            watch.note_read(self)
+        return super().buffer
+
+
+class _Importing(threading.local):
+    watches: tuple[Any, ...] = ()  # One for each `jit` that is tracing, innermost last.
+    rounded: list[weakref.ref[Concrete]] | None = None  # Within a transformation: what has `unrounded` till its end.
+
+
+importing = _Importing()
+
+
 def _restore(buffer: NumpyArray, type: ArrayType) -> Concrete:
     return Concrete(np.array(buffer, order="C"), type)
 
@@ -194,34 +220,57 @@ def aligned_empty(shape: Shape, dtype: DType) -> NumpyArray:
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % LINE_BYTES)
 
 
-def from_numpy(data: Any, dtype: DType | None = None) -> Concrete:
+def host_data(value: Any) -> NumpyArray:
+    """Another library's array, or a buffer, as a NumPy array on the same memory if that can be."""
+    if type(value) is np.ndarray:
+        return value
+    if isinstance(value, np.ndarray) and isinstance(value, np.ma.MaskedArray):
+        raise TypeError(
+            "Murni has no masked arrays, and would compute with the values under the mask. "
+            f"Say what those should be with x.filled(value), and pass x.mask beside it if need be.{at(user_source())}"
+        )
+    if hasattr(value, "resolve_conj"):  # PyTorch gives NumPy neither bfloat16 nor a tensor that requires a gradient.
+        return dlpack.view(value.detach().resolve_conj().resolve_neg().cpu())
+    return np.asarray(value)
+
+
+def from_numpy(data: Any, dtype: DType | None = None, weak: bool = False) -> Concrete:
     """A copy of NumPy data, in `dtype` or else the inferred type."""
-    data = np.asarray(data)
+    data = host_data(data)
     result = aligned_empty(data.shape, dtypes.inferred(data.dtype) if dtype is None else np.dtype(dtype))
+    if dtype is None:
+        require_fit(data, result.dtype)
     with np.errstate(all="ignore"):
         result[...] = data
-    if dtype is None:
-        warn_if_wraps(data, result.dtype)
-    return adopt(result)
+    return importing.watches[-1].borrow(data, adopt(result, weak)) if importing.watches else adopt(result, weak)
 
 
-def warn_if_wraps(value: Any, dtype: DType) -> None:
-    """For data that gets `dtype` although nobody asked for it. An index that wrapped could pass its check."""
+def require_fit(value: Any, dtype: DType) -> None:
+    """For NumPy or PyTorch integers that get `dtype` although nobody asked for it."""
+    value = host_data(value) if is_foreign_array(value) else value
     if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in "iu" or dtype.kind not in "iu":
         return
-    if np.can_cast(value.dtype, dtype) or not settings.current().strict:
+    if np.can_cast(value.dtype, dtype) or not settings.current().strict or not value.size:
         return
-    if (lost := value.astype(dtype) != value).any():
-        remedy = f"Name the type that you mean, as in murni.numpy.asarray(x, '{value.dtype.name}')."
-        warn(RuntimeWarning, f"The NumPy integer {np.asarray(value)[lost][0]} wraps round in {dtype}. {remedy}")
+    for extreme in (int(value.min()), int(value.max())):
+        if not dtypes.lowest(dtype) <= extreme <= dtypes.highest(dtype):
+            raise OverflowError(
+                f"The {value.dtype.name} value {extreme} does not fit in {dtype}, which it would get by default. "
+                f"Name the type that you mean, as in murni.numpy.asarray(x, '{value.dtype.name}'), "
+                f"or turn on 64 bits with murni.config.{at(user_source())}"
+            )
 
 
 def scalar(value: Any, dtype: DType, weak: bool = False) -> Concrete:
     """A Python number as an array of `dtype`. An integer that does not fit raises OverflowError."""
     if dtype.itemsize < 16 and isinstance(value, float | complex) and not abs(value) <= 65504:
         with np.errstate(all="ignore"):
-            return Concrete(np.array(value, dtype), ArrayType((), dtype, weak))
-    return Concrete(np.array(value, dtype), ArrayType((), dtype, weak))
+            result = Concrete(np.array(value, dtype), ArrayType((), dtype, weak))
+    else:
+        result = Concrete(np.array(value, dtype), ArrayType((), dtype, weak))
+    if weak and dtype in dtypes.WIDENED:
+        result.unrounded = value
+    return result
 
 
 def is_python_scalar(value: Any) -> bool:
@@ -232,12 +281,13 @@ def is_array_like(value: Any) -> bool:
     """Whether `value` is an array or a number. Every other leaf of a tree is static."""
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype in dtypes.KINDS or value.dtype.newbyteorder() in dtypes.KINDS
-    return isinstance(value, Array | int | float | complex) or _is_foreign_array(value)
+    return isinstance(value, Array | int | float | complex) or is_foreign_array(value)
 
 
-def _is_foreign_array(value: Any) -> bool:
+def is_foreign_array(value: Any) -> bool:
     """Such as a PyTorch tensor. As a static value it would go stale, and its own library would do the computing."""
-    return hasattr(type(value), "__dlpack__") and hasattr(type(value), "__array__")
+    cls = type(value)
+    return hasattr(cls, "__dlpack__") and hasattr(cls, "__array__") and not issubclass(cls, Array | np.ndarray)
 
 
 def as_array(value: Any) -> Array:
@@ -248,7 +298,7 @@ def as_array(value: Any) -> Array:
         return from_numpy(value)
     if isinstance(value, int | float | complex):
         return scalar(value, dtypes.of_python_scalar(value), type(value) in (int, float, complex))
-    if _is_foreign_array(value):
+    if is_foreign_array(value):
         return from_numpy(value)
     if hasattr(value, "__jax_array__"):
         return as_array(value.__jax_array__())

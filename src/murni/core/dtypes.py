@@ -32,6 +32,7 @@ KINDS: dict[DType, str] = {
 }
 HALVES = (float16, bfloat16)
 _NARROWED = {int64: int32, uint64: uint32, float64: float32, complex128: complex64}
+WIDENED = {float32: float64, complex64: complex128}
 _PYTHON: dict[type, DType] = {bool: bool_, int: int64, float: float64, complex: complex128}
 
 

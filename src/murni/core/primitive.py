@@ -74,6 +74,8 @@ class Primitive:
     factors: Rule | None = None
     # (Cotangent, *operands) -> Cotangents: `transpose` for a masked cotangent. Without it the mask stops here.
     masked_transpose: Rule | None = None
+    # Whether `masked_transpose` takes a plain cotangent too, since the operation leaves elements unused.
+    starts_masks: bool = False
     # (stage, operands, unknown) -> results: splits an operation that holds graphs into a known and a staged part.
     partial: Rule | None = None
     # (active, *operands) -> results: the operation with its effects confined to where `active` is true.
@@ -89,6 +91,7 @@ class Primitive:
 
     def __post_init__(self) -> None:
         registry[self.name] = self
+        self.may_widen = self.multiple or self.name == "widen"
         self.may_place = self.multiple or Effect.PLACES in self.effects  # Spares most operations a slower look.
 
     def define(self, **rules: Rule) -> None:

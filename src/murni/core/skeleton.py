@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from murni.core import tree as trees
-from murni.core.array import Array, as_array, is_array_like
+from murni.core.array import Array, is_array_like
+from murni.core.digits import as_argument
 from murni.core.static import Static
 
 
@@ -50,7 +51,7 @@ def split_leaves(tree: Any) -> tuple[list[Any], Skeleton]:
 def split(tree: Any) -> tuple[list[Array], Skeleton]:
     """The arrays and numbers of `tree` as Arrays, and the rest."""
     leaves, skeleton = split_leaves(tree)
-    return [as_array(leaf) for leaf in leaves], skeleton
+    return [as_argument(leaf) for leaf in leaves], skeleton
 
 
 class FlatFunction:

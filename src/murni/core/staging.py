@@ -3,8 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from murni.core import blame, settings  # noqa: F401 (it defines a hook)
-from murni.core.array import Array, Concrete, NumpyArray
+from murni.core.array import Array, Borrowed, Concrete, NumpyArray
+from murni.core.digits import unrounded
 from murni.core.graph import Atom, Graph, Op, Var, effects_of
 from murni.core.placed import Placed
 from murni.core.primitive import Effect, Primitive, context
@@ -51,7 +54,7 @@ def is_suspect(primitive: Primitive, operands: Sequence[Any], folded: Concrete) 
 class StagingTrace(Trace):
     """Records every operation. Tracers of enclosing transformations become extra inputs, called captures.
 
-    So do arrays on devices, which as constants would be gathered.
+    So do arrays on devices, which as constants would be gathered, and the NumPy arrays that `jit` reads live.
     """
 
     captures_placed = True
@@ -74,13 +77,16 @@ class StagingTrace(Trace):
     def atom(self, value: Any) -> Atom:
         if type(value) is Staged and value.owner is self:
             return value.variable
-        if type(value) is Placed and self.captures_placed:
+        if (type(value) is Placed or type(value) is Borrowed) and self.captures_placed:
             return self.capture(value)
         if self.opaque and self.is_opaque(value):
             return self.captures.setdefault((id(value.buffer), value.type), (value, Var(value.type)))[1]
         if isinstance(value, Concrete):
             # A wrapper of its own, so that deleting or donating the user's array leaves the graph whole.
-            return Concrete(value.buffer, value.type)
+            constant = Concrete(value.buffer, value.type)
+            if (twin := unrounded(value)) is not None:
+                constant.unrounded = twin if value.type.weak else np.array(twin)  # It may be the user's own array.
+            return constant
         if not isinstance(value, Tracer):
             raise TypeError(f"Expected an Array, but got {type(value).__name__}.")
         return self.capture(value)

@@ -1,12 +1,12 @@
 """Transformations as a stack of interpreters. Every primitive goes to the innermost, which passes work outward."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from murni.core import errors, placed
-from murni.core.array import Array, Concrete
+from murni.core import digits, errors, placed
+from murni.core.array import Array, Concrete, importing
 from murni.core.primitive import Context, Primitive, context
 from murni.core.source import Source, at, user_source
 from murni.core.types import ArrayType
@@ -152,6 +152,9 @@ def infer(primitive: Primitive, types: Sequence[ArrayType], params: Params, sour
 class EagerTrace(Trace):
     """The outermost interpreter: it computes at once, with NumPy."""
 
+    # The hook for an operation that is, or holds, a `widen`: its results, or None if it needs nothing special.
+    widened: Callable[[Primitive, Sequence[Any], Params], Any]
+
     def __init__(self) -> None:
         self.parent, self.finished = self, False
 
@@ -167,13 +170,18 @@ class EagerTrace(Trace):
                 raise leaked(stray) from None
             else:
                 raise TypeError(f"{primitive.name}: expected Arrays, but got {type(stray).__name__}.") from None
+        if primitive.may_widen and (results := self.widened(primitive, operands, params)) is not None:
+            return results
         if buffers is None or (primitive.may_place and placed.Hooks.claims(primitive, params)):
             return placed.Hooks.apply(primitive, operands, params)
         result_type = infer(primitive, [operand.type for operand in operands], params)
         result = primitive.evaluate(*buffers, **params)
         if primitive.multiple:
             return [_wrap(primitive, *pair) for pair in zip(result, result_type, strict=True)]
-        return _wrap(primitive, result, result_type)
+        array = _wrap(primitive, result, result_type)
+        if result_type.weak or importing.rounded:
+            digits.follow(primitive, operands, params, array)
+        return array
 
     def process_custom(self, call: Any, operands: Sequence[Array]) -> list[Array]:
         return call.function(*operands)

@@ -50,6 +50,7 @@ class NodeKind(NamedTuple):
     # For a node that is nothing but two slots, the names of its tuple of children and its static data.
     # `jit` then reads and builds it directly, and knows it by its static data alone, which must include its class.
     slots: tuple[str, str] | None = None
+    fields: Callable[[Any], dict[str, Any]] | None = None  # static data -> the user's values in it, by name
 
 
 def _sorted_keys(mapping: Any) -> tuple[Any, ...]:

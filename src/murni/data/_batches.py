@@ -10,7 +10,7 @@ import numpy as np
 
 from murni import random
 from murni.core import tree
-from murni.core.array import Array, NumpyArray
+from murni.core.array import Array, NumpyArray, host_data
 from murni.nn._paths import named_leaves
 
 
@@ -113,4 +113,4 @@ class Batches(Epochs):
 
 
 def _as_numpy(leaf: Any) -> Any:
-    return np.asarray(leaf) if hasattr(leaf, "__array__") else leaf
+    return host_data(leaf) if hasattr(leaf, "__array__") else leaf

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from murni import random
-from murni.core.array import Array, NumpyArray
+from murni.core.array import Array, NumpyArray, host_data
 from murni.data._batches import Epochs, filled_up, positive, shuffled
 
 _SHORTEST_BUCKET = 8
@@ -17,7 +17,7 @@ def pad(sequences: Sequence[Any], length: int | None = None, value: Any = 0) -> 
 
     `length` defaults to the longest. A sequence that is longer is an error, never cut.
     """
-    arrays = [np.asarray(sequence) for sequence in sequences]
+    arrays = [host_data(sequence) for sequence in sequences]
     if not arrays or any(array.ndim == 0 for array in arrays):
         raise ValueError("pad needs one or more sequences, each with at least one axis.")
     lengths = np.array([len(array) for array in arrays])
@@ -63,7 +63,7 @@ class Buckets(Epochs):
     ) -> None:
         super().__init__(key)
         self._sequences, self._size, self._value = sequences, positive("batch_size", batch_size), value
-        self._alongside = [np.asarray(array) for array in ([alongside] if hasattr(alongside, "shape") else alongside)]
+        self._alongside = [host_data(array) for array in ([alongside] if hasattr(alongside, "shape") else alongside)]
         if not len(sequences) or any(array.shape[:1] != (len(sequences),) for array in self._alongside):
             raise ValueError(
                 f"Buckets needs some sequences, and a row for each in every array alongside, but got {len(sequences)} "
@@ -71,7 +71,7 @@ class Buckets(Epochs):
             )
         sizes, kinds = np.zeros(len(sequences), int), set()
         for position in range(len(sequences)):
-            array = np.asarray(sequences[position])
+            array = host_data(sequences[position])
             if not array.ndim:
                 raise ValueError(f"Sequence {position} is {sequences[position]!r:.40}. Give a list or an array.")
             sizes[position] = len(array)

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from murni.core import dtypes
-from murni.core.array import Array, NumpyArray, adopt, as_array, from_numpy, is_array_like
+from murni.core.array import Array, NumpyArray, adopt, as_array, from_numpy, host_data, is_array_like
 from murni.core.dtypes import DType
 from murni.core.tracing import EAGER, under
 from murni.lax._common import ArrayLike, matched, require
@@ -26,6 +26,7 @@ from murni.primitives.elementwise import (
     ne,
     or_,
     select,
+    widen,
     xor,
 )
 from murni.primitives.reductions import reduce
@@ -41,8 +42,8 @@ def convert_element_type(operand: ArrayLike, new_dtype: Any) -> Array:
     """`operand` in another dtype. Floats saturate to integers, and complex numbers lose their imaginary part."""
     target = dtypes.explicit(new_dtype)
     if isinstance(operand, Array) or not is_array_like(operand):
-        return convert(as_array(operand), target)
-    data = np.asarray(operand)  # Straight from its own width, so that no digits are lost on the way.
+        return widen(as_array(operand), target)
+    data = host_data(operand)  # Straight from its own width, so that no digits are lost on the way.
     if data.dtype == object:
         return from_numpy(data, target)
     with under(EAGER):

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from murni.core import dtypes
-from murni.core.array import Array, as_array, from_numpy, is_python_scalar, scalar, type_of
+from murni.core.array import Array, as_array, from_numpy, host_data, is_foreign_array, is_python_scalar, scalar, type_of
 from murni.core.source import at, user_source
 from murni.core.types import canonical_axis
-from murni.primitives.elementwise import convert
+from murni.primitives.elementwise import convert, widen
 
 ArrayLike = Any
 Ints = Sequence[int]
@@ -22,17 +22,14 @@ def matched(*operands: ArrayLike) -> Sequence[Array]:
     if all(isinstance(x, Array) and x.type.dtype == first.type.dtype for x in operands):
         return operands
     present = {x.dtype for x in operands if isinstance(x, Array)}
-    values: list[Any] = [
-        from_numpy(x, x.dtype) if isinstance(x, np.ndarray | np.generic) and x.dtype in present else x for x in operands
+    values: list[Any] = [host_data(x) if is_foreign_array(x) else x for x in operands]
+    values = [
+        from_numpy(x, x.dtype) if isinstance(x, np.ndarray | np.generic) and x.dtype in present else x for x in values
     ]
     values = [x if is_python_scalar(x) else as_array(x) for x in values]
     dtype, _ = dtypes.promote(*((type.dtype, type.weak) for type in map(type_of, values)))
     return [
-        scalar(x, dtype, dtype != dtypes.bool_)
-        if is_python_scalar(x)
-        else convert(x, dtype, True)
-        if x.type.weak
-        else x
+        scalar(x, dtype, dtype != dtypes.bool_) if is_python_scalar(x) else widen(x, dtype, True) if x.type.weak else x
         for x in values
     ]
 

@@ -1,5 +1,6 @@
 """Reductions and running reductions, by a known operation or by any associative function."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from murni.lax._common import ArrayLike, Ints, axes_of, like, other_axes, requir
 from murni.primitives import reductions, shapes
 from murni.primitives.arithmetic import add, is_finite, sub
 from murni.primitives.elementwise import and_, convert, eq, ge, not_, select, where
+from murni.primitives.overflow import checked_sum, narrow_integers
 from murni.primitives.shapes import broadcast_to, reshape, transpose
 from murni.primitives.slicing import concatenate, slice_axis
 from murni.primitives.transcendental import exp, log1p
@@ -105,7 +107,8 @@ def _reduction(kind: str, result: str) -> Callable[..., Array]:
     def function(operand: ArrayLike, axes: Ints, *, out_sharding: Any = None, reduction_order: Any = None) -> Array:
         require_any_order("reduction_order", reduction_order)
         x = as_array(operand)
-        return reductions.reduce(x, kind, axes_of(axes, x.ndim))
+        total = functools.partial(reductions.reduce, kind=kind, axes=(own := axes_of(axes, x.ndim)))
+        return checked_sum(total, x, math.prod(x.shape[axis] for axis in own)) if kind == "sum" else total(x)
 
     function.__name__ = function.__qualname__ = f"reduce_{kind}"
     function.__doc__ = f"The {result} over `axes`, in the operand's dtype."
@@ -124,7 +127,9 @@ reduce_xor = _reduction("xor", "bitwise exclusive or")
 def _arg_extreme(operand: ArrayLike, kind: str, axis: int, index_dtype: Any) -> Array:
     x, dtype = as_array(operand), dtypes.explicit(index_dtype)
     require(dtypes.is_integer(dtype), f"arg{kind} needs an integer index_dtype, not {dtype}.")
-    return reductions.arg_extreme(x, kind, canonical_axis(axis, x.ndim), dtype)
+    axis = canonical_axis(axis, x.ndim)
+    fits = x.shape[axis] - 1 <= dtypes.highest(dtype)
+    return narrow_integers(reductions.arg_extreme(x, kind, axis, dtype if fits else dtypes.int64), dtype, "position")
 
 
 def argmax(operand: ArrayLike, axis: int, index_dtype: Any) -> Array:
@@ -140,7 +145,9 @@ def argmin(operand: ArrayLike, axis: int, index_dtype: Any) -> Array:
 def _running(kind: str, result: str) -> Callable[..., Array]:
     def function(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> Array:
         x = as_array(operand)
-        return reductions.cumulative(x, kind, canonical_axis(axis, x.ndim), bool(reverse))
+        axis = canonical_axis(axis, x.ndim)
+        total = functools.partial(reductions.cumulative, kind=kind, axis=axis, reverse=bool(reverse))
+        return checked_sum(total, x, x.shape[axis]) if kind == "sum" else total(x)
 
     function.__name__ = function.__qualname__ = f"cum{kind}"
     function.__doc__ = f"The running {result} along `axis`, from the end if `reverse`."

@@ -43,7 +43,7 @@ def replayed(function: F) -> F:
         parts, buffers = [settings.current(), *kwargs], []
         for value in (*args, *kwargs.values()) if kwargs else args:
             cls = type(value)
-            if cls is Concrete:
+            if cls is Concrete and getattr(value, "unrounded", None) is None:
                 parts.append(value.type)
                 buffers.append(value.buffer)
             elif cls is int or value is None or (cls is tuple and set(map(type, value)) <= {int}):
@@ -77,7 +77,7 @@ def _record(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str,
         with _Recording() as trace:
             given = [trace.new_input(value.type) if type(value) is Concrete else value for value in values]
             result = function(*given[: len(args)], **dict(zip(kwargs, given[len(args) :])))
-            if not isinstance(result, Array):
+            if not isinstance(result, Array) or (result.type.weak and dtypes.is_inexact(result.dtype)):  # See `digits`.
                 return None
             graph = pruned(trace.finish([result])[0])
     except (TypeError, ValueError, IndexError):  # It needs the values, as when an array serves as an axis or a size.

@@ -195,7 +195,11 @@ def with_layout(module: Module, **changes: Any) -> Any:
 
 _SLOTS = "_children", "_layout"
 _KIND = tree.NodeKind(
-    operator.attrgetter(*_SLOTS), assemble, lambda m: map(tree.GetAttrKey, m._layout.children), _SLOTS
+    operator.attrgetter(*_SLOTS),
+    assemble,
+    lambda m: map(tree.GetAttrKey, m._layout.children),
+    _SLOTS,
+    operator.attrgetter("statics"),
 )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from murni.core.array import Array, NumpyArray
+from murni.core.array import Array, NumpyArray, host_data
 from murni.core.errors import ConcretizationTypeError
 from murni.core.source import at, user_source
 from murni.core.tracing import Tracer, concrete_value
@@ -63,7 +63,7 @@ def refuse_out(name: str, out: Any) -> None:
 def shape_data(value: Any, what: str, remedy: str = "Pass a Python or NumPy value.") -> NumpyArray:
     """The data of `value`, on which the shape of a result depends."""
     if not isinstance(value, Array):
-        return np.asarray(value)
+        return host_data(value)
     data = concrete_value(value)
     if data is None:
         raise ConcretizationTypeError(

@@ -7,11 +7,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from murni.core import dlpack, dtypes, tree
-from murni.core.array import Array, Concrete, adopt, as_array, from_numpy, is_python_scalar, warn_if_wraps
+from murni.core.array import Array, Concrete, adopt, as_array, from_numpy, host_data, is_python_scalar, require_fit
+from murni.core.digits import unrounded
 from murni.core.dtypes import DType
 from murni.core.placed import Placed
+from murni.core.tracing import Tracer
 from murni.numpy._promotion import cast, joined_type, kind
-from murni.primitives.elementwise import convert
+from murni.primitives.elementwise import convert_p
 from murni.primitives.shapes import reshape
 from murni.primitives.slicing import concatenate
 
@@ -24,7 +26,7 @@ def _foreign(value: Any) -> Any:
         return value.__jax_array__()
     if value is None:
         raise ValueError("None is not a valid value for an array. Use nan for a missing number.")
-    return np.asarray(value)
+    return host_data(value)
 
 
 def _survey(nested: Any, samples: dict[Any, Any]) -> Any:
@@ -56,9 +58,9 @@ def _from_nested(nested: Any, dtype: DType | None) -> Array:
     samples: dict[Any, Any] = {}
     nested = _survey(nested, samples)
     promoted = joined_type(*samples.values())[0] if samples else dtypes.default_float()
-    if dtype is None and any(isinstance(sample, np.ndarray | Array) for sample in samples.values()):
+    if dtype is None and any(isinstance(sample, np.ndarray | np.generic | Array) for sample in samples.values()):
         for leaf in tree.leaves(nested) if promoted.kind in "iu" else ():
-            warn_if_wraps(leaf, promoted)
+            require_fit(leaf, promoted)
     dtype = promoted if dtype is None else dtype
     if any(isinstance(sample, Array) for sample in samples.values()):
         return _stacked(nested, dtype)
@@ -122,11 +124,13 @@ def copy(a: Any, order: str | None = None) -> Array:
 def astype(x: Any, dtype: Any, /, *, copy: bool = False, device: Any = None) -> Array:
     """`x` converted to `dtype`. Floats round toward zero and saturate when they become integers."""
     dtype = dtypes.explicit(float if dtype is None else dtype)
-    is_complex = kind(x) == "c" if isinstance(x, Array) else np.iscomplexobj(x)
+    is_complex = kind(x) == "c" if isinstance(x, Array) else np.iscomplexobj(_foreign(x))
     if is_complex and dtypes.kind(dtype) in "iuf":
         message = "Casting complex values to real discards the imaginary part. Take .real first."
         warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=2)
-    result = convert(x, dtype) if isinstance(x, Array) else cast(x, dtype)
+    result = cast(x, dtype)
+    if result is x and dtype in dtypes.WIDENED and (isinstance(x, Tracer) or unrounded(x) is not None):
+        result = convert_p.bind(x, dtype=dtype, weak=False)  # From here on it has 32 bits by the user's choice.
     return _own_copy(result) if copy else result
 
 
@@ -136,7 +140,7 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
         return asarray(x, copy=copy)
     if not hasattr(x, "__dlpack__"):
         raise TypeError(f"A {type(x).__name__} has no __dlpack__ method. Convert it with asarray instead.")
-    return asarray(dlpack.view(x), copy=copy)
+    return asarray(host_data(x) if hasattr(x, "__array__") else dlpack.view(x), copy=copy)
 
 
 def frombuffer(buffer: Any, dtype: Any = float, count: int = -1, offset: int = 0) -> Array:

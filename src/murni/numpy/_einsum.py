@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from murni import lax
 from murni.core import dtypes
 from murni.core.array import Array
 from murni.core.types import Shape
@@ -22,7 +23,6 @@ from murni.primitives import shapes
 from murni.primitives.arithmetic import mul
 from murni.primitives.elementwise import convert
 from murni.primitives.products import dot
-from murni.primitives.reductions import reduce
 
 # A subscript is a string, padded with zeros if it was a number. The axes under an ellipsis count back from -1.
 Labels = tuple[Hashable, ...]
@@ -105,7 +105,7 @@ def _without_broadcast_axes(terms: Sequence[Term]) -> list[Term]:
 
 def _summed(term: Term, needed: set[Hashable]) -> Term:
     axes = [axis for axis, label in enumerate(term.labels) if label not in needed]
-    return Term(reduce(term.array, "sum", axes), tuple(label for label in term.labels if label in needed))
+    return Term(lax.reduce_sum(term.array, axes), tuple(label for label in term.labels if label in needed))
 
 
 def _product(left: Term, right: Term, needed: set[Hashable], order: Labels | None) -> Term:

@@ -14,20 +14,25 @@ from murni.numpy._sorting import searchsorted
 from murni.primitives.effects import fail_where
 from murni.primitives.elementwise import convert, select
 from murni.primitives.indexing import as_position, scatter
+from murni.primitives.overflow import checked_sum
 from murni.primitives.shapes import full
 
 
 def _tally(shape: Sequence[int], places: Sequence[Array], weights: Array | None) -> Array:
     """The count or total weight at each place of a grid. Places outside it are dropped."""
     if weights is None:
-        weights = full(places[0].shape, 1, dtypes.default_int())
+        weights = full(places[0].shape, True, dtypes.bool_)
     if weights.shape != places[0].shape:
         raise ValueError(
             f"There are {places[0].size} samples, but the weights are {weights.type}. Give each one weight."
         )
     # Summed in a narrow type, a count would stop growing at 256 or 2048.
     wide = dtypes.default_int() if weights.dtype == dtypes.bool_ else dtypes.computed_in(weights.dtype)
-    totals = scatter(full(shape, 0, wide), convert(weights, wide), places, range(len(shape)), "add")
+
+    def total(terms: Array) -> Array:
+        return scatter(full(shape, 0, terms.dtype), terms, places, range(len(shape)), "add")
+
+    totals = checked_sum(total, convert(weights, wide), weights.size, weights.dtype)
     return convert(totals, weights.dtype) if weights.dtype in dtypes.HALVES else totals
 
 

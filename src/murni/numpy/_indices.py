@@ -200,7 +200,7 @@ def ravel_multi_index(
         raise ValueError(f"ravel_multi_index got {len(coordinates)} coordinates for the shape {tuple(sizes)}.")
     dtype = result_type(dtypes.int32, *coordinates) if dtype is None else dtypes.explicit(dtype)
     if math.prod(sizes) - 1 > dtypes.highest(dtype):
-        raise ValueError(f"The positions in the shape {tuple(sizes)} do not fit in {dtype}. Pass dtype='int64'.")
+        raise OverflowError(f"The positions in the shape {tuple(sizes)} do not fit in {dtype}. Pass dtype='int64'.")
     flat = full((), 0, dtype)
     for x, size in list(zip(coordinates, sizes))[:: 1 if order == "C" else -1]:
         if mode == "raise":

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from murni.core.array import Array, Concrete, define_methods
+from murni.core.array import Array, Concrete, define_methods, is_foreign_array
 from murni.numpy import (
     _arithmetic,
     _bits,
@@ -38,7 +38,7 @@ def _operator(function: Binary, reflected: bool = False) -> Binary:
     """An operator that leaves operands of other types a chance to handle it."""
 
     def method(self: Array, other: Any) -> Any:
-        if isinstance(other, _OPERANDS) or hasattr(other, "__jax_array__"):
+        if isinstance(other, _OPERANDS) or is_foreign_array(other) or hasattr(other, "__jax_array__"):
             return function(other, self) if reflected else function(self, other)
         if type(other) in _CONTAINERS:  # Python would otherwise repeat a list, or call it unequal.
             raise TypeError(

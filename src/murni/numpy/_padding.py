@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from murni.core import dtypes
-from murni.core.array import Array, as_array
+from murni.core import dtypes, tree
+from murni.core.array import Array, as_array, require_fit
 from murni.lax._replay import replayed
 from murni.numpy._applying import apply_along_axis
 from murni.numpy._arguments import choice, shape_data
@@ -88,6 +88,8 @@ def _widths(pad_width: Any, ndim: int) -> list[list[int]]:
 
 
 def _constant(x: Array, widths: list[list[int]], values: Any) -> Array:
+    for value in tree.leaves(values):
+        require_fit(value, x.dtype)
     values = asarray(values, x.dtype)
     if not values.ndim:
         return convert(slicing.pad(x, values, [(*pair, 0) for pair in widths]), x.dtype, x.type.weak)

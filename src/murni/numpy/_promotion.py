@@ -6,9 +6,19 @@ from typing import Any
 import numpy as np
 
 from murni.core import dtypes
-from murni.core.array import Array, adopt, as_array, from_numpy, is_python_scalar, scalar, warn_if_wraps
+from murni.core.array import (
+    Array,
+    adopt,
+    as_array,
+    from_numpy,
+    host_data,
+    is_foreign_array,
+    is_python_scalar,
+    require_fit,
+    scalar,
+)
 from murni.core.dtypes import DType
-from murni.primitives.elementwise import convert
+from murni.primitives.elementwise import convert, widen
 
 _INEXACT = frozenset(dtype for dtype in dtypes.KINDS if dtypes.is_inexact(dtype))
 
@@ -19,8 +29,8 @@ def kind(x: Array) -> str:
 
 
 def _dtype_and_weakness(value: Any) -> tuple[DType, bool]:
-    if isinstance(value, np.ndarray | np.generic):
-        return dtypes.inferred(value.dtype), False
+    if isinstance(value, np.ndarray | np.generic) or is_foreign_array(value):
+        return dtypes.inferred(host_data(value).dtype), False
     if isinstance(value, int | float | complex):
         return dtypes.of_python_scalar(value), type(value) in (int, float, complex)
     found = as_array(value).type
@@ -40,27 +50,27 @@ def integer_range(dtype: DType) -> range:
 def cast(value: Any, dtype: DType, weak: bool = False) -> Array:
     """An array or a number in `dtype`. Python's and NumPy's data get there without a stop at 32 bits."""
     if isinstance(value, Array):
-        return convert(value, dtype, weak)
-    if not isinstance(value, int | float | complex | np.ndarray | np.generic):
-        return convert(as_array(value), dtype, weak)
+        return widen(value, dtype, weak)
+    if not (isinstance(value, int | float | complex | np.ndarray | np.generic) or is_foreign_array(value)):
+        return widen(as_array(value), dtype, weak)
     if is_python_scalar(value):
         if isinstance(value, int) and dtypes.is_integer(dtype) and value not in integer_range(dtype):
             # A mask such as ~1 wraps into a narrow or unsigned type, if the default integer can hold it.
             return adopt(np.array(value, dtypes.default_int()).astype(dtype), weak)
         if dtypes.KINDS[dtype] in ("biufc" if isinstance(value, int) else "fc" if isinstance(value, float) else "c"):
             return scalar(float(value) if isinstance(value, int) and dtypes.is_inexact(dtype) else value, dtype, weak)
-    data = np.asarray(value)
+    data = host_data(value)
     dtypes.inferred(data.dtype)
     if dtype == dtypes.key or (data.dtype.kind in "fcV" and dtypes.KINDS[dtype] in "biu") or data.dtype.kind == "c":
         return convert(from_numpy(data, data.dtype.newbyteorder("=")), dtype, weak)
-    return adopt(from_numpy(data, dtype).buffer, weak)
+    return from_numpy(data, dtype, weak)
 
 
 def promote(*values: Any) -> list[Array]:
     """The values as Arrays of their common dtype."""
     dtype, weak = joined_type(*values)
     for value in values if dtype.kind in "iu" else ():
-        warn_if_wraps(value, dtype)
+        require_fit(value, dtype)
     # An array that already has the dtype is left alone: it gives way to any strong operand beside it.
     return [x if isinstance(x, Array) and x.type.dtype == dtype else cast(x, dtype, weak) for x in values]
 

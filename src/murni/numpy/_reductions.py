@@ -1,5 +1,7 @@
 """Reductions and running reductions. This module's `sum`, `max`, `min`, `all` and `any` hide Python's."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 from murni.core import dtypes
@@ -14,6 +16,7 @@ from murni.numpy._promotion import as_bool, cast, kind, strong
 from murni.numpy._shapes import along
 from murni.primitives import elementwise as ew
 from murni.primitives import shapes
+from murni.primitives.overflow import checked_sum, narrow_integers
 from murni.primitives.reductions import arg_extreme, cumulative, identity, reduce, restore_axes
 from murni.primitives.slicing import pad_axis
 
@@ -79,6 +82,16 @@ def _accumulated(a: Any, dtype: Any, promote_integers: bool = True) -> Array:
     return a if a.type.dtype.kind == "f" else ew.convert(a, _accumulator(a.type.dtype, promote_integers), a.type.weak)
 
 
+def _summed(total: Callable[[Array], Array], a: Any, dtype: Any, promote: bool, axis: Any, extra: Any = None) -> Array:
+    """`total` of `a` in the type of its sums, with `extra` as one more term."""
+    terms = _accumulated(a := as_array(a) if dtype is None else a, dtype, promote)
+    if terms.type.dtype.kind not in "iu":
+        return total(terms)
+    count = math.prod(terms.shape[own] for own in canonical_axes(axis, terms.ndim)) if terms.ndim else 1
+    is_chosen = extra is None and (dtype is None or (terms.dtype == dtypes.int32 and isinstance(a, Array)))
+    return checked_sum(total, terms, count + (extra is not None), a.dtype if is_chosen and kind(a) in "biu" else None)
+
+
 def sum(
     a: Any,
     axis: Any = None,
@@ -95,7 +108,9 @@ def sum(
     """The sum over `axis`. Booleans and narrow integers are summed as the default integer."""
     require_any_order("reduction_order", reduction_order)
     refuse_out("sum", out)
-    return reduced(_accumulated(a, dtype, promote_integers), "sum", axis, keepdims, initial, where)
+    return _summed(
+        lambda x: reduced(x, "sum", axis, keepdims, initial, where), a, dtype, promote_integers, axis, initial
+    )
 
 
 def prod(
@@ -177,7 +192,9 @@ def _position(how: str, a: Any, axis: int | None, out: None, keepdims: bool | No
     flat, only = along(a, axis)
     if kind(a) == "c":
         flat = ew.or_(ew.eq(flat, reduced(flat, how, only, True)), isnan(flat))
-    position = arg_extreme(flat, "max" if kind(a) == "c" else how, only, dtypes.default_int())
+    dtype = dtypes.default_int() if flat.shape[only] <= 2**31 else dtypes.int64
+    position = arg_extreme(flat, "max" if kind(a) == "c" else how, only, dtype)
+    position = narrow_integers(position, dtypes.default_int(), "position")
     return with_axes_kept(position, a, canonical_axes(axis, a.ndim), keepdims)
 
 
@@ -203,7 +220,7 @@ def running(a: Array, how: str, axis: int | None) -> Array:
 def cumsum(a: Any, axis: int | None = None, dtype: Any = None, out: None = None) -> Array:
     """The running sum along `axis`, or over the flattened array."""
     refuse_out("cumsum", out)
-    return running(_accumulated(a, dtype, False), "sum", axis)
+    return _summed(lambda x: running(x, "sum", axis), a, dtype, False, axis)
 
 
 def cumprod(a: Any, axis: int | None = None, dtype: Any = None, out: None = None) -> Array:
@@ -222,7 +239,7 @@ def _standard_running(how: str, x: Array, axis: int | None, include_initial: boo
 
 def cumulative_sum(x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False) -> Array:
     """The running sum along `axis`, after a zero if `include_initial`."""
-    return _standard_running("sum", _accumulated(x, dtype), axis, include_initial)
+    return _summed(lambda x: _standard_running("sum", x, axis, include_initial), x, dtype, True, axis)
 
 
 def cumulative_prod(x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False) -> Array:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from murni.core import errors
-from murni.core.array import Array
+from murni.core.array import Array, host_data
 from murni.core.source import at, user_source
 from murni.core.tracing import Tracer, concrete_value
 from murni.core.types import Shape
@@ -67,7 +67,7 @@ def _term(term: Any) -> Any:
     if isinstance(term, list | tuple) or hasattr(term, "__jax_array__"):
         term = asarray(term)
     if not isinstance(term, Array):
-        given, term = term, np.asarray(term)
+        given, term = term, host_data(term)
         if term.dtype == object and hasattr(given, "__index__"):
             return operator.index(given)
     if term.dtype.kind not in "biu":

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from murni.core import dtypes
-from murni.core.array import Array, as_array
+from murni.core.array import Array, as_array, host_data
 from murni.lax._replay import replayed
 from murni.numpy._arguments import refuse_out
 from murni.numpy._arithmetic import remainder
@@ -24,7 +24,7 @@ from murni.primitives.slicing import slice_axis
 def _position(indices: Any, size: int, axis: int, mode: Any, wrap: bool = True) -> tuple[Position, str]:
     """Like `position`, with the mode resolved; that may also be "wrap"."""
     # NumPy's indices stay at 64 bits, so that a huge one cannot wrap into range.
-    indices = np.asarray(indices) if isinstance(indices, int | np.generic | np.ndarray) else as_array(indices)
+    indices = host_data(indices) if isinstance(indices, int | np.generic | np.ndarray) else as_array(indices)
     if indices.dtype.kind not in "iu":
         raise TypeError(f"Indices must be integers, not {indices.dtype}. Convert them with .astype(int).")
     if mode == "wrap":

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from murni.core import dtypes, settings
-from murni.core.array import Array, as_array, warn_if_wraps
+from murni.core.array import Array, as_array, require_fit
 from murni.core.source import at, user_source
 from murni.numpy import _arithmetic
 from murni.numpy._conversion import asarray
@@ -137,7 +137,7 @@ def update(
             if how != "set":
                 changed = update(ew.convert(x, joined), index, values, how, mode, unique, wrap)
                 return ew.convert(changed, x.dtype, x.type.weak)
-        warn_if_wraps(values, joined)
+        require_fit(values, joined)
         values = cast(values, x.dtype)
     terms, mode = parse(index, x.shape), resolve_mode(mode, "unchecked")
     if (lone := _lone_mask(terms)) and (mask_data(lone[1]) is None or not values.ndim):

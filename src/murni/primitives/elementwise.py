@@ -70,9 +70,12 @@ def elementwise(
                 results.append(None)
                 continue
             value = rule(cotangent.value, *operands, **params)
-            if scales and cotangent.mask and not _harmless_factor(name, operands):
-                value = where(cotangent.mask.force(), value, 0)
-            results.append(_summed_to(operand.type, value, cotangent.mask))
+            mask = cotangent.mask
+            if scales and mask and not _harmless_factor(name, operands):
+                flags = mask.force()
+                mask = None if isinstance(flags, Concrete) and flags.buffer.all() else mask
+                value = where(flags, value, 0) if mask else value
+            results.append(_summed_to(operand.type, value, mask))
         return results
 
     def batch(operands: Sequence[Array], batched: Batched, **params: Any) -> Array:
@@ -245,6 +248,29 @@ convert_p = elementwise(
     tangents=[lambda t, result, x, dtype, weak: convert(t, dtype, weak)],
     cotangents=[lambda cotangent, x, dtype, weak: convert(cotangent, x.type.dtype, x.type.weak)],
 )
+
+
+def widen(x: Array, dtype: DType, weak: bool = False) -> Array:
+    """`convert`, but a value that is float32 only by Murni's choice reaches 64 bits with all its digits."""
+    if x.type.dtype not in dtypes.WIDENED or dtype not in dtypes.WIDENED.values():
+        return convert(x, dtype, weak)
+    return convert(widen_p.bind(x, dtype=dtypes.WIDENED[x.dtype], weak=weak), dtype, weak)
+
+
+def _conversion(name: str) -> Elementwise:
+    primitive: Elementwise = elementwise(
+        name,
+        _evaluate_convert,
+        infer=_infer_convert,
+        tangents=[lambda t, result, x, **params: primitive.bind(t, **params)],
+        cotangents=[lambda cotangent, x, dtype, weak: convert(cotangent, x.type.dtype, x.type.weak)],
+        expand=convert,
+    )
+    return primitive
+
+
+widen_p = _conversion("widen")
+narrow_p = _conversion("narrow")  # From 64 bits to 32 by Murni's choice, which a later `widen` undoes.
 
 
 def bitcast(x: Array, dtype: DType) -> Array:

@@ -30,6 +30,7 @@ from murni.primitives.shapes import (
 from murni.primitives.slicing import pad_axis
 
 Axes = tuple[int, ...]
+_EAGER_FLOAT32_TERMS = 256  # More updates than this are added up in 64 bits.
 
 
 def as_position(index: Any) -> Array:
@@ -124,6 +125,7 @@ gather_p = rearrangement(
     infer=_infer_gather,
     evaluate=_evaluate_gather,
     transpose=_transpose_gather,
+    starts_masks=True,
     batch=_batch_gather,
     factors=_gather_factors,
 )
@@ -152,7 +154,9 @@ def _infer_scatter(x: ArrayType, updates: ArrayType, *indices: ArrayType, axes: 
 def _evaluate_scatter(
     x: NumpyArray, updates: NumpyArray, *indices: NumpyArray, axes: Axes, combine: str, **_: Any
 ) -> Any:
-    result = x.astype(dtypes.computed_in(x.dtype))
+    is_long = combine == "add" and math.prod(updates.shape[: updates.ndim - x.ndim + len(axes)]) > _EAGER_FLOAT32_TERMS
+    dtype = dtypes.computed_in(x.dtype)
+    result = x.astype(dtypes.WIDENED.get(dtype, dtype) if is_long else dtype)
     front = result.transpose(*axes, *_other_axes(x.ndim, axes))
     indices = np.broadcast_arrays(*indices)
     inside = np.logical_and.reduce([(i >= 0) & (i < size) for i, size in zip(indices, front.shape)])
@@ -356,6 +360,7 @@ dynamic_slice_p: Primitive = rearrangement(
         dynamic_update_slice(zeros(x.type.with_dtype(cotangent.dtype)), cotangent, starts),
         *[None] * len(starts),
     ],
+    starts_masks=True,
     batch=_batch_dynamic_slice,
     factors=lambda x, *starts, sizes: Factors([_block_labels(x, sizes), *[[]] * x.ndim], [_block_labels(x, sizes)]),
 )

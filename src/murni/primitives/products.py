@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from murni.core import dtypes
 from murni.core.array import Array, NumpyArray, adopt
 from murni.core.primitive import Factors, Linear, Primitive, Rule
 from murni.core.tracing import EAGER, under
@@ -15,12 +16,14 @@ from murni.core.types import ArrayType
 from murni.primitives.arithmetic import add
 from murni.primitives.base import Batched, common_dtype
 from murni.primitives.cotangents import Cotangent, Mask
-from murni.primitives.elementwise import in_float32_if_half, where
-from murni.primitives.shapes import broadcast, move_axis, reshape, reverse, total, transpose, zeros
+from murni.primitives.elementwise import and_, convert, gt, in_float32_if_half, not_, or_
+from murni.primitives.shapes import broadcast, broadcast_to, full, move_axis, reshape, reverse, total, transpose, zeros
+from murni.primitives.shielding import bad_rows, is_known_false, may_be_false, shielded
 from murni.primitives.slicing import concatenate, evaluate_pad, evaluate_window, pad, slice_, window
 
 Ints = tuple[int, ...]
 Labels = tuple[Ints, Ints, Ints]  # Of the left operand, the right operand and the result.
+_RUN, _PARTIAL_SUMS = 1024, 1 << 20  # Terms that BLAS may add up, and elements of such sums that exist at once.
 
 
 def dot(x: Array, y: Array, left: Sequence[Hashable], right: Sequence[Hashable], result: Sequence[Hashable]) -> Array:
@@ -45,10 +48,24 @@ def _infer_dot(x: ArrayType, y: ArrayType, labels: Labels) -> ArrayType:
     return ArrayType([sizes[label] for label in result], common_dtype([x, y], "iufc"), x.weak and y.weak)
 
 
+def _matmul(x: NumpyArray, y: NumpyArray) -> NumpyArray:
+    """BLAS sums in the operands' type, so it gets a long sum a run at a time, and the runs are added in 64 bits."""
+    length = x.shape[-1]
+    if length <= 4 * _RUN or x.dtype not in dtypes.WIDENED:
+        return x @ y
+    runs, whole = length // _RUN, length - length % _RUN
+    result = (x[..., whole:] @ y[..., whole:, :]).astype(dtypes.WIDENED[x.dtype])
+    left = np.moveaxis(x[..., :whole].reshape(*x.shape[:-1], runs, _RUN), -2, 0)
+    right = np.moveaxis(y[..., :whole, :].reshape(*y.shape[:-2], runs, _RUN, y.shape[-1]), -3, 0)
+    for start in range(0, runs, step := max(_PARTIAL_SUMS // max(result.size, 1), 1)):
+        result += (left[start : start + step] @ right[start : start + step]).sum(0, result.dtype)
+    return result
+
+
 @in_float32_if_half
 def _evaluate_dot(x: NumpyArray, y: NumpyArray, labels: Labels) -> NumpyArray:
     if labels == ((0, 2), (2, 1), (0, 1)):
-        return x @ y
+        return _matmul(x, y)
     left, right, result = labels
     sizes = dict(zip(left + right, x.shape + y.shape))
     batch, summed = [a for a in result if a in left and a in right], [a for a in left if a not in result]
@@ -59,7 +76,7 @@ def _evaluate_dot(x: NumpyArray, y: NumpyArray, labels: Labels) -> NumpyArray:
         return ordered.reshape([math.prod(sizes[label] for label in group) for group in groups])
 
     order = batch + rows + columns
-    product = matrices(x, left, batch, rows, summed) @ matrices(y, right, batch, summed, columns)
+    product = _matmul(matrices(x, left, batch, rows, summed), matrices(y, right, batch, summed, columns))
     return product.reshape([sizes[label] for label in order]).transpose([order.index(label) for label in result])
 
 
@@ -87,10 +104,10 @@ def _transpose_dot(cotangent: Array, x: Any, y: Any, labels: Labels) -> list[Arr
     return [dot(cotangent, y, result, right, left), None]
 
 
-def _rows_in_use(mask: Array, mask_labels: Ints, labels: Ints, shape: Ints) -> Array:
-    """Over an operand with these labels and shape: whether any element that it contributes to is set in `mask`."""
-    shared = [label for label in mask_labels if label in labels]
-    rows = total(mask, [axis for axis, label in enumerate(mask_labels) if label not in labels])
+def _onto(x: Array, own: Sequence[int], labels: Ints, shape: Ints) -> Array:
+    """A mask with the labels `own` as one with these labels and shape: whether any element that shares them is set."""
+    shared = [label for label in own if label in labels]
+    rows = total(x, [axis for axis, label in enumerate(own) if label not in labels])
     rows = transpose(rows, [shared.index(label) for label in labels if label in shared])
     return broadcast(rows, shape, [axis for axis, label in enumerate(labels) if label in shared])
 
@@ -98,12 +115,17 @@ def _rows_in_use(mask: Array, mask_labels: Ints, labels: Ints, shape: Ints) -> A
 def _masked_transpose_dot(cotangent: Cotangent, x: Any, y: Any, labels: Labels) -> list[Cotangent | None]:
     """A row of either operand that only reaches masked results is left out, whatever it holds."""
     assert cotangent.mask is not None
-    side, operands, mask = _linear_side(x, y), [x, y], cotangent.mask.force()
-    in_use = [_rows_in_use(mask, labels[2], own, operand.type.shape) for own, operand in zip(labels, operands)]
-    operands[1 - side] = where(in_use[1 - side], operands[1 - side], 0)
-    value = _transpose_dot(cotangent.value, operands[0], operands[1], labels)[side]
-    result = Cotangent(where(in_use[side], value, 0), Mask.of(in_use[side]))
-    return [None, result] if side else [result, None]
+    side, operands, value, mask = _linear_side(x, y), [x, y], cotangent.value, cotangent.mask.force()
+    other, own, result = operands[1 - side], labels[1 - side], labels[2]
+    matters = may_be_false(total(mask, [axis for axis, label in enumerate(result) if label not in own]))
+    if not is_known_false(matters):
+        rows = [label for label in own if label in result]
+        bad = bad_rows(other, [axis for axis, label in enumerate(own) if label not in result], matters)
+        reached, bad = _onto(bad, rows, result, value.shape), _onto(bad, rows, own, other.shape)
+        value, operands[1 - side] = shielded(value, mask, reached, other, bad)
+    in_use = Mask(lambda: _onto(mask, result, labels[side], operands[side].type.shape))
+    found = Cotangent(_transpose_dot(value, operands[0], operands[1], labels)[side], in_use)  # type: ignore[arg-type]
+    return [None, found] if side else [found, None]
 
 
 def _batch_dot(operands: Sequence[Array], batched: Batched, labels: Labels) -> Array:
@@ -262,6 +284,40 @@ def _transpose_conv(cotangent: Array, x: Any, kernel: Any, geometry: Geometry) -
     return [conv(cotangent, move_axis(reverse(kernel, range(1, last - 1)), last, last - 1), flipped), None]
 
 
+def _masked_transpose_conv(cotangent: Cotangent, x: Any, kernel: Any, geometry: Geometry) -> list[Cotangent | None]:
+    """The rows of the input are its places, and those of the kernel its output channels."""
+    assert cotangent.mask is not None
+    side, value, mask = _linear_side(x, kernel), cotangent.value, cotangent.mask.force()
+    last, operands = value.ndim - 1, [x, kernel]
+    if not value.size or not x.type.size:
+        return [None, None]
+    ones = full((*kernel.type.shape[:-2], 1, 1), 1, dtypes.float32)
+    places, channels = total(mask, [last]), total(mask, range(1, last))
+
+    def as_image(flags: Array) -> Array:
+        return convert(reshape(flags, (*flags.shape, 1)), dtypes.float32)
+
+    def by_channel(flags: Array, shape: Ints) -> Array:
+        return broadcast(flags, shape, (0, last))
+
+    def places_in_use() -> Array:
+        image = Linear(ArrayType((*x.type.shape[:-1], 1), dtypes.float32))
+        reached = gt(_transpose_conv(as_image(places), image, ones, geometry)[0], 0)
+        return broadcast_to(or_(reached, not_(may_be_false(places))), x.type.shape)
+
+    matters = may_be_false(places if side else channels)
+    if side and not is_known_false(matters):
+        bad = bad_rows(x, [last], matters)
+        reached = and_(gt(conv(as_image(bad), ones, geometry), 0), matters)
+        value, operands[0] = shielded(value, mask, reached, x, reshape(bad, (*bad.shape, 1)))
+    elif not is_known_false(matters):
+        bad = bad_rows(kernel, range(1, last), matters)
+        value, operands[1] = shielded(value, mask, by_channel(bad, value.shape), kernel, by_channel(bad, kernel.shape))
+    in_use = Mask(lambda: by_channel(channels, kernel.type.shape)) if side else Mask(places_in_use)
+    found = Cotangent(_transpose_conv(value, operands[0], operands[1], geometry)[side], in_use)  # type: ignore[arg-type]
+    return [None, found] if side else [found, None]
+
+
 def _batch_conv(operands: Sequence[Array], batched: Batched, geometry: Geometry) -> Array:
     """The batch joins the groups, the examples or the output channels."""
     x, kernel = operands
@@ -289,6 +345,7 @@ conv_p: Primitive = Primitive(
     evaluate=_evaluate_conv,
     jvp=_bilinear_jvp(lambda: conv_p),
     transpose=_transpose_conv,
+    masked_transpose=_masked_transpose_conv,
     batch=_batch_conv,
     factors=_conv_factors,
     expand=_expand_conv,

@@ -15,13 +15,17 @@ from murni.primitives.cotangents import Cotangent, Mask
 
 
 def rearrangement(name: str, transpose: Rule, **rules: Any) -> Primitive:
-    """A linear primitive whose transpose only moves elements, and so moves a mask in the same way."""
+    """A linear primitive whose transpose only moves elements, and so moves a mask in the same way.
+
+    With `starts_masks`, the elements that it passes over are masked, as the unselected side of a `where` is.
+    """
 
     def masked_transpose(cotangent: Cotangent, *operands: Any, **params: Any) -> list[Cotangent | None]:
-        assert cotangent.mask is not None
+        shape = cotangent.value.shape
+        asked = cotangent.mask or Mask(lambda: full(shape, True, np.dtype(bool)))
 
         def moved(position: int) -> Mask:
-            return Mask(lambda mask: transpose(mask, *operands, **params)[position], cotangent.mask)  # type: ignore[arg-type]
+            return Mask(lambda mask: transpose(mask, *operands, **params)[position], asked)
 
         values = transpose(cotangent.value, *operands, **params)
         return [None if value is None else Cotangent(value, moved(i)) for i, value in enumerate(values)]

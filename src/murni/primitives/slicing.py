@@ -77,6 +77,7 @@ slice_p = rearrangement(
     infer=_infer_slice,
     evaluate=lambda x, starts, limits, strides: x[tuple(map(builtins.slice, starts, limits, strides))],
     transpose=_transpose_slice,
+    starts_masks=True,
     batch=lambda xs, batched, starts, limits, strides: slice_(
         xs[0], (0, *starts), (batched.size, *limits), (1, *strides)
     ),

@@ -118,6 +118,44 @@ def _gaussian(direction: int) -> Rule:
     return _in_float32(lambda t, x: mul(t, mul(direction * 2 / math.sqrt(math.pi), exp(neg(_square(x))))))
 
 
+def _saturating_slope(name: str, formula: Rule, exact: Rule, growth: Callable[[Array], Array]) -> Rule:
+    """The slope of a function whose result y levels off, where a formula in y alone would cancel to nothing.
+
+    It is a primitive of (x, y), so that its own slope, which is `growth(y)` times itself, cancels no more.
+    """
+
+    def expand(x: Array, y: Array) -> Array:
+        return convert(exact(*(convert(own, dtypes.computed_in(x.dtype)) for own in (x, y))), x.dtype)
+
+    def evaluate(x: NumpyArray, y: NumpyArray) -> NumpyArray:
+        return formula(np.exp(-np.abs(x)))
+
+    tangents = [lambda t, slope, x, y: mul(t, mul(slope, growth(y))), None]
+    return elementwise(name, in_float32_if_half(evaluate), "f", tangents=tangents, costly=True, expand=expand)
+
+
+_real_tanh_slope = _saturating_slope(
+    "tanh_slope",
+    lambda small: np.square(2 * small / (1 + small * small)),
+    lambda x, y: mul(exp(mul(abs_(x), -2)), _square(add(abs_(y), 1))),
+    lambda y: mul(y, -2),
+)
+_real_logistic_slope = _saturating_slope(
+    "logistic_slope",
+    lambda small: small / np.square(1 + small),
+    lambda x, y: mul(exp(neg(abs_(x))), _square(max_(y, sub(1, y)))),
+    lambda y: sub(1, mul(y, 2)),
+)
+
+
+def _tanh_slope(x: Array, y: Array) -> Array:
+    return _real_tanh_slope(x, y) if dtypes.kind(x.dtype) == "f" else _square(div(1, cosh(x)))
+
+
+def _logistic_slope(x: Array, y: Array) -> Array:
+    return _real_logistic_slope(x, y) if dtypes.kind(x.dtype) == "f" else mul(y, logistic(neg(x)))
+
+
 sqrt = _function("sqrt", np.sqrt, lambda x, y: div(0.5, y))
 rsqrt = _function("rsqrt", lambda x: 1 / np.sqrt(x), lambda x, y: mul(mul(-0.5, y), _square(y)))
 cbrt = _function("cbrt", np.cbrt, lambda x, y: div(1 / 3, _square(y)), "f")
@@ -125,7 +163,7 @@ exp: Elementwise = _function("exp", np.exp, lambda x, y: y)
 expm1 = _function("expm1", _evaluate_expm1, lambda x, y: exp(x))
 log = _rounded("log", np.log, [lambda t, y, x: div(t, x)])
 log1p = _rounded("log1p", _evaluate_log1p, [lambda t, y, x: div(t, add(x, 1))])
-logistic = _function("logistic", _evaluate_logistic, lambda x, y: mul(y, sub(1, y)))
+logistic = _function("logistic", _evaluate_logistic, _logistic_slope)
 sin: Elementwise = _function("sin", np.sin, lambda x, y: cos(x))
 cos: Elementwise = _function("cos", np.cos, lambda x, y: neg(sin(x)))
 tan = _function("tan", np.tan, lambda x, y: _square(div(1, cos(x))) if _is_complex(x) else add(1, _square(y)))
@@ -134,7 +172,7 @@ acos = _function("acos", np.arccos, lambda x, y: neg(_asin_slope(x)))
 atan = _rounded("atan", np.arctan, [_in_float32(_atan_tangent)])
 sinh: Elementwise = _function("sinh", np.sinh, lambda x, y: cosh(x))
 cosh: Elementwise = _function("cosh", np.cosh, lambda x, y: sinh(x))
-tanh = _function("tanh", np.tanh, lambda x, y: sub(1, _square(y)))
+tanh = _function("tanh", np.tanh, _tanh_slope)
 asinh = _rounded("asinh", np.arcsinh, [_in_float32(_asinh_tangent)])
 acosh = _function("acosh", np.arccosh, lambda x, y: mul(rsqrt(sub(x, 1)), rsqrt(_one_plus(x))))
 atanh = _function("atanh", np.arctanh, lambda x, y: _atanh_slope(x))

@@ -8,14 +8,15 @@ import numpy as np
 
 from murni import lax
 from murni import numpy as mnp
-from murni.core import dtypes
+from murni.core import dtypes, settings
 from murni.core.array import Array, as_array, scalar
 from murni.core.dtypes import DType
 from murni.core.types import Shape, canonical_axis
 from murni.lax._common import require_any_order
 from murni.lax._replay import replayed
 from murni.primitives.arithmetic import add, clamp, floor, min_, mul, rem, sub
-from murni.primitives.elementwise import bitcast, convert, gt, le, lt, select, stop_gradient
+from murni.primitives.effects import fail_where
+from murni.primitives.elementwise import bitcast, convert, gt, le, lt, ne, or_, select, stop_gradient
 from murni.primitives.indexing import gather, take_along
 from murni.primitives.reductions import arg_extreme, argsort, cumulative
 from murni.primitives.shapes import broadcast_to, full, iota, move_axis, reshape, transpose
@@ -72,7 +73,31 @@ def _integers(key: Array, low: Array, span: Array, *, shape: Shape, dtype: DType
     return convert(add(low, bitcast(offset, low.dtype)), dtype)
 
 
+def _require_bounds(minval: Any, maxval: Any, dtype: DType) -> None:
+    """`maxval` is not drawn, so it may be one more than `dtype` holds."""
+    limits = np.iinfo(dtype)
+    message = f"the bound {{}} is beyond {dtype}. Pass a dtype that holds it, such as 'int64'."
+    for bound, high in ((minval, limits.max), (maxval, limits.max + 1)):
+        if isinstance(bound, int | float | np.number):
+            if not limits.min <= bound <= high:
+                raise complaint(OverflowError, "randint", message.format(bound))
+        elif dtypes.is_integer((bound := as_array(bound)).dtype):
+            own = np.iinfo(bound.dtype)
+            if own.min < limits.min or own.max > high:
+                outside = ne(clamp(bound, max(own.min, limits.min), min(own.max, high)), bound)
+                fail_where(outside, OverflowError, "random.randint: " + message, bound)
+        else:
+            fail_where(
+                or_(lt(bound, float(limits.min)), gt(bound, float(high))),
+                OverflowError,
+                "random.randint: " + message,
+                bound,
+            )
+
+
 def _randint(key: Array, shape: Any, minval: Any, maxval: Any, dtype: DType) -> Array:
+    if settings.current().strict:
+        _require_bounds(minval, maxval, dtype)
     limits, word = np.iinfo(dtype), dtype if dtype.itemsize >= 4 else dtypes.int32
     (low, _), (high, beyond) = (_clipped(bound, limits.min, limits.max, word) for bound in (minval, maxval))
     shape, unsigned = result_shape("randint", shape, low.shape, high.shape), dtypes.unsigned(word)

@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+from murni.core import digits
+from murni.core.array import importing
 from murni.core.errors import without_internal_frames
 from murni.core.skeleton import Skeleton
 from murni.core.static import Static
@@ -15,15 +17,21 @@ F = TypeVar("F", bound=Function)
 
 
 def user_facing(function: F) -> F:
-    """Makes errors that pass through `function` show the user's frames, not Murni's."""
+    """The boundary of a transformation. Errors that pass through it show the user's frames, not Murni's."""
 
     @functools.wraps(function)
     def boundary(*args: Any, **kwargs: Any) -> Any:
+        if is_outermost := importing.rounded is None:
+            importing.rounded = []
         try:
             return function(*args, **kwargs)
         except Exception as error:
             without_internal_frames(error)
             raise
+        finally:
+            if is_outermost:
+                digits.forget(importing.rounded or ())
+                importing.rounded = None
 
     return boundary  # type: ignore[return-value]
 

@@ -1,5 +1,6 @@
 """Derivatives of functions of pytrees. Reverse mode is forward mode, then partial evaluation, then transposition."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -15,11 +16,13 @@ from murni.core.source import at, user_source
 from murni.core.staging import stage
 from murni.core.types import ArrayType
 from murni.primitives.axes import as_tangent_of
-from murni.primitives.elementwise import convert
+from murni.primitives.cotangents import Cotangent, Mask
+from murni.primitives.elementwise import convert, ne
 from murni.primitives.shapes import full, instantiate
 from murni.transforms.arguments import Function, as_tuple, like, name_of, user_facing
 from murni.transforms.backward import plain, pull_back, values_of
 from murni.transforms.forward import Tangents, push_forward
+from murni.transforms.hidden_weights import refuse_hidden_weights
 from murni.transforms.nans.marks import observe
 from murni.transforms.partial import PartialTrace
 from murni.transforms.shapes import abstract_split
@@ -89,6 +92,7 @@ class _Evaluation:
         self, function: Function, arguments: Skeleton, primals: Any, tangents: Tangents, has_aux: bool
     ) -> None:
         given: list[Any] = []
+        refuse_hidden_weights(arguments)
 
         def paired(*args: Any) -> tuple[Any, Any]:
             result = function(*args)
@@ -140,6 +144,10 @@ class LinearMap:
 
     @user_facing
     def __call__(self, *given: Any) -> Any:
+        return self.apply(given, False)
+
+    def apply(self, given: Sequence[Any], is_selection: bool) -> Any:
+        """With `is_selection`, the results whose cotangents are zero have not been asked for."""
         types = self.graph.input_types[len(self.residuals) :]
         if not self.transposed:
             tangents = map(instantiate, self.inputs.take(given, "tangent"), types)
@@ -147,6 +155,8 @@ class LinearMap:
         if len(given) != 1:
             raise TypeError(f"A vjp takes one argument, shaped like the function's result, but got {len(given)}.")
         cotangents = plain(self.outputs.take(given[0], "cotangent"))
+        if is_selection:
+            cotangents = [c and Cotangent(c.value, Mask(functools.partial(ne, c.value, 0))) for c in cotangents]
         results = pull_back(self.graph, [*self.residuals, *map(Linear, types)], cotangents)
         return self.inputs.give(values_of(results[len(self.residuals) :]))
 

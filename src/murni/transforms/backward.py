@@ -12,10 +12,10 @@ from murni.core.primitive import Linear
 from murni.core.source import at, replay
 from murni.core.staging import graph_of
 from murni.core.types import ArrayType
-from murni.primitives.arithmetic import add
+from murni.primitives.arithmetic import add, sub
 from murni.primitives.cotangents import Cotangent, Mask
-from murni.primitives.elementwise import or_
-from murni.primitives.shapes import zeros
+from murni.primitives.elementwise import convert, or_
+from murni.primitives.shapes import full, zeros
 from murni.transforms.nans.marks import Backward
 
 Cotangents = Sequence[Cotangent | None]
@@ -29,17 +29,26 @@ def values_of(cotangents: Cotangents) -> list[Array | None]:
     return [None if cotangent is None else cotangent.value for cotangent in cotangents]
 
 
-def pull_back(graph: Graph, arguments: Sequence[Array | Linear], cotangents: Cotangents) -> list[Cotangent | None]:
-    """The cotangent of each argument that is `Linear`. Operations that need no such argument run forward first."""
+def pull_back(
+    graph: Graph, arguments: Sequence[Array | Linear], cotangents: Cotangents, wide: bool = False
+) -> list[Cotangent | None]:
+    """The cotangent of each argument that is `Linear`. Operations that need no such argument run forward first.
+
+    A cotangent of a half type is summed in float32. It may arrive so, and with `wide` it may leave so.
+    """
     known: dict[Var, Array] = {var: x for var, x in zip(graph.inputs, arguments) if not isinstance(x, Linear)}
     sums: dict[Var, Cotangent] = {}
+    summed: set[Var] = set()
 
     def read(atom: Atom) -> Any:
         return atom if not isinstance(atom, Var) else known[atom] if atom in known else Linear(atom.type)
 
     def accumulate(atom: Atom, cotangent: Cotangent | None) -> None:
         if cotangent is not None and isinstance(atom, Var) and atom not in known:
-            sums[atom] = _sum(sums[atom], cotangent) if atom in sums else cotangent
+            if atom in sums:  # Two terms round once either way, so only a third needs the wider type.
+                cotangent = _sum(sums[atom], cotangent, atom in summed)
+                summed.add(atom)
+            sums[atom] = cotangent
 
     outer, linear_ops = replay.source, []
     try:
@@ -55,26 +64,42 @@ def pull_back(graph: Graph, arguments: Sequence[Array | Linear], cotangents: Cot
             incoming = [sums.pop(var, None) for var in op.outputs]
             if any(incoming):
                 replay.source = op.source and Backward(*op.source)
+                if op.primitive is not add and op.primitive is not sub:
+                    incoming = [*map(in_dtype_of, incoming, op.outputs)]
                 for atom, cotangent in zip(op.inputs, _transpose(op, incoming, [read(atom) for atom in op.inputs])):
                     accumulate(atom, cotangent)
     finally:
         replay.source = outer
-    return [sums.get(var) for var in graph.inputs]
+    return [sums.get(var) if wide else in_dtype_of(sums.get(var), var) for var in graph.inputs]
 
 
-def _sum(first: Cotangent, second: Cotangent) -> Cotangent:
+def in_dtype_of(cotangent: Cotangent | None, var: Var) -> Cotangent | None:
+    if cotangent is None or cotangent.value.type.dtype is var.type.dtype or var.type.dtype not in dtypes.HALVES:
+        return cotangent
+    return Cotangent(convert(cotangent.value, var.type.dtype, var.type.weak), cotangent.mask)
+
+
+def summing_type(type: ArrayType) -> ArrayType:
+    return type.with_dtype(dtypes.computed_in(type.dtype), type.weak)
+
+
+def for_summing(x: Array) -> Array:
+    return convert(x, dtypes.computed_in(x.dtype), x.type.weak)
+
+
+def _sum(first: Cotangent, second: Cotangent, widens: bool) -> Cotangent:
     mask = (
         first.mask and second.mask and (first.mask if first.mask is second.mask else Mask(or_, first.mask, second.mask))
     )
-    return Cotangent(add(first.value, second.value), mask)
+    terms = first.value, second.value
+    return Cotangent(add(*map(for_summing, terms)) if widens or terms[0].dtype != terms[1].dtype else add(*terms), mask)
 
 
 def _transpose(op: Op, incoming: list[Any], operands: list[Any]) -> Cotangents:
     primitive = op.primitive
     if primitive.multiple and primitive.masked_transpose:
         return primitive.masked_transpose(incoming, *operands, **op.params)
-    # An elementwise rule also runs on a plain cotangent, as `where` is where masks begin.
-    if primitive.masked_transpose and (incoming[0].mask or op.params.get("masks")):
+    if primitive.masked_transpose and (incoming[0].mask or primitive.starts_masks or op.params.get("masks")):
         return primitive.masked_transpose(incoming[0], *operands, **op.params)
     if primitive.transpose is None:
         raise TypeError(f"{primitive.name} is not linear, so it has no transpose. Use vjp instead.{at(op.source)}")
@@ -105,7 +130,9 @@ def pack(cotangents: Cotangents, types: Sequence[ArrayType], forms: Sequence[For
         if cotangent is None:
             arrays += map(zeros, packed_types([type], [form]))
         else:
-            arrays += [cotangent.value] + ([cotangent.mask.force()] if cotangent.mask and form is Form.MASKED else [])
+            arrays.append(cotangent.value)
+            if form is Form.MASKED:
+                arrays.append(cotangent.mask.force() if cotangent.mask else full(type.shape, True, dtypes.bool_))
     return arrays
 
 

@@ -1,5 +1,6 @@
 """Calls of functions that bring their own derivative, on flat lists of arrays."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,9 +15,12 @@ from murni.core.tracing import Params, Trace, under
 from murni.core.types import ArrayType
 from murni.primitives.base import Batched
 from murni.primitives.control import custom_p, stacked
+from murni.primitives.cotangents import Cotangent, Mask
 from murni.primitives.effects import whole_factors
-from murni.primitives.shapes import all_batched, reshape
+from murni.primitives.elementwise import or_, where
+from murni.primitives.shapes import all_batched, broadcast, reshape, total
 from murni.primitives.slicing import slice_axis
+from murni.transforms.backward import Cotangents, plain, values_of
 from murni.transforms.batching import batched_graph, raised, run_batched, with_flags
 from murni.transforms.forward import Tangents
 from murni.transforms.narrowing import narrowed
@@ -146,16 +150,31 @@ def _forward_mode(*_: Any, **__: Any) -> NoReturn:
     )
 
 
-def _infer_pullback(*operands: ArrayType, backward: Backward, residuals: int, types: Any) -> list[ArrayType]:
+def _infer_pullback(*operands: ArrayType, types: Any, **_: Any) -> list[ArrayType]:
     return list(types)
 
 
-def _transpose_pullback(cotangents: Tangents, *operands: Any, backward: Backward, residuals: int, types: Any) -> Any:
-    results = [*[None] * residuals, *backward(operands[:residuals], cotangents)]
-    return [result if isinstance(operand, Linear) else None for result, operand in zip(results, operands)]
+def _transpose_pullback(
+    cotangents: Cotangents, *operands: Any, backward: Backward, residuals: int, types: Any, batches: int = 0
+) -> Cotangents:
+    """The rule is opaque, so a mask passes only as a whole: for each example, whether anything was asked of it."""
+    values = [*[None] * residuals, *backward(operands[:residuals], values_of(cotangents))]
+    results = plain(value if isinstance(operand, Linear) else None for value, operand in zip(values, operands))
+    if not all(c.mask for c in cotangents if c):
+        return results
+    masks = [c.mask.force() for c in cotangents if c and c.mask]
+    asked = functools.reduce(or_, (total(mask, range(batches, mask.ndim)) for mask in masks))
+
+    def masked(value: Array) -> Cotangent:
+        mask = broadcast(asked, value.shape, range(batches))
+        return Cotangent(where(mask, value, 0), Mask.of(mask))
+
+    return [result and masked(result.value) for result in results]
 
 
-def _batch_pullback(operands: Sequence[Array], batched: Batched, backward: Backward, residuals: int, types: Any) -> Any:
+def _batch_pullback(
+    operands: Sequence[Array], batched: Batched, backward: Backward, residuals: int, types: Any, batches: int = 0
+) -> Any:
     def batched_backward(saved: Sequence[Array], cotangents: Tangents) -> Tangents:
         flags = with_flags(batched, [*batched[:residuals], *[True] * len(types)])
         results, flags = run_batched(lambda *values: backward(*cut(values, residuals)), [*saved, *cotangents], flags)
@@ -164,7 +183,12 @@ def _batch_pullback(operands: Sequence[Array], batched: Batched, backward: Backw
     tangents = all_batched(operands[residuals:], with_flags(batched, batched[residuals:]))
     types = tuple(stacked(type, batched.size) for type in types)
     results = pullback_p.bind(
-        *operands[:residuals], *tangents, backward=batched_backward, residuals=residuals, types=types
+        *operands[:residuals],
+        *tangents,
+        backward=batched_backward,
+        residuals=residuals,
+        types=types,
+        batches=batches + 1,
     )
     return results, [True] * len(types)
 
@@ -175,7 +199,7 @@ pullback_p = Primitive(
     infer=_infer_pullback,
     evaluate=_forward_mode,
     jvp=_forward_mode,
-    transpose=_transpose_pullback,
+    masked_transpose=_transpose_pullback,
     batch=_batch_pullback,
     factors=whole_factors(_infer_pullback),
     expand=_forward_mode,

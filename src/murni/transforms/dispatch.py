@@ -5,15 +5,18 @@ and static values reach the code as named objects, never as text.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from types import MethodType
 from typing import Any
 
 from murni.core import tree
-from murni.core.array import Concrete, as_array, is_array_like
+from murni.core.array import Concrete, is_array_like
+from murni.core.digits import as_argument
 from murni.core.placed import Placed
 from murni.core.skeleton import Skeleton
 from murni.core.static import Static, static_key
 from murni.core.types import ArrayType
-from murni.transforms.closures import Binding
+from murni.transforms.guards.places import MISSING, Attribute, Guard, Item
+from murni.transforms.widening import rounded_flags
 
 MISS = object()
 FastCall = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -37,6 +40,18 @@ class _Writer:
 
     def require(self, condition: str) -> None:
         self.lines.append(f"if not ({condition}): return MISS")
+
+    def guard(self, guard: Guard) -> None:
+        """Most places still hold the very same object, which one lookup shows."""
+        holder, holds = self.name(guard.holder), f"{self.name(guard.holds)}()"
+        if guard.value is MISSING or type(guard.value) is MethodType:
+            self.require(holds)
+        elif type(guard) is Item and type(guard.holder) in (dict, list):
+            self.require(f"{holder}[{self.name(guard.key)}] is {self.name(guard.value)} or {holds}")
+        elif type(guard) is Attribute:
+            self.require(f"getattr({holder}, {self.name(guard.key)}) is {self.name(guard.value)} or {holds}")
+        else:
+            self.require(holds)
 
     def unpack(self, expression: str, count: int) -> list[str]:
         names = [self.variable() for _ in range(count)]
@@ -91,7 +106,7 @@ class _Writer:
 
 
 def _imported(value: Any) -> Any:
-    return as_array(value) if is_array_like(value) else None
+    return as_argument(value) if is_array_like(value) else None
 
 
 def _is_static(value: Any, static: Static) -> bool:
@@ -102,24 +117,20 @@ def fast_call(
     arguments: Skeleton,
     leaves: Sequence[Any],
     types: Sequence[ArrayType],
-    bindings: Sequence[Binding],
+    guards: Sequence[Guard],
+    rounded: list[bool] | None,
     run: Callable[..., Sequence[Any]],
     donating: bool,
     results: Skeleton,
     result_types: Sequence[ArrayType],
-    on_devices: bool = False,
+    takes_arrays: bool = False,
 ) -> FastCall:
     """A function of (args, kwargs) that gives MISS unless they are like `arguments`, whose arrays were `leaves`.
 
-    With `on_devices` they must have the same shardings too, and `run` takes and gives Arrays.
+    `rounded`, unless it is None, says which must have been rounded from 64 bits. With `takes_arrays` they must have
+    the same shardings too, and `run` takes and gives Arrays.
     """
     writer = _Writer()
-    for binding in bindings:
-        holder = writer.name(binding.holder)
-        held = (
-            f"{holder}[{writer.name(binding.name)}]" if isinstance(binding.holder, dict) else f"{holder}.cell_contents"
-        )
-        writer.require(f"{held} is {writer.name(binding.value)}")
     names = [
         name for pair in zip(("args", "kwargs"), arguments.structure.subtrees) for name in writer.take_apart(*pair)
     ]
@@ -132,7 +143,9 @@ def fast_call(
         if not isinstance(leaf, Concrete):
             writer.lines.append(f"{name} = {writer.name(_imported)}({name})")
         writer.require(f"{name}.type is {writer.name(array_type)}")
-    if donating or on_devices:  # A reference to a buffer from here would make it look shared.
+    if rounded is not None:
+        writer.require(f"{writer.name(rounded_flags)}([{', '.join(arrays)}]) == {writer.name(rounded)}")
+    if donating or takes_arrays:  # A reference to a buffer from here would make it look shared.
         for name, leaf in zip(arrays, leaves):
             writer.require(f"type({name}) is {writer.name(Placed if type(leaf) is Placed else Concrete)}")
             if type(leaf) is Placed:
@@ -140,11 +153,13 @@ def fast_call(
                 writer.require(f"{name}.sharding is {sharding} or {name}.sharding == {sharding}")
     else:
         writer.lines.append(f"buffers = ({''.join(f'{name}._buffer, ' for name in arrays)})")
+    for guard in guards:
+        writer.guard(guard)
     checks, writer.lines = writer.lines, []
 
-    passed = f"{'buffers, ' * (not donating and not on_devices)}({''.join(f'{name}, ' for name in arrays)})"
+    passed = f"{'buffers, ' * (not donating and not takes_arrays)}({''.join(f'{name}, ' for name in arrays)})"
     outputs = writer.unpack(f"{writer.name(run)}({passed})", len(result_types))
-    for position, array_type in enumerate(() if on_devices else result_types):
+    for position, array_type in enumerate(() if takes_arrays else result_types):
         buffer, outputs[position] = outputs[position], (array := writer.variable("new(Concrete)"))
         writer.lines.append(f"{array}._buffer = {buffer}; {array}.type = {writer.name(array_type)}")
     for position, static in results.statics:
@@ -154,7 +169,7 @@ def fast_call(
         "def call(args, kwargs):",
         " try:",
         *(f"  {line}" for line in checks),
-        " except (AttributeError, KeyError, ValueError): return MISS",
+        " except (AttributeError, LookupError, ValueError): return MISS",
         *(f" {line}" for line in writer.lines),
         f" return {result}",
     ]

@@ -97,9 +97,12 @@ def jacrev(
         starts = _starts(outputs)
 
         def row(cotangent: Any) -> Any:  # As in JAX, the blocks of an integer input are zeros of its own dtype.
-            return tree_map(lambda x, g: zeros(type_of(x)) if _is_float0(g) else g, chosen, pull(cotangent))
+            found = pull.apply([cotangent], is_selection=starts[-1] > 1)
+            return (
+                tree_map(lambda x, g: zeros(type_of(x)) if _is_float0(g) else g, chosen, found) if allow_int else found
+            )
 
-        rows = vmap(row if allow_int else pull, axis_size=starts[-1])(_basis(outputs, results))
+        rows = vmap(row, axis_size=starts[-1])(_basis(outputs, results))
         inputs, skeleton = split(rows[0] if isinstance(argnums, int) else rows)
         blocks = results.fill(
             (

@@ -1,45 +1,34 @@
 """`jit`: tracing a function once for each signature, and running it as native code."""
 
-import collections
 import contextlib
 import functools
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from murni import compiler
 from murni.core import dtypes, settings, tree
-from murni.core.array import Array, Concrete, as_array, scalar
+from murni.core.array import Array, Concrete, scalar
+from murni.core.digits import as_argument
 from murni.core.errors import without_internal_frames
-from murni.core.graph import Graph
 from murni.core.lists import drop, keep, merge
-from murni.core.placed import Placed
 from murni.core.primitive import context
-from murni.core.skeleton import FlatFunction, Skeleton, split_leaves
-from murni.core.staging import stage
+from murni.core.skeleton import Skeleton, split_leaves
 from murni.core.tracing import EAGER
-from murni.primitives.axes import named_axes
 from murni.primitives.control import call_p
-from murni.transforms import closures, key_reuse, placing, recompilation
-from murni.transforms.arguments import Function, Selection, argument_paths, name_of, require_parameters
+from murni.runtime.executable import Executable
+from murni.transforms import key_reuse, placing, recompilation, widening
+from murni.transforms.arguments import Function, Selection, name_of, require_parameters
 from murni.transforms.dispatch import MISS, FastCall, fast_call
+from murni.transforms.guards.places import Guard
+from murni.transforms.guards.reads import GuardsItself
+from murni.transforms.traces import Request, Trace, Traces, trace_with_guards
 
 _FAST_PATHS = 4  # How many recent signatures are tried before the arguments are flattened.
-_TRACES = 2048  # How many signatures one function remembers.
 
 
-class _Trace:
-    """What one signature traced to."""
-
-    def __init__(self, graph: Graph, results: Skeleton, bindings: list[closures.Binding]) -> None:
-        self.graph, self.results, self.bindings = graph, results, bindings
-        self.calls: collections.Counter[Any] = collections.Counter()  # By what runs them, as `fast` is.
-        self.captured: list[Array] = []  # Arrays on devices that the function closes over.
-        self.fast: dict[Any, FastCall] = {}
-
-
-class Jitted:
+class Jitted(GuardsItself):
     """A function that is compiled for the shapes, dtypes and static values of its arguments."""
 
     __wrapped__: Function
@@ -48,7 +37,7 @@ class Jitted:
         functools.update_wrapper(self, function, updated=())
         self._static, self._donated = static, donated
         self._history = recompilation.History()
-        self._traces: dict[Any, _Trace] = {}
+        self._traces = Traces()
         self._recent: tuple[tuple[settings.Settings, FastCall], ...] = ()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -63,7 +52,7 @@ class Jitted:
         return named if module.get(named) is self else (Jitted, (self.__wrapped__, self._static, self._donated))
 
     def clear_cache(self) -> None:
-        self._traces, self._recent = {}, ()
+        self._traces.variants, self._recent = {}, ()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -84,51 +73,49 @@ class Jitted:
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], current: settings.Settings) -> Any:
         leaves, arguments = split_leaves((args, kwargs))
         arrays = as_arguments(leaves)
-        signature = (arguments, tuple([array.type for array in arrays]), current, named_axes())
-        trace = self._traces.get(signature)
-        if trace is not None and all(binding.holds() for binding in trace.bindings):
-            captured = trace.captured
+        name, types = name_of(self.__wrapped__), tuple([array.type for array in arrays])
+        trace = self._traces.find(
+            Request(self.__wrapped__, self._static, f"jit({name})", arguments, types), self._trace
+        )
+        graph, everything = trace.graph, [*trace.leading(), *arrays]
+        if context.trace is not EAGER or not all(isinstance(array, Concrete) for array in everything):
+            key_reuse.note_call(graph, everything)
+            return trace.results.fill(call_p.bind(*everything, body=graph, name=name))
+        rounded, needed = None, list[bool]()
+        if widening.has_widening(graph):
+            rounded = widening.rounded_flags(arrays)
+            graph, needed = widening.widened(graph, [False] * (len(everything) - len(arrays)) + rounded)
+
+        def inputs(arrays: Sequence[Array]) -> list[Any]:
+            own = [*trace.leading(), *arrays]
+            return own + [*map(widening.twin_of, keep(own, needed))] if needed else own
+
+        everything, donated = inputs(arrays), self._donated_arrays(arguments, args, kwargs)
+        if donated:
+            donated = (False,) * (len(trace.lives) + len(trace.captured)) + donated + (False,) * sum(needed)
+        runner: Any
+        run: Callable[..., Any]
+        if placing.needs_devices(graph, everything):
+            runner = placing.call(graph, everything, donated)
+            run, takes_arrays = lambda arrays: runner(inputs(arrays)), True
         else:
-            self._history.note(self.__wrapped__, arguments, signature[1], trace.bindings if trace else ())
-            trace, captured = self._trace(arguments, signature[1])
-            # A trace that holds another transformation's values is good for one call only.
-            if all(type(x) is Placed for x in captured):
-                trace.captured = [Placed(list(x.shards), x.type, x.sharding) for x in captured]
-                self._recent = ()
-                self._traces[signature] = trace
-                if len(self._traces) > _TRACES:
-                    self._traces.pop(next(iter(self._traces)), None)
-        graph = trace.graph
-        if context.trace is not EAGER or not all(isinstance(array, Concrete) for array in (*captured, *arrays)):
-            key_reuse.note_call(graph, [*captured, *arrays])
-            return trace.results.fill(call_p.bind(*captured, *arrays, body=graph, name=name_of(self.__wrapped__)))
-        donated = self._donated_arrays(arguments, args, kwargs)
+            runner = compiler.executable(graph, donated)
+            takes_arrays = len(everything) > len(arrays)
+            run = runner.run_donating if donated else runner.run
+            if takes_arrays:
+                run = lambda arrays: _run(runner, inputs(arrays))  # noqa: E731
+        trace.calls[key := (runner, rounded and tuple(rounded))] += 1
+        if trace.calls[key] == 2:  # A function that is called once does not repay generating code.
+            described = arguments, leaves, types, trace.guards, rounded
+            trace.fast[key] = fast_call(*described, run, bool(donated), trace.results, graph.output_types, takes_arrays)
+        if (fast := trace.fast.get(key)) and (current, fast) not in self._recent:
+            self._recent = ((current, fast), *self._recent[: _FAST_PATHS - 1])
+        return trace.results.fill(runner(everything) if isinstance(runner, placing.Call) else _run(runner, everything))
 
-        def remember(runner: Any, run: Any, on_devices: bool) -> None:
-            trace.calls[runner] += 1
-            if trace.calls[runner] == 2:  # A function that is called once does not repay generating code.
-                described = arguments, leaves, signature[1], trace.bindings
-                trace.fast[runner] = fast_call(
-                    *described, run, bool(donated), trace.results, graph.output_types, on_devices
-                )
-            if (fast := trace.fast.get(runner)) and (current, fast) not in self._recent:
-                self._recent = ((current, fast), *self._recent[: _FAST_PATHS - 1])
-
-        if placing.needs_devices(graph, everything := [*captured, *arrays]):
-            call = placing.call(graph, everything, donated and (False,) * len(captured) + donated)
-            remember(call, functools.partial(_with_captured, call, trace.captured) if captured else call, True)
-            return trace.results.fill(call(everything))
-        executable = compiler.executable(graph, donated)
-        remember(executable, executable.run_donating if donated else executable.run, False)
-        buffers = executable.run_donating(arrays) if donated else executable.run([x.buffer for x in arrays], arrays)
-        return trace.results.fill(map(Concrete, buffers, graph.output_types))
-
-    def _trace(self, arguments: Skeleton, types: Sequence[Any]) -> tuple[_Trace, list[Array]]:
-        function = self.__wrapped__
-        flat = FlatFunction(self._static.call(function), arguments)
-        graph, captured = stage(flat, types, f"jit({name_of(function)})", lambda: argument_paths(function, arguments))
-        given = closures.callables_in(arguments.structure, [static.value for _, static in arguments.statics])
-        return _Trace(graph, flat.out, closures.bindings(function, *given)), captured
+    def _trace(self, request: Request, failures: Sequence[Guard]) -> Trace:
+        self._history.note(self.__wrapped__, request.arguments, request.types, failures)
+        self._recent = ()
+        return trace_with_guards(request)
 
     def _donated_arrays(self, arguments: Skeleton, args: Any, kwargs: Any) -> tuple[bool, ...]:
         if not self._donated:
@@ -137,13 +124,16 @@ class Jitted:
         return tuple(arguments.at_arrays(tree.broadcast_prefix(flags, (args, kwargs))))
 
 
-def _with_captured(call: placing.Call, captured: Sequence[Array], arrays: Sequence[Array]) -> list[Array]:
-    return call([*captured, *arrays])
+def _run(executable: Executable, arrays: Sequence[Any]) -> list[Array]:
+    buffers = (
+        executable.run_donating(arrays) if executable.donated else executable.run([x.buffer for x in arrays], arrays)
+    )
+    return [*map(Concrete, buffers, executable.output_types)]
 
 
 def as_arguments(leaves: Sequence[Any]) -> list[Array]:
     """Beside a 64-bit array, a Python float keeps all its digits; it is still weak, so it widens nothing."""
-    arrays = [as_array(leaf) for leaf in leaves]
+    arrays = [as_argument(leaf) for leaf in leaves]
     if any(type(leaf) is float for leaf in leaves) and any(dtypes.real_part(x.dtype) == dtypes.float64 for x in arrays):
         return [scalar(leaf, dtypes.float64, True) if type(leaf) is float else x for leaf, x in zip(leaves, arrays)]
     return arrays

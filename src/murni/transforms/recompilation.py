@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 from murni.core.errors import RecompilationWarning, warn
 from murni.core.skeleton import Skeleton
 from murni.core.source import Source, is_installed, user_source
-from murni.core.staging import StagingTrace
 from murni.core.static import Static
 from murni.core.tree import children_with_keys, keystr
 from murni.core.types import ArrayType
 from murni.transforms.arguments import Function, argument_paths, name_of, positional_names
-from murni.transforms.closures import Binding, in_progress
-from murni.transforms.partial import PartialTrace
+from murni.transforms.guards.places import Guard
+from murni.transforms.traces import is_staging
 
 _LIMIT = 8  # Traces of one function.
 
@@ -35,9 +34,9 @@ class History:
         self.last: _Call | None = None
         self.count = 1
 
-    def note(self, function: Function, arguments: Skeleton, types: Sequence[ArrayType], old: Sequence[Binding]) -> None:
-        """Note a new trace. `old` is what an earlier one for the same signature read."""
-        if self.count >= _LIMIT or _is_inlined():
+    def note(self, function: Function, arguments: Skeleton, types: Sequence[ArrayType], old: Sequence[Guard]) -> None:
+        """Note a new trace. `old` has the guards that an earlier one for the same signature has failed."""
+        if self.count >= _LIMIT or is_staging():  # Inside another traced function, nothing compiles.
             return
         code, by_user = _code(function), _is_called_by_user()
         is_users = code is None or not is_installed(code.co_filename)
@@ -48,8 +47,9 @@ class History:
             self.count += 1
             if self.count == _LIMIT:
                 self.last, change = None, "its arguments changed."
+                reasons = (f"{guard.change()}. Pass it as an argument." for guard in old)
                 with contextlib.suppress(Exception):  # Finding paths runs the user's own code for pytrees.
-                    change = next(itertools.chain(_rebindings(old), _changes(function, last, call)))
+                    change = next(itertools.chain(reasons, _changes(function, last, call)))
                 warn(RecompilationWarning, f"jit({name_of(function)}) has compiled {_LIMIT} times. Last, {change}")
 
 
@@ -63,11 +63,6 @@ def _is_bucket(was: ArrayType, now: ArrayType) -> bool:
     return same_kind and all(a == b or not b & (b - 1) for a, b in zip(was.shape, now.shape))
 
 
-def _is_inlined() -> bool:
-    """Inside another traced function, nothing compiles."""
-    return any(isinstance(trace, StagingTrace) and not isinstance(trace, PartialTrace) for trace in in_progress())
-
-
 def _code(function: Any) -> Any:
     while isinstance(function := inspect.unwrap(function), functools.partial):
         function = function.func
@@ -79,15 +74,6 @@ def _is_called_by_user() -> bool:
     while frame.f_back and frame.f_code.co_name != "__call__":
         frame = frame.f_back
     return not is_installed((frame.f_back or frame).f_code.co_filename)
-
-
-def _rebindings(old: Sequence[Binding]) -> Iterator[str]:
-    for binding in old:
-        if not binding.holds():
-            yield (
-                f"the variable {binding.name}, which it reads, was rebound from {binding.value!r:.60} to "
-                f"{binding.current()!r:.60}. Pass it as an argument."
-            )
 
 
 def _changes(function: Function, old: _Call, new: _Call) -> Iterator[str]:

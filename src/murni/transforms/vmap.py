@@ -4,7 +4,8 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from murni.core import tree
-from murni.core.array import Array, as_array
+from murni.core.array import Array
+from murni.core.digits import as_argument
 from murni.core.skeleton import FlatFunction, Skeleton, split_leaves
 from murni.core.source import at, user_source
 from murni.primitives.base import Batched
@@ -91,7 +92,7 @@ def vmap(
         leaves, arguments = split_leaves((args, kwargs))
         axes = _axes(0 if in_axes == 0 and type(in_axes) is int else (in_axes, 0), arguments, "in_axes")
         # What is not mapped arrives as it was given, so a Python number can still be a size, a flag or a key.
-        arrays = [leaf if axis is None else as_array(leaf) for leaf, axis in zip(leaves, axes)]
+        arrays = [leaf if axis is None else as_argument(leaf) for leaf, axis in zip(leaves, axes)]
         _check_nodes(arguments, arrays, axes)
         size = _batch_size(arrays, axes, axis_size, lambda: argument_paths(fun, arguments))
         arrays = [x if axis is None else move_axis(x, axis % x.ndim, 0) for x, axis in zip(arrays, axes)]

@@ -11,7 +11,7 @@ from murni.compiler.cpu import costs
 from murni.compiler.cpu.pairs import pair_dot_p
 from murni.core.graph import Graph, Op, Var, variables
 from murni.primitives.control import cond_p, scan_p, while_p
-from murni.primitives.elementwise import ELEMENTWISE
+from murni.primitives.elementwise import ELEMENTWISE, convert_p
 from murni.primitives.indexing import dynamic_slice_p, dynamic_update_slice_p, gather_p, scatter_p
 from murni.primitives.products import dot_p
 from murni.primitives.reductions import reduce_p
@@ -185,12 +185,24 @@ def _is_one_and_slivers(uses: set[_Use]) -> bool:
     return len(uses) <= _MOST_USES and sum(not use.slight for use in uses) == 1
 
 
+def _is_scattered_once(graph: Graph, position: int) -> bool:
+    """Whether an input's only use is as the updates of a scatter, perhaps in another dtype."""
+    var = graph.inputs[position]
+    while len(users := [op for op in graph.ops if any(atom is var for atom in op.inputs)]) == 1:
+        if users[0].primitive not in (convert_p, reshape_p):
+            return users[0].primitive is scatter_p and users[0].inputs[1] is var and var not in variables(graph.outputs)
+        var = users[0].output
+    return False
+
+
 def _through(op: Op, position: int, use: _Use, fusible: bool) -> _Use:
     """The use of an operand that follows from a use of the result."""
     primitive, size = op.primitive, op.inputs[position].type.size
     if primitive in (scan_p, while_p):
         return _Use((op, position), position < op.params["constants"], position < op.params["constants"])
     if primitive is cond_p:
+        if position and all(_is_scattered_once(branch, position - 1) for branch in op.params["branches"]):
+            return _Use((op, position))
         # Only one branch runs, but it may read an operand in any way.
         reads = any(inner.primitive.name != "host_effect" for branch in op.params["branches"] for inner in branch.ops)
         return _Use((op, position), reads, reads) if reads else _Use(None)

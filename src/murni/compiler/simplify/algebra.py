@@ -6,22 +6,15 @@ x * 1  ->  x        p or not p  ->  true        x / 4  ->  x * 0.25
 import math
 from typing import Any
 
-import numpy as np
-
 from murni.compiler.rewriting import Rewriter, Rules, identity
 from murni.core import dtypes
 from murni.core.array import Array, Concrete
-from murni.core.graph import Graph, between
-from murni.core.tracing import EAGER, under
 from murni.primitives.arithmetic import add, div, mul, neg, sub
 from murni.primitives.base import broadcast_shapes
 from murni.primitives.elementwise import and_, bitcast, bitcast_p, not_, or_, select, select_p
-from murni.primitives.reductions import reduce_p
 from murni.primitives.shapes import broadcast_to, full
 
 RULES = Rules()
-
-_EVALUATED_MASK = 1 << 22  # The largest constant mask that is worth computing to see whether it is all true.
 
 
 @RULES.on(mul, add, and_, or_)
@@ -86,16 +79,3 @@ def known_choice(rewriter: Rewriter, predicate: Array, x: Array, y: Array, masks
     if (inner := rewriter.made(x, select_p)) and identity(inner.operands[0]) == identity(predicate):
         return broadcast_to(select(predicate, inner.operands[1], y), shape)
     return select(predicate, x, y) if masks else None  # Differentiation is over, so the two kinds are one.
-
-
-@RULES.on(reduce_p)
-def constant_mask(rewriter: Rewriter, x: Any, kind: str, axes: tuple[int, ...]) -> Array | None:
-    """Masked gradients ask whether any element of a row is in use. For a causal mask and its kin, all rows are."""
-    if x.dtype != dtypes.bool_ or x.size > _EVALUATED_MASK or getattr(x, "variable", None) not in rewriter.closed:
-        return None
-    recipe = between(Graph([], rewriter.ops, []), [], [x.variable])
-    if any(op.output.type.size > _EVALUATED_MASK for op in recipe.ops):
-        return None
-    with under(EAGER):
-        result = np.asarray(reduce_p.bind(*recipe(), kind=kind, axes=axes))
-    return full(result.shape, result.all(), dtypes.bool_) if result.all() == result.any() else None

@@ -9,11 +9,14 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from murni.compiler.rewriting import Rewriter, Rules, identity
 from murni.compiler.simplify.views import unbroadcast
 from murni.core import dtypes
 from murni.core.array import Array
-from murni.primitives.arithmetic import div, mul
+from murni.primitives.arithmetic import abs_, add, clamp, div, mul, neg, shift_left, sub
+from murni.primitives.elementwise import bitcast, convert
 from murni.primitives.products import Labels, dot, dot_p
 from murni.primitives.reductions import reduce, reduce_p
 from murni.primitives.shapes import broadcast, broadcast_p, reshape, reshape_p, transpose, transpose_p, zeros
@@ -181,10 +184,43 @@ def _regrouped(found: list[Factor] | None, kept: tuple[int, ...], shape: tuple[i
     if len(groups) != 2:
         return None
 
-    def product(group: list[Factor]) -> Factor:
-        first, labels, _ = group[0]
-        return Factor(
-            functools.reduce(lambda a, f: (div if f.divides else mul)(a, f.aligned(labels)), group[1:], first), labels
-        )
+    dtype, shared = factors[0].array.dtype, tuple(a for a in groups[0][0].labels if a in groups[1][0].labels)
+    if len(factors) == 2 and all(a in kept or a in shared for factor in factors for a in factor.labels):
+        return _contract(factors[0], factors[1], kept, shape)  # The terms are those of the original.
+    if dtype == dtypes.float32 and set(shared) <= set(kept):  # Little arithmetic is left, and no range is too wide.
+        groups = [[factor._replace(array=convert(factor.array, dtypes.float64)) for factor in own] for own in groups]
+    else:
+        groups = _balanced(groups, shared)
+    return convert(_contract(_product(groups[0]), _product(groups[1]), kept, shape), dtype)
 
-    return _contract(product(groups[0]), product(groups[1]), kept, shape)
+
+def _product(group: list[Factor]) -> Factor:
+    first, labels, _ = group[0]
+    return Factor(
+        functools.reduce(lambda a, f: (div if f.divides else mul)(a, f.aligned(labels)), group[1:], first), labels
+    )
+
+
+def _balanced(groups: list[list[Factor]], shared: tuple[int, ...]) -> list[list[Factor]]:
+    """The same product, with each factor scaled to about one, and half of the whole scale given to each group.
+
+    So a group overflows or underflows no sooner than the product. The scales are powers of two, and change no digit.
+    """
+    dtype, info = groups[0][0].array.dtype, np.finfo(groups[0][0].array.dtype)
+    word, bias = np.dtype(f"i{dtype.itemsize}"), info.maxexp - 1
+
+    def power(exponent: Array) -> Array:
+        return bitcast(shift_left(add(clamp(exponent, 1 - bias, bias), bias), info.nmant), dtype)
+
+    def normalised(factor: Factor) -> tuple[Factor, Array]:
+        own = tuple(label for label in factor.labels if label in shared)
+        axes = [axis for axis, label in enumerate(factor.labels) if label not in shared]
+        bits = reduce(bitcast(abs_(factor.array), word), "max", axes)
+        exponent = clamp(sub(div(bits, 1 << info.nmant), bias), 1 - bias, bias - 1)
+        scaled = mul(factor.array, Factor(power(neg(exponent)), own).aligned(factor.labels))
+        return factor._replace(array=scaled), Factor(neg(exponent) if factor.divides else exponent, own).aligned(shared)
+
+    parts = [[*map(normalised, group)] for group in groups]
+    whole = functools.reduce(add, (exponent for group in parts for _, exponent in group))
+    halves = div(whole, 2), sub(whole, div(whole, 2))
+    return [[f for f, _ in group] + [Factor(power(half), shared)] for group, half in zip(parts, halves)]

@@ -4,14 +4,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from murni.core import dtypes
-from murni.core.array import Array, as_array, is_python_scalar, scalar
+from murni.core.array import Array, is_python_scalar, scalar
+from murni.core.digits import as_argument, unrounded
 from murni.core.graph import Graph, Var
 from murni.core.lists import Flags, cut, either
 from murni.core.skeleton import Skeleton, split, split_leaves
 from murni.core.source import at, user_source
 from murni.core.staging import stage
 from murni.core.types import ArrayType
-from murni.primitives.elementwise import convert
+from murni.primitives.elementwise import convert, widen
+from murni.transforms.guards.watch import without_draws
 
 
 class Counted(NamedTuple):
@@ -49,7 +51,7 @@ def trace_body(
     """Trace `step(carry, *slices) -> (carry, results)`. A weak initial value adopts the dtype that comes out."""
     leaves, carry = split_leaves(initial)
     called = "fori_loop" if isinstance(initial, Counted) else name
-    arrays, skeletons = [as_array(leaf) for leaf in leaves], []
+    arrays, skeletons = [as_argument(leaf) for leaf in leaves], []
 
     def flat(*values: Array) -> list[Array]:
         state, sliced = cut(values, len(leaves))
@@ -66,9 +68,9 @@ def trace_body(
         return kept + extra_arrays
 
     while True:
-        graph, captured = stage(
-            flat, [*(x.type for x in arrays), *slices], name, lambda: carry_paths(carry) + slice_paths()
-        )
+        types = [*(x.type for x in arrays), *slices]
+        with without_draws(step):
+            graph, captured = stage(flat, types, name, lambda: carry_paths(carry) + slice_paths())
         promoted = [_promoted(*triple) for triple in zip(leaves, arrays, graph.output_types)]
         if all(new is old for new, old in zip(promoted, arrays)):
             break
@@ -83,12 +85,14 @@ def trace_body(
 
 
 def _promoted(leaf: Any, array: Array, result: ArrayType) -> Array:
+    if unrounded(array) is not None and result.dtype == dtypes.WIDENED[array.dtype]:
+        return widen(array, result.dtype, array.type.weak and result.weak)
     if not array.type.weak or array.dtype == result.dtype:
         return array
     dtype, weak = dtypes.promote((array.dtype, True), (result.dtype, result.weak))
     if (dtype, weak) == (array.dtype, True):
         return array
-    return scalar(leaf, dtype, weak) if is_python_scalar(leaf) else convert(array, dtype, weak)
+    return scalar(leaf, dtype, weak) if is_python_scalar(leaf) else widen(array, dtype, weak)
 
 
 def settle(

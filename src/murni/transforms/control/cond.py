@@ -15,7 +15,7 @@ from murni.core.types import ArrayType
 from murni.primitives.arithmetic import clamp
 from murni.primitives.base import Batched
 from murni.primitives.control import cond_p
-from murni.primitives.elementwise import convert, eq, select, stop_gradient, where
+from murni.primitives.elementwise import convert, eq, select, stop_gradient, where, widen
 from murni.primitives.indexing import as_position
 from murni.primitives.shapes import zeros
 from murni.transforms import backward, key_reuse
@@ -88,7 +88,7 @@ def _joined(types: Sequence[ArrayType]) -> ArrayType | None:
 def _with_result_types(branch: Graph, types: Sequence[Any]) -> Graph:
     if all(found.dtype == type.dtype for found, type in zip(branch.output_types, types)):
         return branch
-    return graph_of(lambda *xs: [convert(y, t.dtype, t.weak) for y, t in zip(branch(*xs), types)], branch.input_types)
+    return graph_of(lambda *xs: [widen(y, t.dtype, t.weak) for y, t in zip(branch(*xs), types)], branch.input_types)
 
 
 def _agreeing(branches: Branches, transform: Callable[[Graph, Any], Any]) -> tuple[Branches, list[bool]]:
@@ -142,7 +142,7 @@ def _transpose(
 ) -> backward.Cotangents:
     linear, forms = backward.linear_flags(operands), backward.forms_of(cotangents)
     natural = zip(*(backward.transposed_graph(branch, linear, forms)[1] for branch in branches))
-    joined = tuple(Form.PLAIN if Form.PLAIN in alternatives else max(alternatives) for alternatives in natural)
+    joined = tuple(own[0] if len(set(own)) == 1 else Form.MASKED for own in natural)
     graphs = tuple(backward.transposed_graph(branch, linear, forms, joined)[0] for branch in branches)
     packed = backward.pack(cotangents, branches[0].output_types, forms)
     results = cond_p.bind(index, *drop(operands, linear), *packed, branches=graphs)
@@ -159,7 +159,7 @@ def _batch(operands: Sequence[Array], batched: Batched, branches: Branches) -> t
         results: list[Array] = []
         for number, branch in enumerate(branches):
             taken = eq(index, number)
-            # Masks stop at loop carries, so this keeps what an untaken branch's loops make of them out of the gradient.
+            # A loop's constants get one mask for the whole batch, so this keeps an untaken branch out of them.
             guarded = [
                 select(taken, x, stop_gradient(x)) if flag and dtypes.is_inexact(x.dtype) else x
                 for x, flag in zip(values, batched[1:])

@@ -23,6 +23,7 @@ from murni.transforms.arguments import user_facing
 from murni.transforms.batching import batched_graph, raised, with_flags
 from murni.transforms.control import progress as bars
 from murni.transforms.control.carries import regrouped, settle, trace_body
+from murni.transforms.control.reversal import BackwardState
 from murni.transforms.forward import Tangents, jvp_graph
 from murni.transforms.narrowing import narrowed
 from murni.transforms.partial import PartialTrace, settle_carries
@@ -220,32 +221,33 @@ def _transpose(
     sum_types, y_types = keep(fixed_types, linear_fixed), body.output_types[carries:]
     forms = backward.forms_of(cotangents[carries:])
     result_forms: list[backward.Form] = []
-    groups = [drop(fixed_types, linear_fixed), sum_types, state_types, drop(slice_types, linear_sequences)]
+    carried = BackwardState(sum_types, state_types, cotangents[:carries])
+    known_types, slices_known = drop(fixed_types, linear_fixed), drop(slice_types, linear_sequences)
 
     def step(*values: Array) -> list[Array]:
-        known, sums, state, slices, packed = cut(values, *map(len, groups))
+        known, state, slices, packed = cut(values, len(known_types), len(carried.types), len(slices_known))
         arguments: list[Any] = [
             *merge(linear_fixed, map(Linear, sum_types), known),  # type: ignore[misc]
             *map(Linear, state_types),
             *merge(linear_sequences, map(Linear, keep(slice_types, linear_sequences)), slices),  # type: ignore[misc]
         ]
-        found = backward.pull_back(body, arguments, backward.plain(state) + backward.unpack(packed, forms))
+        found = backward.pull_back(body, arguments, carried.carries(state) + backward.unpack(packed, forms), wide=True)
         to_fixed, to_state, to_slices = cut(found, constants, carries)
-        terms = backward.values_of(keep(to_fixed, linear_fixed))
-        result_forms.extend(backward.forms_of(to_slices))
-        return [
-            *(total if term is None else arithmetic.add(total, term) for total, term in zip(sums, terms)),
-            *map(instantiate, backward.values_of(to_state), state_types),
-            *backward.pack(to_slices, slice_types, result_forms),
-        ]
+        to_slices = [*map(backward.in_dtype_of, to_slices, body.inputs[constants + carries :])]
+        result_forms[:] = backward.forms_of(to_slices)
+        state = carried.advanced(state, keep(to_fixed, linear_fixed), to_state)
+        return state + backward.pack(to_slices, slice_types, result_forms)
 
-    graph = graph_of(step, [type for group in groups for type in group] + backward.packed_types(y_types, forms))
-    state = [*map(zeros, sum_types), *map(instantiate, backward.values_of(cotangents[:carries]), state_types)]
+    y_slices = backward.packed_types(y_types, forms)
+    graph = carried.settled(lambda: graph_of(step, known_types + carried.types + slices_known + y_slices))
     packed = backward.pack(cotangents[carries:], [stacked(type, length) for type in y_types], forms)
     sequences = drop(sequences, linear_sequences) + packed
-    results = bind_scan(graph, drop(fixed, linear_fixed), state, sequences, length=length, reverse=not reverse)
-    sums, state, packed = cut(results, len(sum_types), carries)
-    return [*backward.plain([*spread(linear_fixed, sums), *state]), *backward.unpack(packed, result_forms)]
+    results = bind_scan(
+        graph, drop(fixed, linear_fixed), carried.initial(), sequences, length=length, reverse=not reverse
+    )
+    state, packed = cut(results, len(carried.types))
+    to_fixed, to_state = carried.results(state, cotangents)
+    return [*spread(linear_fixed, to_fixed), *to_state, *backward.unpack(packed, result_forms)]
 
 
 def _batch(

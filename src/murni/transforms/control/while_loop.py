@@ -25,6 +25,7 @@ from murni.transforms.arguments import user_facing
 from murni.transforms.batching import batched_graph, raised, run_batched, with_flags
 from murni.transforms.control.carries import Counted, settle, share_captures, trace_body
 from murni.transforms.control.progress import bar_for, report
+from murni.transforms.control.reversal import BackwardState
 from murni.transforms.control.scan import scan
 from murni.transforms.forward import Tangents, jvp_graph
 from murni.transforms.narrowing import PREDICATE, narrowed, run_narrowed
@@ -145,14 +146,19 @@ def _partial(
     return merge(split.flags, keep(trace.record(while_p, operands, params), split.flags), known)
 
 
-def _transpose(cotangents: Tangents, *operands: Any, test: Graph, body: Graph, constants: int) -> Tangents:
+def _transpose(
+    cotangents: backward.Cotangents, *operands: Any, test: Graph, body: Graph, constants: int
+) -> backward.Cotangents:
     """Walks the steps backward in O(n log n) time, keeping O(log n) states: a stack of ever closer checkpoints."""
     linear, split = settle_carries(body, backward.linear_flags(operands), constants, len(body.outputs))
     fixed, first = drop(operands[:constants], linear[:constants]), drop(operands[constants:], linear[constants:])
     sum_types, state_types = cut(keep(body.input_types, linear), sum(linear[:constants]))
     going, advance = _known_test(test, linear), pruned(split.known, split.known.outputs[: len(first)])
     residuals = between(split.known, split.known.inputs, split.known.outputs[len(first) :])
-    origin = scalar(0, dtypes.int32)
+    origin, carried = (
+        scalar(0, dtypes.int32),
+        BackwardState(sum_types, state_types, keep(cotangents, linear[constants:])),
+    )
 
     def run(until: Callable[..., Array], step: Array, state: list[Array]) -> tuple[Array, list[Array]]:
         return while_loop(lambda s: until(*s), lambda s: (add(s[0], 1), advance(*fixed, *s[1])), (step, state))
@@ -165,8 +171,14 @@ def _transpose(cotangents: Tangents, *operands: Any, test: Graph, body: Graph, c
         rows = [reshape(x, (1, *x.shape)) for x in (step, *state)]
         return [dynamic_update_slice(column, row, [top, *[0] * (row.ndim - 1)]) for column, row in zip(stack, rows)]
 
+    def pulled(*values: Array) -> list[Array]:
+        saved, state = cut(values, len(residuals.outputs))
+        arguments = [*saved, *map(Linear, sum_types + state_types)]
+        found = backward.pull_back(split.unknown, arguments, carried.carries(state), wide=True)  # type: ignore[arg-type]
+        return carried.advanced(state, *cut(found[len(saved) :], len(sum_types)))
+
     def step_back(carry: Any) -> Any:
-        wanted, top, stack, sums, cotangents = carry
+        wanted, top, stack, state = carry
 
         def push_halfway(pair: Any) -> Any:
             top, stack = pair
@@ -176,20 +188,14 @@ def _transpose(cotangents: Tangents, *operands: Any, test: Graph, body: Graph, c
 
         top = sub(top, convert(gt(read(stack[:1], top)[0], wanted), dtypes.int32))
         top, stack = while_loop(lambda pair: lt(read(pair[1][:1], pair[0])[0], wanted), push_halfway, (top, stack))
-        saved = residuals(*fixed, *read(stack, top)[1])
-        found = backward.pull_back(
-            split.unknown, [*saved, *map(Linear, sum_types + state_types)], backward.plain(cotangents)
-        )
-        terms, earlier = cut(backward.values_of(found[len(saved) :]), len(sums))
-        sums = [total if term is None else add(total, term) for total, term in zip(sums, terms)]
-        return sub(wanted, 1), top, stack, sums, list(map(instantiate, earlier, state_types))
+        return sub(wanted, 1), top, stack, step(*residuals(*fixed, *read(stack, top)[1]), *state)
 
+    step = carried.settled(lambda: graph_of(pulled, residuals.output_types + carried.types))
     count, _ = run(lambda _, state: going(*fixed, *state)[0], origin, first)
     stack = write([zeros(stacked(x.type, _CHECKPOINTS)) for x in (origin, *first)], origin, origin, first)
-    last = list(map(instantiate, keep(cotangents, linear[constants:]), state_types))
-    start = (sub(count, 1), origin, stack, list(map(zeros, sum_types)), last)
-    *_, sums, earliest = while_loop(lambda carry: ge(carry[0], 0), step_back, start)
-    return spread(linear, sums + earliest)
+    state = while_loop(lambda carry: ge(carry[0], 0), step_back, (sub(count, 1), origin, stack, carried.initial()))[-1]
+    to_constants, to_carries = carried.results(state, cotangents)
+    return spread(linear, [*to_constants, *to_carries])
 
 
 def _batch(operands: Sequence[Array], batched: Batched, test: Graph, body: Graph, constants: int) -> tuple[Any, Flags]:
@@ -229,4 +235,4 @@ def _narrow(*operands: Array, test: Graph, body: Graph, constants: int) -> list[
     return while_p.bind(*operands, test=graph_of(going, graph.input_types), body=graph, constants=constants + 1)
 
 
-while_p.define(jvp=_jvp, partial=_partial, transpose=_transpose, batch=_batch, narrow=_narrow)
+while_p.define(jvp=_jvp, partial=_partial, masked_transpose=_transpose, batch=_batch, narrow=_narrow)

@@ -1,0 +1,74 @@
+"""The digits that a value lost when Murni, and not the user, chose 32 bits for it.
+
+A Python float, and a float64 argument from NumPy or PyTorch, become float32. If such a value, or one that is computed
+from such values alone, later meets float64, the `widen` primitive takes it from the same computation in 64 bits. A
+concrete array keeps that twin in `unrounded`. For graphs, `transforms/widening.py` builds it.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from murni.core import dtypes
+from murni.core.array import Array, Concrete, as_array, host_data, importing, is_foreign_array
+from murni.core.primitive import Effect, Primitive
+from murni.core.types import ArrayType
+
+_KEPT_SIZE = 4096  # Elements. A larger weak array would pay for its twin in memory for as long as it lived.
+
+
+def unrounded(x: Array) -> Any:
+    return getattr(x, "unrounded", None) if isinstance(x, Concrete) else None
+
+
+def as_argument(leaf: Any) -> Array:
+    """`as_array`, for an argument of a transformation."""
+    if isinstance(leaf, Array):
+        return leaf
+    array = as_array(leaf)
+    if array.type.dtype in dtypes.WIDENED and (isinstance(leaf, np.ndarray | np.generic) or is_foreign_array(leaf)):
+        data = host_data(leaf)
+        if data.itemsize > array.itemsize:
+            _keep(array, data)
+    return array
+
+
+def _keep(array: Any, twin: Any) -> None:
+    array.unrounded = twin
+    if importing.rounded is not None and (not array.type.weak or array.size > _KEPT_SIZE):
+        importing.rounded.append(weakref.ref(array))
+
+
+def forget(rounded: Sequence[weakref.ref[Concrete]]) -> None:
+    """What a transformation gives back is an ordinary array of its dtype."""
+    for reference in rounded:
+        if (array := reference()) is not None:
+            array.unrounded = None
+
+
+def twin_params(primitive: Primitive, params: dict[str, Any], result: ArrayType) -> dict[str, Any] | None:
+    """The parameters of the same operation in 64 bits, if its result is float32 for no reason but its operands'."""
+    if result.dtype not in dtypes.WIDENED or primitive.effects is not Effect.NONE:
+        return None
+    if "dtype" not in params:
+        return params
+    return params | {"dtype": dtypes.WIDENED[result.dtype]} if result.weak else None
+
+
+def follow(primitive: Primitive, operands: Sequence[Any], params: dict[str, Any], result: Concrete) -> None:
+    """Give the result of an eager operation its twin, if all its floating operands have one."""
+    if importing.rounded is None and result.size > _KEPT_SIZE and any(result.buffer.strides):
+        return
+    twins, is_argument = [], False
+    for x in operands:
+        twin = getattr(x, "unrounded", None)
+        if twin is None and dtypes.is_inexact(x.type.dtype):
+            return
+        twins.append(x.buffer if twin is None else twin)
+        is_argument = is_argument or not (twin is None or x.type.weak)
+    wanted = result.type.weak or (is_argument and importing.rounded is not None)
+    if wanted and (wide := twin_params(primitive, params, result.type)) is not None:
+        buffers = [np.asarray(twin, dtypes.WIDENED.get(x.dtype, x.dtype)) for twin, x in zip(twins, operands)]
+        _keep(result, np.asarray(primitive.evaluate(*buffers, **wide), dtypes.WIDENED[result.dtype]))

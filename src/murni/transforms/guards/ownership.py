@@ -1,0 +1,39 @@
+"""Whose code is read for guards. That goes by the name of its package, never by where it is installed."""
+
+import sys
+import types
+from typing import Any
+
+_PLUMBING = frozenset([*sys.stdlib_module_names, "numpy", "scipy", "ml_dtypes", "torch"]) - {"__main__"}
+_COMPILED = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE, which no class written in Python has.
+# These keep their own state in step with `jit`, and call back the user's functions.
+_FRAMEWORKS = frozenset([
+    "absl", "blackjax", "chex", "diffrax", "distrax", "einops", "equinox", "flax", "haiku", "jax", "jax_md", "jaxlib",
+    "jaxopt", "jaxtyping", "keras", "lineax", "mujoco", "murni", "numpyro", "optax", "optimistix", "orbax",
+    "tensorflow_probability",
+])  # fmt: skip
+
+
+def package_of(value: Any) -> str:
+    """The top-level package of a function, frame, class or module, or else of the value's class."""
+    if isinstance(value, types.FunctionType):  # `functools.wraps` makes its `__module__` that of another.
+        name = value.__globals__.get("__name__")
+    elif isinstance(value, types.FrameType):
+        name = value.f_globals.get("__name__")
+    elif isinstance(value, types.ModuleType):
+        name = vars(value).get("__name__")
+    else:
+        name = getattr(value if isinstance(value, type) else type(value), "__module__", None)
+    return name.partition(".")[0] if isinstance(name, str) else ""
+
+
+def is_framework(value: Any) -> bool:
+    return package_of(value) in _FRAMEWORKS
+
+
+def is_followed(value: Any) -> bool:
+    cls = value if isinstance(value, type) else type(value)
+    if cls.__flags__ & _COMPILED and not isinstance(value, types.FunctionType | types.FrameType | types.ModuleType):
+        return False
+    package = package_of(value)
+    return package not in _PLUMBING and package not in _FRAMEWORKS

@@ -1,0 +1,117 @@
+"""What a function has been traced to, by signature, and whether each trace still holds."""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from murni.compiler.closing import close, fingerprint
+from murni.core import settings
+from murni.core.array import Array, from_numpy, importing
+from murni.core.graph import Graph
+from murni.core.placed import Placed
+from murni.core.skeleton import FlatFunction, Skeleton
+from murni.core.staging import StagingTrace, stage
+from murni.core.tracing import EAGER, under
+from murni.core.types import ArrayType
+from murni.primitives.axes import named_axes
+from murni.transforms.arguments import Function, Selection, argument_paths
+from murni.transforms.closures import in_progress
+from murni.transforms.guards.live import Live
+from murni.transforms.guards.places import Guard, Place, is_constant
+from murni.transforms.guards.watch import Watch
+from murni.transforms.partial import PartialTrace
+
+_SIGNATURES = 2048  # How many one function remembers.
+_VARIANTS = 4  # Traces of one signature, for a flag that is switched to and fro.
+
+
+def is_staging() -> bool:
+    """Whether an operation would be recorded now, to run later."""
+    return any(isinstance(trace, StagingTrace) and not isinstance(trace, PartialTrace) for trace in in_progress())
+
+
+class Trace:
+    """A graph whose inputs are the `lives`, then the `captured` arrays, and then the arguments."""
+
+    def __init__(self, graph: Graph, results: Skeleton, watch: Watch, lives: list[Live], captured: list[Array]) -> None:
+        self.graph, self.results, self.lives, self.captured = graph, results, lives, captured
+        self.guards, self.written = watch.guards, watch.written
+        self.calls: collections.Counter[Any] = collections.Counter()  # By what runs them, as `fast` is.
+        self.fast: dict[Any, Any] = {}
+
+    def failures(self) -> list[Guard]:
+        return [guard for guard in self.guards if not guard.holds()]
+
+    def leading(self) -> list[Array]:
+        """The inputs before the arguments, for one call."""
+        if importing.watches:
+            importing.watches[-1].inherit(self.guards, self.written, self.lives)
+        if self.lives and is_staging():
+            return [from_numpy(live.data, live.data.dtype) for live in self.lives] + self.captured
+        return [live.array() for live in self.lives] + self.captured
+
+
+class Request(NamedTuple):
+    function: Function
+    static: Selection
+    name: str
+    arguments: Skeleton
+    types: tuple[ArrayType, ...]
+
+
+class Traces:
+    def __init__(self) -> None:
+        self.variants: dict[Any, list[Trace]] = {}
+        self.bookkeeping: dict[Place, Guard] = {}  # Places that have proved to be no inputs.
+
+    def find(self, request: Request, make: Callable[[Request, Sequence[Guard]], Trace]) -> Trace:
+        """A trace that holds now. `make` gives a new one, and is told why the last one no longer holds."""
+        signature = (request.arguments, request.types, settings.current(), named_axes())
+        known = self.variants.get(signature, [])
+        for trace in known:
+            if not trace.failures():
+                return trace
+        failures = known[0].failures() if known else []
+        trace = make(request, failures)
+        # A trace that holds another transformation's values is good for one call only.
+        if not all(type(x) is Placed for x in trace.captured):
+            return trace
+        trace.captured = [Placed(list(x.shards), x.type, x.sharding) for x in trace.captured]
+        if failures and all(guard.place in known[0].written for guard in failures) and _same(known[0], trace):
+            self.bookkeeping.update({guard.place: guard for guard in failures})
+        trace.guards = [guard for guard in trace.guards if guard.place not in self.bookkeeping]
+        kept = [old for old in known if all(is_constant(guard.value) for guard in old.failures())]
+        self.variants[signature] = [trace, *kept[: _VARIANTS - 1]]
+        if len(self.variants) > _SIGNATURES:
+            self.variants.pop(next(iter(self.variants)), None)
+        return trace
+
+
+def _same(first: Trace, second: Trace) -> bool:
+    if first.results != second.results:
+        return False
+    with under(EAGER):
+        try:
+            a, b = close(first.graph), close(second.graph)
+        except NameError:  # It refers to the axis of an enclosing map.
+            return False
+    same_constants = all(np.array_equal(x, y) for x, y in zip(a.constants, b.constants))
+    return fingerprint(a.graph) == fingerprint(b.graph) and same_constants
+
+
+def trace_with_guards(request: Request) -> Trace:
+    function, static, name, arguments, types = request
+    watch = Watch()
+
+    def watched(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return static.call(lambda *own, **named: watch.run(function, own, named, (args, kwargs)))(args, kwargs)
+
+    flat = FlatFunction(watched, arguments)
+    try:
+        graph, captured = stage(flat, types, name, lambda: argument_paths(function, arguments))
+    finally:
+        watch.end_loans()
+    graph, lives, captured = watch.finish(graph, captured)
+    return Trace(graph, flat.out, watch, lives, captured)

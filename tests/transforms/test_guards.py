@@ -1,0 +1,412 @@
+"""`jit` sees every change to what a function reads from outside, and traces again for no other."""
+
+import argparse
+import collections
+import dataclasses
+import functools
+import logging
+import os
+import random
+import sysconfig
+import types
+
+import numpy as np
+import pytest
+
+import murni
+from murni import errors, lax, nn, optim
+from murni import numpy as jnp
+
+LARGE = 20_000
+
+
+def counted(function, **options):
+    """The jitted function, and a list with an item for each trace."""
+    traces = []
+
+    @functools.wraps(function)
+    def wrapper(*args):
+        traces.append(1)
+        return function(*args)
+
+    return murni.jit(wrapper, **options), traces
+
+
+def follows(function, change, *args):
+    """After `change`, the jitted function agrees with the plain one, on its slow path and its fast one."""
+    jitted = murni.jit(function)
+    before = [np.asarray(jitted(*args)) for _ in range(3)][-1]
+    change()
+    right = np.asarray(function(*args))
+    assert not np.allclose(before, right)
+    for _ in range(3):
+        np.testing.assert_allclose(jitted(*args), right, rtol=1e-5)
+
+
+class Box:
+    shared = 1.0
+
+    def __init__(self):
+        self.rate, self.items, self.options = 1.0, [1.0, 1.0], {"rate": 1.0, "inner": {"rate": 1.0}}
+        self.table, self.child = np.ones(3, np.float32), types.SimpleNamespace(rate=1.0)
+
+    @property
+    def doubled(self):
+        return 2 * self.rate
+
+    def scaled(self, x):
+        return x * self.rate
+
+    @classmethod
+    def by_class(cls, x):
+        return x * cls.shared
+
+    def __getitem__(self, name):
+        return self.options[name]
+
+    def __call__(self, x):
+        return self.scaled(x)
+
+    def __rmul__(self, x):
+        return x * self.rate
+
+
+class Derived(Box):
+    def scaled(self, x):
+        return super().scaled(x) + 1
+
+
+class Holder:
+    def __init__(self, box):
+        self.box = box
+
+    def apply(self, x):
+        return x * self.box.rate
+
+
+def helper(x, box):
+    alias = box
+    return x * alias.rate
+
+
+def everything(box):
+    box.rate = box.items[1] = box.options["rate"] = box.options["inner"]["rate"] = box.child.rate = box.table[1] = 3.0
+
+
+def through_a_loop(box, x):
+    for name, value in box.options.items():
+        if name == "rate":
+            x = x * value
+    return x
+
+
+def through_a_match(box, x):
+    match box:
+        case Box(rate=rate):
+            return x * rate
+
+
+def through_a_handler(box, x):
+    try:
+        return x * box.absent
+    except AttributeError:
+        return x * box.rate
+
+
+def through_a_custom_rule(box, x):
+    function = murni.custom_jvp(lambda x: x)
+    function.defjvp(lambda xs, ts: (xs[0], ts[0] * box.rate))
+    return murni.grad(function)(x)
+
+
+READS = {
+    "attribute": lambda box, x: x * box.rate,
+    "nested attribute": lambda box, x: x * box.child.rate,
+    "list item": lambda box, x: x * box.items[1],
+    "last item": lambda box, x: x * box.items[-1],
+    "slice": lambda box, x: x * box.items[1:][0],
+    "whole list": lambda box, x: x * jnp.array(box.items).sum(),
+    "dict item": lambda box, x: x * box.options["inner"]["rate"],
+    "get": lambda box, x: x * box.options.get("rate", 5.0),
+    "computed key": lambda box, x: x * box.options["".join(["ra", "te"])],
+    "keywords": lambda box, x: (lambda rate: x * rate)(**box.options["inner"]),
+    "comprehension": lambda box, x: sum([x * item for item in box.items]),
+    "generator": lambda box, x: sum(x * one.rate for one in (box, box.child)),
+    "loop": through_a_loop,
+    "match": through_a_match,
+    "handler": through_a_handler,
+    "either": lambda box, x: x * (box if x.ndim == 0 else box.child).rate,
+    "property": lambda box, x: x * box.doubled,
+    "method": lambda box, x: box.scaled(x),
+    "call": lambda box, x: box(x),
+    "getitem": lambda box, x: x * box["rate"],
+    "operator": lambda box, x: x * box,
+    "helper": lambda box, x: helper(x, box=box),
+    "new object": lambda box, x: Holder(box).apply(x),
+    "partial": lambda box, x: functools.partial(helper, box=box)(x),
+    "getattr": lambda box, x: x * getattr(box, "ra" + "te".lower()),
+    "vars": lambda box, x: x * vars(box)["rate"],
+    "array": lambda box, x: (x * box.table).sum(),
+    "array in NumPy": lambda box, x: x * float(np.exp(box.table).sum()),
+    "element": lambda box, x: x * box.table[1],
+    "grad": lambda box, x: murni.grad(helper)(x, box),
+    "vmap": lambda box, x: murni.vmap(box.scaled)(x[None])[0],
+    "scan": lambda box, x: lax.scan(lambda c, _: (c * box.rate, None), x, length=2)[0],
+    "cond": lambda box, x: lax.cond(x > 0, box.scaled, jnp.negative, x),
+    "inner jit": lambda box, x: murni.jit(helper)(x, box),
+    "custom rule": through_a_custom_rule,
+}
+
+
+@pytest.mark.parametrize("read", READS.values(), ids=READS)
+@pytest.mark.parametrize("how", ["captured", "argument", "default", "subclass"])
+def test_a_changed_object_gives_the_new_answer(read, how):
+    box, x = Derived() if how == "subclass" else Box(), jnp.float32(2)
+    function = {"argument": read, "default": lambda x, own=box: read(own, x)}.get(how, lambda x: read(box, x))
+    follows(function, lambda: everything(box), *[box] * (how == "argument"), x)
+
+
+def test_classes_modules_slots_and_the_environment(monkeypatch):
+    @dataclasses.dataclass(slots=True)
+    class Slotted:
+        rate: float = 1.0
+
+    box, module, slotted, options = Box(), types.ModuleType("settings"), Slotted(), argparse.Namespace(rate=1.0)
+    module.rate, counts = 1.0, collections.defaultdict(float)
+    follows(box.by_class, lambda: monkeypatch.setattr(Box, "shared", 2.0), 1.0)
+    follows(lambda x: x * box.shared, lambda: setattr(box, "shared", 5.0), 1.0)
+    follows(lambda x: box.scaled(x), lambda: setattr(box, "scaled", jnp.sin), 1.0)
+    follows(lambda x: x * module.rate, lambda: setattr(module, "rate", 2.0), 1.0)
+    follows(lambda x: x * dataclasses.asdict(slotted)["rate"], lambda: setattr(slotted, "rate", 2.0), 1.0)
+    follows(lambda x: x * options.rate, lambda: setattr(options, "rate", 2.0), 1.0)
+    follows(lambda x: x * getattr(options, "gain", 1.0), lambda: setattr(options, "gain", 2.0), 1.0)
+    follows(lambda x: x + ("a" in counts), lambda: counts["a"], 1.0)
+    follows(lambda x: x * len(box.items), lambda: box.items.append(1), 1.0)
+    follows(lambda x: x * float(os.environ.get("GAIN", "1")), lambda: monkeypatch.setenv("GAIN", "2"), 1.0)
+
+
+def test_function_fields_schedules_and_rules():
+    settings = {"gain": 1.0}
+
+    def doubled():
+        settings["gain"] *= 2
+
+    class Scaled(nn.Module):
+        weight: murni.Array
+        box: Box
+
+        def __call__(self, x):
+            return x * self.weight * self.box.rate
+
+    @murni.custom_vjp
+    def same(x):
+        return x
+
+    same.defvjp(lambda x: (x, None), lambda _, g: (g * settings["gain"],))
+    box, x = Box(), jnp.ones(2)
+    model = nn.Sequential([nn.Linear(2, 2, key=murni.random.key(0)), lambda x: x * settings["gain"]])
+    optimizer = optim.sgd(lambda step: settings["gain"])
+    follows(lambda model, x: model(x), doubled, model, x)
+    follows(lambda x: model(x), doubled, x)
+    follows(lambda model, x: model(x), lambda: everything(box), Scaled(x, box), x)
+    follows(lambda x: optimizer.update(x, optimizer.init(x))[0], doubled, x)
+    follows(murni.grad(same), doubled, 1.0)
+    inner = murni.jit(same)
+    follows(murni.grad(lambda x: inner(x)), doubled, 1.0)
+
+
+def test_an_installed_package_is_followed_like_any_other(monkeypatch):
+    package = types.ModuleType("installed")
+    source = "RATE = 1.0\ndef scaled(x):\n    return x * RATE\n"
+    exec(compile(source, os.path.join(sysconfig.get_path("purelib"), "installed.py"), "exec"), vars(package))
+    follows(lambda x: package.scaled(x), lambda: setattr(package, "RATE", 2.0), 1.0)
+
+
+def test_what_is_not_read_causes_no_trace():
+    box, log = Box(), []
+
+    def function(x):
+        log.append(x.shape)
+        logging.getLogger("guards").debug("tracing")
+        murni.debug.callback(lambda: log.append(box.child.rate))
+        return murni.grad(helper)(x, box) * box.options["rate"] * box.items[0] * box.table.shape[0]
+
+    jitted, traces = counted(function)
+    for step in range(5):
+        box.step = box.options["step"] = box.items[1] = box.child.rate = box.table[0] = step
+        box.rate = float("1.0")
+        log.clear()
+        assert jitted(1.0) == 3
+    assert len(traces) == 1
+
+
+def test_a_librarys_bookkeeping_causes_no_endless_tracing():
+    class Library:
+        def __init__(self):
+            self.calls, self.cache, self.table, self.stack = 0, {}, None, []
+
+        def lookup(self, x):
+            self.calls += 1
+            self.stack.append(self.calls)
+            if self.table is None:
+                self.table = 2.0
+            if x.shape not in self.cache:
+                self.cache[x.shape] = float(x.size)
+            self.stack.pop()
+            return x * self.cache[x.shape] * self.table
+
+    library = Library()
+    library.lookup(jnp.ones(1))
+    jitted, traces = counted(lambda x: library.lookup(x))
+    for size in range(2, 12):
+        assert jitted(jnp.ones(1)) == 2
+        library.lookup(jnp.ones(size))
+    assert len(traces) <= 3
+    library.table = 3.0
+    assert jitted(jnp.ones(1)) == 3
+
+
+def test_a_counter_or_an_iterator_that_feeds_the_result_advances():
+    box, numbers = Box(), iter(range(10))
+
+    def warming(x):
+        box.rate += 1
+        return x * min(box.rate, 4)
+
+    jitted, traces = counted(warming)
+    assert [jitted(1.0) for _ in range(8)] == [2, 3, 4, 4, 4, 4, 4, 4]
+    assert len(traces) == 4
+    jitted = murni.jit(lambda x: x + next(numbers))
+    assert [jitted(0) for _ in range(3)] == [0, 1, 2]
+
+
+def test_what_tracing_fills_in_is_guarded_afterwards():
+    box = Box()
+    box.rate = None
+
+    def function(x):
+        if box.rate is None:
+            box.rate = 2.0
+        return x * box.rate
+
+    follows(function, lambda: setattr(box, "rate", 5.0), 1.0)
+
+
+def test_a_flag_that_goes_to_and_fro_traces_twice_and_a_counter_warns():
+    box = Box()
+    jitted, traces = counted(lambda x: x * box.rate)
+    for step in range(6):
+        box.rate = float(step % 2)
+        assert jitted(1.0) == step % 2
+    assert len(traces) == 2
+    with pytest.warns(errors.RecompilationWarning, match=r"box\.rate, which it reads, changed from"):
+        for step in range(2, 10):
+            box.rate = float(step)
+            assert jitted(1.0) == step
+
+
+USES = {
+    "product": lambda table, i: jnp.ones(len(table)) @ table,
+    "lookup": lambda table, i: jnp.asarray(table)[i],
+    "transposed": lambda table, i: table.T @ jnp.ones(len(table)),
+    "columns": lambda table, i: jnp.sum(table[:, ::2], 0),
+    "scan": lambda table, i: lax.scan(
+        lambda c, row: (c + row[0], None), jnp.zeros((), table.dtype.char.replace("d", "f").replace("l", "i")), table
+    )[0],
+    "grad": lambda table, i: murni.grad(lambda w, data: (w * data).sum())(jnp.float32(1), table),
+    "vmap": lambda table, i: murni.vmap(lambda row: row.sum() * 2)(table),
+    "inner jit": lambda table, i: murni.jit(lambda: jnp.take(table, i, 0))(),
+}
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64])
+def test_a_large_array_is_read_live(use, dtype):
+    table = np.ones((LARGE, 4), dtype)
+    jitted, traces = counted(lambda i: use(table, i))
+    for value in range(2, 6):
+        table[7] = value
+        np.testing.assert_allclose(jitted(7), use(table, 7), rtol=1e-5)
+    assert len(traces) == 1
+    ((trace,),) = jitted._traces.variants.values()
+    assert not [guard for guard in trace.guards if isinstance(guard.holder, np.ndarray)]
+
+
+def test_a_large_array_that_numpy_computes_with_is_compared():
+    table = np.ones(LARGE, np.float32)
+    follows(lambda x: (x * table).sum() + (table * table).sum(), lambda: table.fill(2), jnp.float32(1))
+    follows(lambda x: x * np.asarray(jnp.asarray(table)).max(), lambda: table.fill(3), jnp.float32(1))
+
+
+def test_a_live_array_under_other_transformations_and_with_donation():
+    table = np.ones(LARGE)
+    jitted = murni.jit(lambda x: x * table, donate_argnums=0)
+    for value in (2, 3, 4):
+        table[:] = value
+        result = jitted(jnp.ones(LARGE) + 0)
+        assert murni.grad(lambda x: jitted(x).mean())(1.0) == pytest.approx(value, 1e-5)
+        assert murni.vmap(jitted)(jnp.ones(2))[1, 5] == value
+        table[:] = 0
+        assert result[5] == value
+
+
+def test_a_live_integer_that_stops_fitting_raises():
+    table = np.ones(LARGE, np.int64)
+    lookup = murni.jit(lambda i: jnp.asarray(table)[i])
+    assert lookup(3) == 1
+    table[3] = 2**40
+    assert lookup(4) == 1
+    with pytest.raises(OverflowError, match="1099511627776"):
+        lookup(3)
+
+
+def test_a_scratch_buffer_keeps_what_it_held_at_each_use():
+    scratch = np.zeros(LARGE, np.float32)
+
+    def function(x):
+        for value in (1, 2):
+            scratch[:] = value
+            x = x + jnp.mean(scratch)
+        return x
+
+    jitted = murni.jit(function)
+    assert [jitted(0.0) for _ in range(3)] == [3] * 3
+
+
+def test_a_tensor_that_changes():
+    torch = pytest.importorskip("torch")
+    layer = torch.nn.Linear(2, 2)
+    follows(lambda x: x @ layer.weight, lambda: layer.weight.data.add_(1), jnp.ones(2))
+
+
+def test_a_generator_that_is_drawn_from_is_refused():
+    rng, legacy = np.random.default_rng(0), np.random.RandomState(0)
+    draws = [rng.normal, lambda: legacy.rand(), lambda: np.random.rand(), lambda: random.random()]
+    for draw in draws:
+        with pytest.raises(TypeError, match=r"random generator.*key"):
+            murni.jit(lambda x, draw=draw: x + draw())(0.0)
+        with pytest.raises(TypeError, match=r"random generator.*key"):
+            lax.fori_loop(0, 3, lambda i, x, draw=draw: x + draw(), 0.0)
+    unused, traces = counted(lambda x: x + (rng.normal() if x.ndim else np.random.default_rng(1).normal()))
+    assert unused(0.0) == (rng.normal(), unused(0.0))[1]
+    assert len(traces) == 1
+
+
+def test_a_generator_without_a_seed_draws_anew():
+    noisy = murni.jit(lambda x: x + np.random.default_rng().normal())
+    assert len({float(noisy(0.0)) for _ in range(4)}) == 4
+
+
+@pytest.mark.parametrize("derivative", [murni.grad, murni.jacfwd, murni.jacrev])
+def test_a_derivative_by_a_plain_object_is_refused(derivative):
+    class Model(nn.Module):
+        weight: murni.Array
+        box: Box
+
+    box, weights = Box(), Box()
+    weights.rate = jnp.ones(())
+    with pytest.raises(TypeError, match=r"\['box'\].*plain Box.*nn.Module"):
+        derivative(lambda p: p["x"] * p["box"].table[0])({"x": 1.0, "box": box})
+    with pytest.raises(TypeError, match=r"Model\.box.*plain Box"):
+        derivative(lambda model: model.weight * model.box.rate)(Model(jnp.ones(()), weights))
+    assert derivative(lambda model: model.weight * model.box.table[0])(Model(jnp.ones(()), box)).weight == 1
