@@ -202,8 +202,7 @@ def as_sharding(placement: Any, what: str) -> Sharding:
     if isinstance(placement, Sharding):
         mesh = None if placement.mesh.device_list else settings.current().mesh
         # A mesh without devices stands for the current one, if their axes agree.
-        stands_in = mesh is not None and mesh.abstract_mesh == placement.mesh
-        return NamedSharding(mesh, placement.spec) if stands_in else placement
+        return NamedSharding(mesh, placement.spec) if mesh and mesh.abstract_mesh == placement.mesh else placement
     if isinstance(placement, Device):
         return SingleDeviceSharding(placement)
     if not isinstance(placement, PartitionSpec):

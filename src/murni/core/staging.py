@@ -136,7 +136,7 @@ def innermost_staging() -> StagingTrace | None:
     trace = context.trace
     while trace is not EAGER and not isinstance(trace, StagingTrace):
         trace = trace.parent
-    return None if trace is EAGER else trace
+    return trace if isinstance(trace, StagingTrace) else None
 
 
 def stage(
