@@ -193,7 +193,6 @@ _PUBLIC: dict[str, list[Source]] = {
         }
     ],
     "jax.version": [_VERSION],
-    "jax._src.checkify": ["murni.checkify", "murni.compat._checkify"],
 }
 
 

@@ -47,6 +47,7 @@ MODULES: dict[str, list[Any]] = {
     "jax.lib": ["jax.version:__version__"],
     "jax._src.ad_util": ["jax.lax:stop_gradient_p", "jax.interpreters.ad:Zero"],
     "jax._src.api_util": ["jax.api_util", {"infer_argnums_and_argnames": _infer_argnums_and_argnames}],
+    "jax._src.checkify": ["murni.checkify", "murni.compat._checkify"],
     # A library replaces this function to learn of each compilation. `jit` calls it, and then compiles by itself.
     "jax._src.compiler": [{"backend_compile_and_load": lambda backend: None}],
     "jax._src.core": ["jax.core"],

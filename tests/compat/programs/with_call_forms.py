@@ -93,6 +93,14 @@ def rank_promotion():
         return refused, x - x[0], len(caught)
 
 
+def options_from_the_command_line():
+    with mock.patch("sys.argv", ["program", "--jax_numpy_rank_promotion=warn"]):
+        jax.config.parse_flags_with_absl()
+    found = jax.config.jax_numpy_rank_promotion
+    jax.config.update("jax_numpy_rank_promotion", "allow")
+    return found == "warn"
+
+
 def explicit_64_bit_types():
     jax.config.update("jax_explicit_x64_dtypes", "allow")
     found = jnp.ones(2, jnp.float64), jnp.ones(2), jax.config.jax_explicit_x64_dtypes.name == "ALLOW"
