@@ -232,6 +232,42 @@ def leading_triple(a, **options):
     return s[0] * u[0, 0] * vh[0, 1] + abs(u[1, 0]) ** 2
 
 
+def leading_general_eigenvector(a):
+    values, vectors = lax.linalg.eig(a, compute_left_eigenvectors=False, enable_eigvec_derivs=True)
+    return (abs(vectors[:, mnp.argmax(values.real)]) ** 2) @ mnp.arange(len(a))
+
+
+@MODES
+@pytest.mark.parametrize(
+    ("function", "a"),
+    [
+        (leading_eigenvector, with_values([1, 1, 3], 3, 3)),
+        (
+            lambda a: linalg.eigh(a)[1][:, 2].prod() ** 2 + linalg.eigh(a)[1][2, 2] * linalg.eigh(a)[1][0, 2],
+            with_values([0, 0, 3]),
+        ),
+        (
+            lambda a: (linalg.eigh(a)[1][..., mnp.asarray([2, 3])] ** 4).sum(),
+            np.stack([with_values([1, 1, 2, 3], 4, 4)] * 2),
+        ),
+        (lambda a: lax.map(leading_eigenvector, a).sum(), with_values([1, 1, 3], 3, 3)[None]),
+        (lambda a: murni.grad(lambda a: linalg.eigvalsh(a)[-1])(a)[0, 2], with_values([1, 1, 3])),
+        (lambda a: murni.grad(leading_eigenvector)(a)[0, 2], with_values([1, 1, 3], 3, 3)),
+        (lambda a: murni.grad(leading_triple)(a)[0, 2], with_values([3, 1, 1], 5, 3)),
+        (lambda a: along(leading_triple, normal(3, 4))(a), np.eye(3, 4) * [2, 0, 0, 0]),
+        (lambda a: linalg.svd(a)[0][0, 3] * linalg.svd(a)[0][1, 3], with_values([2, 2, 2], 4, 3)),
+        (leading_triple, with_values([2, 0, 0])),
+        (leading_triple, np.eye(5, 3) * [2, 0, 0]),
+        (leading_triple, with_values([3, 1, 1], 3, 6)),
+        (lambda a: leading_triple(a, hermitian=True), with_values([-3, 1, 1], 3, 3)),
+        (lambda a: leading_triple(a * (1 + 2j), full_matrices=False).real, with_values([3, 1, 1], 4, 3)),
+        (leading_general_eigenvector, with_values([1, 1, 3]) + np.eye(3, k=2)),
+    ],
+)
+def test_vectors_that_nobody_asked_for_spoil_no_slope(mode, function, a):
+    assert_slope_is_the_difference(function, a, mode)
+
+
 @pytest.mark.parametrize(
     ("function", "a"),
     [

@@ -54,7 +54,7 @@ def _qdwh(x: Array, *, is_hermitian: bool, most: int, eps: float) -> tuple[Array
     # The geometric mean of the 1-norm and the infinity-norm bounds the largest singular value.
     first, second = (sqrt(reduce(reduce(abs_(stop_gradient(x)), "sum", [axis]), "max", [0])) for axis in (0, 1))
     bound = convert(select(first == 0, 1, first * second), x.dtype)
-    start = x / bound, full((), 0, dtypes.int32), full((), False, dtypes.bool_)
+    start = x / bound, full((), 0, dtypes.default_int()), full((), False, dtypes.bool_)
     u, count, has_converged = while_loop(lambda state: ~state[2] & (state[1] < most), step, start)
     return u, mx.hermitian_part(mx.adjoint(u) @ x), count, has_converged
 
