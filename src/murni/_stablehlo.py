@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from murni.compiler import stablehlo
 from murni.transforms.arguments import Function, user_facing
-from murni.transforms.described import DescribedCall
+from murni.transforms.described import stablehlo_text
 
 
 @user_facing
@@ -15,5 +14,4 @@ def to_stablehlo(fun: Function, /, *args: Any, **kwargs: Any) -> str:
     If `fun` is a module, its own arrays come first. With sharded arguments it is the program of one device. It needs no
     jaxlib, and has no custom call.
     """
-    mesh, local = DescribedCall("to_stablehlo", fun, args, kwargs, captures_placed=False).partitioned(stablehlo.WHOLE)
-    return stablehlo.portable_text(local.closed, mesh.size)
+    return stablehlo_text(fun, args, kwargs)

@@ -11,13 +11,15 @@ import murni
 from murni.compat._absent import refuse
 from murni.compat._jaxprs import Jaxpr, as_if_traced, interpret
 from murni.compat._primitives import vmappables
+from murni.compat._sharing import shared_traces
 from murni.compat._views import PRIMITIVES
 from murni.core import dtypes, tree
 from murni.core.array import as_array
 from murni.core.primitive import context
 from murni.core.skeleton import split
 from murni.core.staging import stage
-from murni.transforms.arguments import Function, like
+from murni.transforms.arguments import Function, Selection, like
+from murni.transforms.checkpoint import recomputing
 from murni.transforms.shapes import ShapeDtypeStruct
 
 
@@ -47,7 +49,25 @@ grad, linear_transpose, value_and_grad, vjp = (
     _with_keyword(function, "reduce_axes", (), [])
     for function in (murni.grad, murni.linear_transpose, murni.value_and_grad, murni.vjp)
 )
-checkpoint = _with_keyword(murni.checkpoint, "concrete", False)
+
+
+@_like(murni.checkpoint)
+def _checkpoint(
+    fun: Function | None = None,
+    *,
+    prevent_cse: Any = True,
+    policy: Any = None,
+    static_argnums: Any = (),
+    static_argnames: Any = (),
+) -> Function:
+    if fun is None:
+        return functools.partial(
+            _checkpoint, policy=policy, static_argnums=static_argnums, static_argnames=static_argnames
+        )
+    return recomputing(fun, Selection(fun, static_argnums, static_argnames), policy, shared_traces(fun))
+
+
+checkpoint = _with_keyword(_checkpoint, "concrete", False)
 scan = _with_keyword(murni.lax.scan, "_split_transpose", module="jax.lax")
 
 

@@ -8,20 +8,16 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from murni import compiler
-from murni._stablehlo import to_stablehlo
 from murni.compat._config import config, warn
 from murni.compat._jaxprs import trace_closed
 from murni.compat._memories import get_backend, without_formats
-from murni.core import tree
-from murni.core.array import Concrete
-from murni.core.devices import local_devices, platform
-from murni.core.skeleton import split
+from murni.compat._sharing import forget_shared_traces, shared_traces
+from murni.core.devices import local_devices
 from murni.transforms import jit as native
-from murni.transforms import placing
+from murni.transforms import stages
 from murni.transforms.arguments import Function, Selection, name_of, with_attributes
 from murni.transforms.nans.watching import is_transforming
-from murni.transforms.shapes import abstract_split, describe
+from murni.transforms.shapes import describe
 
 __all__ = ["Compiled", "Lowered", "Traced", "Wrapped"]
 
@@ -33,6 +29,7 @@ class Wrapped(native.Jitted):
 
     def __init__(self, function: Function, static: Selection, donated: Selection) -> None:
         super().__init__(function, static, donated)
+        self._traces = shared_traces(function)
         _live.add(self)
 
     def _trace(self, request: Any, failures: Sequence[Any]) -> Any:
@@ -55,96 +52,33 @@ class Wrapped(native.Jitted):
     def trace(self, /, *args: Any, **kwargs: Any) -> "Traced":
         return Traced(self, args, kwargs)
 
-    def lower(self, /, *args: Any, **kwargs: Any) -> "Lowered":
-        return self.trace(*args, **kwargs).lower()
-
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.trace(*args, **kwargs).out_info
+        return self.lower(*args, **kwargs).out_info
 
 
 class Traced:
     """A jitted function, traced for one signature."""
 
     def __init__(self, jitted: Wrapped, args: Any, kwargs: Any) -> None:
-        self.static, self.donated = jitted._static, jitted._donated
-        self.jaxpr, self.results = trace_closed(jitted.__wrapped__, self.static, args, kwargs)
-        self.out_info = self.results.fill(map(describe, self.jaxpr.jaxpr.graph.output_types))
-        self.jitted, self.args, self.kwargs = jitted, args, kwargs
-
-    def lower(self) -> "Lowered":
-        return Lowered(self)
+        self.jaxpr, results = trace_closed(jitted.__wrapped__, jitted._static, args, kwargs)
+        self.out_info = results.fill(map(describe, self.jaxpr.jaxpr.graph.output_types))
+        self.lower = functools.partial(Lowered, jitted, args, kwargs)
 
 
-class Lowered:
-    def __init__(self, traced: Traced) -> None:
-        self._traced, self.out_info = traced, traced.out_info
-
-    def as_text(self, dialect: str | None = None, *, debug_info: bool = False) -> str:
-        """Murni's graph, or the dialect "stablehlo"."""
-        traced = self._traced
-        if dialect == "stablehlo":
-            return to_stablehlo(traced.jitted, *traced.args, **traced.kwargs)
-        if dialect is not None:
-            raise NotImplementedError(
-                f"Murni cannot print the dialect {dialect!r}. Ask for 'stablehlo', or leave it out for its own graph."
-            )
-        return repr(traced.jaxpr)
-
+class Lowered(stages.Lowered):
     def cost_analysis(self) -> None:
         """None, by which JAX too says that a back end has no estimate."""
 
     def compile(self, compiler_options: Any = None) -> "Compiled":
         _warn_of_options(compiler_options)
-        return Compiled(self._traced)
+        return Compiled(self)
 
 
-class Compiled:
-    """Native code for one signature. It is called without the static arguments."""
+class Compiled(stages.Compiled):
+    cost_analysis = Lowered.cost_analysis
 
-    def __init__(self, traced: Traced) -> None:
-        self._traced, self.out_info = traced, traced.out_info
-        marks = traced.static.map(lambda _: False, lambda _: True, traced.args, traced.kwargs)
-        args = tuple(x for x, dynamic in zip(traced.args, marks[0]) if dynamic)
-        kwargs = {name: x for name, x in traced.kwargs.items() if marks[1][name]}
-        types, self._arguments = abstract_split((args, kwargs))
-        self._types = [type.strong for type in types]
-        graph = traced.jaxpr.jaxpr.graph
-        if traced.jaxpr.consts:
-            raise TypeError("A function that closes over a traced value cannot be compiled ahead of time. Pass it in.")
-        given = traced.donated.map(lambda _: True, lambda _: False, traced.args, traced.kwargs)
-        flags = (
-            tuple(flag for flag, dynamic in zip(given[0], marks[0]) if dynamic),
-            {name: given[1][name] for name in kwargs},
-        )
-        donated = tuple(self._arguments.at_arrays(tree.broadcast_prefix(flags, (args, kwargs))))
-        self._donates = any(donated)
-        self._donated = donated if self._donates else ()
-        if platform().on_host:
-            self._executable = compiler.executable(graph, self._donated)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        arrays, arguments = split((args, kwargs))
-        types = [array.type.strong for array in arrays]
-        if (arguments, types) != (self._arguments, self._types):
-            raise TypeError(
-                f"This function was compiled for the (args, kwargs) {self._arguments.fill(self._types)}, but got "
-                f"{arguments.fill(types)}. Lower it again for these, and leave static arguments out of the call."
-            )
-        if not all(isinstance(array, Concrete) for array in arrays):
-            raise TypeError("A compiled function cannot be transformed. Transform the jitted function instead.")
-        graph = self._traced.jaxpr.jaxpr.graph
-        if placing.needs_devices(graph, arrays):
-            return self._traced.results.fill(placing.call(graph, arrays, self._donated)(arrays))
-        if self._donates:
-            buffers = self._executable.run_donating(arrays)
-        else:
-            buffers = self._executable.run(tuple([array.buffer for array in arrays]))
-        return self._traced.results.fill(map(Concrete, buffers, graph.output_types))
-
-    def as_text(self) -> str:
-        return repr(self._traced.jaxpr)
-
-    cost_analysis = memory_analysis = Lowered.cost_analysis
+Wrapped.lowering = Lowered
 
 
 def _warn_of_options(compiler_options: Any) -> None:
@@ -176,5 +110,6 @@ def jit(
 
 
 def clear_caches() -> None:
+    forget_shared_traces()
     for jitted in list(_live):
         jitted.clear_cache()

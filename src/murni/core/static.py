@@ -1,5 +1,6 @@
 """Static values as parts of a cache key."""
 
+import collections
 import dataclasses
 from collections.abc import Hashable
 from typing import Any
@@ -18,9 +19,9 @@ def static_key(value: Any) -> Hashable:
         return cls, value.key
     if isinstance(value, Array):
         raise TypeError(f"A {value.type} array cannot be a static value. Pass it as an ordinary argument or field.")
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple | list) and _compares_as(cls, tuple, list):
         return cls, tuple(map(static_key, value))
-    if isinstance(value, dict):
+    if isinstance(value, dict) and _compares_as(cls, dict, collections.OrderedDict):
         return cls, tuple((static_key(key), static_key(item)) for key, item in value.items())
     if isinstance(value, set | frozenset):
         return cls, frozenset(map(static_key, value))
@@ -28,7 +29,7 @@ def static_key(value: Any) -> Hashable:
         return cls, value.dtype, value.shape, value.tobytes()
     if cls is slice:
         return cls, static_key((value.start, value.stop, value.step))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type) and cls.__eq__ is not object.__eq__:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type) and _compares_by_fields(cls):
         return cls, tuple(static_key(getattr(value, f.name)) for f in dataclasses.fields(value) if f.compare)
     try:
         hash(value)
@@ -38,6 +39,18 @@ def static_key(value: Any) -> Hashable:
             "Give its class __hash__ and __eq__, or register it as a pytree."
         ) from None
     return cls, value
+
+
+def _compares_as(cls: Any, *builtins: Any) -> bool:
+    """A class's own `__eq__` decides, if it also has the `__hash__` that a key needs."""
+    return cls.__hash__ is None or any(cls.__eq__ is builtin.__eq__ for builtin in builtins)
+
+
+def _compares_by_fields(cls: Any) -> bool:
+    code = getattr(cls.__eq__, "__code__", None)  # `dataclass` compiles the method that it writes from a string.
+    return code is not None and (
+        cls.__hash__ is None or (code.co_filename == "<string>" and "__create_fn__" in code.co_qualname)
+    )
 
 
 class Static:

@@ -9,6 +9,7 @@ from murni.core.staging import stage
 from murni.primitives.control import checkpoint_p
 from murni.transforms import key_reuse
 from murni.transforms.arguments import Function, Selection, argument_paths, like
+from murni.transforms.traces import Request, Traces, trace_with_guards
 
 
 def checkpoint(
@@ -27,14 +28,34 @@ def checkpoint(
     if fun is None:
         options: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": static_argnames}
         return functools.partial(checkpoint, prevent_cse=prevent_cse, policy=policy, **options)
-    static = Selection(fun, static_argnums, static_argnames)
+    return recomputing(fun, Selection(fun, static_argnums, static_argnames), policy, None)
+
+
+def recomputing(fun: Function, static: Selection, policy: Any, traces: Traces | None) -> Function:
+    """With `traces`, a call with a known signature does not trace `fun` again."""
 
     @like(fun)
     def recomputed(*args: Any, **kwargs: Any) -> Any:
         arrays, arguments = split(static.hide(args, kwargs))
-        flat = FlatFunction(static.call(fun), arguments)
-        body, captured = stage(flat, [x.type for x in arrays], "checkpoint", lambda: argument_paths(fun, arguments))
+        types = tuple(x.type for x in arrays)
+        if traces is None or not _is_hashable(arguments):
+            flat = FlatFunction(static.call(fun), arguments)
+            body, captured = stage(flat, types, "checkpoint", lambda: argument_paths(fun, arguments))
+            results = flat.out
+        else:
+            trace = traces.find(
+                Request(fun, static, "checkpoint", arguments, types), lambda own, _: trace_with_guards(own)
+            )
+            body, captured, results = trace.graph, trace.leading(), trace.results
         key_reuse.note_call(body, [*captured, *arrays])
-        return flat.out.fill(checkpoint_p.bind(*captured, *arrays, body=body, policy=policy, recomputing=False))
+        return results.fill(checkpoint_p.bind(*captured, *arrays, body=body, policy=policy, recomputing=False))
 
     return recomputed
+
+
+def _is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True

@@ -5,7 +5,7 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-from murni.compiler import distributed
+from murni.compiler import distributed, stablehlo
 from murni.compiler.partition import Partitioned
 from murni.core import tree
 from murni.core.array import is_array_like
@@ -17,6 +17,7 @@ from murni.core.skeleton import FlatFunction
 from murni.core.source import at, user_source
 from murni.core.staging import stage
 from murni.core.tracing import Tracer
+from murni.transforms import widening
 from murni.transforms.arguments import Function, argument_paths, name_of
 from murni.transforms.jit import Jitted, as_arguments, jit
 from murni.transforms.placing import layout_on, mesh_for
@@ -48,12 +49,14 @@ class DescribedCall:
             lambda: argument_paths(jitted.__wrapped__, arguments),
             captures_placed,
         )
+        if widening.has_widening(self.graph):
+            self.graph = widening.widened(self.graph, [False] * len(self.graph.inputs))[0]
         if any(isinstance(x, Tracer) for x in captured):
             raise TypeError(f"{caller}: {self.name} closes over a traced value. Pass it instead.{at(user_source())}")
         self.results, donated = flat.out, jitted._donated_arrays(arguments, *given)
         self.arrays: list[Any] | None = None if arrays is None else captured + arrays
         self.donated = donated and (False,) * len(captured) + donated
-        self.shardings = [_sharding(x) for x in (*captured, *leaves)]
+        self.shardings = [sharding_of_leaf(x) for x in (*captured, *leaves)]
         self.is_placed = any(self.shardings) or Effect.PLACES in self.graph.effects
 
     def partitioned(self, whole: frozenset[Primitive] = frozenset()) -> tuple[AbstractMesh, Partitioned]:
@@ -62,6 +65,12 @@ class DescribedCall:
         given = zip(self.shardings, self.graph.input_types)
         layouts = [layout_on(mesh, sharding, type.ndim) or ((),) * type.ndim for sharding, type in given]
         return mesh, distributed.partitioned(self.graph, mesh, layouts, whole)
+
+
+def stablehlo_text(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+    described = DescribedCall("to_stablehlo", function, args, kwargs, captures_placed=False)
+    mesh, local = described.partitioned(stablehlo.WHOLE)
+    return stablehlo.portable_text(local.closed, mesh.size)
 
 
 def _as_jitted(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Jitted, Any, Any]:
@@ -80,7 +89,7 @@ def _is_node(value: Any) -> bool:
     return tree.kind_of(type(value)) is not None
 
 
-def _sharding(leaf: Any) -> Sharding | None:
+def sharding_of_leaf(leaf: Any) -> Sharding | None:
     if isinstance(leaf, Placed):
         return leaf.sharding
     asked = None if is_array_like(leaf) else getattr(leaf, "sharding", None)

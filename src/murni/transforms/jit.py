@@ -32,6 +32,7 @@ class Jitted(GuardsItself):
     """A function that is compiled for the shapes, dtypes and static values of its arguments."""
 
     __wrapped__: Function
+    lowering: Any  # The hook through which `stages` supplies what `lower` gives.
 
     def __init__(self, function: Function, static: Selection, donated: Selection) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -50,6 +51,10 @@ class Jitted(GuardsItself):
         named = getattr(self, "__qualname__", "<")
         module = vars(sys.modules.get(self.__module__, sys))
         return named if module.get(named) is self else (Jitted, (self.__wrapped__, self._static, self._donated))
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Trace for arguments like these, which may be ShapeDtypeStructs. The result's `compile()` compiles."""
+        return type(self).lowering(self, args, kwargs)
 
     def clear_cache(self) -> None:
         self._traces.variants, self._recent = {}, ()

@@ -134,7 +134,10 @@ class Call:
 
 
 def call(graph: Graph, arrays: Sequence[Array], donated: tuple[bool, ...] = ()) -> Call:
-    shardings = tuple([x.sharding if type(x) is Placed else None for x in arrays])
+    return call_for(graph, tuple([x.sharding if type(x) is Placed else None for x in arrays]), donated)
+
+
+def call_for(graph: Graph, shardings: tuple[Sharding | None, ...], donated: tuple[bool, ...]) -> Call:
     return graph.derived(("call", shardings, donated), lambda: Call(graph, shardings, donated))
 
 

@@ -149,6 +149,15 @@ def _transpose(
     return [None, *spread(linear, backward.unpack(results, joined))]
 
 
+def _passed_on(branches: Branches) -> list[int | None]:
+    """For each result, the operand that every branch hands back as it is. That one needs no choosing."""
+    sources = []
+    for branch in branches:
+        places = {id(var): position for position, var in enumerate(branch.inputs)}
+        sources.append([places.get(id(atom)) for atom in branch.outputs])
+    return [own[0] if len(set(own)) == 1 else None for own in zip(*sources)]
+
+
 def _batch(operands: Sequence[Array], batched: Batched, branches: Branches) -> tuple[Any, Flags]:
     if not batched[0]:
         inner = with_flags(batched, batched[1:])
@@ -166,7 +175,7 @@ def _batch(operands: Sequence[Array], batched: Batched, branches: Branches) -> t
             ]
             found = run_narrowed(branch, taken, *guarded)
             results = [where(taken, new, old) for new, old in zip(found, results)] if number else found
-        return results
+        return [result if source is None else values[source] for result, source in zip(results, _passed_on(branches))]
 
     return run_batched(every_branch, operands, batched)
 

@@ -200,6 +200,8 @@ def _transpose(
 
 def _batch(operands: Sequence[Array], batched: Batched, test: Graph, body: Graph, constants: int) -> tuple[Any, Flags]:
     carries = len(body.outputs)
+    if any(same := [new is old for old, new in zip(body.inputs[constants:], body.outputs)]):
+        return _batch_with_constant_carries(operands, batched, test, body, constants, same)
     flags = settle(
         batched, constants, carries, lambda flags, state: batched_graph(body, with_flags(batched, flags), state)[1]
     )
@@ -225,6 +227,23 @@ def _batch(operands: Sequence[Array], batched: Batched, test: Graph, body: Graph
     fixed, state = cut(raised(operands, batched, flags[:constants] + [True] * carries), constants)
     state = while_loop(lambda s: reduce(s[-1], "or", [0]), lambda s: for_all(step, s), state + for_all(test, state))
     return state[:-1], [True] * carries
+
+
+def _batch_with_constant_carries(
+    operands: Sequence[Array], batched: Batched, test: Graph, body: Graph, constants: int, same: Flags
+) -> tuple[Any, Flags]:
+    """A carry that no step changes is a constant, so it stays shared where examples stop at different times."""
+
+    def arranged(values: Sequence[Any]) -> list[Any]:
+        fixed, state = cut(values, constants)
+        return fixed + keep(state, same) + drop(state, same)
+
+    test = Graph(arranged(test.inputs), test.ops, test.outputs)
+    body = Graph(arranged(body.inputs), body.ops, drop(body.outputs, same))
+    results, flags = _batch(
+        arranged(operands), with_flags(batched, arranged(batched)), test, body, constants + sum(same)
+    )
+    return merge(same, keep(operands[constants:], same), results), merge(same, keep(batched[constants:], same), flags)
 
 
 def _narrow(*operands: Array, test: Graph, body: Graph, constants: int) -> list[Array]:
