@@ -19,7 +19,7 @@ from murni.core.tracing import EAGER
 from murni.primitives.control import call_p
 from murni.runtime.executable import Executable
 from murni.transforms import key_reuse, placing, recompilation, widening
-from murni.transforms.arguments import Function, Selection, name_of, require_parameters
+from murni.transforms.arguments import Function, Selection, name_of, require_parameters, with_attributes
 from murni.transforms.dispatch import MISS, FastCall, fast_call
 from murni.transforms.guards.places import Guard
 from murni.transforms.guards.reads import GuardsItself
@@ -176,7 +176,7 @@ def jit(
     require_parameters(fun, donate_argnums, donate_argnames)
     if in_shardings is not None or out_shardings is not None:
         fun = _laid_out(fun, static, tuple(in_shardings) if type(in_shardings) is list else in_shardings, out_shardings)
-    return Jitted(fun, static, donated)
+    return with_attributes(Jitted(fun, static, donated), fun)
 
 
 def _laid_out(function: Function, static: Selection, inputs: Any, outputs: Any) -> Function:
