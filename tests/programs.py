@@ -13,7 +13,7 @@ from murni.primitives import elementwise as el
 from murni.primitives import indexing, products, reductions, shapes, slicing
 from murni.primitives import transcendental as tr
 
-ALL_DTYPES = [dtype for dtype in dtypes.KINDS if dtype != dtypes.key]
+ALL_DTYPES = [dtype for dtype in dtypes.KINDS if dtype != dtypes.key and dtype not in dtypes.SMALL]
 SMALL_SIZES = (0, 1, 1, 2, 2, 3, 3, 4, 5, 5, 7, 8, 12, 16, 17, 33)
 LARGE_SIZES = (1, 3, 8, 24, 63, 64, 100, 129, 256, 257, 1000)
 

@@ -9,14 +9,39 @@ from murni.core import dtypes as _dtypes
 from murni.core.array import is_array_like, type_of
 
 __all__ = [
-    "bfloat16", "canonicalize_dtype", "extended", "finfo", "float0", "iinfo", "issubdtype", "itemsize_bits",
-    "prng_key", "result_type", "scalar_type_of",
+    "TypePromotionError", "bfloat16", "canonicalize_dtype", "extended", "finfo", "float0", "float4_e2m1fn",
+    "float6_e2m3fn", "float6_e3m2fn", "float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz", "float8_e4m3fn",
+    "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "iinfo", "int1", "int2", "int4",
+    "issubdtype", "itemsize_bits", "prng_key", "result_type", "scalar_type_of", "uint1", "uint2", "uint4",
 ]  # fmt: skip
 
 bfloat16 = ml_dtypes.bfloat16
 float0 = _dtypes.float0
+float4_e2m1fn = ml_dtypes.float4_e2m1fn
+float6_e2m3fn = ml_dtypes.float6_e2m3fn
+float6_e3m2fn = ml_dtypes.float6_e3m2fn
+float8_e3m4 = ml_dtypes.float8_e3m4
+float8_e4m3 = ml_dtypes.float8_e4m3
+float8_e4m3b11fnuz = ml_dtypes.float8_e4m3b11fnuz
+float8_e4m3fn = ml_dtypes.float8_e4m3fn
+float8_e4m3fnuz = ml_dtypes.float8_e4m3fnuz
+float8_e5m2 = ml_dtypes.float8_e5m2
+float8_e5m2fnuz = ml_dtypes.float8_e5m2fnuz
+float8_e8m0fnu = ml_dtypes.float8_e8m0fnu
+int1 = ml_dtypes.int1
+int2 = ml_dtypes.int2
+int4 = ml_dtypes.int4
+uint1 = ml_dtypes.uint1
+uint2 = ml_dtypes.uint2
+uint4 = ml_dtypes.uint4
+TypePromotionError = _dtypes.TypePromotionError
 finfo = ml_dtypes.finfo
 iinfo = ml_dtypes.iinfo
+
+_CATEGORIES = {
+    dtype.type: {"f": np.floating, "i": np.signedinteger, "u": np.unsignedinteger}[_dtypes.kind(dtype)]
+    for dtype in (_dtypes.bfloat16, *_dtypes.SMALL)
+}
 
 
 class extended(np.generic):
@@ -42,14 +67,14 @@ def _scalar_class(dtype: Any) -> type:
 
 
 def issubdtype(a: Any, b: Any) -> bool:
-    """NumPy's `issubdtype`, in which bfloat16 is floating and a random key is a `prng_key`."""
+    """NumPy's `issubdtype`, in which bfloat16 and the small types are numbers and a random key is a `prng_key`."""
     specific, general = _scalar_class(a), _scalar_class(b)
-    return issubclass(specific, general) or (specific is bfloat16 and issubclass(np.floating, general))
+    return issubclass(specific, general) or issubclass(_CATEGORIES.get(specific, specific), general)
 
 
 def itemsize_bits(dtype: Any) -> int:
-    """How many bits an element takes."""
-    return 8 * np.dtype(dtype).itemsize
+    """How many bits an element has. One of under 8 still takes a byte of memory."""
+    return _dtypes.bits(np.dtype(dtype))
 
 
 def result_type(*args: Any, return_weak_type_flag: bool = False) -> Any:

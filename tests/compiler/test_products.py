@@ -39,7 +39,9 @@ def test_awkward_sizes_in_every_transposed_form(m, k, n, cpu):
         np.testing.assert_array_equal(found, a @ b)
 
 
-@pytest.mark.parametrize("dtype", [d for d in dtypes.KINDS if d not in (dtypes.key, dtypes.bool_)], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [d for d in dtypes.KINDS if d not in (dtypes.key, dtypes.bool_, *dtypes.SMALL)], ids=str
+)
 def test_every_dtype(dtype):
     a, b = whole_numbers((67, 301), dtype, 0), whole_numbers((45, 301), dtype, 1)
     wide = np.float32 if dtype in dtypes.HALVES else dtype  # Half types are rounded only once, at the end.

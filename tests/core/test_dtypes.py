@@ -12,9 +12,9 @@ import pytest
 import murni
 from murni import config, dtypes
 from murni import numpy as jnp
-from murni.core.dtypes import KINDS
+from murni.core.dtypes import KINDS, SMALL
 
-NUMERIC = [dtype for dtype, kind in KINDS.items() if kind != "k"]
+NUMERIC = [dtype for dtype, kind in KINDS.items() if kind != "k" and dtype not in SMALL]
 SCALARS = [True, 1, 1.0, 1j]
 
 

@@ -12,12 +12,10 @@ import pytest
 import murni
 import murni.numpy as mnp
 
-UNSUPPORTED_TYPES = ("float4", "float6", "float8", "int1", "int2", "int4", "uint1", "uint2", "uint4")
-
 
 def test_every_name_of_jax_numpy_exists():
     names = {name for name in dir(jax.numpy) if not name.startswith("_")}
-    assert {name for name in names - set(mnp.__all__) if name.split("_")[0] not in UNSUPPORTED_TYPES} == set()
+    assert names - set(mnp.__all__) == set()
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,9 @@ def everything(n=1):
     return {
         "model": layer,
         "optimizer": optim.adam(0.1).init(layer),
-        "arrays": [jnp.arange(n, n + 3).astype(dtype) for dtype in dtypes.KINDS if dtype != dtypes.key],
+        "arrays": [
+            jnp.arange(n, n + 3).astype(dtype) for dtype in dtypes.KINDS if dtype not in (dtypes.key, *dtypes.SMALL)
+        ],
         "odd": (jnp.zeros((0, 2)), jnp.asarray(n / 2), jnp.asarray(n * 1j), (n * jnp.arange(6).reshape(2, 3)).T[::-1]),
         "special": jnp.array([jnp.nan, -0.0, n * jnp.inf, complex(jnp.inf, n)]),
         "keys": (random.key(n), random.split(random.key(n), 2), random.PRNGKey(n)),

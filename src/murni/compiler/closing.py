@@ -2,6 +2,7 @@
 
 Calls are inlined, composite primitives are expanded and weak types are forgotten. Large constants and operations
 that run in Python are replaced by their numbers in two tables, so that equal programs share their machine code.
+Small types become bytes.
 """
 
 import hashlib
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from murni.compiler.byte_storage import store_as_bytes
 from murni.compiler.rewriting import FOLDED_SIZE
 from murni.core import dtypes
 from murni.core.array import Array, Concrete, NumpyArray
@@ -17,6 +19,7 @@ from murni.core.graph import Atom, Graph, Op, Var, map_subgraphs, pruned
 from murni.core.primitive import Effect, Primitive
 from murni.core.staging import StagingTrace
 from murni.core.tracing import Params
+from murni.primitives import small_types
 from murni.primitives.control import cond_p
 from murni.primitives.effects import check_p
 from murni.primitives.elementwise import convert, convert_p
@@ -73,6 +76,8 @@ class _Closer(StagingTrace):
         return self.record(constant_p, (), {"number": self.numbers[place][0], "type": value.type.strong})
 
     def process(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
+        if small_types.is_computed(primitive, [operand.type for operand in operands], params):
+            return small_types.compute(primitive, operands, params)
         expand = None if primitive in self.whole else primitive.expand
         if expand and (result := expand(*operands, **params)) is not NotImplemented:
             return result
@@ -113,7 +118,7 @@ class _Closer(StagingTrace):
 def close(graph: Graph, whole: Collection[Primitive] = ()) -> Closed:
     """The primitives in `whole` are not expanded."""
     tables = Closed(graph, [], [])
-    return tables._replace(graph=_Closer(tables, {}, whole).close(graph))
+    return tables._replace(graph=store_as_bytes(_Closer(tables, {}, whole).close(graph)))
 
 
 def fingerprint(graph: Graph) -> str:

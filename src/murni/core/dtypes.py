@@ -1,7 +1,7 @@
 """Element types, their defaults, and JAX's promotion lattice."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -21,6 +21,37 @@ key = np.dtype([("threefry", np.uint64)])
 # The tangent of an integer: it holds nothing, and never enters a graph.
 float0 = np.dtype([("float0", np.void, 0)])
 
+
+class FloatFormat(NamedTuple):
+    """A float of at most 8 bits: a sign, if there is room for one, above the exponent and the mantissa."""
+
+    exponent_bits: int
+    mantissa_bits: int
+    bias: int
+    has_infinity: bool = False  # If so, the top exponent is as in IEEE 754.
+    nan: int | None = None  # The byte that NaN becomes, before it gets a sign. At 0x80 it replaces the negative zero.
+
+
+FLOAT_FORMATS = {
+    np.dtype(ml_dtypes.float4_e2m1fn): FloatFormat(2, 1, 1),
+    np.dtype(ml_dtypes.float6_e2m3fn): FloatFormat(2, 3, 1),
+    np.dtype(ml_dtypes.float6_e3m2fn): FloatFormat(3, 2, 3),
+    np.dtype(ml_dtypes.float8_e3m4): FloatFormat(3, 4, 3, has_infinity=True, nan=0x78),
+    np.dtype(ml_dtypes.float8_e4m3): FloatFormat(4, 3, 7, has_infinity=True, nan=0x7C),
+    np.dtype(ml_dtypes.float8_e4m3b11fnuz): FloatFormat(4, 3, 11, nan=0x80),
+    np.dtype(ml_dtypes.float8_e4m3fn): FloatFormat(4, 3, 7, nan=0x7F),
+    np.dtype(ml_dtypes.float8_e4m3fnuz): FloatFormat(4, 3, 8, nan=0x80),
+    np.dtype(ml_dtypes.float8_e5m2): FloatFormat(5, 2, 15, has_infinity=True, nan=0x7E),
+    np.dtype(ml_dtypes.float8_e5m2fnuz): FloatFormat(5, 2, 16, nan=0x80),
+    np.dtype(ml_dtypes.float8_e8m0fnu): FloatFormat(8, 0, 127, nan=0xFF),
+}
+# The small types take a byte for each element. Each is listed with a type that holds all its values.
+SMALL: dict[Any, DType] = {
+    **dict.fromkeys(FLOAT_FORMATS, float32),
+    **dict.fromkeys(map(np.dtype, (ml_dtypes.int1, ml_dtypes.int2, ml_dtypes.int4)), int8),
+    **dict.fromkeys(map(np.dtype, (ml_dtypes.uint1, ml_dtypes.uint2, ml_dtypes.uint4)), uint8),
+}
+
 # b: boolean, i: signed, u: unsigned, f: floating, c: complex, k: random key.
 KINDS: dict[DType, str] = {
     bool_: "b",
@@ -29,8 +60,10 @@ KINDS: dict[DType, str] = {
     **dict.fromkeys((float16, bfloat16, float32, float64), "f"),
     **dict.fromkeys((complex64, complex128), "c"),
     key: "k",
+    **{dtype: wide.kind for dtype, wide in SMALL.items()},
 }
 HALVES = (float16, bfloat16)
+NARROW_FLOATS = frozenset([*HALVES, *FLOAT_FORMATS])
 _NARROWED = {int64: int32, uint64: uint32, float64: float32, complex128: complex64}
 WIDENED = {float32: float64, complex64: complex128}
 _PYTHON: dict[type, DType] = {bool: bool_, int: int64, float: float64, complex: complex128}
@@ -63,7 +96,19 @@ def unsigned(dtype: DType) -> DType:
 
 def computed_in(dtype: DType) -> DType:
     """The type in which arithmetic on `dtype` is done."""
-    return float32 if dtype in HALVES else dtype
+    return float32 if dtype in NARROW_FLOATS else dtype
+
+
+def bits(dtype: DType) -> int:
+    """How many bits of an element hold its value."""
+    if dtype not in SMALL:
+        return 8 * dtype.itemsize
+    return (ml_dtypes.finfo if dtype in FLOAT_FORMATS else ml_dtypes.iinfo)(dtype).bits
+
+
+def stored_as(dtype: DType) -> DType:
+    """The type in which back ends and devices hold `dtype`."""
+    return uint8 if dtype in SMALL else uint64 if dtype == key else dtype
 
 
 def _supported(dtype: DType) -> DType:
@@ -113,22 +158,30 @@ def to_inexact(dtype: DType) -> DType:
 
 def lowest(dtype: DType) -> Any:
     """The identity of `max`."""
-    return False if dtype == bool_ else np.iinfo(dtype).min if is_integer(dtype) else -np.inf
+    if dtype in FLOAT_FORMATS and not FLOAT_FORMATS[dtype].has_infinity:
+        return float(ml_dtypes.finfo(dtype).min)
+    return False if dtype == bool_ else ml_dtypes.iinfo(dtype).min if is_integer(dtype) else -np.inf
 
 
 def highest(dtype: DType) -> Any:
     """The identity of `min`."""
-    return True if dtype == bool_ else np.iinfo(dtype).max if is_integer(dtype) else np.inf
+    if dtype in FLOAT_FORMATS and not FLOAT_FORMATS[dtype].has_infinity:
+        return float(ml_dtypes.finfo(dtype).max)
+    return True if dtype == bool_ else ml_dtypes.iinfo(dtype).max if is_integer(dtype) else np.inf
+
+
+class TypePromotionError(TypeError, ValueError):
+    """Two dtypes have no common type."""
 
 
 # Each node's immediate supertypes. The strings are the weak types of Python's int, float and complex.
 _ABOVE: dict[Any, tuple[Any, ...]] = {
-    bool_: ("int*",), "int*": (uint8, int8),
+    bool_: ("int*",), "int*": (uint8, int8, *(dtype for dtype in SMALL if is_integer(dtype))),
     uint8: (uint16, int16), uint16: (uint32, int32), uint32: (uint64, int64), uint64: ("float*",),
     int8: (int16,), int16: (int32,), int32: (int64,), int64: ("float*",),
-    "float*": (float16, bfloat16, "complex*"), float16: (float32,), bfloat16: (float32,),
+    "float*": (float16, bfloat16, "complex*", *FLOAT_FORMATS), float16: (float32,), bfloat16: (float32,),
     float32: (float64, complex64), float64: (complex128,),
-    "complex*": (complex64,), complex64: (complex128,), complex128: (), key: (),
+    "complex*": (complex64,), complex64: (complex128,), complex128: (), key: (), **dict.fromkeys(SMALL, ()),
 }  # fmt: skip
 _WEAK_NODES = {"i": "int*", "u": "int*", "f": "float*", "c": "complex*"}
 _WEAK_WIDEST = {"int*": int64, "float*": float64, "complex*": complex128}
@@ -141,6 +194,12 @@ def _upper_bounds(node: Any) -> frozenset[Any]:
 
 def _join(nodes: list[Any]) -> Any:
     common = frozenset.intersection(*map(_upper_bounds, nodes))
+    if not common and key not in nodes:
+        names = [f"a Python {node[:-1]}" if isinstance(node, str) else node.name for node in dict.fromkeys(nodes)]
+        raise TypePromotionError(
+            f"There is no common type for {' and '.join(names)}: floats of at most 8 bits and integers of at most 4 "
+            "are never widened implicitly. Convert an operand, as in x.astype('float32')."
+        )
     if not common:
         raise TypeError("A random key cannot be combined with numbers. Draw from it with murni.random instead.")
     return max(common, key=lambda node: len(_upper_bounds(node)))

@@ -154,6 +154,8 @@ class EagerTrace(Trace):
 
     # The hook for an operation that is, or holds, a `widen`: its results, or None if it needs nothing special.
     widened: Callable[[Primitive, Sequence[Any], Params], Any]
+    # The same for an operation whose result or last operand has a small type.
+    on_small_types: Callable[[Primitive, Sequence[Any], Params], Any]
 
     def __init__(self) -> None:
         self.parent, self.finished = self, False
@@ -174,7 +176,11 @@ class EagerTrace(Trace):
             return results
         if buffers is None or (primitive.may_place and placed.Hooks.claims(primitive, params)):
             return placed.Hooks.apply(primitive, operands, params)
-        result_type = infer(primitive, [operand.type for operand in operands], params)
+        types = [operand.type for operand in operands]
+        result_type = infer(primitive, types, params)
+        is_small = not primitive.multiple and (result_type.is_small or (types and types[-1].is_small))
+        if is_small and (results := self.on_small_types(primitive, operands, params)) is not None:
+            return results
         result = primitive.evaluate(*buffers, **params)
         if primitive.multiple:
             return [_wrap(primitive, *pair) for pair in zip(result, result_type, strict=True)]

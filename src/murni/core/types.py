@@ -21,10 +21,11 @@ class ArrayType:
     Types are interned, so they compare and hash by identity.
     """
 
-    __slots__ = ("dtype", "ndim", "shape", "size", "weak")
+    __slots__ = ("dtype", "is_small", "ndim", "shape", "size", "weak")
     shape: Shape
     dtype: DType
     weak: bool
+    is_small: bool
     ndim: int
     size: int
 
@@ -36,6 +37,7 @@ class ArrayType:
         self = super().__new__(cls)
         self.shape, self.dtype, self.weak = tuple(map(operator.index, shape)), np.dtype(dtype), weak
         self.ndim, self.size = len(shape), math.prod(self.shape)
+        self.is_small = self.dtype in dtypes.SMALL
         if any(size < 0 for size in shape):
             raise TypeError(f"The shape {shape} has a negative size. Sizes must be zero or more.")
         if self.nbytes >= _MAX_BYTES:

@@ -64,11 +64,13 @@ class RaggedDotDimensionNumbers:
 def accumulated(product: Callable[[Array, Array], Array], lhs: ArrayLike, rhs: ArrayLike, preferred: Any) -> Array:
     """`product(lhs, rhs)` in the `preferred` dtype, computed in the widest of that and the operands' dtypes."""
     operands = matched(lhs, rhs)
-    wanted, weak = dtypes.promote(*((x.dtype, x.type.weak) for x in operands))
-    working = wanted
-    if preferred is not None:
+    if preferred is None:
+        working, weak = dtypes.promote(*((x.dtype, x.type.weak) for x in operands))
+        wanted = working
+    else:
         wanted, weak = dtypes.explicit(preferred), False
-        working = dtypes.promote((working, False), (wanted, False))[0]
+        working = dtypes.promote(*((dtypes.SMALL.get(x.dtype, x.dtype), x.type.weak) for x in operands))[0]
+        working = dtypes.promote((working, False), (dtypes.SMALL.get(wanted, wanted), False))[0]
     working = dtypes.int32 if working == dtypes.bool_ else working
     return convert(product(*(x if x.dtype == working else convert(x, working) for x in operands)), wanted, weak)
 

@@ -108,8 +108,8 @@ def _is_exact(op: Op) -> bool:
     found = {atom.type.dtype for atom in [*op.inputs, op.output]}
     name = op.primitive.name
     if name in _ROUNDED_ALIKE or op.params.get("kind") in ("max", "min"):
-        return all(dtype not in dtypes.HALVES and dtype.kind != "c" for dtype in found)
-    return found.isdisjoint(dtypes.HALVES) and (name in _MOVES or not any(map(dtypes.is_inexact, found)))
+        return all(dtype not in dtypes.NARROW_FLOATS and dtype.kind != "c" for dtype in found)
+    return found.isdisjoint(dtypes.NARROW_FLOATS) and (name in _MOVES or not any(map(dtypes.is_inexact, found)))
 
 
 def _worth_compiling(graph: Graph) -> list[Op]:

@@ -24,7 +24,7 @@ def _affine(layer: Any, y: Array, original: Array, per_channel: bool = False) ->
     axes = (..., *[None] * (y.ndim - 1) * per_channel)
     y = y if layer.weight is None else y * layer.weight[axes]
     y = y if layer.bias is None else y + layer.bias[axes]
-    return y.astype(original.dtype) if original.dtype in dtypes.HALVES else y
+    return y.astype(original.dtype) if original.dtype in dtypes.NARROW_FLOATS else y
 
 
 def _channels_first(layer: Any, x: Any, channels: int | None) -> Array:

@@ -41,5 +41,5 @@ class NamespaceInfo:
 
     def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, DType]:
         check_placement(device)
-        standard = [dtype for dtype in dtypes.KINDS if dtype not in (*dtypes.HALVES, dtypes.key)]
+        standard = [dtype for dtype in dtypes.KINDS if dtype not in (*dtypes.HALVES, *dtypes.SMALL, dtypes.key)]
         return {d.name: d for d in standard if dtypes.explicit(d) == d and (kind is None or isdtype(d, kind))}

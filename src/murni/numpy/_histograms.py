@@ -33,7 +33,7 @@ def _tally(shape: Sequence[int], places: Sequence[Array], weights: Array | None)
         return scatter(full(shape, 0, terms.dtype), terms, places, range(len(shape)), "add")
 
     totals = checked_sum(total, convert(weights, wide), weights.size, weights.dtype)
-    return convert(totals, weights.dtype) if weights.dtype in dtypes.HALVES else totals
+    return convert(totals, weights.dtype) if weights.dtype in dtypes.NARROW_FLOATS else totals
 
 
 def bincount(

@@ -70,8 +70,8 @@ def _accumulator(dtype: DType, promote_integers: bool = True) -> DType:
     """The type that sums of `dtype` have when nobody names one."""
     if dtype.kind == "b":
         return dtypes.default_int()
-    if promote_integers and dtype.kind in "iu" and dtype.itemsize < dtypes.default_int().itemsize:
-        return dtypes.inferred(dtypes.uint64 if dtype.kind == "u" else dtypes.int64)
+    if promote_integers and dtypes.is_integer(dtype) and dtype.itemsize < dtypes.default_int().itemsize:
+        return dtypes.inferred(dtypes.uint64 if dtypes.kind(dtype) == "u" else dtypes.int64)
     return dtype
 
 

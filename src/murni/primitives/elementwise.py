@@ -229,6 +229,14 @@ def _infer_convert(x: ArrayType, dtype: DType, weak: bool) -> ArrayType:
 
 
 def _evaluate_convert(x: NumpyArray, dtype: DType, weak: bool) -> NumpyArray:
+    if x.dtype == dtype:
+        return x
+    if x.dtype in dtypes.SMALL:
+        x = x.astype(dtypes.SMALL[x.dtype])
+    if dtype in dtypes.SMALL:
+        if dtypes.kind(x.dtype) == "f" and dtypes.is_integer(dtype):
+            x = np.clip(_evaluate_convert(x, dtypes.int8, weak), dtypes.lowest(dtype), dtypes.highest(dtype))
+        return (x if x.dtype == dtypes.float64 else x.astype(dtypes.SMALL[dtype])).astype(dtype)
     if x.dtype in dtypes.HALVES or dtype == dtypes.bfloat16:
         x = x.astype(np.float32)
     if not (dtypes.kind(x.dtype) == "f" and dtypes.is_integer(dtype)):
@@ -294,7 +302,7 @@ def _evaluate_complex(re: NumpyArray, im: NumpyArray) -> NumpyArray:
 
 
 def _complex_dtype(part: DType) -> DType:
-    if part in dtypes.HALVES:
+    if part in dtypes.NARROW_FLOATS:
         raise TypeError(f"there is no complex type with {part} parts. Convert them to float32.")
     return dtypes.complex64 if part == dtypes.float32 else dtypes.complex128
 

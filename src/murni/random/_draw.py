@@ -94,7 +94,7 @@ def unit(key: Array, *, shape: Shape, dtype: DType) -> Array:
 def between(key: Array, low: Array, high: Array, *, shape: Shape, dtype: DType) -> Array:
     # Explicit fmas, so that the bits do not depend on what the compiler fuses. JAX rounds half types twice.
     u, width = unit(key, shape=shape, dtype=dtype), sub(high, low)
-    return max_(low, fma(fma(u, width, 0), 1, low) if dtype in dtypes.HALVES else fma(u, width, low))
+    return max_(low, fma(fma(u, width, 0), 1, low) if dtype in dtypes.NARROW_FLOATS else fma(u, width, low))
 
 
 @compiled_when_large_or_frequent

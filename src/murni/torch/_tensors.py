@@ -15,7 +15,7 @@ from murni.nn._paths import join
 from murni.torch._errors import ConversionError
 from murni.torch._layers import with_state
 
-_DTYPES = {getattr(torch, dtype.name): dtype for dtype in dtypes.KINDS if dtype != dtypes.key}
+_DTYPES = {getattr(torch, d.name): d for d in dtypes.KINDS if hasattr(torch, d.name) and dtypes.bits(d) >= 8}
 
 
 def dtype_of(dtype: torch.dtype) -> dtypes.DType:

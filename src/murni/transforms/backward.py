@@ -74,7 +74,7 @@ def pull_back(
 
 
 def in_dtype_of(cotangent: Cotangent | None, var: Var) -> Cotangent | None:
-    if cotangent is None or cotangent.value.type.dtype is var.type.dtype or var.type.dtype not in dtypes.HALVES:
+    if cotangent is None or cotangent.value.type.dtype is var.type.dtype or var.type.dtype not in dtypes.NARROW_FLOATS:
         return cotangent
     return Cotangent(convert(cotangent.value, var.type.dtype, var.type.weak), cotangent.mask)
 

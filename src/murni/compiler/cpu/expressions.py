@@ -90,7 +90,7 @@ def node(op: str, args: tuple[Node, ...], dtype: Any, data: Any = None, bounds: 
     return found
 
 
-_RANGES = {d: (int(np.iinfo(d).min), int(np.iinfo(d).max)) for d in dtypes.KINDS if dtypes.is_integer(d)}
+_RANGES = {d: (int(dtypes.lowest(d)), int(dtypes.highest(d))) for d in dtypes.KINDS if dtypes.is_integer(d)}
 _RANGES[dtypes.bool_] = (0, 1)
 
 

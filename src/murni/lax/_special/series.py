@@ -53,7 +53,7 @@ def special_function(
         def rule(t: Array, result: Array, *operands: Array) -> Array:
             if slope is None:
                 return mul(t, derived(*operands))
-            if result.dtype not in dtypes.HALVES:
+            if result.dtype not in dtypes.NARROW_FLOATS:
                 return mul(t, slope(result, *operands))
             widened = [convert(x, dtypes.float32) for x in operands]
             return mul(t, typed_like(slope(primitive(*widened), *widened), result))

@@ -28,7 +28,7 @@ class MatrixPrimitive(Primitive):
 
     def __call__(self, *operands: Array, **params: Any) -> list[Array]:
         dtype = operands[0].dtype
-        if dtype not in dtypes.HALVES:
+        if dtype not in dtypes.NARROW_FLOATS:
             return self.bind(*operands, **params)
         results = self.bind(*(convert(x, dtypes.computed_in(x.dtype)) for x in operands), **params)
         return [convert(x, dtype) if x.dtype == dtypes.float32 else x for x in results]

@@ -40,7 +40,7 @@ class _Description(NamedTuple):
 
 
 def _described(type: ArrayType) -> _Description:
-    return _Description(type.shape, dtypes.uint64 if type.dtype == dtypes.key else type.dtype)
+    return _Description(type.shape, dtypes.stored_as(type.dtype))
 
 
 class _OnOne(xla.SingleDeviceSharding):  # type: ignore[misc]

@@ -36,7 +36,7 @@ class Translation(NamedTuple):
 
 
 def _bits(data: NumpyArray) -> NumpyArray:
-    return np.asarray(data.view(dtypes.uint64) if data.dtype == dtypes.key else data, order="C")
+    return np.asarray(data.view(dtypes.stored_as(data.dtype)), order="C")
 
 
 def _serve(site: Site, process: tuple[int, int], status: NumpyArray, *buffers: NumpyArray) -> tuple[NumpyArray, ...]:
