@@ -16,7 +16,7 @@ import murni.numpy as jnp
 import murni.torch
 from murni import nn, optim, random, store
 from murni.torch import convert, state_dict, verify
-from murni.torch._tensors import to_array, to_tensor
+from murni.torch._tensors import to_tensor
 
 
 @pytest.fixture(autouse=True)
@@ -410,7 +410,7 @@ def test_other_floating_types(dtype):
     model = convert(module, (x,))
     assert verify(module, model, (x,), tolerance=8 * torch.finfo(dtype).eps, gradient_tolerance=0.1)
     assert state_dict(model)["0.weight"].equal(module[0].weight)
-    assert model(to_array(x)).dtype == model.layers[0].weight.dtype
+    assert model(x).dtype == model.layers[0].weight.dtype
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -423,7 +423,7 @@ def test_half_types_round_numbers_where_pytorch_does(dtype):
     module, x = Holder(forward), torch.tensor([0, 1e-5, 0.1, 1000, 30000, 60000, -9000], dtype=dtype)
     model = convert(module, (x,))
     for function in (model, murni.jit(model)):
-        for found, expected in zip(function(to_array(x)), module(x), strict=True):
+        for found, expected in zip(function(x), module(x), strict=True):
             torch.testing.assert_close(to_tensor(found), expected, atol=0, rtol=torch.finfo(dtype).eps, equal_nan=True)
 
 
