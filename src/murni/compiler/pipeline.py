@@ -1,9 +1,7 @@
 """The ordered list of passes, from a closed graph to machine code."""
 
-import contextlib
-import gc
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from murni.compiler.cpu import expressions, rewrites
@@ -24,6 +22,7 @@ from murni.compiler.rewriting import Rules
 from murni.compiler.simplify import algebra, contractions, loops, masks, updates, views
 from murni.compiler.simplify.complexes import split_complex
 from murni.compiler.simplify.pruning import prune
+from murni.core.collector import collecting_rarely
 from murni.core.errors import VerificationError
 from murni.core.graph import Graph
 from murni.core.verify import verify
@@ -104,20 +103,8 @@ def translate(
 def build(
     graph: Graph, constants: int, donated: Sequence[bool], target: Target, observe: Observer = lambda *_: None
 ) -> Image:
-    with _without_collection(), loader.Assembler(target.processor) as assembler:
+    with collecting_rarely(), loader.Assembler(target.processor) as assembler:
         module, reused = translate(graph, constants, donated, target, assembler.add, observe)
         objects, arena = assembler.finish(), module.arena
     long = module.cycles > _GIL_CYCLES
     return Image(objects, module.frame_slots, arena.size, arena.scratch, long, [*reused.items()], module.transfers)
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Compiling makes many objects and frees few, so Python's collector would only slow it."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

@@ -10,6 +10,7 @@ from typing import Any
 from murni import compiler
 from murni.core import dtypes, settings, tree
 from murni.core.array import Array, Concrete, scalar
+from murni.core.collector import collecting_rarely
 from murni.core.digits import as_argument
 from murni.core.errors import without_internal_frames
 from murni.core.lists import drop, keep, merge
@@ -70,7 +71,8 @@ class Jitted(GuardsItself):
                 for traced_with, fast in self._recent:
                     if traced_with == current and (result := fast(args, kwargs)) is not MISS:
                         return result
-            return self._call(args, kwargs, current)
+            with collecting_rarely():
+                return self._call(args, kwargs, current)
         except Exception as error:
             without_internal_frames(error)
             raise
