@@ -55,7 +55,7 @@ CASES = {
     "t.logpdf": (
         stats.t.logpdf,
         lambda x, n: -mp.log(mp.beta(n / 2, 0.5) * mp.sqrt(n)) - (n + 1) / 2 * mp.log1p(x * x / n),
-        [(1e30, 3), (0.7, 1e6), (3, 1e12), (5, 20), (1, 1e-8)],
+        [(1e30, 3), (0.7, 1e6), (3, 1e12), (5, 20), (1, 1e-8), (1e36, 1e-8)],
     ),
     "cauchy.logpdf": (stats.cauchy.logpdf, lambda x: -mp.log(mp.pi * (1 + x * x)), [(1e30,), (0.1,)]),
     "cauchy.logsf": (stats.cauchy.logsf, lambda x: mp.log(mp.atan2(1, x) / mp.pi), [(1e30,), (-1e10,), (0,)]),
@@ -150,3 +150,10 @@ def test_normal_quantiles_have_at_least_the_default_width():
     with murni.config.enable_x64(), jax.enable_x64():
         level = np.float32(0.3)
         assert stats.norm.ppf(level).dtype == stats.norm.isf(q=level).dtype == jax.scipy.stats.norm.ppf(level).dtype
+
+
+@pytest.mark.parametrize("function", [special.rel_entr, special.kl_div])
+def test_a_relative_entropy_falls_infinitely_steeply_from_zero(function):
+    by_q = 1 if function is special.kl_div else 0
+    assert murni.grad(function, (0, 1))(0.0, 0.5) == (-np.inf, by_q)
+    assert murni.jvp(lambda q: function(0.0, q), (0.5,), (1.0,)) == (0.5 * by_q, by_q)

@@ -116,8 +116,14 @@ def log1p_square(x: Array) -> Array:
 _t_peak = in_working_precision(lambda df: -log_beta(df / 2, like(df, 0.5)) - log(df) / 2)
 
 
+def _t_decay(df: Array, x: Array) -> Array:
+    """log(1 + x**2 / df), also where x / sqrt(df) overflows."""
+    scaled = x * rsqrt(df)
+    return where(abs_(scaled) == INF, 2 * log(abs_(x)) - log(df), log1p_square(scaled))
+
+
 def _t(df: Array, x: Array) -> Array:
-    return _t_peak(df) - (df + 1) / 2 * log1p_square(x * rsqrt(df))
+    return _t_peak(df) - (df + 1) / 2 * _t_decay(df, x)
 
 
 def _reference_t(special: Any, df: NumpyArray, x: NumpyArray) -> NumpyArray:
@@ -131,7 +137,7 @@ def _t_shape_slope(df: Array, x: Array) -> Array:
     peak = where(df > _CANCELS, many, digamma_difference(df / 2, like(df, 0.5)) - 1 / df)
     rest = df / (df + x * x)
     share = where(rest < 0.5, 1 - rest, x * x / (df + x * x))
-    return (peak + share / df - deviance(like(df, 1), rest, share, log1p_square(x * rsqrt(df)))) / 2
+    return (peak + share / df - deviance(like(df, 1), rest, share, _t_decay(df, x))) / 2
 
 
 def _t_point_slope(y: Array, df: Array, x: Array) -> Array:

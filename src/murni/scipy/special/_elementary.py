@@ -62,6 +62,7 @@ def rel_entr(p: Any, q: Any) -> Array:
     p, q = promote_inexact(p, q)
     log_ratio = where((p < 2 * q) & (q < 2 * p), log1p((p - q) / q), log(p) - log(q))
     edge = first_of(((p != p) | (q != q), NAN), ((p == 0) & (q >= 0), 0), promote_inexact(p, INF)[1])
+    edge = where((p == 0) & (q > 0), xlogy(p, 0), edge)  # Zero, with a slope of -inf.
     return where((p > 0) & (q > 0), p * log_ratio, edge)
 
 
