@@ -39,6 +39,7 @@ PROGRAMS = {
     "gather": lambda w, rows: jnp.tanh(jnp.log(rows) @ w)[jnp.array([0, 2, 2])].sum(),
     "dynamic slice": lambda w, rows: lax.dynamic_slice(jnp.sqrt(rows) @ w, (jnp.argmax(w) % 2, 0), (2, 3)).sum(),
     "columns": lambda w, rows: (w @ jnp.sqrt(rows).T)[:, 1].sum(),
+    "triangle": lambda w, rows: jnp.triu(jnp.sqrt(rows) * w[0]).sum(),
     "scan": lambda w, rows: jnp.where(IS_REAL[:, None], recurrent(w, rows), 0).sum(),
     "step of a scan": lambda w, rows: recurrent(w, rows)[3].sum(),
     "unused last carry": lambda w, rows: lax.scan(lambda h, x: (h @ w * jnp.sqrt(x), h), jnp.ones(3), rows)[1].sum(),

@@ -253,7 +253,7 @@ def tri(N: int, M: int | None = None, k: Any = 0, dtype: Any = None) -> Array:
 def _triangle(compare: Callable[[Any, Any], Array], m: Array, k: Any) -> Array:
     if m.ndim < 2:
         raise ValueError(f"A triangle needs at least two axes, but the array is {m.type}.")
-    return ew.select(_compare_to_diagonal(compare, m.shape[-2], m.shape[-1], k), m, zero(m.dtype, m.type.weak))
+    return ew.where(_compare_to_diagonal(compare, m.shape[-2], m.shape[-1], k), m, zero(m.dtype, m.type.weak))
 
 
 @replayed
