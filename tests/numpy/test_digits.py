@@ -2,10 +2,14 @@
 
 import numpy as np
 import pytest
+import scipy.linalg
+import scipy.signal
 import torch
 
 import murni
-from murni import data, lax, nn, ops, optim, random
+import murni.scipy.linalg
+import murni.scipy.signal
+from murni import data, lax, nn, ops, optim, random, store
 from murni import numpy as jnp
 
 TIMES = 1.7e9 + np.arange(3) * 10.0
@@ -37,6 +41,29 @@ WAYS = {
 @pytest.mark.parametrize("source", [np.array, torch.tensor])
 def test_a_float64_argument_meets_float64_whole(way, source):
     np.testing.assert_allclose(way(source(TIMES)), [0, 10, 20], atol=1e-5)
+
+
+PAIRS = {
+    "solve": lambda np, _, a, b: np.linalg.solve(a, b),
+    "lstsq": lambda np, _, a, b: np.linalg.lstsq(a, b)[0],
+    "outer": lambda np, _, a, b: np.linalg.outer(a[0], b[0]),
+    "cross": lambda np, _, a, b: np.linalg.cross(a, b),
+    "multi_dot": lambda np, _, a, b: np.linalg.multi_dot([a, b, a]),
+    "block_diag": lambda _, sp, a, b: sp.linalg.block_diag(a, b),
+    "toeplitz": lambda _, sp, a, b: sp.linalg.toeplitz(a[0], b[0]),
+    "convolve2d": lambda _, sp, a, b: sp.signal.convolve2d(a, b),
+}
+
+
+@pytest.mark.parametrize("function", PAIRS.values(), ids=PAIRS)
+def test_a_numpy_operand_meets_a_float64_one_whole(function):
+    a, b = np.random.default_rng(0).uniform(1, 2, (2, 3, 3))
+    for pair in ((a, jnp.asarray(b, "float64")), (jnp.asarray(a, "float64"), b)):
+        np.testing.assert_allclose(function(jnp, murni.scipy, *pair), function(np, scipy, a, b), 1e-11)
+
+
+def test_long_stretches_are_summed_accurately():
+    np.testing.assert_allclose(jnp.add.reduceat(jnp.full(2**20, 0.1, "float32"), jnp.array([0])), 2**20 / 10, 1e-6)
 
 
 def test_the_fast_path_tells_rounded_arguments_from_float32():
@@ -162,6 +189,7 @@ OVERFLOWS = {
     "update": lambda: jnp.ones(1, int).at[0].set(BIG[0]),
     "padding": lambda: jnp.pad(jnp.ones(1, int), 1, constant_values=BIG[0]),
     "randint": lambda: random.randint(random.key(0), (), 0, 9 * 10**9),
+    "poisson": lambda: random.poisson(random.key(0), 1e10),
     "narrow randint": lambda: murni.jit(lambda n: random.randint(random.key(0), (), 0, n, "int8"))(300),
 }
 SUMS = {
@@ -175,6 +203,10 @@ SUMS = {
     "segments": lambda x: ops.segment_sum(x, jnp.zeros(3, int), 1),
     "bincount": lambda x: jnp.bincount(jnp.zeros(3, int), x, length=1),
     "mapped": lambda x: murni.vmap(jnp.sum)(jnp.stack([x * 0, x])),
+    "reduce": lambda x: lax.reduce(x, 0, lax.add, (0,)),
+    "window": lambda x: lax.reduce_window(x, 0, lax.add, (3,)),
+    "psum": murni.vmap(lambda x: lax.psum(x, "i"), axis_name="i"),
+    "reduceat": lambda x: jnp.add.reduceat(x, jnp.array([0])),
     "bytes": lambda x: jnp.cumsum((x >> 23).astype("uint8")),
 }
 
@@ -224,6 +256,11 @@ TAKERS = [
 def test_a_masked_array_is_refused(take):
     with pytest.raises(TypeError, match=r"masked.*\.filled\("):
         take(MASKED)
+
+
+def test_a_masked_array_is_not_saved(tmp_path):
+    with pytest.raises(TypeError, match=r"masked.*\.filled\("):
+        store.save(tmp_path / "state", {"x": MASKED})
 
 
 def test_other_libraries_get_a_copy_unless_they_insist():

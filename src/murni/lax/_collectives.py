@@ -17,6 +17,7 @@ from murni.primitives.arithmetic import add, div, mul
 from murni.primitives.effects import fail_where
 from murni.primitives.elementwise import convert, ne, select
 from murni.primitives.indexing import as_position, gather
+from murni.primitives.overflow import checked_sum
 from murni.primitives.reductions import reduce
 from murni.primitives.shapes import iota, move_axis, reshape, zeros
 
@@ -71,7 +72,9 @@ class _Peers:
         return gather(every, [self.own(np.array(self.groups)[np.argsort(np.ravel(self.groups)) // self.size])], [0])
 
     def total(self, x: Array) -> Array:
-        x = convert(x, dtypes.int32) if x.dtype == dtypes.bool_ else x
+        return self._sum(convert(x, dtypes.int32)) if x.dtype == dtypes.bool_ else checked_sum(self._sum, x, self.size)
+
+    def _sum(self, x: Array) -> Array:
         if self.groups is None:
             return functools.reduce(axes.all_sum, _names(self.name), x)
         return reduce(self.stacked(x), "sum", [0])

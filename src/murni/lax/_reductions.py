@@ -32,6 +32,11 @@ def _initial(value: Any, x: Array) -> Array:
     return like(value, x)
 
 
+def _reduced(x: Array, kind: str, axes: Ints) -> Array:
+    total = functools.partial(reductions.reduce, kind=kind, axes=axes)
+    return checked_sum(total, x, math.prod(x.shape[axis] for axis in axes)) if kind == "sum" else total(x)
+
+
 class Reducer(NamedTuple):
     """A user's reduction, on flat lists of arrays."""
 
@@ -80,7 +85,7 @@ class Reducer(NamedTuple):
 
     def over(self, arrays: Sequence[Array], axes: Ints) -> Any:
         if self.kind:
-            return self.finish([reductions.reduce(arrays[0], self.kind, axes)])
+            return self.finish([_reduced(arrays[0], self.kind, axes)])
         kept = other_axes(arrays[0].ndim, axes)
         shape, count = [arrays[0].shape[a] for a in kept], math.prod(arrays[0].shape[a] for a in axes)
         if not count:
@@ -107,8 +112,7 @@ def _reduction(kind: str, result: str) -> Callable[..., Array]:
     def function(operand: ArrayLike, axes: Ints, *, out_sharding: Any = None, reduction_order: Any = None) -> Array:
         require_any_order("reduction_order", reduction_order)
         x = as_array(operand)
-        total = functools.partial(reductions.reduce, kind=kind, axes=(own := axes_of(axes, x.ndim)))
-        return checked_sum(total, x, math.prod(x.shape[axis] for axis in own)) if kind == "sum" else total(x)
+        return _reduced(x, kind, axes_of(axes, x.ndim))
 
     function.__name__ = function.__qualname__ = f"reduce_{kind}"
     function.__doc__ = f"The {result} over `axes`, in the operand's dtype."

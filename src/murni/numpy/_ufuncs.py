@@ -20,6 +20,7 @@ from murni.primitives import elementwise as ew
 from murni.primitives import shapes, slicing
 from murni.primitives.arithmetic import add as add_positions
 from murni.primitives.indexing import as_position
+from murni.primitives.overflow import checked_sum
 from murni.transforms.control.scan import scan
 from murni.transforms.shapes import eval_shape
 
@@ -211,7 +212,17 @@ def _bitwise(how: str, function: Function, identity: Any, prepare: Function = as
     return _binary(function, identity, reduce=_by_primitive(how, function, prepare))
 
 
-add = _binary(_arithmetic.add, 0, "add", reduce=_reductions.sum, accumulate=_reductions.cumsum)
+def _sums_at(a: Array, indices: Array, axis: int, dtype: Any) -> Array:
+    """The loop keeps a running sum, so floats accumulate in 64 bits."""
+
+    def total(terms: Array) -> Array:
+        wide = dtypes.WIDENED.get(dtypes.computed_in(terms.dtype), terms.dtype)
+        return ew.convert(add._reduceat_by_loop(terms, indices, axis, wide), terms.dtype)
+
+    return checked_sum(total, add._closed(a, dtype), a.size, a.dtype if dtype is None else None)
+
+
+add = _binary(_arithmetic.add, 0, "add", reduce=_reductions.sum, accumulate=_reductions.cumsum, reduceat=_sums_at)
 multiply = _binary(_arithmetic.multiply, 1, "multiply", reduce=_reductions.prod, accumulate=_reductions.cumprod)
 subtract = _binary(_arithmetic.subtract, None, "subtract")
 negative = ufunc(_arithmetic.negative, 1, 1, call=_arithmetic.negative)

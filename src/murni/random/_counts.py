@@ -11,6 +11,7 @@ from murni.lax._special.gamma import lgamma_p
 from murni.lax._special.series import INF, NAN, any_of, first_of, like
 from murni.primitives.arithmetic import abs_, ceil, clamp, floor
 from murni.primitives.elementwise import convert, select
+from murni.primitives.overflow import narrow_integers
 from murni.primitives.reductions import cumulative
 from murni.primitives.shapes import broadcast_to, full, move_axis
 from murni.primitives.transcendental import log, log1p, sqrt
@@ -74,6 +75,7 @@ def _poisson(key: Array, lam: Array, *, shape: Shape, dtype: DType) -> Array:
     b = 0.931 + 2.53 * sqrt(mean)
     hat = _Hat(-0.059 + 0.02483 * b, b, mean + 0.43, 0.9277 - 3.6224 / (b - 2), 1.1239 + 1.1328 / (b - 3.4))
     many = _transformed_rejection(key, hat, lambda k: k * log(_wide(mean)) - _wide(mean) - lgamma_p(k + 1))
+    narrow_integers(convert(select(large & (lam < INF), many, 0), dtypes.int64), dtype, "count")
     return convert(first_of((lam == INF, INF), (large, many), (lam == 0, 0), few), dtype)
 
 

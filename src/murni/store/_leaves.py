@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from murni.core import dtypes
-from murni.core.array import Array, Concrete, NumpyArray, adopt, is_array_like, is_python_scalar
+from murni.core.array import Array, Concrete, NumpyArray, adopt, host_data, is_array_like, is_python_scalar
 from murni.nn._hidden import held_by
 from murni.nn._module import Module
 from murni.store._format import Tensor
@@ -59,7 +59,7 @@ def encode(name: str, leaf: Any) -> Tensor:
     elif isinstance(leaf, Array):
         raise TypeError(f"Cannot save {name!r}, which is being traced. Save outside jit, grad and vmap.")
     elif is_array_like(leaf):
-        data, tag = np.asarray(leaf), "python" if is_python_scalar(leaf) else "numpy"
+        data, tag = host_data(leaf), "python" if is_python_scalar(leaf) else "numpy"
         data = data if data.dtype.isnative else data.astype(data.dtype.newbyteorder())
     else:
         raise TypeError(

@@ -5,16 +5,14 @@ from typing import Any
 import ml_dtypes
 
 from murni.core import dtypes
-from murni.core.array import Array, as_array
+from murni.core.array import Array
 from murni.lax.linalg._lapack import matrices
-from murni.primitives.elementwise import convert
+from murni.numpy._promotion import promote_inexact, strong
 
 
 def inexact(*operands: Any) -> list[Array]:
     """The operands in their common floating or complex dtype."""
-    arrays = [as_array(operand) for operand in operands]
-    dtype = dtypes.to_inexact(dtypes.promote(*((x.dtype, x.type.weak) for x in arrays))[0])
-    return [convert(x, dtype) for x in arrays]
+    return [*map(strong, promote_inexact(*operands))]
 
 
 def stack_of(name: str, a: Any, square: bool = False) -> Array:

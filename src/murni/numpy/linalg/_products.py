@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import murni.numpy as mnp
-from murni.core.array import Array, as_array
+from murni.core.array import Array
+from murni.numpy._promotion import promote
 
 
 def matmul(x1: Any, x2: Any, /, *, precision: Any = None, preferred_element_type: Any = None) -> Array:
@@ -34,7 +35,7 @@ def tensordot(
 
 def outer(x1: Any, x2: Any, /) -> Array:
     """The outer product of two vectors."""
-    x1, x2 = as_array(x1), as_array(x2)
+    x1, x2 = promote(x1, x2)
     if x1.ndim != 1 or x2.ndim != 1:
         raise ValueError(f"linalg.outer needs two vectors, not {x1.type} and {x2.type}. Flatten them first.")
     return x1[:, None] * x2
@@ -42,7 +43,7 @@ def outer(x1: Any, x2: Any, /) -> Array:
 
 def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Array:
     """The cross product of vectors of three elements along `axis`."""
-    x1, x2 = as_array(x1), as_array(x2)
+    x1, x2 = promote(x1, x2)
     if x1.shape[axis] != 3 or x2.shape[axis] != 3:
         raise ValueError(f"linalg.cross needs 3 elements along axis {axis}, not {x1.type} and {x2.type}. Pad them.")
     return mnp.cross(x1, x2, axis=axis)
@@ -65,7 +66,7 @@ def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Array:
 
 def multi_dot(arrays: Sequence[Any], *, precision: Any = None) -> Array:
     """The product of a chain of matrices, in the cheapest order. The first and the last may be vectors."""
-    chain = [as_array(x) for x in arrays]
+    chain = promote(*arrays) if len(arrays) else []
     count = len(chain)
     if count < 2 or any(x.ndim not in ((1, 2) if i in (0, count - 1) else (2,)) for i, x in enumerate(chain)):
         raise ValueError(

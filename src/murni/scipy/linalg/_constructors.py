@@ -17,10 +17,14 @@ from murni.primitives.shapes import transpose
 from murni.primitives.slicing import pad_axis
 
 
+def _alike(*given: Any) -> list[Array]:
+    """In their common dtype, which NumPy's data and lists reach without a stop at 32 bits."""
+    dtype = mnp.result_type(*map(mnp.asarray, given))
+    return [mnp.asarray(x, dtype) for x in given]
+
+
 def _vectors(*given: Any) -> list[Array]:
-    arrays = [mnp.atleast_1d(mnp.asarray(x)) for x in given]
-    dtype = mnp.result_type(*arrays)
-    return mx.stacked_alike(*(x.astype(dtype) for x in arrays), ranks=[1] * len(arrays))
+    return mx.stacked_alike(*map(mnp.atleast_1d, _alike(*given)), ranks=[1] * len(given))
 
 
 def _grid(height: int, width: int) -> tuple[Array, Array]:
@@ -38,7 +42,7 @@ def _require(condition: bool, message: str) -> None:
 
 def block_diag(*arrs: Any) -> Array:
     """The matrices along the diagonal of a larger one. A vector counts as one row."""
-    blocks = [mnp.atleast_2d(mnp.asarray(x)) for x in arrs] or [mnp.zeros((1, 0))]
+    blocks = [*map(mnp.atleast_2d, _alike(*arrs))] if arrs else [mnp.zeros((1, 0))]
     _require(all(x.ndim == 2 for x in blocks), f"block_diag takes at most 2 axes, not {[x.type for x in blocks]}.")
     width, start, strips = sum(x.shape[1] for x in blocks), 0, []
     for block in blocks:
