@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import murni
 from murni.compat._config import config, warn
 from murni.compat._jaxprs import trace_closed
 from murni.compat._memories import get_backend, without_formats
@@ -105,7 +106,15 @@ def jit(
     options |= {"in_shardings": in_shardings, "out_shardings": device if out_shardings is None else out_shardings}
     if fun is None:
         return functools.partial(jit, **options)
-    plain = native.jit(fun, **options)
+    return _as_wrapped(native.jit(fun, **options), fun)
+
+
+def pmap(fun: Function, *args: Any, **options: Any) -> Any:
+    mapped = murni.pmap(fun, *args, **options)
+    return _as_wrapped(mapped, fun) if isinstance(mapped, native.Jitted) else mapped
+
+
+def _as_wrapped(plain: native.Jitted, fun: Function) -> Wrapped:
     return with_attributes(Wrapped(plain.__wrapped__, plain._static, plain._donated), fun)
 
 

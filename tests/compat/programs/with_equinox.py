@@ -157,3 +157,7 @@ def numbers_stay_numbers_through_custom_derivatives():
     g = jax.custom_vjp(lambda x, n: (jnp.sin(x), n))
     g.defvjp(lambda x, n: (g(x, n), x), lambda x, cotangents: (jnp.cos(x) * cotangents[0], None))
     return [isinstance(y, int) for y in (*f(2, 3), *g(1.0, 3))], g(1.0, n=3)[0]
+
+
+def a_pmap_compiled_ahead():
+    return eqx.filter_pmap(lambda x: x + 1).lower(_data(1, 2)).compile()(_data(1, 2))

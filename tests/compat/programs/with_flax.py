@@ -1,0 +1,44 @@
+"""Short jobs in flax, whose results must not depend on what `jax` is."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import linen, nnx
+
+X = np.random.default_rng(0).normal(size=(4, 5, 3)).astype("float32")
+KEY = jax.random.key(0)
+
+
+class _Net(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        x = linen.BatchNorm(use_running_average=False)(linen.Conv(4, (2,), use_bias=False)(x))
+        return linen.Dense(1)(linen.RNN(linen.GRUCell(4))(linen.Dropout(0.2, deterministic=False)(x)))
+
+
+def a_linen_gradient():
+    variables = jax.jit(_Net().init)(KEY, X)
+
+    def loss(params):
+        y, state = _Net().apply(variables | {"params": params}, X, rngs={"dropout": KEY}, mutable="batch_stats")
+        return jnp.mean((y - 1) ** 2), state
+
+    return jax.jit(jax.value_and_grad(loss, has_aux=True))(variables["params"])
+
+
+def lazy_initialisation():
+    return linen.Dense(2).lazy_init(KEY, jax.ShapeDtypeStruct((1, 3), jnp.float32))
+
+
+def nnx_training():
+    model = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer):
+        value, grads = nnx.value_and_grad(lambda model: jnp.mean(model(X) ** 2))(model)
+        optimizer.update(model, grads)
+        return value
+
+    return [step(model, optimizer) for _ in range(3)], nnx.state(model)
