@@ -197,7 +197,7 @@ def test_every_truncation_and_every_altered_byte_is_noticed(path):
     assert "truncated within its leaf 'second'" in cut[-1] and "truncated within its leaf 'first'" in cut[-5]
     assert "'second' does not match" in altered[-1] and "'first' does not match" in altered[-5]
     assert "after its last leaf" in refusal(whole + b"\0")
-    assert "format version 4" in refusal(whole.replace(b'version":"1"', b'version":"4"'))
+    assert "format version 5" in refusal(whole.replace(b'version":"1"', b'version":"5"'))
     assert "Git LFS pointer" in refusal(b"version https://git-lfs.github.com/spec/v1\n")
     torch.save({}, path)
     assert "torch.save" in refusal(path.read_bytes())

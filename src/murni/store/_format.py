@@ -17,7 +17,7 @@ import numpy as np
 from murni.core import dtypes
 from murni.core.array import NumpyArray, aligned_empty
 
-VERSION = 3
+VERSION = 4
 PIECE = "+piece"  # Ends the tag of a tensor that is only a part of its leaf. Version 1 has none.
 METADATA, _VERSION_KEY, _LEAVES_KEY = "__metadata__", "murni.version", "murni.leaves"
 _STATICS_KEY, _STATICS_CHECKSUM_KEY = "murni.statics", "murni.statics.sha256"
@@ -30,8 +30,13 @@ _DTYPES: dict[str, Any] = {
     "C64": dtypes.complex64,
     "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
     "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
+# These are stored as U8, a byte for each element, with their name in the tag. Version 3 has none.
+AS_BYTES = {dtype.name: dtype for dtype in dtypes.SMALL if dtype not in _CODES}
 
 
 class CheckpointError(ValueError):
@@ -70,7 +75,10 @@ def describe(name: str, tensor: Tensor) -> Description:
 
 
 def _oldest_version(tags: Iterable[Any], statics: Mapping[str, Any]) -> int:
-    return 3 if statics else 2 if any(str(tag).endswith(PIECE) for tag in tags) else 1
+    texts = [*map(str, tags)]
+    if any(modifier in AS_BYTES for text in texts for modifier in text.split("+")):
+        return 4
+    return 3 if statics else 2 if any(text.endswith(PIECE) for text in texts) else 1
 
 
 def header(tensors: Mapping[str, Description], statics: Mapping[str, Any]) -> tuple[bytes, dict[str, int]]:

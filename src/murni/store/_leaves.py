@@ -12,11 +12,11 @@ from murni.core import dtypes
 from murni.core.array import Array, Concrete, NumpyArray, adopt, host_data, is_array_like, is_python_scalar
 from murni.nn._hidden import held_by
 from murni.nn._module import Module
-from murni.store._format import Tensor
+from murni.store._format import AS_BYTES, Tensor
 from murni.transforms.shapes import ShapeDtypeStruct
 
 _KINDS = {"array", "numpy", "python", "str", "bytes", "bigint"}
-_MODIFIERS = {"weak", "complex", "key"}
+_MODIFIERS = {"weak", "complex", "key", *AS_BYTES}
 
 
 def _plain(leaf: Any) -> Any:
@@ -70,6 +70,8 @@ def encode(name: str, leaf: Any) -> Tensor:
         return Tensor(np.stack([words >> np.uint64(32), words], -1).astype(np.uint32), f"{tag}+key")
     if dtypes.kind(data.dtype) == "c":
         return Tensor(np.stack([data.real, data.imag], -1), f"{tag}+complex")
+    if data.dtype.name in AS_BYTES:
+        return Tensor(data.view(np.uint8), f"{tag}+{data.dtype.name}")
     return Tensor(data, tag)
 
 
@@ -86,7 +88,11 @@ def decode(tensor: Tensor) -> Any:
         data = np.asarray(words[..., 0] << np.uint64(32) | words[..., 1]).view(dtypes.key)
     if "complex" in modifiers:
         data = _pairs(data, dtypes.float32, dtypes.float64).view(f"c{2 * data.itemsize}")[..., 0]
-    if kind == "array" and data.dtype in dtypes.KINDS:
+    for name in AS_BYTES.keys() & modifiers:
+        if data.dtype != dtypes.uint8:
+            raise ValueError(f"its {name} elements are not stored as bytes")
+        data = data.view(AS_BYTES[name])
+    if kind == "array":
         return adopt(data, "weak" in modifiers)
     return data.item() if kind == "python" else data
 
@@ -111,7 +117,7 @@ def _family(value: Any) -> str:
     if isinstance(value, int) and not isinstance(value, bool):
         return "i"
     dtype = value.dtype if hasattr(value, "dtype") else np.asarray(value).dtype
-    return dtypes.KINDS.get(dtype, "f").replace("u", "i")  # Only the 8-bit floats are not in the table.
+    return dtypes.KINDS.get(dtype, "f").replace("u", "i")
 
 
 def convertible(saved: Any, like: Any) -> bool:
@@ -128,8 +134,13 @@ def _converted(data: NumpyArray, dtype: Any) -> NumpyArray | None:
     if data.dtype == object:  # An integer beyond 64 bits.
         return None
     with np.errstate(all="ignore"):
+        data = data.astype(dtypes.SMALL.get(data.dtype, data.dtype), copy=False)
         result = data.astype(dtype)
-        before, after = (data, result) if _family(data) == "i" else (np.isfinite(data), np.isfinite(result))
+        before, after = data, result.astype(dtypes.SMALL.get(dtype, dtype), copy=False)
+        if dtype in dtypes.FLOAT_FORMATS and dtypes.FLOAT_FORMATS[dtype].nan is None:  # It would saturate.
+            return result if np.all(np.abs(data) <= dtypes.highest(dtype)) else None
+        if _family(data) != "i":
+            before, after = np.isfinite(before), np.isfinite(after)
     return result if np.array_equal(before, after) else None
 
 

@@ -16,6 +16,8 @@ from murni.torch._errors import ConversionError
 from murni.torch._layers import with_state
 
 _DTYPES = {getattr(torch, d.name): d for d in dtypes.KINDS if hasattr(torch, d.name) and dtypes.bits(d) >= 8}
+_NOT_IN_NUMPY = {dtypes.bfloat16, *dtypes.SMALL}.intersection(_DTYPES.values())
+_BITS = {1: torch.int8, 2: torch.int16}
 
 
 def dtype_of(dtype: torch.dtype) -> dtypes.DType:
@@ -26,14 +28,14 @@ def dtype_of(dtype: torch.dtype) -> dtypes.DType:
 
 def to_array(tensor: torch.Tensor) -> Array:
     dtype, tensor = dtype_of(tensor.dtype), tensor.detach().cpu().resolve_conj().resolve_neg()
-    data = tensor.view(torch.int16).numpy().view(dtype) if dtype == dtypes.bfloat16 else tensor.numpy()
+    data = tensor.view(_BITS[dtype.itemsize]).numpy().view(dtype) if dtype in _NOT_IN_NUMPY else tensor.numpy()
     return jnp.asarray(data, dtype)
 
 
 def to_tensor(array: Any) -> torch.Tensor:
     data = np.array(array)
-    if data.dtype == dtypes.bfloat16:
-        return torch.from_numpy(data.view(np.int16)).view(torch.bfloat16)
+    if data.dtype in _NOT_IN_NUMPY:
+        return torch.from_numpy(data.view(f"i{data.itemsize}")).view(getattr(torch, data.dtype.name))
     return torch.from_numpy(data)
 
 
