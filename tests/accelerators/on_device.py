@@ -258,3 +258,12 @@ def test_a_failure_on_one_device_ends_a_loop_that_communicates():
     function = jit(murni.shard_map(own, mesh=mesh, in_specs=murni.P("a"), out_specs=murni.P("a")))
     with pytest.raises(IndexError, match="index 6 "):
         function(mnp.ones(20)).block_until_ready()
+
+
+def test_small_types_pass_as_bytes():
+    x = np.float32([1.5, -2, 448]).astype("float8_e4m3fn")
+    halved, whole = jit(lambda x: (x / 2, x.astype("int4")))(x)
+    assert np.asarray(halved).dtype == x.dtype and halved.tolist() == [0.75, -1, 224] and whole.tolist() == [1, -2, 7]
+    assert (halved + halved).tolist() == x.tolist()
+    with pytest.raises(Exception, match=r"got 0\.75"):
+        jit(lambda x: (murni.check(x[0] > 1, "got {}", x[0]), x)[1])(halved).block_until_ready()

@@ -45,6 +45,15 @@ def assert_as_eager(function, *arguments, tolerance=1e-4):
     assert_close(run(function, *arguments), eagerly(function, *arguments), tolerance)
 
 
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn"])
+@pytest.mark.filterwarnings("ignore:(invalid value|overflow) encountered in cast")
+def test_small_floats_convert_as_ml_dtypes_does(name):
+    codes = np.arange(256, dtype=np.uint8).view(name)
+    wide = (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32)
+    decoded, encoded = run(lambda x, y: (x.astype("float32"), y.astype(name)), mnp.asarray(codes), mnp.asarray(wide))
+    assert decoded.tobytes() == codes.astype(np.float32).tobytes() and encoded.tobytes() == wide.astype(name).tobytes()
+
+
 def test_every_primitive_is_lowered_or_gone_before_then():
     missing = {name for name, p in PRIMITIVES.items() if not (p in RULES or p.expand or p.on_host)}
     named_axes = {name for name in missing if PRIMITIVES[name].effects}

@@ -118,7 +118,6 @@ _PUBLIC: dict[str, list[Source]] = {
     "jax.debug": [{"visualize_array_sharding": lambda arr, **style: murni.sharding.visualize(arr)}],
     "jax.distributed": [_pick(_sharding, "initialize is_initialized"), {"shutdown": _nothing_pending}],
     "jax.dlpack": ["murni.numpy:from_dlpack"],
-    "jax.dtypes": [_pick(_promotion, "TypePromotionError")],
     "jax.errors": [_pick(_callbacks, "JaxRuntimeError")],
     "jax.example_libraries.optimizers": ["murni.compat._optimizers"],
     "jax.example_libraries.stax": ["murni.compat._stax"],

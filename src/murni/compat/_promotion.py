@@ -16,14 +16,10 @@ import murni
 from murni.compat import _call_forms
 from murni.core import dtypes, errors, settings
 from murni.core.array import Array, is_array_like, type_of
+from murni.core.dtypes import TypePromotionError
 from murni.core.source import at, is_internal, user_source
 from murni.core.types import ArrayType
 from murni.transforms.arguments import Function
-
-
-class TypePromotionError(ValueError):
-    """Operands have different dtypes, and promotion is strict."""
-
 
 _OPERATORS = "add and floordiv lshift mod mul or pow rshift sub truediv xor"
 _COMPARISONS = "eq ge gt le lt ne"

@@ -34,6 +34,12 @@ def store_as_bytes(graph: Graph) -> Graph:
     return _rewritten(graph)
 
 
+def restored(stored: Sequence[ArrayType], original: Sequence[ArrayType]) -> list[ArrayType]:
+    """The types of a rewritten graph's inputs or results as its caller sees them. Partitioning may have added some."""
+    types = [own.with_dtype(type.dtype) if type.is_small else own for own, type in zip(stored, original)]
+    return types + list(stored[len(types) :])
+
+
 def _rewritten(graph: Graph) -> Graph:
     def make() -> Graph:
         with StagingTrace("the compiler") as trace:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from murni.compiler import native, pipeline, stablehlo
+from murni.compiler.byte_storage import restored
 from murni.compiler.closing import close, fingerprint
 from murni.compiler.partition import Partitioned, partition
 from murni.compiler.partition.traffic import Collective, collectives
@@ -51,7 +52,8 @@ def program(graph: Graph, mesh: Mesh, inputs: Sequence[Layout], donated: tuple[b
     closed = for_platform(graph, mesh, inputs).closed
     run: Callable[[Shards], Shards]
     if platform().on_host:
-        run = Team(native.linker(closed, donated, closed.graph.output_types), mesh, closed.graph.input_types)
+        make = native.linker(closed, donated, restored(closed.graph.output_types, graph.output_types))
+        run = Team(make, mesh, restored(closed.graph.input_types, graph.input_types))
     else:
         run = stablehlo.program(closed, mesh, donated)
     return DeviceProgram(run, list(collectives(closed.graph)), fingerprint(closed.graph))

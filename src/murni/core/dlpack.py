@@ -1,4 +1,4 @@
-"""DLPack through NumPy. A float that NumPy lacks passes as an unsigned integer, with the code changed in the capsule."""
+"""DLPack through NumPy. A float that NumPy lacks passes as an unsigned integer, relabelled in the capsule."""
 
 import ctypes
 from typing import Any

@@ -99,6 +99,16 @@ def computed_in(dtype: DType) -> DType:
     return float32 if dtype in NARROW_FLOATS else dtype
 
 
+def holding(dtype: DType) -> DType:
+    """An ordinary type that holds every value of `dtype`."""
+    return SMALL.get(dtype, dtype)
+
+
+def lacks_infinity(dtype: DType) -> bool:
+    """Whether this is a floating type without infinities."""
+    return dtype in FLOAT_FORMATS and not FLOAT_FORMATS[dtype].has_infinity
+
+
 def bits(dtype: DType) -> int:
     """How many bits of an element hold its value."""
     if dtype not in SMALL:
@@ -158,14 +168,14 @@ def to_inexact(dtype: DType) -> DType:
 
 def lowest(dtype: DType) -> Any:
     """The identity of `max`."""
-    if dtype in FLOAT_FORMATS and not FLOAT_FORMATS[dtype].has_infinity:
+    if lacks_infinity(dtype):
         return float(ml_dtypes.finfo(dtype).min)
     return False if dtype == bool_ else ml_dtypes.iinfo(dtype).min if is_integer(dtype) else -np.inf
 
 
 def highest(dtype: DType) -> Any:
     """The identity of `min`."""
-    if dtype in FLOAT_FORMATS and not FLOAT_FORMATS[dtype].has_infinity:
+    if lacks_infinity(dtype):
         return float(ml_dtypes.finfo(dtype).max)
     return True if dtype == bool_ else ml_dtypes.iinfo(dtype).max if is_integer(dtype) else np.inf
 

@@ -31,6 +31,7 @@ from murni.primitives.elementwise import (
 )
 from murni.primitives.reductions import reduce
 from murni.primitives.shapes import iota, reshape
+from murni.primitives.small_types import widen_small
 
 
 def dtype(x: Any) -> DType:
@@ -55,19 +56,29 @@ def convert_element_type(operand: ArrayLike, new_dtype: Any) -> Array:
 def bitcast_convert_type(operand: ArrayLike, new_dtype: Any) -> Array:
     """The same bits in another dtype. A narrower one adds a last axis, low part first, and a wider one consumes it."""
     x, target = as_array(operand), dtypes.explicit(new_dtype)
-    if x.itemsize == target.itemsize:
+    if dtypes.bits(x.dtype) == dtypes.bits(target):
         return bitcast(x, target)
     require(
         {dtypes.kind(x.dtype), dtypes.kind(target)} <= set("iuf"),
         f"bitcast_convert_type cannot read {x.type} as {target}. Both must be real numbers.",
     )
-    narrow, wide = sorted((dtypes.unsigned(x.dtype), dtypes.unsigned(target)), key=lambda dtype: dtype.itemsize)
-    parts, bits = wide.itemsize // narrow.itemsize, bitcast(x, dtypes.unsigned(x.dtype))
-    shifts = mul(iota(wide, (parts,), 0), 8 * narrow.itemsize)
-    if bits.dtype == wide:
+    narrow, wide = sorted((x.dtype, target), key=dtypes.bits)
+    parts = dtypes.bits(wide) // dtypes.bits(narrow)
+    require(
+        6 not in map(dtypes.bits, (narrow, wide)),
+        f"bitcast_convert_type cannot read {x.type} as {target}. Types of 6 bits do not pack.",
+    )
+    splits, narrow, wide = x.dtype == wide, _of_same_width(narrow), dtypes.unsigned(wide)
+    shifts, bits = mul(iota(wide, (parts,), 0), dtypes.bits(narrow)), bitcast(x, _of_same_width(x.dtype))
+    if splits:
+        bits = convert(bits, wide)
         return bitcast(convert(shift_right_logical(reshape(bits, (*x.shape, 1)), shifts), narrow), target)
     require(x.shape[-1:] == (parts,), f"To be read as {target}, {x.type} needs a last axis of size {parts}.")
     return bitcast(reduce(shift_left(convert(bits, wide), shifts), "or", [x.ndim - 1]), target)
+
+
+def _of_same_width(dtype: DType) -> DType:
+    return np.dtype(f"uint{dtypes.bits(dtype)}")
 
 
 def sign_bit(dtype: DType) -> int:
@@ -82,6 +93,8 @@ def nextafter(x1: ArrayLike, x2: ArrayLike) -> Array:
     """The floating-point number next to `x1` in the direction of `x2`."""
     x, toward = matched(x1, x2)
     dtype = common_dtype([x.type, toward.type], "f")
+    if x.type.is_small:
+        return convert(_next_small(x, toward), dtype, x.type.weak and toward.type.weak)
     # Integers decide, because compiled comparisons of floats may take subnormals for zero.
     sign, (bits, goal) = sign_bit(dtype), (bitcast(v, dtypes.unsigned(dtype)) for v in (x, toward))
     size, goal_size = and_(bits, sign - 1), and_(goal, sign - 1)
@@ -92,14 +105,26 @@ def nextafter(x1: ArrayLike, x2: ArrayLike) -> Array:
     return convert(result, dtype, x.type.weak and toward.type.weak)
 
 
+def _next_small(x: Array, toward: Array) -> Array:
+    """The same for formats that may lack a sign, a negative zero or NaN."""
+    format = dtypes.FLOAT_FORMATS[x.dtype]
+    sign = 1 << format.exponent_bits + format.mantissa_bits
+    code, here, goal = convert(bitcast(x, dtypes.uint8), dtypes.int32), widen_small(x), widen_small(toward)
+    moved = select(eq(gt(here, 0), gt(goal, here)), add(code, 1), sub(code, 1))
+    moved = select(eq(here, 0), or_(mul(convert(lt(goal, 0), dtypes.int32), sign), 1), moved)
+    moved = select(eq(moved, sign), 0, moved) if format.nan == sign else moved
+    result = select(or_(lt(here, goal), gt(here, goal)), bitcast(convert(moved, dtypes.uint8), x.dtype), toward)
+    return select(ne(here, here), x, result)
+
+
 def mulhi(x: ArrayLike, y: ArrayLike, /) -> Array:
     """The upper half of the bits of the full product of two integers."""
     x, y = matched(x, y)
     dtype = common_dtype([x.type, y.type], "iu")
     high = shift_right_arithmetic if dtypes.kind(dtype) == "i" else shift_right_logical
     if dtype.itemsize < 8:
-        wide = np.dtype(f"{dtype.kind}{2 * dtype.itemsize}")
-        return convert(high(mul(convert(x, wide), convert(y, wide)), 8 * dtype.itemsize), dtype)
+        wide = np.dtype(f"{dtypes.kind(dtype)}{2 * dtype.itemsize}")
+        return convert(high(mul(convert(x, wide), convert(y, wide)), dtypes.bits(dtype)), dtype)
     (x0, x1), (y0, y1) = ((and_(v, 0xFFFFFFFF), high(v, 32)) for v in (x, y))
     first = add(mul(x1, y0), shift_right_logical(mul(x0, y0), 32))
     second = add(mul(x0, y1), and_(first, 0xFFFFFFFF))

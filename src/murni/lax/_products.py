@@ -14,6 +14,7 @@ from murni.primitives.elementwise import and_, convert, le, lt, select
 from murni.primitives.indexing import as_position
 from murni.primitives.reductions import cumulative
 from murni.primitives.shapes import broadcast, inverse, iota, reshape, transpose
+from murni.primitives.small_types import widen_small
 from murni.transforms.placing import place
 
 DotDimensionNumbers = tuple[tuple[Ints, Ints], tuple[Ints, Ints]]
@@ -61,16 +62,21 @@ class RaggedDotDimensionNumbers:
     rhs_group_dimensions: Ints
 
 
+def _factors(lhs: ArrayLike, rhs: ArrayLike, preferred: Any) -> Sequence[Array]:
+    """The operands of a product. Naming its type lets a small type meet any other."""
+    if preferred is not None:
+        lhs, rhs = (widen_small(as_array(x)) if getattr(x, "dtype", None) in dtypes.SMALL else x for x in (lhs, rhs))
+    return matched(lhs, rhs)
+
+
 def accumulated(product: Callable[[Array, Array], Array], lhs: ArrayLike, rhs: ArrayLike, preferred: Any) -> Array:
     """`product(lhs, rhs)` in the `preferred` dtype, computed in the widest of that and the operands' dtypes."""
-    operands = matched(lhs, rhs)
-    if preferred is None:
-        working, weak = dtypes.promote(*((x.dtype, x.type.weak) for x in operands))
-        wanted = working
-    else:
+    operands = _factors(lhs, rhs, preferred)
+    wanted, weak = dtypes.promote(*((x.dtype, x.type.weak) for x in operands))
+    working = wanted
+    if preferred is not None:
         wanted, weak = dtypes.explicit(preferred), False
-        working = dtypes.promote(*((dtypes.SMALL.get(x.dtype, x.dtype), x.type.weak) for x in operands))[0]
-        working = dtypes.promote((working, False), (dtypes.SMALL.get(wanted, wanted), False))[0]
+        working = dtypes.promote((working, False), (dtypes.holding(wanted), False))[0]
     working = dtypes.int32 if working == dtypes.bool_ else working
     return convert(product(*(x if x.dtype == working else convert(x, working) for x in operands)), wanted, weak)
 
@@ -125,7 +131,7 @@ def dot(
 ) -> Array:
     """The product of vectors or matrices, or `dot_general` if `dimension_numbers` are given."""
     require_any_order("reduction_order", reduction_order)
-    x, y = matched(lhs, rhs)
+    x, y = _factors(lhs, rhs, preferred_element_type)
     if dimension_numbers is None:
         require({x.ndim, y.ndim} <= {1, 2}, f"dot takes vectors and matrices, not {x.type} and {y.type}.", ValueError)
         dimension_numbers = (((x.ndim - 1,), (0,)), ((), ()))
@@ -141,7 +147,7 @@ def _as_matrices(x: Array, y: Array) -> DotDimensionNumbers:
 
 def batch_matmul(lhs: ArrayLike, rhs: ArrayLike, precision: PrecisionLike = None) -> Array:
     """The products of two stacks of matrices."""
-    x, y = matched(lhs, rhs)
+    x, y = _factors(lhs, rhs, preferred_element_type)
     return dot_general(x, y, _as_matrices(x, y), precision)
 
 

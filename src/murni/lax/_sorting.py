@@ -16,12 +16,14 @@ from murni.primitives.elementwise import and_, bitcast, convert, ge, gt, imag, n
 from murni.primitives.indexing import take_along
 from murni.primitives.reductions import argsort
 from murni.primitives.shapes import move_axis
+from murni.primitives.small_types import widen_small
 from murni.transforms.autodiff import jvp
 from murni.transforms.custom import custom_jvp
 
 
 def _order_key(x: Array, total: bool = False) -> Array:
     """Zeros tie and every NaN comes last; or, in the `total` order of IEEE 754, signs tell both apart."""
+    x = widen_small(x)
     kind, unsigned, sign = dtypes.kind(x.dtype), dtypes.unsigned(x.dtype), sign_bit(x.dtype)
     bits = convert(x, unsigned) if kind == "b" else bitcast(x, unsigned)
     if kind == "i":
@@ -56,6 +58,8 @@ def _by_order(x: Array) -> Array:
 @custom_jvp
 def _sorted_values(x: Array) -> Array:
     """The elements themselves, read back from their sorted keys, which is quicker than finding their positions."""
+    if x.type.is_small:
+        return convert(_sorted_values(widen_small(x)), x.dtype, x.type.weak)
     kind, unsigned, sign = dtypes.kind(x.dtype), dtypes.unsigned(x.dtype), sign_bit(x.dtype)
     numbers = select(ne(x, x), math.nan, x) if kind == "f" else x  # Without its sign, every NaN comes last.
     bits = convert(reductions.sort(_order_key(numbers, total=True)), unsigned)

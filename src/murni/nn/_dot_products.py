@@ -15,6 +15,7 @@ from murni.primitives.base import broadcast_shapes, zero
 from murni.primitives.elementwise import convert, select, stop_gradient
 from murni.primitives.products import dot
 from murni.primitives.shapes import broadcast, iota, reshape, transpose
+from murni.primitives.small_types import widen_small
 from murni.scipy.special._softmax import logsumexp, softmax
 from murni.transforms.large import compiled_when_large
 
@@ -140,7 +141,7 @@ def dot_product_attention(
 
 
 def _rescaled(x: Any, scales: Any) -> Array:
-    x, scales = map(widened, promote_inexact(x, scales))
+    x, scales = map(widened, promote_inexact(widen_small(as_array(x)), widen_small(as_array(scales))))
     fits = x.ndim == scales.ndim == 3 and x.shape[:2] == scales.shape[:2] and scales.shape[2] > 0
     message = f"the scales {scales.type} must cut the last axis of the three of {x.type} into equal blocks."
     _require(fits and x.shape[2] % scales.shape[2] == 0, "scaled_matmul", message)
@@ -163,7 +164,7 @@ def scaled_dot_general(
     configs: Any = None,
     implementation: Any = None,
 ) -> Array:
-    """`lax.dot_general`. Quantising with `configs` needs 8-bit floats, which Murni does not have."""
+    """`lax.dot_general`. It takes no `configs`: quantise the operands yourself, and call `scaled_matmul`."""
     message = "quantised products are not supported. Leave out `configs` and `implementation`."
     _require(configs is None and implementation is None, "scaled_dot_general", message)
     return lax.dot_general(lhs, rhs, dimension_numbers, preferred_element_type=preferred_element_type)

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from murni import lax
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.numpy._arguments import choice
@@ -57,6 +58,17 @@ def _regrouped_bits(x: Array, dtype: dtypes.DType) -> Array:
     return reduce(shift_left(parts, shifts), "or", [x.ndim])
 
 
+def _packed_view(x: Array, dtype: dtypes.DType) -> Array:
+    """`view` where a type has under 8 bits, and its elements count as packed."""
+    old, new = dtypes.bits(x.dtype), dtypes.bits(dtype)
+    if old == new:
+        return lax.bitcast_convert_type(x, dtype)
+    if not x.ndim or x.shape[-1] * old % new:
+        raise ValueError(f"The last axis of {x.type} does not hold a whole number of {dtype} elements.")
+    shape = (*x.shape[:-1], x.shape[-1] * old // new)
+    return reshape(lax.bitcast_convert_type(reshape(x, (*shape, new // old)) if new > old else x, dtype), shape)
+
+
 def view(self: Array, dtype: Any = None, type: None = None) -> Array:
     """The same bytes read as `dtype`. The last axis grows or shrinks if the widths differ."""
     if type is not None:
@@ -64,6 +76,8 @@ def view(self: Array, dtype: Any = None, type: None = None) -> Array:
     dtype = self.dtype if dtype is None else dtypes.explicit(dtype)
     if dtype == self.dtype:
         return self
+    if min(dtypes.bits(self.dtype), dtypes.bits(dtype)) < 8:
+        return _packed_view(self, dtype)
     if math.prod(self.shape[-1:]) * self.itemsize % dtype.itemsize or (
         not self.ndim and self.itemsize != dtype.itemsize
     ):

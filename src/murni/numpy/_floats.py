@@ -6,6 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from murni import lax
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.dtypes import DType
@@ -15,6 +16,7 @@ from murni.numpy._promotion import as_inexact, cast, inexact_pair, kind, require
 from murni.primitives import arithmetic as ar
 from murni.primitives import elementwise as ew
 from murni.primitives.indexing import as_position
+from murni.primitives.small_types import widen_small
 
 
 def _signed(dtype: DType) -> DType:
@@ -29,7 +31,7 @@ def float_bits(x: Array) -> Array:
 def signbit(x: Any, /) -> Array:
     """Whether the sign bit of each element is set, as it is for -0.0."""
     require_real("signbit", x := as_array(x))
-    return ew.lt(float_bits(x) if kind(x) == "f" else x, 0)
+    return ew.lt(float_bits(widen_small(x)) if kind(x) == "f" else x, 0)
 
 
 @replayed
@@ -48,6 +50,8 @@ def nextafter(x: Any, y: Any, /) -> Array:
     x, y = inexact_pair(x, y)
     require_real("nextafter", x)
     weak, x, y = x.type.weak and y.type.weak, ew.stop_gradient(x), ew.stop_gradient(y)
+    if x.type.is_small:
+        return lax.nextafter(x, y)
     own, target, top = float_bits(x), float_bits(y), dtypes.lowest(_signed(x.dtype))
     # Only bits are compared, because compiled code may read subnormal numbers as zero.
     size, goal = ew.and_(own, ~top), ew.and_(target, ~top)
@@ -62,7 +66,8 @@ def nextafter(x: Any, y: Any, /) -> Array:
 def spacing(x: Any, /) -> Array:
     """The signed distance from each element to its neighbour away from zero."""
     require_real("spacing", x := ew.stop_gradient(as_inexact(x)))
-    return ar.sub(nextafter(x, ew.select(ew.lt(x, 0), cast(-math.inf, x.dtype, True), math.inf)), x)
+    away = ew.select(ew.lt(x, 0), cast(dtypes.lowest(x.dtype), x.dtype, True), dtypes.highest(x.dtype))
+    return ar.sub(nextafter(x, away), x)
 
 
 def _scaled(x: Array, exponent: Array) -> Array:

@@ -10,6 +10,7 @@ from murni.numpy._promotion import as_bool, kind, overflows, promote_numeric, pr
 from murni.primitives import arithmetic as ar
 from murni.primitives import elementwise as ew
 from murni.primitives.shapes import full
+from murni.primitives.small_types import widen_small
 
 
 def _compare(primitive: ew.Elementwise, x: Any, y: Any) -> Array:
@@ -135,7 +136,7 @@ def isinf(x: Any, /) -> Array:
     x = as_array(x)
     if kind(x) == "c":
         return ew.or_(isinf(ew.real(x)), isinf(ew.imag(x)))
-    return ew.eq(ar.abs_(x), math.inf) if kind(x) == "f" else _everywhere(x, False)
+    return ew.eq(ar.abs_(widen_small(x)), math.inf) if kind(x) == "f" else _everywhere(x, False)
 
 
 def _is_infinity(name: str, x: Array, infinity: float, out: Any) -> Array:
@@ -146,12 +147,12 @@ def _is_infinity(name: str, x: Array, infinity: float, out: Any) -> Array:
 
 def isposinf(x: Any, /, out: None = None) -> Array:
     """Whether each element is positive infinity."""
-    return _is_infinity("isposinf", as_array(x), math.inf, out)
+    return _is_infinity("isposinf", widen_small(as_array(x)), math.inf, out)
 
 
 def isneginf(x: Any, /, out: None = None) -> Array:
     """Whether each element is negative infinity."""
-    return _is_infinity("isneginf", as_array(x), -math.inf, out)
+    return _is_infinity("isneginf", widen_small(as_array(x)), -math.inf, out)
 
 
 def iscomplex(x: Any) -> Array:

@@ -26,7 +26,7 @@ Labels = Sequence[Hashable]
 
 def working_type(dtype: DType, wanted: DType) -> DType:
     """The type in which operands of `dtype` are multiplied for a result of type `wanted`."""
-    joined = dtypes.promote((dtype, False), (wanted, False))[0]
+    joined = dtype if dtype == wanted else dtypes.promote(*((dtypes.holding(d), False) for d in (dtype, wanted)))[0]
     return dtypes.int32 if joined == dtypes.bool_ else joined
 
 

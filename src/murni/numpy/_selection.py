@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from murni.core import errors
+from murni.core import dtypes, errors
 from murni.core.array import Array, host_data
 from murni.core.source import at, user_source
 from murni.core.tracing import Tracer, concrete_value
@@ -70,6 +70,7 @@ def _term(term: Any) -> Any:
         given, term = term, host_data(term)
         if term.dtype == object and hasattr(given, "__index__"):
             return operator.index(given)
+    term = term.astype(dtypes.SMALL[term.dtype]) if term.dtype in dtypes.SMALL else term
     if term.dtype.kind not in "biu":
         raise TypeError(
             f"An index must be an integer, a boolean, a slice, None or ..., or an array of integers or booleans, "

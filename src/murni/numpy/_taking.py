@@ -25,6 +25,7 @@ def _position(indices: Any, size: int, axis: int, mode: Any, wrap: bool = True) 
     """Like `position`, with the mode resolved; that may also be "wrap"."""
     # NumPy's indices stay at 64 bits, so that a huge one cannot wrap into range.
     indices = host_data(indices) if isinstance(indices, int | np.generic | np.ndarray) else as_array(indices)
+    indices = indices.astype(dtypes.SMALL[indices.dtype]) if indices.dtype in dtypes.SMALL else indices
     if indices.dtype.kind not in "iu":
         raise TypeError(f"Indices must be integers, not {indices.dtype}. Convert them with .astype(int).")
     if mode == "wrap":

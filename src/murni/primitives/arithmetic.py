@@ -117,7 +117,7 @@ round_: Elementwise = elementwise("round", np.rint, "f")  # Halves go to the eve
 
 
 def is_finite(x: Array) -> Array:
-    return lt(abs_(x), float("inf"))
+    return eq(x, x) if dtypes.lacks_infinity(x.dtype) else lt(abs_(x), float("inf"))
 
 
 def to_complex(x: Array) -> Array:

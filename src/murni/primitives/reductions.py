@@ -74,8 +74,10 @@ def _jvp_reduce(primals: Sequence[Array], tangents: Sequence[Array], kind: str, 
         return result, reduce(tangent, "sum", axes)
     if kind == "prod":
         return result, _product_tangent(x, tangent, axes, result)
-    ties = convert(eq(x, restore_axes(result, x.shape, axes)), x.dtype, x.type.weak)
-    return result, div(reduce(mul(tangent, ties), "sum", axes), reduce(ties, "sum", axes))
+    wide = dtypes.holding(x.dtype)  # A small type could not count the ties.
+    ties = convert(eq(x, restore_axes(result, x.shape, axes)), wide, x.type.weak)
+    mean = div(reduce(mul(convert(tangent, wide, tangent.type.weak), ties), "sum", axes), reduce(ties, "sum", axes))
+    return result, convert(mean, x.dtype, mean.type.weak)
 
 
 def _product_tangent(x: Array, tangent: Array, axes: Axes, result: Array) -> Array:

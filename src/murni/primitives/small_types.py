@@ -21,6 +21,11 @@ _MOVES: dict[str, int | None] = {
 }
 
 
+def widen_small(x: Array) -> Array:
+    """`x` in an ordinary type, if it has a small one."""
+    return convert(x, dtypes.holding(x.dtype), x.type.weak)
+
+
 def is_computed(primitive: Primitive, types: Sequence[ArrayType], params: Params) -> bool:
     """Whether this operation has a small type, and needs the values of its elements and not just their bytes."""
     if primitive.multiple or primitive is convert_p or primitive is bitcast_p:
@@ -34,7 +39,7 @@ def is_computed(primitive: Primitive, types: Sequence[ArrayType], params: Params
 def compute(primitive: Primitive, operands: Sequence[Array], params: Params) -> Array:
     """The operation, by way of wider types."""
     type = primitive.infer(*(x.type for x in operands), **params)
-    wide = [convert(x, dtypes.SMALL[x.dtype]) if x.type.is_small else x for x in operands]
+    wide = [*map(widen_small, operands)]
     if params.get("dtype") in dtypes.SMALL:
         params = params | {"dtype": dtypes.SMALL[params["dtype"]]}
     width = dtypes.bits(type.dtype)

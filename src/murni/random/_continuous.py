@@ -91,7 +91,8 @@ def _truncated_normal(key: Array, lower: Array, upper: Array, *, shape: Shape, d
     beyond = (1 - u) * select(right, erfc(a), erfc(-a)) + u * select(right, erfc(b), erfc(-b))
     tail = ndtri_p(max_(0.5 * beyond, tiny(u.dtype)))
     value = where(abs_(centred) < 0.99, math.sqrt(2) * erf_inv_p(centred), select(right, neg(tail), tail))
-    inside = lax.nextafter(stop_gradient(lower), math.inf), lax.nextafter(stop_gradient(upper), -math.inf)
+    least, most = dtypes.lowest(lower.dtype), dtypes.highest(lower.dtype)
+    inside = lax.nextafter(stop_gradient(lower), most), lax.nextafter(stop_gradient(upper), least)
     return clamp(convert(value, dtype), *inside)
 
 

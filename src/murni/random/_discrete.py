@@ -4,6 +4,7 @@ import math
 import operator
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from murni import lax
@@ -59,7 +60,7 @@ def _clipped(bound: Any, low: int, high: int, dtype: DType) -> tuple[Array, Arra
         return scalar(min(max(int(bound), low), high), dtype), scalar(int(bound) > high, dtypes.bool_)
     bound = as_array(bound)
     bound = bound if dtypes.is_integer(bound.dtype) else convert(bound, dtypes.default_int())
-    own = np.iinfo(bound.dtype)
+    own = ml_dtypes.iinfo(bound.dtype)
     low, high = max(low, own.min), min(high, own.max)
     return convert(clamp(bound, low, high), dtype), gt(bound, high)
 
@@ -75,14 +76,14 @@ def _integers(key: Array, low: Array, span: Array, *, shape: Shape, dtype: DType
 
 def _require_bounds(minval: Any, maxval: Any, dtype: DType) -> None:
     """`maxval` is not drawn, so it may be one more than `dtype` holds."""
-    limits = np.iinfo(dtype)
+    limits = ml_dtypes.iinfo(dtype)
     message = f"the bound {{}} is beyond {dtype}. Pass a dtype that holds it, such as 'int64'."
     for bound, high in ((minval, limits.max), (maxval, limits.max + 1)):
         if isinstance(bound, int | float | np.number):
             if not limits.min <= bound <= high:
                 raise complaint(OverflowError, "randint", message.format(bound))
         elif dtypes.is_integer((bound := as_array(bound)).dtype):
-            own = np.iinfo(bound.dtype)
+            own = ml_dtypes.iinfo(bound.dtype)
             if own.min < limits.min or own.max > high:
                 outside = ne(clamp(bound, max(own.min, limits.min), min(own.max, high)), bound)
                 fail_where(outside, OverflowError, "random.randint: " + message, bound)
@@ -98,7 +99,7 @@ def _require_bounds(minval: Any, maxval: Any, dtype: DType) -> None:
 def _randint(key: Array, shape: Any, minval: Any, maxval: Any, dtype: DType) -> Array:
     if settings.current().strict:
         _require_bounds(minval, maxval, dtype)
-    limits, word = np.iinfo(dtype), dtype if dtype.itemsize >= 4 else dtypes.int32
+    limits, word = ml_dtypes.iinfo(dtype), dtype if dtype.itemsize >= 4 else dtypes.int32
     (low, _), (high, beyond) = (_clipped(bound, limits.min, limits.max, word) for bound in (minval, maxval))
     shape, unsigned = result_shape("randint", shape, low.shape, high.shape), dtypes.unsigned(word)
     span = select(le(high, low), 1, add(bitcast(sub(high, low), unsigned), convert(beyond, unsigned)))

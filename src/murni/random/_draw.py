@@ -28,6 +28,8 @@ def result_dtype(name: str, dtype: Any, kinds: str = "f") -> DType:
     if dtypes.kind(dtype) not in kinds:
         accepted = " or ".join(_KIND_NAMES[kind] for kind in kinds)
         raise complaint(ValueError, name, f"it needs a {accepted} dtype, not {dtypes.name(dtype)}.")
+    if dtype in dtypes.FLOAT_FORMATS and (dtypes.bits(dtype) < 8 or dtypes.lowest(dtype) > 0):
+        raise complaint(ValueError, name, f"{dtype} has too few values to draw in. Draw in float32, and convert.")
     return dtype
 
 

@@ -134,9 +134,9 @@ def _converted(data: NumpyArray, dtype: Any) -> NumpyArray | None:
     if data.dtype == object:  # An integer beyond 64 bits.
         return None
     with np.errstate(all="ignore"):
-        data = data.astype(dtypes.SMALL.get(data.dtype, data.dtype), copy=False)
+        data = data.astype(dtypes.holding(data.dtype), copy=False)
         result = data.astype(dtype)
-        before, after = data, result.astype(dtypes.SMALL.get(dtype, dtype), copy=False)
+        before, after = data, result.astype(dtypes.holding(dtype), copy=False)
         if dtype in dtypes.FLOAT_FORMATS and dtypes.FLOAT_FORMATS[dtype].nan is None:  # It would saturate.
             return result if np.all(np.abs(data) <= dtypes.highest(dtype)) else None
         if _family(data) != "i":
