@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import murni
+import murni.nn
 import murni.numpy as mnp
 import murni.random
 from murni import lax
@@ -150,6 +151,15 @@ def test_sums_and_products_round_once():
         assert [(total.dtype, float(total)) for total in found] == [(E4M3, 256)] * 4
     large = np.full(3, 448, E4M3)
     assert lax.dot(large, large.astype(E5M2), preferred_element_type="float32") == 3 * 448**2
+
+
+def test_a_running_sum_of_small_integers_does_not_wrap_unseen():
+    with pytest.raises(OverflowError, match="does not fit in int4"):
+        mnp.cumsum(mnp.ones(20, "int4"))
+
+
+def test_a_masked_softmax_needs_no_infinity():
+    assert murni.nn.softmax(mnp.ones(3, E4M3), where=np.array([True, False, True])).tolist() == [0.5, 0, 0.5]
 
 
 def test_cotangents_add_up_in_float32():

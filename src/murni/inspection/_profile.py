@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from murni.compiler import pipeline
+from murni.compiler.byte_storage import restored
 from murni.compiler.cpu import target
 from murni.compiler.cpu.nests import Buffer, Program, Step, everywhere
 from murni.compiler.cpu.stamps import Stamp
@@ -87,7 +88,8 @@ def _fastest(program: Subject, make: Callable[[Link | None], Executable], log: N
 
 def _measure(program: Subject) -> tuple[float, list[_work.KernelReport], NumpyArray]:
     """The time of a plain call, and the kernels and the log of a stamped one."""
-    closed, donated, types = program.closed, program.donated, program.closed.graph.output_types
+    closed, donated = program.closed, program.donated
+    types = restored(closed.graph.output_types, program.graph.output_types)
     stamper, logs = _Stamper(len(closed.constants)), list[NumpyArray]()
     loaded = Loaded(pipeline.build(closed.graph, len(closed.constants) + 1, donated, target.host(), stamper))
 

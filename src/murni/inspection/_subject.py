@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from murni.compiler.byte_storage import restored
 from murni.compiler.closing import close
 from murni.core import settings
 from murni.core.array import Array, Concrete
@@ -36,7 +37,8 @@ class Subject(DescribedCall):
             executable = make(None)
             return executable.run_donating if self.donated else lambda xs: executable.run([x.buffer for x in xs], xs)
         call = placing.Call(self.graph, self.shardings, self.donated)
-        call.program = call.program._replace(run=Team(make, call.mesh, self.closed.graph.input_types))
+        types = restored(self.closed.graph.input_types, self.graph.input_types)
+        call.program = call.program._replace(run=Team(make, call.mesh, types))
         return call
 
     def fresh_arguments(self) -> list[Array]:

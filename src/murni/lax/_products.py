@@ -147,7 +147,7 @@ def _as_matrices(x: Array, y: Array) -> DotDimensionNumbers:
 
 def batch_matmul(lhs: ArrayLike, rhs: ArrayLike, precision: PrecisionLike = None) -> Array:
     """The products of two stacks of matrices."""
-    x, y = _factors(lhs, rhs, preferred_element_type)
+    x, y = matched(lhs, rhs)
     return dot_general(x, y, _as_matrices(x, y), precision)
 
 

@@ -85,7 +85,7 @@ def _accumulated(a: Any, dtype: Any, promote_integers: bool = True) -> Array:
 def _summed(total: Callable[[Array], Array], a: Any, dtype: Any, promote: bool, axis: Any, extra: Any = None) -> Array:
     """`total` of `a` in the type of its sums, with `extra` as one more term."""
     terms = _accumulated(a := as_array(a) if dtype is None else a, dtype, promote)
-    if terms.type.dtype.kind not in "iu":
+    if not dtypes.is_integer(terms.type.dtype):
         return total(terms)
     count = math.prod(terms.shape[own] for own in canonical_axes(axis, terms.ndim)) if terms.ndim else 1
     is_chosen = extra is None and (dtype is None or (terms.dtype == dtypes.int32 and isinstance(a, Array)))

@@ -4,9 +4,9 @@ import enum
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from murni.core import dtypes
+from murni.core import dtypes, settings
 from murni.core.array import Array
-from murni.core.graph import Atom, Graph, Op, Var
+from murni.core.graph import Atom, Graph, Op, Var, variables
 from murni.core.lists import Flags, cut, drop, keep, merge
 from murni.core.primitive import Linear
 from murni.core.source import at, replay
@@ -39,6 +39,7 @@ def pull_back(
     known: dict[Var, Array] = {var: x for var, x in zip(graph.inputs, arguments) if not isinstance(x, Linear)}
     sums: dict[Var, Cotangent] = {}
     summed: set[Var] = set()
+    declined: set[Var] = set()  # Operands of `custom_vjp` rules that have run, which may have given them None.
 
     def read(atom: Atom) -> Any:
         return atom if not isinstance(atom, Var) else known[atom] if atom in known else Linear(atom.type)
@@ -62,6 +63,11 @@ def pull_back(
             accumulate(atom, cotangent)
         for op in reversed(linear_ops):
             incoming = [sums.pop(var, None) for var in op.outputs]
+            if op.primitive.name == "pullback" and not settings.current().strict:
+                # JAX calls the rule before one that gave None, and flax updates the scales of its fp8 layers there.
+                if not any(incoming) and not declined.isdisjoint(op.outputs):
+                    incoming = [Cotangent(zeros(var.type)) for var in op.outputs]
+                declined.update(variables(op.inputs) if any(incoming) else ())
             if any(incoming):
                 replay.source = op.source and Backward(*op.source)
                 if op.primitive is not add and op.primitive is not sub:

@@ -129,6 +129,8 @@ class Call:
         graph = self.local.graph
         if not platform().on_host or any(op.primitive.multiple or op.primitive is constant_p for op in graph.ops):
             return self(arrays)
+        if any(type.is_small for type in (*self.graph.input_types, *self.graph.output_types)):
+            return self(arrays)  # The local graph takes and gives their bytes.
         blocks = [graph(*map(Concrete, own, graph.input_types)) for own in zip(*self._shards(arrays))]
         return self._results([[y.buffer for y in own] for own in zip(*blocks)], self._unchecked(arrays))
 

@@ -27,6 +27,11 @@ def a_linen_gradient():
     return jax.jit(jax.value_and_grad(loss, has_aux=True))(variables["params"])
 
 
+def an_fp8_layer_updates_its_scales():
+    layer = linen.Dense(2, dot_general_cls=linen.Fp8DirectDotGeneralOp)
+    return jax.jit(jax.grad(lambda variables: layer.apply(variables, X).sum()))(jax.jit(layer.init)(KEY, X))
+
+
 def lazy_initialisation():
     return linen.Dense(2).lazy_init(KEY, jax.ShapeDtypeStruct((1, 3), jnp.float32))
 

@@ -6,6 +6,7 @@ A check is arithmetic that notes the first failure, so the device never waits fo
 import math
 from collections.abc import Sequence
 
+from murni.compiler.byte_storage import restored
 from murni.compiler.closing import host_effect_p, host_p
 from murni.compiler.stablehlo.collectives import exchanged
 from murni.compiler.stablehlo.lowering import Lowering, lowers
@@ -94,7 +95,7 @@ def _host(lower: Lowering, *operands: Value, site: int, types: Sequence[ArrayTyp
     if own.primitive is check_p:
         if given[0].size:
             code = lower.constant(FIRST_CHECK + len(lower.checks), dtypes.uint32)
-            lower.checks.append(Check(own.params, _shown(given[0], given[1:])))
+            lower.checks.append(Check(own.params, _shown(given[0], restored(given, own.operand_types)[1:])))
             lower.status = lower.compose(_checked, lower.status, lower.active or lower.constant(True), code, *operands)
         return []
     if lower.target.callback is None:

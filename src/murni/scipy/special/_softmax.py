@@ -53,13 +53,14 @@ def _normalised_jvp(axes: Axes, primals: Sequence[Array], tangents: Sequence[Arr
 def _softmax(x: Array, keep: Array | None, *, axes: Axes) -> Array:
     if keep is None:
         return typed_like(_normalised(widened(x), axes), x)
-    return select(keep, _softmax(select(keep, x, -math.inf), None, axes=axes), 0)
+    return typed_like(select(keep, _softmax(select(keep, widened(x), -math.inf), None, axes=axes), 0), x)
 
 
 @compiled_when_large
 def _log_softmax(x: Array, keep: Array | None, *, axes: Axes) -> Array:
     if keep is not None:
-        return select(keep, _log_softmax(select(keep, x, -math.inf), None, axes=axes), -math.inf)
+        logs = _log_softmax(select(keep, widened(x), -math.inf), None, axes=axes)
+        return typed_like(select(keep, logs, -math.inf), x)
     wide = widened(x)
     shifted = sub(wide, _peak(wide, axes))
     return typed_like(sub(shifted, log(_kept(exp(shifted), "sum", axes))), x)
