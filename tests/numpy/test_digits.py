@@ -22,6 +22,7 @@ WAYS = {
     "captured": lambda t: murni.jit(lambda t: t - START)(t),
     "astype": lambda t: murni.jit(lambda t: t.astype("float64") - 1.7e9)(t),
     "computed first": lambda t: murni.jit(lambda t: (t[::-1] * 0.1 + 0.3)[::-1] * ONE * 10 - 3 - START)(t),
+    "compared": lambda t: murni.jit(lambda t: jnp.where(t > t[0], t, t[jnp.argmin(t)]) - START)(t),
     "vmap": lambda t: murni.vmap(lambda t: t * 2 - 2 * START)(t) / 2,
     "grad": lambda t: murni.grad(lambda t: ((t - START) ** 2).sum() / 2)(t),
     "grad of jit": lambda t: murni.grad(murni.jit(lambda t: ((t - START) ** 2).sum() / 2))(t),
@@ -112,10 +113,13 @@ def test_half_cotangents_are_summed_in_float32(dtype):
     def in_while(w):
         return lax.while_loop(lambda c: c[0] < steps, lambda c: (c[0] + 1, c[1] + w), (0, jnp.float32(0)))[1]
 
+    def gated(w):
+        return lax.scan(lambda c, _: (c * jnp.ones_like(c), c.astype("float32")), w, length=steps)[1].sum()
+
     def unrolled(w):
         return sum(w.astype("float32") for _ in range(steps))
 
-    for function in (as_constant, as_carry, in_while, unrolled):
+    for function in (as_constant, as_carry, in_while, gated, unrolled):
         assert float(murni.grad(function)(w)) == pytest.approx(steps, rel=0.005)
 
 
@@ -176,6 +180,16 @@ def test_factoring_keeps_the_range_of_an_outer_product(total, dtype, small, larg
     np.testing.assert_allclose(
         murni.jit(total)(*(jnp.asarray(x, dtype) for x in operands)), total(*operands), rtol=1e-5
     )
+
+
+@pytest.mark.parametrize(("dtype", "scales"), [("f4", [1e-15, 1e10]), ("f8", [1e-100, 1e100])])
+@pytest.mark.parametrize("axis", [0, 2])
+def test_factoring_keeps_rows_of_unlike_scales(dtype, scales, axis):
+    def total(u, v):
+        return ((u[:, :, None] * v[:, None]) ** 2).sum(axis)
+
+    u, v = np.array([scales * 32] * 8, dtype), np.full((8, 64), 1e5, dtype)
+    np.testing.assert_allclose(murni.jit(total)(jnp.asarray(u, dtype), jnp.asarray(v, dtype)), total(u, v), rtol=1e-5)
 
 
 BIG = np.array([5_000_000_123])

@@ -9,7 +9,8 @@ HOLES = np.where(np.arange(24).reshape(2, 3, 4) % 5 == 0, np.float32("nan"), X)
 CASES = [
     *each("sum prod max min amax amin mean var std ptp average count_nonzero", X, axis=(0, -1), keepdims=True),
     *each("sum prod max", X, axis=2, where=MASK, initial=0.5),
-    *each("sum prod mean cumsum cumulative_sum", ints(5, high=100, dtype=np.int8)),
+    *each("sum prod mean cumulative_sum", ints(5, high=100, dtype=np.int8)),
+    *each("cumsum", ints(5, high=25, dtype=np.int8)),  # It stays int8, and raises where JAX's wraps.
     *each("all any sum", bools(3, 4), axis=1),
     *each("mean var", X, axis=-1, where=MASK),
     *each("var max", complexes(3, 4), axis=0, skip="grad"),

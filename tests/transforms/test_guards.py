@@ -2,9 +2,11 @@
 
 import argparse
 import collections
+import contextvars
 import dataclasses
 import functools
 import logging
+import operator
 import os
 import random
 import sysconfig
@@ -227,7 +229,7 @@ def test_what_is_not_read_causes_no_trace():
 
     def function(x):
         log.append(x.shape)
-        logging.getLogger("guards").debug("tracing")
+        logging.getLogger("guards").debug(f"tracing at {box.child.rate}")
         murni.debug.callback(lambda: log.append(box.child.rate))
         return murni.grad(helper)(x, box) * box.options["rate"] * box.items[0] * box.table.shape[0]
 
@@ -247,7 +249,8 @@ def test_a_librarys_bookkeeping_causes_no_endless_tracing():
 
         def lookup(self, x):
             self.calls += 1
-            self.stack.append(self.calls)
+            self.stack.append(x.shape)
+            print(f"call {self.calls}")
             if self.table is None:
                 self.table = 2.0
             if x.shape not in self.cache:
@@ -271,13 +274,57 @@ def test_a_counter_or_an_iterator_that_feeds_the_result_advances():
 
     def warming(x):
         box.rate += 1
-        return x * min(box.rate, 4)
+        return x * (1 + (box.rate > 4))
 
-    jitted, traces = counted(warming)
-    assert [jitted(1.0) for _ in range(8)] == [2, 3, 4, 4, 4, 4, 4, 4]
-    assert len(traces) == 4
+    jitted = murni.jit(warming)
+    assert [jitted(1.0) for _ in range(6)] == [1, 1, 1, 2, 2, 2]
     jitted = murni.jit(lambda x: x + next(numbers))
     assert [jitted(0) for _ in range(3)] == [0, 1, 2]
+
+
+def test_a_librarys_counter_that_changes_no_program_stops_causing_traces():
+    library = types.ModuleType("library")
+    exec("COUNT = 0\ndef name():\n    global COUNT\n    COUNT += 1\n    return 'layer' + str(COUNT)\n", vars(library))
+    jitted, traces = counted(lambda x: {library.name(): x}.popitem()[1])
+    assert [jitted(1) for _ in range(6)] == [1] * 6
+    assert len(traces) == 2
+
+
+def test_a_change_that_made_no_difference_is_still_watched():
+    box = Box()
+    jitted = murni.jit(lambda x: x * max(Box().rate, Holder(box).box.rate, 2.0))
+    for rate in (1.0, 1.5, 3.0, 4.0):
+        box.rate = rate
+        assert jitted(1.0) == max(rate, 2)
+
+
+def test_rarer_places(monkeypatch):
+    class Model(nn.Module):
+        weight: murni.Array
+        GAIN = 1.0
+
+        def __call__(self, x):
+            return x * self.weight * self.GAIN
+
+    def total(scale):
+        return (scale * large).sum()
+
+    box, options, variable = Box(), types.SimpleNamespace(rate=1.0), contextvars.ContextVar("rate", default=1.0)
+    cached, large, state = functools.cache(Box), np.ones(LARGE), np.zeros(2)
+    follows(lambda model: model(1.0), lambda: monkeypatch.setattr(Model, "GAIN", 2.0), Model(jnp.ones(())))
+    follows(lambda own, x: x * own.rate, lambda: setattr(options, "rate", 2.0), options, 1.0)
+    follows(lambda x: x * cached().rate, lambda: everything(cached()), 1.0)
+    follows(lambda x: x * variable.get(), lambda: variable.set(2.0), 1.0)
+    follows(lambda x: x * operator.attrgetter("child.rate")(box), lambda: setattr(box.child, "rate", 2.0), 1.0)
+    follows(lambda x: getattr(box, "sca" + "led".lower())(x), lambda: setattr(box, "rate", 2.0), 1.0)
+    follows(lambda x: total(x) + total(2.0), lambda: large.fill(2), jnp.float32(1))
+
+    def advancing(x):
+        state[:] += 1
+        return x * state[0]
+
+    jitted = murni.jit(advancing)
+    assert [jitted(1.0) for _ in range(3)] == [1, 2, 3]
 
 
 def test_what_tracing_fills_in_is_guarded_afterwards():

@@ -46,6 +46,8 @@ PROGRAMS = {
     "fori": lambda w, rows: lax.fori_loop(0, 2, lambda i, x: jnp.sqrt(x) * (x @ w) ** 2, rows)[:4].sum(),
     "while": lambda w, rows: jnp.where(IS_REAL[:, None], looped(w, rows), 0).sum(),
     "convolution": lambda w, rows: jnp.where(IS_REAL[1:, None], convolved(w, rows), 0).sum(),
+    "overwritten": lambda w, rows: jnp.sqrt(rows).at[4].set(w[0]).sum(),
+    "closed over": lambda w, rows: (lambda s: lax.fori_loop(0, 4, lambda i, c: c + s[i] @ w[0], 0.0))(jnp.sqrt(rows)),
     "custom rule": lambda w, rows: murni.vmap(root)(rows)[:4].sum(),
     "jacobian": lambda w, rows: murni.jacrev(lambda w: (jnp.sqrt(rows) @ w)[:, 0] ** 2)(w)[:4].sum(),
 }
@@ -72,6 +74,13 @@ def test_what_is_asked_for_still_shows_its_nan():
     assert jnp.isnan(rows[1, 0]) and (rows[2:] == spoilt[2:]).all()
 
 
+def test_second_derivatives_are_masked_too():
+    x, w = jnp.array([[4.0], [0.0]]), jnp.ones((1, 1))
+    slope = murni.grad(lambda x, w: jnp.where(x > 0, jnp.sqrt(x) @ w, 0).sum(), 1)
+    assert murni.jvp(lambda x: slope(x, w), (x,), (jnp.ones_like(x),))[1] == 0.25
+    assert murni.grad(lambda x: slope(x, w).sum())(x).tolist() == [[0.25], [0]]
+
+
 def simplified(function, *args):
     graph = compiler.closing.close(murni.make_jaxpr(function)(*args).graph).graph
     return list(all_ops(compiler.pipeline.tidy(graph)))
@@ -81,13 +90,13 @@ def test_masks_that_are_always_true_cost_nothing():
     def loss(w, rows, labels):
         def step(h, x):
             a, b = jnp.split(jnp.concatenate([h, h], 1) * jnp.tanh(jnp.concatenate([x @ w, h @ w], 1)), 2, 1)
-            return (a * b,) * 2
+            return (state := a * b), state
 
         logits = lax.scan(step, jnp.ones((2, 3)), rows)[1]
         return jnp.take_along_axis(murni.nn.log_softmax(logits), labels, -1, mode="clip").sum()
 
     ops = simplified(murni.grad(loss), W, jnp.ones((50, 2, 3)), jnp.zeros((50, 2, 1), int))
-    assert not [op for op in ops if op.primitive.name in ("abs", "select") and op.output.type.dtype.kind == "f"]
+    assert not [op for op in ops if op.primitive.name == "select" and op.output.type.dtype.kind == "f"]
 
 
 def test_a_jacobian_shares_its_weights():

@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
-from collections.abc import Hashable
-from typing import Any
+import functools
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -13,44 +15,82 @@ from murni.core.array import Array
 def static_key(value: Any) -> Hashable:
     """A key under which values are equal only if their types are too: 0, 0.0, -0.0 and False all differ."""
     cls: Any = type(value)
+    if cls in _PLAIN:
+        return cls, value
+    return cls, _key_function(cls)(value)
+
+
+_PLAIN = frozenset([bool, int, str, type(None), type])
+
+
+@functools.lru_cache(maxsize=4096)
+def _key_function(cls: Any) -> Callable[[Any], Hashable]:
+    def compares_as(*builtins: Any) -> bool:
+        """A class's own `__eq__` decides, if it also has the `__hash__` that a key needs."""
+        return issubclass(cls, builtins) and (cls.__hash__ is None or any(cls.__eq__ is b.__eq__ for b in builtins))
+
     if cls is float or cls is complex:
-        return cls, repr(value)
+        return repr
     if cls is Static:
-        return cls, value.key
-    if isinstance(value, Array):
-        raise TypeError(f"A {value.type} array cannot be a static value. Pass it as an ordinary argument or field.")
-    if isinstance(value, tuple | list) and _compares_as(cls, tuple, list):
-        return cls, tuple(map(static_key, value))
-    if isinstance(value, dict) and _compares_as(cls, dict, collections.OrderedDict):
-        return cls, tuple((static_key(key), static_key(item)) for key, item in value.items())
-    if isinstance(value, set | frozenset):
-        return cls, frozenset(map(static_key, value))
-    if isinstance(value, np.ndarray | np.generic):
-        return cls, value.dtype, value.shape, value.tobytes()
+        return operator.attrgetter("key")
+    if issubclass(cls, Array):
+        return _refuse
+    if compares_as(tuple, list):
+        return lambda value: tuple(map(static_key, value))
+    if compares_as(dict, collections.OrderedDict):
+        return lambda value: tuple([(static_key(key), static_key(item)) for key, item in value.items()])
+    if issubclass(cls, set | frozenset):
+        return lambda value: frozenset(map(static_key, value))
+    if issubclass(cls, np.ndarray | np.generic):
+        return lambda value: (value.dtype, value.shape, value.tobytes())
     if cls is slice:
-        return cls, static_key((value.start, value.stop, value.step))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type) and _compares_by_fields(cls):
-        return cls, tuple(static_key(getattr(value, f.name)) for f in dataclasses.fields(value) if f.compare)
-    try:
-        hash(value)
-    except TypeError:
-        raise TypeError(
-            f"A {cls.__name__} is neither an array nor hashable, so it cannot be a static value: {value!r:.80}. "
-            "Give its class __hash__ and __eq__, or register it as a pytree."
-        ) from None
-    return cls, value
+        return lambda value: static_key((value.start, value.stop, value.step))
+    if dataclasses.is_dataclass(cls) and _compares_by_fields(cls):
+        return functools.partial(_by_fields, [field.name for field in dataclasses.fields(cls) if field.compare])
+    return _itself
 
 
-def _compares_as(cls: Any, *builtins: Any) -> bool:
-    """A class's own `__eq__` decides, if it also has the `__hash__` that a key needs."""
-    return cls.__hash__ is None or any(cls.__eq__ is builtin.__eq__ for builtin in builtins)
+def _refuse(value: Array) -> NoReturn:
+    raise TypeError(f"A {value.type} array cannot be a static value. Pass it as an ordinary argument or field.")
 
 
 def _compares_by_fields(cls: Any) -> bool:
     code = getattr(cls.__eq__, "__code__", None)  # `dataclass` compiles the method that it writes from a string.
-    return code is not None and (
-        cls.__hash__ is None or (code.co_filename == "<string>" and "__create_fn__" in code.co_qualname)
-    )
+    is_generated = code is not None and code.co_filename == "<string>" and "__create_fn__" in code.co_qualname
+    return is_generated or (code is not None and cls.__hash__ is None)
+
+
+def _by_fields(names: list[str], value: Any) -> Hashable:
+    try:
+        return tuple([static_key(getattr(value, name)) for name in names])
+    except TypeError:  # It holds an array.
+        return _Unhashable(value)
+
+
+def _itself(value: Any) -> Hashable:
+    try:
+        hash(value)
+    except TypeError:
+        return _Unhashable(value)
+    return value
+
+
+class _Unhashable:
+    """An object that may change. `jit` guards what it reads of the one that it traced."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: Any) -> bool:
+        try:
+            return isinstance(other, _Unhashable) and (self.value is other.value or bool(self.value == other.value))
+        except (TypeError, ValueError):  # It compares arrays.
+            return False
+
+    def __hash__(self) -> int:
+        return 0
 
 
 class Static:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.dtypes import DType
@@ -84,9 +86,12 @@ def _accumulated(a: Any, dtype: Any, promote_integers: bool = True) -> Array:
 
 def _summed(total: Callable[[Array], Array], a: Any, dtype: Any, promote: bool, axis: Any, extra: Any = None) -> Array:
     """`total` of `a` in the type of its sums, with `extra` as one more term."""
+    is_unsigned_64 = dtype is None and isinstance(a, np.ndarray) and a.dtype == dtypes.uint64
     terms = _accumulated(a := as_array(a) if dtype is None else a, dtype, promote)
     if not dtypes.is_integer(terms.type.dtype):
         return total(terms)
+    if is_unsigned_64 and terms.dtype == dtypes.uint32:  # Murni chose the narrow type, so the sum is not meant to wrap.
+        return narrow_integers(total(ew.convert(terms, dtypes.uint64)), terms.dtype, "sum")
     count = math.prod(terms.shape[own] for own in canonical_axes(axis, terms.ndim)) if terms.ndim else 1
     is_chosen = extra is None and (dtype is None or (terms.dtype == dtypes.int32 and isinstance(a, Array)))
     return checked_sum(total, terms, count + (extra is not None), a.dtype if is_chosen and kind(a) in "biu" else None)

@@ -44,6 +44,9 @@ def _jvp_sub(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, 
 
 def _evaluate_div(x: NumpyArray, y: NumpyArray) -> NumpyArray:
     """Integers divide toward zero; dividing one by zero sets every bit."""
+    if x.dtype.kind == "c" and (is_tiny := np.abs(y) < np.finfo(x.dtype).tiny).any():  # NumPy takes its reciprocal.
+        scale = np.where(is_tiny, 2.0**60, 1).astype(x.real.dtype)
+        return np.where(is_tiny, (x * scale) / (y * scale), x / y)
     if not dtypes.is_integer(x.dtype):
         return np.true_divide(x, y)
     return np.where(y == 0, np.invert(np.zeros((), x.dtype)), np.floor_divide(x - np.fmod(x, y), y))

@@ -261,6 +261,7 @@ scatter_p = rearrangement(
     evaluate=_evaluate_scatter,
     jvp=_jvp_scatter,
     transpose=_transpose_scatter,
+    starts_masks=True,
     batch=_batch_scatter,
     factors=_scatter_factors,
 )
@@ -370,6 +371,7 @@ dynamic_update_slice_p: Primitive = rearrangement(
     evaluate=_evaluate_dynamic_update_slice,
     jvp=_jvp_dynamic_update_slice,
     transpose=_transpose_dynamic_update_slice,
+    starts_masks=True,
     batch=_batch_dynamic_update_slice,
     factors=lambda x, update, *starts: Factors(
         [*[_block_labels(x, update.shape)] * 2, *[[]] * x.ndim], [_block_labels(x, update.shape)]

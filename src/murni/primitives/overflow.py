@@ -14,8 +14,7 @@ def narrow_integers(x: Array, dtype: DType, what: str = "value") -> Array:
     narrow = convert(x, dtype)
     if settings.current().strict and x.dtype != dtype:
         message = (
-            f"The {what} {{}} does not fit in {dtype}. "
-            "Compute it in int64, with dtype='int64' or .astype('int64'), or turn on 64 bits with murni.config."
+            f"The {what} {{}} does not fit in {dtype}. Compute it in int64, with dtype='int64' or .astype('int64')."
         )
         fail_where(ne(convert(narrow, x.dtype), x), OverflowError, message, x)
     return narrow

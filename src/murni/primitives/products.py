@@ -18,7 +18,7 @@ from murni.primitives.base import Batched, common_dtype
 from murni.primitives.cotangents import Cotangent, Mask
 from murni.primitives.elementwise import and_, convert, gt, in_float32_if_half, not_, or_
 from murni.primitives.shapes import broadcast, broadcast_to, full, move_axis, reshape, reverse, total, transpose, zeros
-from murni.primitives.shielding import bad_rows, is_known_false, may_be_false, shielded
+from murni.primitives.shielding import bad_rows, in_use_p, is_known_false, may_be_false, shielded
 from murni.primitives.slicing import concatenate, evaluate_pad, evaluate_window, pad, slice_, window
 
 Ints = tuple[int, ...]
@@ -122,7 +122,8 @@ def _masked_transpose_dot(cotangent: Cotangent, x: Any, y: Any, labels: Labels) 
         rows = [label for label in own if label in result]
         bad = bad_rows(other, [axis for axis, label in enumerate(own) if label not in result], matters)
         reached, bad = _onto(bad, rows, result, value.shape), _onto(bad, rows, own, other.shape)
-        value, operands[1 - side] = shielded(value, mask, reached, other, bad)
+        value, other = shielded(value, mask, reached, other, bad)
+        operands[1 - side] = in_use_p.bind(other, _onto(mask, result, own, other.shape))[0]
     in_use = Mask(lambda: _onto(mask, result, labels[side], operands[side].type.shape))
     found = Cotangent(_transpose_dot(value, operands[0], operands[1], labels)[side], in_use)  # type: ignore[arg-type]
     return [None, found] if side else [found, None]

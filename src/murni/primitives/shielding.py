@@ -12,8 +12,9 @@ from murni.core.array import Array, Concrete
 from murni.core.primitive import Factors, Primitive
 from murni.core.types import ArrayType
 from murni.primitives.arithmetic import is_finite
+from murni.primitives.base import Batched
 from murni.primitives.elementwise import and_, not_, select, stop_gradient, where
-from murni.primitives.shapes import total
+from murni.primitives.shapes import all_batched, total
 
 # Whether a mask may be false anywhere. The simplifier answers no where it can prove that, and otherwise yes.
 may_be_false_p: Primitive = Primitive(
@@ -23,6 +24,27 @@ may_be_false_p: Primitive = Primitive(
     batch=lambda masks, batched: (may_be_false_p.bind(*masks), [False]),
     jvp=lambda masks, _: (may_be_false_p.bind(*masks), [None]),
     factors=lambda mask: Factors([[None] * mask.ndim], [[]]),
+    multiple=True,
+)
+
+
+def _jvp_in_use(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[list[Array], list[Array]]:
+    return in_use_p.bind(*primals), [where(primals[1], tangents[0], 0)]
+
+
+def _batch_in_use(operands: Sequence[Array], batched: Batched) -> tuple[list[Array], list[bool]]:
+    return (in_use_p.bind(*all_batched(operands, batched)), [True]) if batched[0] else ([operands[0]], [False])
+
+
+# Its first operand, of which only the flagged elements matter. The others' tangents may not be finite, and are dropped.
+in_use_p: Primitive = Primitive(
+    "in_use",
+    infer=lambda x, flags: [x],
+    evaluate=lambda x, flags: [x],
+    expand=lambda x, flags: [x],
+    jvp=_jvp_in_use,
+    batch=_batch_in_use,
+    factors=lambda x, flags: Factors([range(x.ndim)] * 2, [range(x.ndim)]),
     multiple=True,
 )
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from murni.core import dtypes, tree
 from murni.core.array import Array, as_array, is_array_like, is_python_scalar, scalar, type_of
+from murni.core.digits import as_argument
 from murni.core.graph import Graph
 from murni.core.lists import keep, spread
 from murni.core.primitive import Linear
@@ -66,7 +67,7 @@ def internal_tangents(
                 refuse(position, type_of(value))
             tangents.append(None)
             continue
-        value = scalar(value, type.dtype) if is_python_scalar(value) else as_array(value)
+        value = scalar(value, type.dtype) if is_python_scalar(value) else as_argument(value)
         fits = dtypes.kind(value.dtype) == dtypes.kind(type.dtype) if from_rule else value.dtype == type.dtype
         if value.shape != type.shape or not (fits or value.type.weak):
             refuse(position, value.type)

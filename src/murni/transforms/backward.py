@@ -4,7 +4,7 @@ import enum
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from murni.core import dtypes, settings
+from murni.core import dtypes
 from murni.core.array import Array
 from murni.core.graph import Atom, Graph, Op, Var, variables
 from murni.core.lists import Flags, cut, drop, keep, merge
@@ -12,13 +12,14 @@ from murni.core.primitive import Linear
 from murni.core.source import at, replay
 from murni.core.staging import graph_of
 from murni.core.types import ArrayType
-from murni.primitives.arithmetic import add, sub
+from murni.primitives.arithmetic import add, div, mul, neg, sub
 from murni.primitives.cotangents import Cotangent, Mask
-from murni.primitives.elementwise import convert, or_
+from murni.primitives.elementwise import convert, or_, select_p
 from murni.primitives.shapes import full, zeros
 from murni.transforms.nans.marks import Backward
 
 Cotangents = Sequence[Cotangent | None]
+_KEEPING_WIDE = (add, sub, neg, mul, div, select_p)  # All that the state of a gated cell passes through.
 
 
 def plain(values: Iterable[Array | None]) -> list[Cotangent | None]:
@@ -38,7 +39,7 @@ def pull_back(
     """
     known: dict[Var, Array] = {var: x for var, x in zip(graph.inputs, arguments) if not isinstance(x, Linear)}
     sums: dict[Var, Cotangent] = {}
-    summed: set[Var] = set()
+    added_to: set[Var] = set()
     declined: set[Var] = set()  # Operands of `custom_vjp` rules that have run, which may have given them None.
 
     def read(atom: Atom) -> Any:
@@ -47,8 +48,8 @@ def pull_back(
     def accumulate(atom: Atom, cotangent: Cotangent | None) -> None:
         if cotangent is not None and isinstance(atom, Var) and atom not in known:
             if atom in sums:  # Two terms round once either way, so only a third needs the wider type.
-                cotangent = _sum(sums[atom], cotangent, atom in summed)
-                summed.add(atom)
+                cotangent = summed(sums[atom], cotangent, atom in added_to)
+                added_to.add(atom)
             sums[atom] = cotangent
 
     outer, linear_ops = replay.source, []
@@ -63,16 +64,19 @@ def pull_back(
             accumulate(atom, cotangent)
         for op in reversed(linear_ops):
             incoming = [sums.pop(var, None) for var in op.outputs]
-            if op.primitive.name == "pullback" and not settings.current().strict:
+            if op.primitive.name == "pullback":
                 # JAX calls the rule before one that gave None, and flax updates the scales of its fp8 layers there.
                 if not any(incoming) and not declined.isdisjoint(op.outputs):
                     incoming = [Cotangent(zeros(var.type)) for var in op.outputs]
                 declined.update(variables(op.inputs) if any(incoming) else ())
             if any(incoming):
                 replay.source = op.source and Backward(*op.source)
-                if op.primitive is not add and op.primitive is not sub:
+                operands = [read(atom) for atom in op.inputs]
+                if op.primitive not in _KEEPING_WIDE:
                     incoming = [*map(in_dtype_of, incoming, op.outputs)]
-                for atom, cotangent in zip(op.inputs, _transpose(op, incoming, [read(atom) for atom in op.inputs])):
+                elif incoming[0].value.dtype != op.output.type.dtype:  # type: ignore[union-attr]
+                    operands = [x if isinstance(x, Linear) else for_summing(x) for x in operands]
+                for atom, cotangent in zip(op.inputs, _transpose(op, incoming, operands)):
                     accumulate(atom, cotangent)
     finally:
         replay.source = outer
@@ -93,7 +97,7 @@ def for_summing(x: Array) -> Array:
     return convert(x, dtypes.computed_in(x.dtype), x.type.weak)
 
 
-def _sum(first: Cotangent, second: Cotangent, widens: bool) -> Cotangent:
+def summed(first: Cotangent, second: Cotangent, widens: bool) -> Cotangent:
     mask = (
         first.mask and second.mask and (first.mask if first.mask is second.mask else Mask(or_, first.mask, second.mask))
     )

@@ -155,12 +155,12 @@ def _infer_pullback(*operands: ArrayType, types: Any, **_: Any) -> list[ArrayTyp
 
 
 def _transpose_pullback(
-    cotangents: Cotangents, *operands: Any, backward: Backward, residuals: int, types: Any, batches: int = 0
+    cotangents: Cotangents, *operands: Any, backward: Backward, residuals: int, types: Any, batches: int | None = 0
 ) -> Cotangents:
     """The rule is opaque, so a mask passes only as a whole: for each example, whether anything was asked of it."""
     values = [*[None] * residuals, *backward(operands[:residuals], values_of(cotangents))]
     results = plain(value if isinstance(operand, Linear) else None for value, operand in zip(values, operands))
-    if not all(c.mask for c in cotangents if c):
+    if batches is None or not all(c.mask for c in cotangents if c):
         return results
     masks = [c.mask.force() for c in cotangents if c and c.mask]
     asked = functools.reduce(or_, (total(mask, range(batches, mask.ndim)) for mask in masks))
@@ -173,7 +173,7 @@ def _transpose_pullback(
 
 
 def _batch_pullback(
-    operands: Sequence[Array], batched: Batched, backward: Backward, residuals: int, types: Any, batches: int = 0
+    operands: Sequence[Array], batched: Batched, backward: Backward, residuals: int, types: Any, batches: int | None = 0
 ) -> Any:
     def batched_backward(saved: Sequence[Array], cotangents: Tangents) -> Tangents:
         flags = with_flags(batched, [*batched[:residuals], *[True] * len(types)])
@@ -182,13 +182,14 @@ def _batch_pullback(
 
     tangents = all_batched(operands[residuals:], with_flags(batched, batched[residuals:]))
     types = tuple(stacked(type, batched.size) for type in types)
+    deeper = None if batches is None or batched.name is not None else batches + 1  # A collective may mix examples.
     results = pullback_p.bind(
         *operands[:residuals],
         *tangents,
         backward=batched_backward,
         residuals=residuals,
         types=types,
-        batches=batches + 1,
+        batches=deeper,
     )
     return results, [True] * len(types)
 

@@ -1,6 +1,8 @@
 """What a function has been traced to, by signature, and whether each trace still holds."""
 
 import collections
+import enum
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -37,7 +39,7 @@ class Trace:
 
     def __init__(self, graph: Graph, results: Skeleton, watch: Watch, lives: list[Live], captured: list[Array]) -> None:
         self.graph, self.results, self.lives, self.captured = graph, results, lives, captured
-        self.guards, self.written = watch.guards, watch.written
+        self.guards, self.clerical = watch.guards, watch.clerical
         self.calls: collections.Counter[Any] = collections.Counter()  # By what runs them, as `fast` is.
         self.fast: dict[Any, Any] = {}
 
@@ -47,7 +49,7 @@ class Trace:
     def leading(self) -> list[Array]:
         """The inputs before the arguments, for one call."""
         if importing.watches:
-            importing.watches[-1].inherit(self.guards, self.written, self.lives)
+            importing.watches[-1].inherit(self.guards, self.clerical, self.lives)
         if self.lives and is_staging():
             return [from_numpy(live.data, live.data.dtype) for live in self.lives] + self.captured
         return [live.array() for live in self.lives] + self.captured
@@ -79,14 +81,23 @@ class Traces:
         if not all(type(x) is Placed for x in trace.captured):
             return trace
         trace.captured = [Placed(list(x.shards), x.type, x.sharding) for x in trace.captured]
-        if failures and all(guard.place in known[0].written for guard in failures) and _same(known[0], trace):
+        if (
+            failures
+            and all(g.place in known[0].clerical and g.has_only_grown() for g in failures)
+            and _same(known[0], trace)
+        ):
             self.bookkeeping.update({guard.place: guard for guard in failures})
-        trace.guards = [guard for guard in trace.guards if guard.place not in self.bookkeeping]
-        kept = [old for old in known if all(is_constant(guard.value) for guard in old.failures())]
+        trace.guards = [own for g in trace.guards for own in (g.lasting() if g.place in self.bookkeeping else [g])]
+        kept = [old for old in known if all(_may_return(guard.value) for guard in old.failures())]
         self.variants[signature] = [trace, *kept[: _VARIANTS - 1]]
         if len(self.variants) > _SIGNATURES:
             self.variants.pop(next(iter(self.variants)), None)
         return trace
+
+
+def _may_return(value: Any) -> bool:
+    """Keeping a trace for an old array would keep that array too."""
+    return is_constant(value) or isinstance(value, enum.Enum) or inspect.isroutine(value)
 
 
 def _same(first: Trace, second: Trace) -> bool:

@@ -21,7 +21,7 @@ from murni.core.staging import graph_of
 from murni.core.tracing import EAGER, Params, infer
 from murni.core.types import ArrayType
 from murni.primitives.control import call_p, checkpoint_p, cond_p, custom_p, scan_p, while_p
-from murni.primitives.elementwise import convert, narrow_p, widen_p
+from murni.primitives.elementwise import bitcast_p, convert, narrow_p, widen_p
 from murni.transforms.control.carries import settle
 
 
@@ -40,7 +40,7 @@ def twin_of(x: Array) -> Concrete | None:
 
 
 def _wide(type: ArrayType) -> ArrayType:
-    return type.with_dtype(dtypes.WIDENED[type.dtype])
+    return type.with_dtype(dtypes.WIDENED.get(type.dtype, type.dtype))
 
 
 def _parts(values: Sequence[Any]) -> tuple[list[Array], list[Array | None]]:
@@ -71,8 +71,13 @@ def _apply(op: Op, operands: list[Any]) -> Sequence[Any]:
     results = op.apply(values)
     if primitive.multiple or any(dtypes.is_inexact(x.dtype) and twin is None for x, twin in zip(values, twins)):
         return results
-    is_wanted = op.output.type.weak or any(twin is not None and not x.type.weak for x, twin in zip(values, twins))
-    if not is_wanted or (wide := digits.twin_params(primitive, params, op.output.type)) is None:
+    is_wanted = op.output.type.weak or any(
+        twin is not None and not x.type.weak and x.dtype in dtypes.WIDENED for x, twin in zip(values, twins)
+    )
+    # A comparison or a position has a twin too, since rounding may have made two values equal.
+    decides = not dtypes.is_inexact(op.output.type.dtype) and primitive is not bitcast_p and not op.effects
+    wide = params if decides and any(present(twins)) else digits.twin_params(primitive, params, op.output.type)
+    if wide is None or not (is_wanted or decides):
         return results
     return [_Twinned(results[0], primitive.bind(*(x if t is None else t for x, t in zip(values, twins)), **wide))]
 

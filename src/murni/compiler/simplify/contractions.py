@@ -15,7 +15,7 @@ from murni.compiler.rewriting import Rewriter, Rules, identity
 from murni.compiler.simplify.views import unbroadcast
 from murni.core import dtypes
 from murni.core.array import Array
-from murni.primitives.arithmetic import abs_, add, clamp, div, mul, neg, shift_left, sub
+from murni.primitives.arithmetic import abs_, add, clamp, div, mul, neg, shift_left, shift_right_logical, sub
 from murni.primitives.elementwise import bitcast, convert
 from murni.primitives.products import Labels, dot, dot_p
 from murni.primitives.reductions import reduce, reduce_p
@@ -187,11 +187,16 @@ def _regrouped(found: list[Factor] | None, kept: tuple[int, ...], shape: tuple[i
     dtype, shared = factors[0].array.dtype, tuple(a for a in groups[0][0].labels if a in groups[1][0].labels)
     if len(factors) == 2 and all(a in kept or a in shared for factor in factors for a in factor.labels):
         return _contract(factors[0], factors[1], kept, shape)  # The terms are those of the original.
-    if dtype == dtypes.float32 and set(shared) <= set(kept):  # Little arithmetic is left, and no range is too wide.
-        groups = [[factor._replace(array=convert(factor.array, dtypes.float64)) for factor in own] for own in groups]
-    else:
-        groups = _balanced(groups, shared)
-    return convert(_contract(_product(groups[0]), _product(groups[1]), kept, shape), dtype)
+    if not set(shared) <= set(kept):
+        return _contract(*_balanced(groups, shared), kept, shape)
+    if dtype == dtypes.float32:  # Little arithmetic is left, and float64 has room for any product.
+        wide = [[factor._replace(array=convert(factor.array, dtypes.float64)) for factor in own] for own in groups]
+        return convert(_contract(_product(wide[0]), _product(wide[1]), kept, shape), dtype)
+    exponents = [[_exponent(factor, kept) for factor in own] for own in groups]
+    first, second = (_product([_scaled(f, e, 0) for f, e in zip(*pair)]) for pair in zip(groups, exponents))
+    whole = _signed_sum(groups, exponents, kept)
+    half = div(whole, 2)
+    return mul(mul(_contract(first, second, kept, shape), _power(half, dtype)), _power(sub(whole, half), dtype))
 
 
 def _product(group: list[Factor]) -> Factor:
@@ -201,26 +206,45 @@ def _product(group: list[Factor]) -> Factor:
     )
 
 
-def _balanced(groups: list[list[Factor]], shared: tuple[int, ...]) -> list[list[Factor]]:
-    """The same product, with each factor scaled to about one, and half of the whole scale given to each group.
+def _exponent(factor: Factor, labels: tuple[int, ...]) -> Factor:
+    """For each place along `labels`, the binary exponent of the factor's largest element."""
+    info, axes = np.finfo(factor.array.dtype), [axis for axis, own in enumerate(factor.labels) if own not in labels]
+    bits = reduce(bitcast(abs_(factor.array), np.dtype(f"i{factor.array.itemsize}")), "max", axes)
+    exponent = sub(shift_right_logical(bits, info.nmant), info.maxexp - 1)
+    return Factor(clamp(exponent, info.minexp, info.maxexp - 2), tuple(own for own in factor.labels if own in labels))
 
-    So a group overflows or underflows no sooner than the product. The scales are powers of two, and change no digit.
-    """
-    dtype, info = groups[0][0].array.dtype, np.finfo(groups[0][0].array.dtype)
-    word, bias = np.dtype(f"i{dtype.itemsize}"), info.maxexp - 1
 
-    def power(exponent: Array) -> Array:
-        return bitcast(shift_left(add(clamp(exponent, 1 - bias, bias), bias), info.nmant), dtype)
+def _power(exponent: Array, dtype: Any) -> Array:
+    info = np.finfo(dtype)
+    return bitcast(shift_left(add(clamp(exponent, info.minexp, info.maxexp - 1), info.maxexp - 1), info.nmant), dtype)
 
-    def normalised(factor: Factor) -> tuple[Factor, Array]:
-        own = tuple(label for label in factor.labels if label in shared)
-        axes = [axis for axis, label in enumerate(factor.labels) if label not in shared]
-        bits = reduce(bitcast(abs_(factor.array), word), "max", axes)
-        exponent = clamp(sub(div(bits, 1 << info.nmant), bias), 1 - bias, bias - 1)
-        scaled = mul(factor.array, Factor(power(neg(exponent)), own).aligned(factor.labels))
-        return factor._replace(array=scaled), Factor(neg(exponent) if factor.divides else exponent, own).aligned(shared)
 
-    parts = [[*map(normalised, group)] for group in groups]
-    whole = functools.reduce(add, (exponent for group in parts for _, exponent in group))
-    halves = div(whole, 2), sub(whole, div(whole, 2))
-    return [[f for f, _ in group] + [Factor(power(half), shared)] for group, half in zip(parts, halves)]
+def _scaled(factor: Factor, exponent: Factor, target: Any) -> Factor:
+    """With its largest element near 2**target. A power of two changes no digit."""
+    shift = sub(target, exponent.aligned(factor.labels))
+    return factor._replace(array=mul(factor.array, _power(shift, factor.array.dtype)))
+
+
+def _signed_sum(groups: list[list[Factor]], exponents: list[list[Factor]], labels: tuple[int, ...]) -> Array:
+    pairs = (pair for own in zip(groups, exponents) for pair in zip(*own))
+    return functools.reduce(add, (neg(e.aligned(labels)) if f.divides else e.aligned(labels) for f, e in pairs))
+
+
+def _balanced(groups: list[list[Factor]], shared: tuple[int, ...]) -> tuple[Factor, Factor]:
+    """The groups' products, with half of the whole scale in each, so that neither leaves the range before the terms."""
+    exponents = [[_exponent(factor, shared) for factor in own] for own in groups]
+    whole = _signed_sum(groups, exponents, shared)
+
+    def product(group: list[Factor], own: list[Factor], half: Array) -> Factor:
+        # The factors with more axes than the shared ones take the scale, so their small elements keep the most room.
+        takers = [not f.divides and len(f.labels) == len(group[0].labels) for f in group]
+        share, scaled = div(half, sum(takers)), []
+        for position, (factor, exponent) in enumerate(zip(group, own)):
+            target = sub(half, mul(share, sum(takers) - 1)) if not position else share
+            scaled.append(
+                _scaled(factor, exponent, Factor(target, shared).aligned(factor.labels) if takers[position] else 0)
+            )
+        return _product(scaled)
+
+    half = div(whole, 2)
+    return product(groups[0], exponents[0], half), product(groups[1], exponents[1], sub(whole, half))

@@ -168,7 +168,7 @@ def _batch(operands: Sequence[Array], batched: Batched, branches: Branches) -> t
         results: list[Array] = []
         for number, branch in enumerate(branches):
             taken = eq(index, number)
-            # A loop's constants get one mask for the whole batch, so this keeps an untaken branch out of them.
+            # A mask stops at some primitives, so this keeps what an untaken branch makes of them out of the gradient.
             guarded = [
                 select(taken, x, stop_gradient(x)) if flag and dtypes.is_inexact(x.dtype) else x
                 for x, flag in zip(values, batched[1:])

@@ -246,7 +246,7 @@ def _transpose(
         graph, drop(fixed, linear_fixed), carried.initial(), sequences, length=length, reverse=not reverse
     )
     state, packed = cut(results, len(carried.types))
-    to_fixed, to_state = carried.results(state, cotangents)
+    to_fixed, to_state = cut(carried.results(state), len(sum_types))
     return [*spread(linear_fixed, to_fixed), *to_state, *backward.unpack(packed, result_forms)]
 
 

@@ -194,8 +194,7 @@ def _transpose(
     count, _ = run(lambda _, state: going(*fixed, *state)[0], origin, first)
     stack = write([zeros(stacked(x.type, _CHECKPOINTS)) for x in (origin, *first)], origin, origin, first)
     state = while_loop(lambda carry: ge(carry[0], 0), step_back, (sub(count, 1), origin, stack, carried.initial()))[-1]
-    to_constants, to_carries = carried.results(state, cotangents)
-    return spread(linear, [*to_constants, *to_carries])
+    return spread(linear, carried.results(state))
 
 
 def _batch(operands: Sequence[Array], batched: Batched, test: Graph, body: Graph, constants: int) -> tuple[Any, Flags]:

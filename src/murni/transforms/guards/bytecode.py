@@ -46,13 +46,25 @@ class Step(NamedTuple):
     operands: tuple[int, ...]  # Positions of earlier steps.
     detail: Any  # A name, a constant, a code object, or the keywords of a call.
     span: Any  # Its lines and columns, as `co_positions` gives them.
-    only_counts: bool = False  # It is the read of a statement such as `calls += 1`.
+    is_idle: bool = False  # Its value only goes into a message, or back into its place, as in `calls += 1`.
 
 
 _INERT, _UNKNOWN, _NULL = 0, 1, -1
 _SKIPPED = {"CACHE", "COPY_FREE_VARS", "EXTENDED_ARG", "MAKE_CELL", "NOP", "NOT_TAKEN", "PRECALL", "RESUME"}
-_WITHOUT_RESULT = ("DELETE_", "DICT_", "END_", "LIST_APPEND", "LIST_EXTEND", "MAP_ADD", "POP_", "SET_ADD", "SET_UPDATE")
+_WITHOUT_RESULT = (
+    "DELETE_",
+    "DICT_",
+    "END_",
+    "LIST_APPEND",
+    "LIST_EXTEND",
+    "MAP_ADD",
+    "POP_",
+    "RAISE",
+    "SET_ADD",
+    "SET_UPDATE",
+)
 _READ_OF = {Action.STORE: Action.LOAD, Action.SET_ATTRIBUTE: Action.ATTRIBUTE, Action.SET_ITEM: Action.ITEM}
+_LOGGING = {(Action.LOAD, "print"), *((Action.ATTRIBUTE, name) for name in ("debug", "info", "warn", "warning"))}
 _PACKS = ("BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP")
 # By instruction: its action, how many values it pops, and whether it pushes one.
 _SIMPLE = {
@@ -110,7 +122,7 @@ class _Decoder:
                 self.jump(instruction)
             elif instruction.opname not in _SKIPPED:
                 self.instruction(instruction, dis.stack_effect(instruction.opcode, instruction.arg))
-        return _with_counting_marked(self.steps)
+        return _with_idle_marked(self.steps)
 
     def jump(self, instruction: dis.Instruction) -> None:
         name = instruction.opname
@@ -173,7 +185,9 @@ class _Decoder:
             self.push(*[_INERT] * (name == "IS_OP"))
         else:
             results = max(effect, 0 if name.startswith(_WITHOUT_RESULT) else 1)
-            step = self.add(Action.USE, *self.pop(results - effect))
+            if name in ("MATCH_KEYS", "MATCH_MAPPING", "MATCH_SEQUENCE", "GET_LEN"):  # These look without popping.
+                self.add(Action.USE, *(self.stack or [])[-2:])
+            step = self.add(Action.USE, *self.pop(results - effect), detail=name)
             self.push(*[step] * results)
             if name in _PACKS:
                 self.packs.add(step)
@@ -202,14 +216,34 @@ class _Decoder:
         self.push(self.add(Action.CALL, *operands, detail=keywords))
 
 
-def _with_counting_marked(steps: list[Step]) -> list[Step]:
-    for step in steps:
-        if step.action in _READ_OF and step.operands and (update := steps[step.operands[0]]).action is Action.USE:
-            read, *others = [steps[operand] for operand in update.operands] or [update]
-            is_same_place = (read.action, read.detail) == (_READ_OF[step.action], step.detail)
-            if is_same_place and all(other.action is Action.CONSTANT for other in others):
-                steps[update.operands[0]] = read._replace(only_counts=True)
+def _with_idle_marked(steps: list[Step]) -> list[Step]:
+    idle, needed = set(), set()
+    for position, (action, operands, detail, *_) in reversed(list(enumerate(steps))):
+        only_feeds_idle = position in idle and position not in needed
+        steps[position] = steps[position]._replace(is_idle=only_feeds_idle)
+        if action in _READ_OF and operands and _counts(steps, steps[operands[0]], (_READ_OF[action], detail)):
+            idle.add(operands[0])
+            operands = operands[1:]
+        elif action is Action.USE and (only_feeds_idle or detail == "RAISE_VARARGS"):
+            idle.update(operands)
+            operands = ()
+        elif action is Action.CALL and _is_message(steps[operands[0]]):
+            idle.update(operands[1:])
+            operands = operands[:1]
+        needed.update(operands)
     return steps
+
+
+def _counts(steps: list[Step], update: Step, read: tuple[Action, Any]) -> bool:
+    if update.action is not Action.USE or update.detail != "BINARY_OP":
+        return False
+    old, amount = (steps[operand] for operand in update.operands)
+    return old.action is read[0] and old.detail == read[1] and amount.action is Action.CONSTANT
+
+
+def _is_message(callee: Step) -> bool:
+    name = callee.detail if isinstance(callee.detail, str) else ""
+    return (callee.action, name) in _LOGGING or name.endswith(("Error", "_ERROR"))
 
 
 _decoded: dict[int, list[Step]] = {}  # By identity: equal code objects may differ in their columns.

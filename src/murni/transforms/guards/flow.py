@@ -14,6 +14,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from murni.transforms.guards.bytecode import Action, Marker, Step, steps_of
+from murni.transforms.guards.ownership import package_of
 from murni.transforms.guards.places import WHOLE, Attribute, Guard, Item
 
 INERT, UNKNOWN = Marker.INERT, Marker.UNKNOWN
@@ -46,6 +47,7 @@ class Scope:
         self.code, self.globals, self.parent = code, names, parent
         self.cells = dict(zip(code.co_freevars, cells or ()))
         self.variables = {name: Slot() for name in (*code.co_varnames, *code.co_cellvars)}
+        self.package = str(names.get("__name__")).partition(".")[0]
         self.result = Slot()
         self.inner: dict[int, Scope] = {}
         self.defaults: dict[str, Any] = {}
@@ -61,7 +63,7 @@ class Flow:
         self.home, self.distant = "", 0  # The first function's package, and how many functions are from others.
         self.scope: Scope | None = None
         self.site: Site | None = None
-        self.only_counts = False
+        self.is_idle = False
 
     def read(self, slot: Slot) -> Values:
         if self.scope:
@@ -77,6 +79,9 @@ class Flow:
             slot.values.update(new)
             self.pending.update(slot.readers)
 
+    def is_home(self, scope: Scope) -> bool:
+        return scope.package in ("__main__", self.home)
+
     def scope_of(self, function: Any) -> Scope:
         if function not in self.scopes:
             code = function.__code__
@@ -84,16 +89,18 @@ class Flow:
             positional = reversed(code.co_varnames[: code.co_argcount])
             scope.defaults = dict(zip(positional, reversed(function.__defaults__ or ())))
             scope.defaults |= function.__kwdefaults__ or {}
+            if package_of(function) in ("__main__", self.home or package_of(function)):  # As a notebook reloads it.
+                for name in ["__code__", *["__defaults__"] * bool(function.__defaults__)]:
+                    self.guard(Attribute, function, name, f"{function.__name__}.{name}")
         return self.scopes[function]
 
     def enter(self, scope: Scope, args: Sequence[Values], keywords: Mapping[str, Values], known: bool = True) -> Values:
         """Call a function. Unless the call is `known`, any parameter may get anything besides."""
         code = scope.code
         if not scope.is_called and not scope.parent:
-            package = str(scope.globals.get("__name__")).partition(".")[0]
-            self.home = self.home or package
-            self.distant += package not in ("__main__", self.home)
-            if self.distant > _MOST_FUNCTIONS and package not in ("__main__", self.home):
+            self.home = self.home or scope.package
+            self.distant += not self.is_home(scope)
+            if self.distant > _MOST_FUNCTIONS and not self.is_home(scope):
                 self.escape_all(*args, *keywords.values())
                 return [UNKNOWN]
         names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
@@ -119,13 +126,13 @@ class Flow:
                 self.scope = scope
                 values: list[Values] = []
                 for step in steps_of(scope.code):
-                    self.site, self.only_counts = Site(id(scope.code), step.span), step.only_counts
+                    self.site, self.is_idle = Site(id(scope.code), step.span), step.is_idle
                     found = self.step(scope, step, [values[operand] for operand in step.operands])
                     found = found if len(found) < 2 else list({id(x): x for x in found}.values())
                     if len(found) > _MOST_VALUES:
                         self.escape_all(found)
                     values.append([UNKNOWN] if len(found) > _MOST_VALUES else found)
-        self.scope, self.site, self.only_counts = None, None, False
+        self.scope, self.site, self.is_idle = None, None, False
 
     def step(self, scope: Scope, step: Step, operands: list[Values]) -> Values:
         detail = step.detail
@@ -176,7 +183,7 @@ class Flow:
                 if scope.has_escaped:
                     self.escape_all(operands[0])
             case Action.USE:
-                self.escape_all(*operands)
+                self.use(detail, operands)
                 return [UNKNOWN]
         return [INERT]
 
@@ -219,6 +226,9 @@ class Flow:
         raise NotImplementedError
 
     def items(self, holder: Any) -> Values:
+        raise NotImplementedError
+
+    def use(self, instruction: str | None, operands: list[Values]) -> None:
         raise NotImplementedError
 
     def measure(self, value: Any) -> None:

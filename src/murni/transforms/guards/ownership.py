@@ -4,7 +4,7 @@ import sys
 import types
 from typing import Any
 
-_PLUMBING = frozenset([*sys.stdlib_module_names, "numpy", "scipy", "ml_dtypes", "torch"]) - {"__main__"}
+_PLUMBING = frozenset([*sys.stdlib_module_names, "numpy", "scipy", "ml_dtypes", "torch"]) - {"__main__", "configparser"}
 _COMPILED = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE, which no class written in Python has.
 # These keep their own state in step with `jit`, and call back the user's functions.
 _FRAMEWORKS = frozenset([

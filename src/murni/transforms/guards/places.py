@@ -13,7 +13,7 @@ from murni.core.static import static_key
 
 MISSING = object()
 MAPPINGS = (dict, types.MappingProxyType, collections.UserDict, collections.ChainMap, type(os.environ))
-SEQUENCES = (list, collections.deque, collections.UserList)
+SEQUENCES: tuple[Any, ...] = (list, collections.deque, collections.UserList, type({}.keys()), type({}.values()))
 WHOLE = object()  # The key of a place that is all of its holder.
 Place = tuple[int, Any]
 
@@ -57,6 +57,13 @@ class Guard:
     def holds(self) -> bool:
         return _same(self.current(), self.value)
 
+    def has_only_grown(self) -> bool:
+        return True
+
+    def lasting(self) -> list["Guard"]:
+        """What is left to guard if this place proves to be bookkeeping."""
+        return []
+
     def change(self) -> str:
         """What has happened to it, for a message."""
         old, new = ("nothing" if x is MISSING else f"{x!r:.60}" for x in (self.value, self.current()))
@@ -79,6 +86,15 @@ class Item(Guard):
         return self.holder[self.key]
 
 
+class Result(Guard):
+    """What a method without arguments gives, such as the `get` of a context variable."""
+
+    __slots__ = ()
+
+    def read(self) -> Any:
+        return getattr(self.holder, self.key)()
+
+
 class Length(Guard):
     __slots__ = ()
 
@@ -99,6 +115,17 @@ class Contents(Guard):
         if now is MISSING or then is MISSING or len(now) != len(then):
             return now is then
         return all(map(operator.is_, now, then)) or all(map(_same, now, then))
+
+    def has_only_grown(self) -> bool:
+        return all(entry.holds() for entry in self.lasting())
+
+    def lasting(self) -> list[Guard]:
+        """The entries of a mapping, without the fact that it has no others."""
+        count, entries = len(self.value) // 2 * isinstance(self.holder, MAPPINGS), []
+        for key, value in zip(self.value[:count], self.value[count:]):
+            entries.append(Item(self.holder, key, f"{self.label}[{key!r}]"))
+            entries[-1].value = value
+        return list(entries)
 
     def change(self) -> str:
         return f"the items of {self.label}, which it reads, changed"

@@ -3,6 +3,7 @@
 import array
 import collections
 import contextlib
+import contextvars
 import copy
 import dataclasses
 import functools
@@ -11,7 +12,10 @@ import inspect
 import operator
 import os
 import random
+import sys
+import threading
 import types
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -39,6 +43,8 @@ from murni.transforms.guards.places import (
     Item,
     Length,
     Place,
+    Result,
+    is_constant,
 )
 
 
@@ -63,11 +69,13 @@ _INERT = (*_SCALARS, Marker, Array, ArrayType, Graph, Primitive, Trace, GuardsIt
 _CONTAINERS = (*MAPPINGS, *SEQUENCES, set, tuple, frozenset)
 _GENERATORS = (Generator, RandomState, BitGenerator, random.Random)
 _BUILTIN_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
+_CACHED = type(functools.cache(id))
 _FEW = 32  # The numbers and strings of a container this small are told apart, since they may serve as keys.
 _METADATA = {"dtype", "itemsize", "nbytes", "ndim", "shape", "size"}
 _ADDING = {"add", "append", "appendleft", "clear", "discard", "extend", "insert", "update"}
+_GETTERS = {(contextvars.ContextVar, "get"), (threading.Event, "is_set")}
 _BLIND = {id(function) for function in (callable, id, isinstance, issubclass, print, repr)}
-_REFLECTING = {id(x) for x in (vars, dir, dataclasses.asdict, dataclasses.astuple, copy.copy, copy.deepcopy)}
+_REFLECTING = {id(x) for x in (dir, dataclasses.asdict, dataclasses.astuple, copy.copy, copy.deepcopy)}
 _CONSTRUCTORS = {"__init__", "__new__", "__post_init__"}
 # Special methods that no computation calls. Any other may run wherever its object has escaped to.
 _CLERICAL = _CONSTRUCTORS | {
@@ -116,12 +124,15 @@ class Reads(Flow):
         self.fresh, self.was_imported = fresh, was_imported
         self.guards: dict[Place, Guard] = {}
         self.written: set[Place] = set()
-        self.used: set[Place] = set()  # Those whose values go anywhere but back into themselves.
+        self.used: set[Place] = set()  # Those that are not only idle.
+        self.used_at_home: set[Place] = set()
+        self.names_at_home: set[str] = set()  # Attributes that the first function's package reads of unknown objects.
         self.data: dict[int, tuple[Any, set[Site | None]]] = {}  # Each array, and the expressions that use it.
         self.generators: dict[int, Any] = {}
         self.labels: dict[int, str] = {}
         self.known: dict[Any, tuple[Any, Values]] = {}  # So that a second read gives the same objects as the first.
         self.escaped: dict[Any, Any] = {}
+        self.reflected: set[tuple[int, bool]] = set()
         self.escaping: collections.deque[tuple[Any, Site | None]] = collections.deque()
         self.holders: dict[str, list[Any]] = collections.defaultdict(list)  # By attribute: escaped objects with it.
         self.loose: dict[str, Slot] = {}
@@ -160,8 +171,10 @@ class Reads(Flow):
                 return guard.value
             return [INERT, *(x for x in guard.value if not isinstance(x, _INERT))]
 
-        if not self.only_counts:
+        if not self.is_idle:
             self.used.add((id(holder), key))
+            if self.is_home(self.scope) if self.scope else key in self.names_at_home:
+                self.used_at_home.add((id(holder), key))
         return self.remembered(holder, key, make)
 
     def write(self, holder: Any, key: Any) -> None:
@@ -169,14 +182,20 @@ class Reads(Flow):
         if _is_data(holder):
             self.escape(holder)
 
-    def is_written(self, guard: Guard) -> bool:
-        """Whether the followed code itself has a statement that could change this place."""
-        places = guard.place, (id(guard.holder), WHOLE), (id(UNKNOWN), guard.key)
-        return isinstance(guard, Entropy) or not self.written.isdisjoint(places)
+    def use(self, instruction: str | None, operands: list[Values]) -> None:
+        if instruction == "COMPARE_OP":
+            for one, others in zip(operands, operands[::-1]):
+                for value in one:
+                    self.special(value, "__eq__", others)
+        if instruction in ("BINARY_OP", "COMPARE_OP") and all(any(map(_suits_numpy, values)) for values in operands):
+            self.site = Site(0, "NumPy may compute this, whatever else runs here")
+        self.escape_all(*operands)
 
     def attribute(self, holder: Any, name: str) -> Values:
         if holder is UNKNOWN:
-            return [UNKNOWN, *self.read(self._of_any(name))]
+            if self.scope and self.is_home(self.scope):
+                self.names_at_home.add(name)
+            return [UNKNOWN] if self.is_idle else [UNKNOWN, *self.read(self._of_any(name))]
         if (isinstance(holder, (*_INERT, Scope)) and not is_followed(holder)) or holder is INERT:
             return [INERT]
         if _is_data(holder):
@@ -185,13 +204,17 @@ class Reads(Flow):
             if name not in _METADATA:
                 self.escape(holder)
             return [INERT]
-        if isinstance(holder, types.ModuleType):
+        if isinstance(holder, types.ModuleType) and name != "__dict__":
             if is_followed(holder):
                 return self.guard(Item, vars(holder), name, f"{holder.__name__}.{name}")
             found = getattr(holder, name, UNKNOWN) if holder.__name__ == "murni" else vars(holder).get(name, UNKNOWN)
             return [UNKNOWN if type(found) in (dict, list, set) else found]  # Such as `sys.modules`.
-        if isinstance(holder, _GENERATORS) or name == "__dict__":
-            self.reflect(holder)
+        if name == "__dict__" and not isinstance(holder, type):
+            return [getattr(holder, name, UNKNOWN)]
+        if (type(holder), name) in _GETTERS:
+            return self.remembered(holder, ("method", name), lambda: [getattr(holder, name)])
+        if isinstance(holder, _GENERATORS):
+            self.escape(holder)
             return [UNKNOWN]
         return self._defined_attribute(holder, name)
 
@@ -206,19 +229,23 @@ class Reads(Flow):
         is_class = isinstance(holder, type)
         cls = holder if is_class else type(holder)
         definitions = [vars(base)[name] for base in cls.__mro__ if name in vars(base)]
-        # The getter of a property, unless a cached value stands in for it.
-        getter = next(
-            (getattr(x, "fget", None) or getattr(x, "func", None) for x in definitions[:1] if _computes(x)), 0
-        )
         is_own = not is_class and name in getattr(holder, "__dict__", ())
-        if getter and not is_own and (is_class or is_followed(getter)):
-            return self.call(getter, [[UNKNOWN if is_class else holder]], {})
+        label, instance = f"{self.label(holder)}.{name}", [UNKNOWN if is_class else holder]
+        getters = [getattr(x, "fget", None) or getattr(x, "func", None) for x in definitions if _computes(x)]
+        is_computed = (
+            bool(getters) and _computes(definitions[0]) and not is_own and (is_class or is_followed(getters[0]))
+        )
+        is_inherited = definitions and not is_own and is_followed(cls) and not inspect.isdatadescriptor(definitions[0])
+        if is_computed or (is_inherited and (id(holder) in self.fresh or _is_immutable(holder))):
+            self.guard(Attribute, cls, name, label)  # The instance has no guard for it, but its class can change.
+        if is_computed:
+            return [found for getter in getters for found in self.call(getter, [instance], {})]
         if not definitions and not is_own and _is_users(fallback := getattr(cls, "__getattr__", None)):
-            return self.call(fallback, [[UNKNOWN if is_class else holder], self.interned(name)], {})
+            return self.call(fallback, [instance, self.interned(name)], {})
         if definitions and not is_own and _is_users(read := getattr(type(definitions[0]), "__get__", None)):
             return self.call(read, [definitions[:1], [holder], [cls]], {})
-        found = self.guard(Attribute, holder, name, f"{self.label(holder)}.{name}")
-        if self.scope and "super" in self.scope.code.co_names:
+        found = self.guard(Attribute, holder, name, label)
+        if not self.scope or "super" in self.scope.code.co_names:
             inherited = [x for x in definitions[1:] if isinstance(x, types.FunctionType)]
             bind = (lambda x: x) if is_class else (lambda x: types.MethodType(x, holder))
             found = [*found, *self.remembered(holder, ("super", name), lambda: [*map(bind, inherited)])]
@@ -235,12 +262,12 @@ class Reads(Flow):
         return self.call(method, [[holder], *args], {}) if _is_users(method) and not isinstance(holder, type) else None
 
     def item(self, holder: Any, keys: Values) -> Values:
-        if (found := self.special(holder, "__getitem__", keys)) is not None:
+        if (found := self.special(holder, "__getitem__", keys)) is not None and not isinstance(holder, _CONTAINERS):
             return found
-        are_known = all(isinstance(key, _SCALARS) for key in keys)
+        are_known = all(map(is_constant, keys))
         if _is_data(holder):
             self.escape_all(keys)
-            if not (are_known and isinstance(holder, np.ndarray) and all(type(key) is int for key in keys)):
+            if not (are_known and isinstance(holder, np.ndarray) and all(map(_is_position, keys))):
                 return [holder]
             return [row for key in keys for row in self.remembered(holder, key, functools.partial(_row, holder, key))]
         if not isinstance(holder, _CONTAINERS):
@@ -268,13 +295,24 @@ class Reads(Flow):
         self.special(value, "__bool__")
         self.special(value, "__len__")
 
-    def reflect(self, value: Any) -> None:
-        self.escape(value)
-        if not isinstance(value, (*_INERT, Scope, *_GENERATORS)) and (id(value), "all") not in self.escaped:
-            self.escaped[id(value), "all"] = value
-            for name in _own_attributes(value):
-                for found in self.attribute(value, name):
-                    self.reflect(found) if dataclasses.is_dataclass(found) else self.escape(found)
+    def reflect(self, value: Any, methods: bool = False) -> None:
+        pending = [value]
+        for value in pending:
+            self.escape(value)
+            if (
+                isinstance(value, (*_INERT, Scope, *_GENERATORS, *_CONTAINERS))
+                or (id(value), methods) in self.reflected
+            ):
+                continue
+            self.reflected.add((id(value), methods))
+            cls = value if isinstance(value, type) else type(value)
+            shared = [n for base in cls.__mro__ if methods and is_followed(base) for n in vars(base) if n[:2] != "__"]
+            for name in (*(() if cls is value else _own_attributes(value)), *shared):
+                found = self.attribute(value, name)
+                self.escape_all(found)
+                pending += [
+                    x for x in found if not callable(x) and (is_followed(x) or type(x) is types.SimpleNamespace)
+                ]
 
     def call(self, callee: Any, args: Sequence[Values], keywords: Mapping[str, Values]) -> Values:
         if isinstance(callee, Scope):
@@ -284,10 +322,12 @@ class Reads(Flow):
         if isinstance(callee, _Reshaping):
             return [callee.array]
         if isinstance(callee, functools.partial):
-            given = {name: [x] for name, x in callee.keywords.items()}
+            given = {name: self.item(callee.keywords, [name]) for name in callee.keywords}
             return self.call(callee.func, [*([x] for x in callee.args), *args], given | dict(keywords))
         if isinstance(callee, (types.MethodType, *_BUILTIN_METHODS)):
             owner = callee.__self__
+            if (type(owner), getattr(callee, "__name__", "")) in _GETTERS and not args:
+                return self.guard(Result, owner, callee.__name__, self.label(owner))
             if isinstance(owner, _CONTAINERS) and not _is_users(getattr(callee, "__func__", None)):
                 return self._container_method(owner, getattr(callee, "__name__", ""), args, keywords)
             if isinstance(callee, types.MethodType):
@@ -331,17 +371,40 @@ class Reads(Flow):
         if (callee is getattr or callee is hasattr) and len(args) > 1 and all(type(x) is str for x in args[1]):
             found = [x for holder in first for name in args[1] for x in self.attribute(holder, name)]
             return [*found, *(x for default in args[2:] for x in default)]
+        if callee is globals and self.scope:
+            return [self.scope.globals]
+        if callee is vars and args:
+            return [found for holder in first for found in self.attribute(holder, "__dict__")]
+        if callee is operator.attrgetter:
+            return [dir]  # Which also reads attributes that it does not name.
+        if type(callee) is weakref.ref:
+            return self.guard(Result, callee, "__call__", self.label(callee))
+        if callee is functools.partial and first and all(isinstance(x, Scope) or _is_users(x) for x in first):
+            for function in first:
+                self.enter(
+                    function if isinstance(function, Scope) else self.scope_of(function), args[1:], keywords, False
+                )
+            return [UNKNOWN]
+        if callee is str:
+            for value in first:
+                self.escape_all(self.special(value, "__str__") or self.special(value, "__repr__") or ())
+        if str(getattr(callee, "__module__", ""))[:5] == "torch" and "torch" in sys.modules:
+            generator = sys.modules["torch"].default_generator
+            self.generators[id(generator)] = generator
         if callee is os.getenv:
             return self.item(os.environ, first)
-        if callee is default_rng or callee is RandomState:
+        if callee is default_rng or callee is RandomState or callee is random.Random:
             if all(x is None for values in (*args, *keywords.values()) for x in values):
-                self.guards[id(callee), WHOLE] = Entropy(callee, WHOLE, "a NumPy generator without a seed")
+                self._draws_from(callee, "a generator without a seed")
         elif callee is next:
             for value in first:
                 if isinstance(value, Iterator):
-                    self.guards[id(value), WHOLE] = Entropy(value, WHOLE, f"the iterator {self.label(value)}")
+                    self._draws_from(value, f"the iterator {self.label(value)}")
         elif id(callee) in _REFLECTING or callee is getattr or isinstance(callee, operator.attrgetter):
             for value in first:
+                self.reflect(value, methods=callee is getattr)
+        elif any(x is getattr for x in first):  # As in `reduce(getattr, names, root)`.
+            for value in (x for values in args[1:] for x in values):
                 self.reflect(value)
         elif type(callee) is types.FunctionType and package_of(callee) == "murni":
             if callee.__name__ in _WRAPPING and first:
@@ -351,6 +414,12 @@ class Reads(Flow):
                 self.escape_all(*args[1:], *keywords.values())
                 return [INERT]
         return None
+
+    def _draws_from(self, source: Any, label: str) -> None:
+        self.guards[id(source), WHOLE] = Entropy(source, WHOLE, label)
+        self.used.add((id(source), WHOLE))
+        if isinstance(source, Iterator) and self.scope and self.is_home(self.scope):
+            self.used_at_home.add((id(source), WHOLE))
 
     def escape(self, value: Any) -> None:
         if isinstance(value, _INERT):
@@ -385,8 +454,12 @@ class Reads(Flow):
         kind = tree.kind_of(type(value))
         if isinstance(value, (*_CONTAINERS, np.ndarray)):
             self.escape_all(self.guard(Contents, value, WHOLE, self.label(value)))
-        elif kind and is_followed(value) and not _is_immutable(value):
+        elif (kind and is_followed(value) and not _is_immutable(value)) or package_of(value) == "scipy":
             self.reflect(value)
+        elif isinstance(value, _CACHED):  # What it has returned before, it returns again.
+            self.escape_all(
+                [x for own in gc.get_referents(value) for x in (own.values() if type(own) is dict else [own])]
+            )
         elif is_framework(value) or kind or (callable(value) and not is_followed(value)):
             self.escape_all(_held(gc.get_referents(value)))
         if (owner := getattr(value, "__self__", None) if _is_compiled_method(value) else None) is not None:
@@ -424,6 +497,10 @@ def _is_users(value: Any) -> bool:
     return type(value) is types.FunctionType and is_followed(value)
 
 
+def _suits_numpy(value: Any) -> bool:
+    return isinstance(value, int | float | complex | np.generic | np.ndarray)
+
+
 def _computes(definition: Any) -> bool:
     return isinstance(definition, property | functools.cached_property)
 
@@ -432,8 +509,15 @@ def _is_compiled_method(value: Any) -> bool:
     return callable(value) and not is_followed(value) and "__self__" in dir(type(value))
 
 
-def _row(data: Any, index: int) -> Values:
-    return [data[index, ...]] if data.ndim and -len(data) <= index < len(data) else [INERT]
+def _is_position(key: Any) -> bool:
+    return all(type(part) is int for part in (key if type(key) is tuple else [key]))
+
+
+def _row(data: Any, index: Any) -> Values:
+    try:
+        return [data[(*(index if type(index) is tuple else [index]), ...)]]
+    except IndexError:
+        return [INERT]
 
 
 def _held(values: Iterable[Any]) -> Values:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from murni.core import dtypes, settings, tree
-from murni.core.array import Array, Borrowed, Concrete, NumpyArray, importing
+from murni.core.array import Array, Borrowed, Concrete, NumpyArray, host_data, importing
 from murni.core.graph import Graph
 from murni.core.source import at, user_source
 from murni.core.tracing import Tracer
@@ -25,7 +25,6 @@ from murni.transforms.guards.places import (
     Data,
     Entropy,
     Guard,
-    Item,
     Place,
     is_constant,
 )
@@ -37,7 +36,8 @@ class Watch:
 
     def __init__(self) -> None:
         self.guards: list[Guard] = []
-        self.written: set[Place] = set()  # Guarded places that the function's own code can change.
+        # Guarded places that may be a library's bookkeeping: a cache that grows, or a counter that it advances.
+        self.clerical: set[Place] = set()
         self.inherited: list[Guard] = []
         self.loans: dict[int, tuple[Concrete, Loan]] = {}
         self.lent: list[NumpyArray] = []  # The large arrays that exist outside the function.
@@ -48,27 +48,35 @@ class Watch:
         fresh = _nodes(rebuilt)
         before = Reads(function, args, kwargs, fresh, lambda *_: False)
         self.lent += [data for data, _ in before.data.values() if is_large(data)]
-        small = [Data(data, WHOLE, "") for data, _ in before.data.values() if not is_large(data)]
-        states = generator_states(before)
+        # A large array is worth a copy here only if the function has a statement that could change it.
+        may_change = (x for x, _ in before.data.values() if not is_large(x) or (id(x), WHOLE) in before.written)
+        noted, states = (
+            [*before.guards.values(), *(Data(x, WHOLE, before.label(x)) for x in may_change)],
+            generator_states(before),
+        )
         importing.watches, self.frame = (*importing.watches, self), sys._getframe()
         try:
             result = function(*args, **kwargs)
         finally:
             importing.watches, self.frame = importing.watches[:-1], None
         refuse_draws(before, states)
-        noted = (*before.guards.values(), *small, *self.inherited)
-        changed = {guard.place: guard for guard in noted if not (guard.holds() or isinstance(guard, Entropy))}
-        after = Reads(function, args, kwargs, fresh, self.was_imported) if changed or self.loans else before
-        guards = {guard.place: guard for guard in (*self.inherited, *after.guards.values(), *self._data_guards(after))}
-        is_strict = settings.current().strict
-        for place, guard in guards.items():
-            if place not in changed:
-                self.guards += [guard] if is_strict or not isinstance(guard, Entropy) else []
-            elif is_strict and _feeds_back(old := changed[place]) and (place in after.used or old in self.inherited):
-                self.guards.append(old)  # It has failed already, so the next call traces again.
+        changed = {g.place: g for g in (*noted, *self.inherited) if not (g.holds() or isinstance(g, Entropy))}
+        after, is_strict = Reads(function, args, kwargs, fresh, self.was_imported), settings.current().strict
+        inherited = {guard.place: guard for guard in self.inherited}
+        own = [guard for guard in after.guards.values() if guard.place in after.used or not is_constant(guard.value)]
+        for place, guard in (inherited | {g.place: g for g in (*own, *self._data_guards(after))}).items():
+            is_used = place in after.used or place in inherited or isinstance(guard, Data)
+            if isinstance(guard, Entropy):
+                self.guards += [guard] * is_strict
+                self.clerical.update([place] * (place not in after.used_at_home))
+            elif place not in changed:
+                self.guards.append(guard)
+                self.clerical.update([place] * (_is_mapping(guard) and place in after.written))
+            elif is_strict and is_used and _feeds_back(changed[place]):
+                self.guards.append(changed[place])  # It has failed already, so the next call traces again.
+                self.clerical.update([place] * (place not in after.used_at_home and not isinstance(guard, Data)))
             else:
                 self.guards += _unchanged_part(changed[place], guard)
-        self.written |= {guard.place for guard in self.guards if guard.place in changed or after.is_written(guard)}
         return result
 
     def borrow(self, data: NumpyArray, copy: Concrete) -> Concrete:
@@ -84,10 +92,10 @@ class Watch:
         if id(borrowed) in self.loans:
             self.loans[id(borrowed)][1].was_read = True
 
-    def inherit(self, guards: Iterable[Guard], written: Iterable[Place], lives: Iterable[Live]) -> None:
+    def inherit(self, guards: Iterable[Guard], clerical: Iterable[Place], lives: Iterable[Live]) -> None:
         """The function has called another that keeps its own trace."""
         self.inherited += [guard for guard in guards if not isinstance(guard.value, Tracer)]
-        self.written.update(written)
+        self.clerical.update(clerical)
         self.lent += [live.data for live in lives]
 
     def was_imported(self, data: Any, site: Site | None) -> bool:
@@ -132,11 +140,13 @@ def _nodes(root: Any) -> dict[int, Any]:
     return found
 
 
+def _is_mapping(guard: Guard) -> bool:
+    return isinstance(guard, Contents) and isinstance(guard.holder, MAPPINGS)
+
+
 def _feeds_back(before: Guard) -> bool:
-    """Whether a place that tracing has changed is a number or a sequence, which the next call would see changed."""
-    if isinstance(before, Contents):
-        return not isinstance(before.holder, MAPPINGS)
-    return before.value is not None and is_constant(before.value)
+    """Whether a place that tracing has changed is state, and no cache that has been filled."""
+    return before.value is not None and before.value is not MISSING and not _is_mapping(before)
 
 
 def _unchanged_part(before: Guard, after: Guard) -> list[Guard]:
@@ -147,14 +157,12 @@ def _unchanged_part(before: Guard, after: Guard) -> list[Guard]:
     """
     if before.value is None or before.value is MISSING or not after.holds():
         return [after] if before is not after and not isinstance(after.value, Tracer) else []
-    if isinstance(after, Contents) and isinstance(after.holder, MAPPINGS):
-        count = len(before.value) // 2
-        entries = [Item(after.holder, key, f"{after.label}[{key!r}]") for key in before.value[:count]]
-        return [entry for entry, old in zip(entries, before.value[count:]) if entry.value is old]
-    return []
+    return [entry for entry in before.lasting() if entry.holds()]
 
 
 def _state(generator: Any) -> bytes:
+    if hasattr(generator, "manual_seed"):  # PyTorch's.
+        return host_data(generator.get_state()).tobytes()
     return b"" if isinstance(generator, random.SystemRandom) else pickle.dumps(generator)
 
 
