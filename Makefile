@@ -29,8 +29,8 @@ bench: bytecode $(if $(NEWER_PYTHON),.venv-jax/jax)
 sweep: bytecode
 	$(FAIR) $(BIN)/python benchmarks/sweep.py murni=$(BIN)/python jax=$(BIN)/python numpy=$(BIN)/python torch=$(BIN)/python $(ARGS)
 
-conformance: bytecode
-	$(BIN)/python conformance/optax_suite.py --jobs 2 $(ARGS)
+conformance: bytecode .venv/conformance
+	$(BIN)/python conformance/suites.py --jobs 2 $(ARGS)
 
 bench-second: bytecode
 	$(FAIR) $(BIN)/python benchmarks/race.py murni=$(BIN)/python jax=$(BIN)/python --set benchmarks/second_set.py $(ARGS)
@@ -87,6 +87,10 @@ bytecode: .venv/test
 	touch $@
 
 .venv/libraries: benchmarks/libraries/requirements.txt .venv/test
+	$(BIN)/python -m pip install -q --no-deps -r $<
+	touch $@
+
+.venv/conformance: conformance/requirements.txt .venv/libraries
 	$(BIN)/python -m pip install -q --no-deps -r $<
 	touch $@
 
