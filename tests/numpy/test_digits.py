@@ -11,6 +11,7 @@ import murni.scipy.linalg
 import murni.scipy.signal
 from murni import data, lax, nn, ops, optim, random, store
 from murni import numpy as jnp
+from murni.core import settings
 
 TIMES = 1.7e9 + np.arange(3) * 10.0
 START = jnp.array(1.7e9, jnp.float64)
@@ -72,6 +73,13 @@ def test_the_fast_path_tells_rounded_arguments_from_float32():
     for _ in range(3):
         assert difference(TIMES).tolist() == [0, 10, 20]
         assert difference(jnp.asarray(TIMES)).tolist() == difference(np.float32(TIMES)).tolist() == [0, 0, 0]
+
+
+def test_a_function_of_no_arguments_may_widen():
+    def shifted():
+        return random.uniform(random.key(0), (40,)) * 0.1 + START
+
+    np.testing.assert_array_equal(murni.jit(shifted)().astype("float32"), np.full(40, 1.7e9, "float32"))
 
 
 def test_float32_that_the_user_chose_stays_rounded():
@@ -270,6 +278,13 @@ TAKERS = [
 def test_a_masked_array_is_refused(take):
     with pytest.raises(TypeError, match=r"masked.*\.filled\("):
         take(MASKED)
+
+
+def test_without_strictness_only_an_array_with_masked_values_is_refused():
+    with settings.using(strict=False):
+        assert jnp.asarray(np.ma.array([1, 2], mask=[False, False])).tolist() == [1, 2]
+        with pytest.raises(TypeError, match="masked"):
+            jnp.asarray(MASKED)
 
 
 def test_a_masked_array_is_not_saved(tmp_path):

@@ -225,6 +225,8 @@ def host_data(value: Any) -> NumpyArray:
     if type(value) is np.ndarray:
         return value
     if isinstance(value, np.ndarray) and isinstance(value, np.ma.MaskedArray):
+        if not settings.current().strict and not np.ma.is_masked(value):  # netCDF gives all its data like this.
+            return np.asarray(value)
         raise TypeError(
             "Murni has no masked arrays, and would compute with the values under the mask. "
             f"Say what those should be with x.filled(value), and pass x.mask beside it if need be.{at(user_source())}"

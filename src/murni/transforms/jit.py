@@ -111,7 +111,7 @@ class Jitted(GuardsItself):
             run = runner.run_donating if donated else runner.run
             if takes_arrays:
                 run = lambda arrays: _run(runner, inputs(arrays))  # noqa: E731
-        trace.calls[key := (runner, rounded and tuple(rounded))] += 1
+        trace.calls[key := (runner, tuple(rounded or ()))] += 1
         if trace.calls[key] == 2:  # A function that is called once does not repay generating code.
             described = arguments, leaves, types, trace.guards, rounded
             trace.fast[key] = fast_call(*described, run, bool(donated), trace.results, graph.output_types, takes_arrays)
