@@ -47,3 +47,22 @@ def nnx_training():
         return value
 
     return [step(model, optimizer) for _ in range(3)], nnx.state(model)
+
+
+def jitted_siblings_share_a_trace():
+    traces = 0
+
+    @linen.jit
+    class Counter(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            nonlocal traces
+            traces += 1
+            return x + self.variable("counts", "count", lambda: 1).value
+
+    class Parent(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return Counter()(Counter()(Counter()(x)))
+
+    return Parent().init_with_output({}, X)[0], traces

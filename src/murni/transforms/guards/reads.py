@@ -525,9 +525,9 @@ def _held(values: Iterable[Any]) -> Values:
     pending, seen, found = list(values), set(), []
     while pending:
         value = pending.pop()
-        if type(value) not in (dict, list, tuple, set, frozenset):
+        if type(value) not in (dict, collections.defaultdict, list, tuple, set, frozenset):
             found.append(value)
         elif id(value) not in seen:
             seen.add(id(value))
-            pending += value.values() if type(value) is dict else value
+            pending += value.values() if isinstance(value, dict) else value
     return found
