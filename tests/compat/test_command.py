@@ -150,8 +150,8 @@ def test_what_is_missing_says_so_and_the_real_jax_stays_unloaded(python):
         with pytest.raises(ModuleNotFoundError):
             import jax.experimental.jax2tf
         assert not hasattr(jax, "optim") and not hasattr(jax.nn, "Linear")
-        with pytest.raises(NotImplementedError, match="jax_threefry_partitionable"):
-            jax.config.update("jax_threefry_partitionable", False)
+        with pytest.raises(NotImplementedError, match="jax_default_prng_impl"):
+            jax.config.update("jax_default_prng_impl", "rbg")
         with pytest.warns(UserWarning, match="jax_debug_infs") as caught, jax.debug_infs():
             assert jax.config.jax_debug_infs
         assert caught[0].filename == __file__ and not jax.config.jax_debug_infs

@@ -13,11 +13,12 @@ from murni.compat._jaxprs import Jaxpr, as_if_traced, interpret
 from murni.compat._primitives import vmappables
 from murni.compat._sharing import shared_traces
 from murni.compat._views import PRIMITIVES
-from murni.core import dtypes, tree
+from murni.core import dtypes, settings, tree
 from murni.core.array import as_array
 from murni.core.primitive import context
 from murni.core.skeleton import split
 from murni.core.staging import stage
+from murni.core.tracing import Tracer
 from murni.transforms.arguments import Function, Selection, like
 from murni.transforms.checkpoint import recomputing
 from murni.transforms.shapes import ShapeDtypeStruct
@@ -180,6 +181,17 @@ def asarray(a: Any, dtype: Any = None, order: str | None = None, *, copy: bool |
 @_like(murni.numpy.result_type, "jax.numpy")
 def result_type(*args: Any) -> Any:
     return dtypes.float0 if args and all(map(_is_float0, args)) else murni.numpy.result_type(*args)
+
+
+@_like(murni.random.PRNGKey, "jax.random")
+def PRNGKey(seed: Any, *, impl: Any = None) -> Any:
+    is_typed = ("jax_enable_custom_prng", True) in settings.current().extra
+    return (murni.random.key if is_typed else murni.random.PRNGKey)(seed, impl=impl)
+
+
+@_like(murni.device_get)
+def device_get(x: Any) -> Any:
+    return tree.tree_map(lambda leaf: leaf if isinstance(leaf, Tracer) else murni.device_get(leaf), x)
 
 
 def local_devices(process_index: int | None = None, backend: str | None = None, host_id: int | None = None) -> Any:

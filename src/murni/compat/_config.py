@@ -70,7 +70,7 @@ def _held(option: _Option, name: str, value: Any) -> dict[str, Any]:
         return {"extra": frozenset(others if value == option.default else {*others, (name, value)})}
     if option.setting == "explicit_64":
         return {"explicit_64": ExplicitX64Mode(value) is ExplicitX64Mode.ALLOW}
-    return {str(option.setting): bool(value)}
+    return {str(option.setting): bool(value) != option.default}  # Each such setting is off by default.
 
 
 def _choose_platform(name: str, value: Any) -> None:
@@ -99,8 +99,9 @@ _OPTIONS = {
     "jax_platforms": _Option(None, _choose_platform),
     "jax_platform_name": _Option("", _choose_platform),
     "jax_num_cpu_devices": _Option(-1, _choose_device_count),
-    "jax_threefry_partitionable": _Option(True, _only(True)),
+    "jax_threefry_partitionable": _Option(True, _only(True, False), "paired_words"),
     "jax_default_prng_impl": _Option("threefry2x32", _only("threefry2x32")),
+    "jax_enable_custom_prng": _Option(False, _only(False, True), "extra"),
     "jax_debug_nans": _Option(False, _only(False, True), "nans"),
     "jax_debug_infs": _diagnostic(False),
     "jax_debug_key_reuse": _Option(False),  # Murni always warns of it.
@@ -157,7 +158,7 @@ class Config:
         if option.setting == "explicit_64":
             return ExplicitX64Mode.ALLOW if settings.current().explicit_64 else ExplicitX64Mode.WARN
         if option.setting:
-            return getattr(settings.current(), option.setting)
+            return getattr(settings.current(), option.setting) != option.default
         return vars(_overrides).get(name, _values.get(name, option.default))
 
     __getattr__ = read
@@ -230,8 +231,9 @@ class Switch:
 
 _SWITCHED = (
     "check_tracer_leaks", "debug_infs", "debug_key_reuse", "debug_nans", "default_device", "default_matmul_precision",
-    "default_prng_impl", "enable_checks", "enable_x64", "explain_cache_misses", "legacy_prng_key", "log_compiles",
-    "numpy_dtype_promotion", "numpy_rank_promotion", "threefry_partitionable", "transfer_guard",
+    "default_prng_impl", "enable_checks", "enable_custom_prng", "enable_x64", "explain_cache_misses",
+    "legacy_prng_key", "log_compiles", "numpy_dtype_promotion", "numpy_rank_promotion", "threefry_partitionable",
+    "transfer_guard",
 )  # fmt: skip
 SWITCHES = {name: Switch(f"jax_{name}") for name in _SWITCHED}
 

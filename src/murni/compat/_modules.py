@@ -79,9 +79,9 @@ def _named_scope(name: str) -> Iterator[None]:
 
 
 _TOP = {
-    **_pick(murni, "Array Device ShapeDtypeStruct block_until_ready device_get devices disable_jit eval_shape"),
+    **_pick(murni, "Array Device ShapeDtypeStruct block_until_ready devices disable_jit eval_shape"),
     **_pick(murni, "hessian jacfwd jacrev jvp linearize"),
-    **_pick(_call_forms, "grad linear_transpose local_devices reshard value_and_grad vjp vmap"),
+    **_pick(_call_forms, "device_get grad linear_transpose local_devices reshard value_and_grad vjp vmap"),
     **_pick(_checkpointing, "checkpoint checkpoint_policies remat"),
     **_pick(_jaxprs, "make_jaxpr"),
     **_pick(_memories, "device_put"),
@@ -176,6 +176,7 @@ _PUBLIC: dict[str, list[Source]] = {
     "jax.nn.initializers": ["murni.nn.initializers"],
     "jax.numpy": [_call_forms.NUMPY, _pick(_call_forms, "asarray einsum result_type"), _promotion.CHECKED],
     "jax.profiler": [_profiler],
+    "jax.random": [_pick(_call_forms, "PRNGKey")],
     "jax.sharding": [
         _pick(murni.sharding, "AbstractMesh AxisType Mesh NamedSharding PartitionSpec Sharding SingleDeviceSharding"),
         _pick(_sharding, "auto_axes explicit_axes get_abstract_mesh get_mesh use_abstract_mesh"),

@@ -1,5 +1,6 @@
 """The modules of `jax._src` and `jax.lib` that libraries import."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ml_dtypes
@@ -35,6 +36,25 @@ def _infer_argnums_and_argnames(sig: Any, argnums: Any, argnames: Any) -> tuple[
     )
 
 
+def _prefix_errors(prefix_tree: Any, full_tree: Any, is_leaf: Any = None) -> list[Callable[[str], ValueError]]:
+    """For each place where one tree is no prefix of the other, what makes the error from the prefix's name."""
+
+    def search(prefix: Any, full: Any, path: tree.Path) -> Iterator[Callable[[str], ValueError]]:
+        if (is_leaf and is_leaf(prefix)) or tree.kind_of(type(prefix)) is None:
+            return
+        children = tree.children_with_keys(prefix)
+        try:
+            below = tree.flatten(prefix, lambda node: node is not prefix)[1].flatten_up_to(full)
+        except ValueError as error:
+            reason = str(error)
+            yield lambda name: ValueError(f"{name}{tree.keystr(path)} does not match its tree. {reason}")
+            return
+        for (key, child), subtree in zip(children, below):
+            yield from search(child, subtree, (*path, key))
+
+    return list(search(prefix_tree, full_tree, ()))
+
+
 def _supports_inf(dtype: Any) -> bool:
     return bool(np.isinf(np.float32("inf").astype(dtype)))
 
@@ -63,7 +83,7 @@ MODULES: dict[str, list[Any]] = {
             "register_exclusion": _exclusions.append,
         }
     ],
-    "jax._src.tree_util": ["jax.tree_util", {"_registry": _Registry()}],
+    "jax._src.tree_util": ["jax.tree_util", {"_registry": _Registry(), "prefix_errors": _prefix_errors}],
     "jax._src.typing": ["jax.typing", "murni:Array"],
     "jax._src.xla_bridge": [{"_backends": _memories.StartedBackends(), "get_backend": _memories.get_backend}],
 }

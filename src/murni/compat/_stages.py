@@ -1,6 +1,7 @@
 """`jax.jit` with JAX's further options, and its ahead-of-time stages."""
 
 import functools
+import inspect
 import logging
 import sys
 import time
@@ -25,8 +26,8 @@ __all__ = ["Compiled", "Lowered", "Traced", "Wrapped"]
 _live: "weakref.WeakSet[Wrapped]" = weakref.WeakSet()
 
 
-class Wrapped(native.Jitted):
-    """What `jax.jit` gives."""
+class PjitFunction(native.Jitted):
+    """What `jax.jit` gives. Libraries know it by the name of its class."""
 
     def __init__(self, function: Function, static: Selection, donated: Selection) -> None:
         super().__init__(function, static, donated)
@@ -47,6 +48,10 @@ class Wrapped(native.Jitted):
         reduced = super().__reduce__()
         return reduced if isinstance(reduced, str) else (Wrapped, *reduced[1:])
 
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.__wrapped__)
+
     def _cache_size(self) -> int:
         return len(self._traces.variants)
 
@@ -55,6 +60,9 @@ class Wrapped(native.Jitted):
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.lower(*args, **kwargs).out_info
+
+
+Wrapped = PjitFunction
 
 
 class Traced:

@@ -11,6 +11,7 @@ class Settings(NamedTuple):
     explicit_64: bool = True  # A 64-bit dtype that is asked for by name is honoured even without `x64`.
     strict: bool = True  # An index out of range raises, where JAX would clamp, drop or fill.
     disable_jit: bool = False
+    paired_words: bool = False  # Random bits come in the order of JAX before 0.5.
     nans: bool = False  # `debug.nans` is looking.
     checks: frozenset[str] = frozenset()  # Which of "user", "index", "nan" and "div" `checkify` is looking for.
     mesh: Any = None  # The one that a bare PartitionSpec refers to.

@@ -52,12 +52,13 @@ def _transformed_rejection(key: Array, hat: _Hat, log_mass: Callable[[Array], Ar
 
     def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
         key, result, pending = state
-        u, v = unit(child(key, 1), shape=shape, dtype=dtype) - 0.5, unit(child(key, 2), shape=shape, dtype=dtype)
+        u = unit(child(key, 1, of=3), shape=shape, dtype=dtype) - 0.5
+        v = unit(child(key, 2, of=3), shape=shape, dtype=dtype)
         margin = 0.5 - abs_(u)
         k = floor((2 * hat.a / margin + hat.b) * u + hat.centre)
         below = log(v * hat.height / (hat.a / (margin * margin) + hat.b)) <= log_mass(_wide(k))
         accepted = ((margin >= 0.07) & (v <= hat.squeeze)) | ((k >= 0) & below)
-        return child(key, 0), select(accepted, k, result), pending & ~accepted
+        return child(key, 0, of=3), select(accepted, k, result), pending & ~accepted
 
     return while_loop(lambda state: any_of(state[2]), attempt, (key, hat.a, full(shape, True, dtypes.bool_)))[1]
 

@@ -30,17 +30,17 @@ def _accepted_cube(keys: Array, d: Array) -> Array:
     def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
         keys, normal_keys, cube, pending = state
         x = standard_normal(child(normal_keys, 1), shape=(), dtype=d.dtype)
-        u, base = unit(child(keys, 2), shape=(), dtype=d.dtype), 1 + x * step
+        u, base = unit(child(keys, 2, of=3), shape=(), dtype=d.dtype), 1 + x * step
         square, candidate, negative = x * x, base * base * base, base <= 0
         rejected = (u >= 1 - 0.0331 * (square * square)) & (
             log(u) >= 0.5 * square + d * (1 - candidate + log(candidate))
         )
         # A negative base only draws the normal again; a rejection moves on to new keys for both variates.
-        keys = select(negative, keys, child(keys, 0))
-        normal_keys = select(negative, child(normal_keys, 0), child(keys, 1))
+        keys = select(negative, keys, child(keys, 0, of=3))
+        normal_keys = select(negative, child(normal_keys, 0), child(keys, 1, of=3))
         return keys, normal_keys, select(pending, candidate, cube), pending & (negative | rejected)
 
-    start = keys, child(keys, 1), like(d, 1), full(d.shape, True, dtypes.bool_)
+    start = keys, child(keys, 1, of=3), like(d, 1), full(d.shape, True, dtypes.bool_)
     return while_loop(lambda state: any_of(state[3]), attempt, start)[2]
 
 

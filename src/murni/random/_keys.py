@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from murni.core import dtypes
+from murni.core import dtypes, settings
 from murni.core.array import Array, as_array, is_array_like, scalar
 from murni.core.dtypes import DType, uint32, uint64
 from murni.core.errors import ConcretizationTypeError
@@ -17,6 +17,7 @@ from murni.primitives.arithmetic import shift_left, shift_right_logical, threefr
 from murni.primitives.elementwise import bitcast, convert, or_, xor
 from murni.primitives.shapes import full, iota, reshape
 from murni.primitives.slicing import concatenate, slice_axis
+from murni.random import _paired
 from murni.transforms import key_reuse
 from murni.transforms.large import compiled_when_large_or_frequent
 
@@ -77,13 +78,15 @@ def single(name: str, key: Any) -> Array:
     return packed
 
 
-def child(key: Array, number: int) -> Array:
+def child(key: Array, number: int, of: int = 2) -> Array:
     """Key `number` of those that `key` splits into."""
-    return threefry(key, number)
+    return _paired.child(key, number, of) if settings.current().paired_words else threefry(key, number)
 
 
 @compiled_when_large_or_frequent
 def children(key: Array, *, shape: Shape) -> Array:
+    if settings.current().paired_words:
+        return _paired.children(key, shape)
     counters = reshape(iota(uint64, (math.prod(shape),), 0), shape) if shape else full((), 0, uint64)
     return threefry(key, counters)
 
@@ -91,6 +94,8 @@ def children(key: Array, *, shape: Shape) -> Array:
 @compiled_when_large_or_frequent
 def random_bits(key: Array, *, shape: Shape, dtype: DType) -> Array:
     """For the shape (), `key` may be a batch, which gives one value each."""
+    if settings.current().paired_words:
+        return _paired.random_bits(key, shape, dtype)
     words = children(key, shape=shape)
     return words if dtype == uint64 else convert(xor(shift_right_logical(words, 32), words), dtype)
 
@@ -100,7 +105,7 @@ def streams(key: Array, count: int, shape: Shape, dtype: DType) -> list[Array]:
     if count == 1:
         return [random_bits(key, shape=shape, dtype=dtype)]
     needed = count if dtype == uint64 else count // 2
-    blocks = [children(child(key, i) if needed > 1 else key, shape=shape) for i in range(needed)]
+    blocks = [children(child(key, i, of=needed) if needed > 1 else key, shape=shape) for i in range(needed)]
     return blocks if dtype == uint64 else [convert(half, dtype) for x in blocks for half in (x >> 32, x)]
 
 
