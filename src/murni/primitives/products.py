@@ -69,14 +69,22 @@ def _evaluate_dot(x: NumpyArray, y: NumpyArray, labels: Labels) -> NumpyArray:
     left, right, result = labels
     sizes = dict(zip(left + right, x.shape + y.shape))
     batch, summed = [a for a in result if a in left and a in right], [a for a in left if a not in result]
+    summed.sort(key=lambda label: -abs(x.strides[left.index(label)]))  # So that a copy moves the longest runs.
     rows, columns = [a for a in result if a not in right], [a for a in result if a not in left]
 
     def matrices(operand: NumpyArray, own: Ints, *groups: list[int]) -> NumpyArray:
         ordered = operand.transpose([own.index(label) for group in groups for label in group])
         return ordered.reshape([math.prod(sizes[label] for label in group) for group in groups])
 
+    def run_length(label: int) -> tuple[float, int]:
+        return (abs(x.strides[left.index(label)]) if sizes[label] > 1 else math.inf), -sizes[label]
+
     order = batch + rows + columns
-    product = _matmul(matrices(x, left, batch, rows, summed), matrices(y, right, batch, summed, columns))
+    if rows and summed and run_length(rows[-1]) < min(map(run_length, summed)):
+        first = matrices(x, left, batch, summed, rows).mT
+    else:
+        first = matrices(x, left, batch, rows, summed)
+    product = _matmul(first, matrices(y, right, batch, summed, columns))
     return product.reshape([sizes[label] for label in order]).transpose([order.index(label) for label in result])
 
 

@@ -300,6 +300,14 @@ def remainder(x: X, y: X) -> X:
     return X(ex.node("unless_rare", (rare.node, usual.node, x.node, y.node), x.dtype, "rem"))
 
 
+def _fused_remainder(x: X, y: X) -> X:
+    """A multiply-add gives the exact rest of the true quotient, and a negative one if that was rounded up."""
+    quotient = (x.abs() / y.abs()).floor()
+    rest = (-quotient).multiply_add(y.abs(), x.abs())
+    rare = ((quotient < 2.0**52) & (y.abs() < math.inf) & (rest < 0).op("not")).op("not")
+    return X(ex.node("unless_rare", (rare.node, rest.copysign(x).node, x.node, y.node), x.dtype, "rem"))
+
+
 def _in_double(function: Callable[..., X]) -> Callable[..., X]:
     return lambda *operands: function(*(x.to(dtypes.float64) for x in operands)).to(dtypes.float32)
 
@@ -392,6 +400,8 @@ def expanded(x: Node, target: Target, lanes: int) -> Node | None:
     function = _ANY_FLOAT.get(x.op) or (_FLOAT32.get(x.op) if x.dtype == dtypes.float32 else None)
     if function or x.op == "threefry":
         return (function or threefry)(*map(X, x.args)).node
+    if x.op == "rem" and x.dtype == dtypes.float64 and target.has_fma:
+        return _fused_remainder(*map(X, x.args)).node
     if x.op == "scale":
         whole_registers = target.vector_bytes == 64 and x.vector and lanes * x.dtype.itemsize >= 64
         return (_scale_by_instruction if whole_registers else _scale_in_two_steps)(*map(X, x.args)).node
