@@ -99,6 +99,14 @@ def test_masks_that_are_always_true_cost_nothing():
     assert not [op for op in ops if op.primitive.name == "select" and op.output.type.dtype.kind == "f"]
 
 
+@pytest.mark.parametrize("transform", [lambda f: f, lambda f: murni.vmap(f, (None, 0, 0))], ids=["one", "mapped"])
+def test_picking_one_class_masks_nothing(transform):
+    slope = murni.grad(lambda w, x, label: murni.nn.log_softmax(jnp.tanh(x @ w) @ w)[label])
+    shape = (20,) * (transform(abs) is not abs)
+    ops = simplified(transform(slope), W, jnp.ones((*shape, 3)), jnp.zeros(shape, int))
+    assert not [op for op in ops if op.primitive.name == "select" and op.output.type.dtype.kind == "f"]
+
+
 def test_a_jacobian_shares_its_weights():
     w = jnp.ones((30, 40))
     ops = simplified(lambda w, x: murni.jacrev(lambda x: jnp.tanh(w @ x))(x), w, jnp.ones(40))

@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from types import MethodType
 from typing import Any
 
-from murni.core import tree
-from murni.core.array import Concrete, is_array_like
+import numpy as np
+
+from murni.core import dtypes, tree
+from murni.core.array import Concrete, adopt, is_array_like
 from murni.core.digits import as_argument
 from murni.core.placed import Placed
 from murni.core.skeleton import Skeleton
@@ -109,6 +111,13 @@ def _imported(value: Any) -> Any:
     return as_argument(value) if is_array_like(value) else None
 
 
+def _viewed(value: Any) -> Any:
+    """Native code has finished with an argument when it returns, so NumPy data of the right dtype needs no copy."""
+    if type(value) is np.ndarray and value.dtype in dtypes.KINDS and dtypes.inferred(value.dtype) == value.dtype:
+        return adopt(value)
+    return _imported(value)
+
+
 def _is_static(value: Any, static: Static) -> bool:
     return type(value) is type(static.value) and static_key(value) == static.key
 
@@ -141,7 +150,7 @@ def fast_call(
     arrays = arguments.at_arrays(names)
     for name, leaf, array_type in zip(arrays, leaves, types):
         if not isinstance(leaf, Concrete):
-            writer.lines.append(f"{name} = {writer.name(_imported)}({name})")
+            writer.lines.append(f"{name} = {writer.name(_imported if donating or takes_arrays else _viewed)}({name})")
         writer.require(f"{name}.type is {writer.name(array_type)}")
     if rounded is not None:
         writer.require(f"{writer.name(rounded_flags)}([{', '.join(arrays)}]) == {writer.name(rounded)}")

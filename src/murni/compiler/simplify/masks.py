@@ -18,12 +18,12 @@ from murni.core.graph import Graph, between
 from murni.core.lists import cut, drop, keep, merge
 from murni.core.staging import graph_of
 from murni.core.tracing import EAGER, under
-from murni.primitives.arithmetic import max_, min_
+from murni.primitives.arithmetic import add, max_, min_
 from murni.primitives.control import cond_p, scan_p, while_p
 from murni.primitives.elementwise import and_, ge, lt
-from murni.primitives.indexing import gather_p, scatter, scatter_p
+from murni.primitives.indexing import dynamic_update_slice_p, gather_p, scatter, scatter_p
 from murni.primitives.reductions import reduce, reduce_p
-from murni.primitives.shapes import broadcast_p, broadcast_to, full, reshape, reshape_p
+from murni.primitives.shapes import broadcast_p, broadcast_to, full, iota_p, reshape, reshape_p
 from murni.primitives.shielding import may_be_false_p
 
 RULES = Rules()
@@ -63,15 +63,35 @@ def decide(rewriter: Rewriter, mask: Array) -> list[Array]:
     return [scalar(not rewriter.equals(_folded(rewriter, unbroadcast(rewriter, mask)), True), dtypes.bool_)]
 
 
+def _bounds(rewriter: Rewriter, x: Array, depth: int = 8) -> tuple[int, int]:
+    """What clamping has left of an integer's range."""
+    whole = dtypes.lowest(x.dtype), dtypes.highest(x.dtype)
+    if isinstance(x, Concrete):
+        return int(x.buffer.min()), int(x.buffer.max())
+    if not depth or not (made := rewriter.made(x, reshape_p, broadcast_p, iota_p, min_, max_, add)):
+        return whole
+    if made.primitive is iota_p:
+        return 0, x.size - 1
+    combine: Any = min if made.primitive is min_ else max if made.primitive is max_ else sum
+    low, high = map(combine, zip(*(_bounds(rewriter, operand, depth - 1) for operand in made.operands)))
+    return (low, high) if whole[0] <= low and high <= whole[1] else whole
+
+
 def _inside(rewriter: Rewriter, index: Array, size: int) -> Array:
-    core = index
-    while made := rewriter.made(core, reshape_p, broadcast_p):
-        core = made.operands[0]
-    capped = rewriter.made(core, min_)
-    raised = capped and rewriter.equals(capped.operands[1], size - 1) and rewriter.made(capped.operands[0], max_)
-    if raised and rewriter.equals(raised.operands[1], 0):
+    low, high = _bounds(rewriter, index)
+    if low >= 0 and high < size:
         return scalar(True, dtypes.bool_)
     return and_(ge(index, 0), lt(index, min(size, dtypes.highest(index.dtype))))
+
+
+@RULES.on(reduce_p)
+def any_of_block(rewriter: Rewriter, x: Array, kind: str, axes: tuple[int, ...]) -> Array | None:
+    """Wherever a block of true lies, it reaches every row that it spans."""
+    made = rewriter.made(x, dynamic_update_slice_p)
+    if kind != "or" or not made or x.dtype != dtypes.bool_ or not rewriter.equals(block := made.operands[1], True):
+        return None
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    return full([x.shape[a] for a in kept], True, x.dtype) if all(block.shape[a] == x.shape[a] for a in kept) else None
 
 
 @RULES.on(reduce_p)
@@ -80,7 +100,8 @@ def any_place_reached(rewriter: Rewriter, x: Array, kind: str, axes: tuple[int, 
     if kind != "or" or not made or x.dtype != dtypes.bool_ or not rewriter.equals(made.operands[0], False):
         return None
     (_, flags, *indices), indexed = made.operands, made.params["axes"]
-    if made.params["combine"] != "max" or not set(axes) & set(indexed):
+    only_sets = made.params["combine"] == "max" or (made.params["combine"] == "set" and rewriter.equals(flags, True))
+    if not only_sets or not set(axes) & set(indexed):
         return None
     count = flags.ndim - x.ndim + len(indexed)
     for index, axis in zip(indices, indexed):
