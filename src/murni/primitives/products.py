@@ -16,7 +16,7 @@ from murni.core.types import ArrayType
 from murni.primitives.arithmetic import add
 from murni.primitives.base import Batched, common_dtype
 from murni.primitives.cotangents import Cotangent, Mask
-from murni.primitives.elementwise import and_, convert, gt, in_float32_if_half, not_, or_
+from murni.primitives.elementwise import and_, convert, gt, in_float32_if_half, not_, or_, select
 from murni.primitives.shapes import broadcast, broadcast_to, full, move_axis, reshape, reverse, total, transpose, zeros
 from murni.primitives.shielding import bad_rows, in_use_p, is_known_false, may_be_false, shielded
 from murni.primitives.slicing import concatenate, evaluate_pad, evaluate_window, pad, slice_, window
@@ -125,15 +125,22 @@ def _masked_transpose_dot(cotangent: Cotangent, x: Any, y: Any, labels: Labels) 
     assert cotangent.mask is not None
     side, operands, value, mask = _linear_side(x, y), [x, y], cotangent.value, cotangent.mask.force()
     other, own, result = operands[1 - side], labels[1 - side], labels[2]
-    matters = may_be_false(total(mask, [axis for axis, label in enumerate(result) if label not in own]))
-    if not is_known_false(matters):
-        rows = [label for label in own if label in result]
+    rows, shape = [label for label in result if label in own], operands[side].type.shape
+    rows_in_use = total(mask, [axis for axis, label in enumerate(result) if label not in own])
+    in_use, spoilt = Mask(lambda: _onto(mask, result, labels[side], shape)), None
+    if not is_known_false(matters := may_be_false(rows_in_use)):
         bad = bad_rows(other, [axis for axis, label in enumerate(own) if label not in result], matters)
-        reached, bad = _onto(bad, rows, result, value.shape), _onto(bad, rows, own, other.shape)
-        value, other = shielded(value, mask, reached, other, bad)
-        operands[1 - side] = in_use_p.bind(other, _onto(mask, result, own, other.shape))[0]
-    in_use = Mask(lambda: _onto(mask, result, labels[side], operands[side].type.shape))
-    found = Cotangent(_transpose_dot(value, operands[0], operands[1], labels)[side], in_use)  # type: ignore[arg-type]
+        bad = _onto(bad, [label for label in own if label in result], tuple(rows), rows_in_use.shape)
+        marked, other = shielded(
+            value, mask, _onto(bad, rows, result, value.shape), other, _onto(bad, rows, own, other.shape)
+        )
+        operands[1 - side] = in_use_p.bind(other, _onto(rows_in_use, rows, own, other.shape))[0]
+        if math.prod(shape) <= value.size:  # Marking the product's result spares a copy of the cotangent.
+            spoilt = and_(in_use.force(), _onto(and_(bad, rows_in_use), rows, labels[side], shape))
+        else:
+            value = marked
+    product: Any = _transpose_dot(value, operands[0], operands[1], labels)[side]
+    found = Cotangent(product if spoilt is None else select(spoilt, float("nan"), product), in_use)
     return [None, found] if side else [found, None]
 
 
