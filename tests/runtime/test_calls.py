@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import os
+import subprocess
 import sys
 
 import numpy as np
@@ -258,3 +259,14 @@ def test_the_interpreter_exits_whatever_compiled_code_is_doing():
         atexit.register(lambda: print(int(jit(lambda x: (x + 2).sum())(mnp.ones(10**5)))))
     """
     assert python(code, MURNI_NUM_THREADS=3, MURNI_CACHE_DIR="") == "300000"
+
+
+def test_a_result_may_outlive_the_globals_of_its_pool():
+    script = """if True:
+        import os, sys
+        import murni.runtime.memory
+        sys.kept = os, murni.runtime.memory  # As Python exits, it clears what is still alive, the latest module first.
+        os.kept = murni.jit(lambda x: x + 1)(murni.numpy.ones(100_000))
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -10,7 +10,6 @@ from murni.core.array import LINE_BYTES, NumpyArray
 from murni.core.types import ArrayType
 
 POOLED_BYTES = 32 << 10  # The C allocator is quicker for less, and reuses it just as well.
-_MAX_IDLE_BYTES = 1 << 30
 
 Block = tuple[NumpyArray, int]  # Memory, and the first aligned address in it.
 
@@ -22,6 +21,8 @@ def _new_block(size: int) -> Block:
 
 class _Pool:
     """Idle blocks by size. Single list operations are atomic, so it needs no lock, even when a finaliser calls it."""
+
+    max_idle_bytes = 1 << 30  # `give` reads no global: as Python exits, it can run after they have been cleared.
 
     def __init__(self) -> None:
         self.idle: dict[int, list[Block]] = defaultdict(list)
@@ -36,8 +37,9 @@ class _Pool:
         return block
 
     def give(self, size: int, block: Block) -> None:
-        if self.idle_bytes > _MAX_IDLE_BYTES:  # These sizes have gone out of use.
-            self.idle, self.idle_bytes = defaultdict(list), 0
+        if self.idle_bytes > self.max_idle_bytes:  # These sizes have gone out of use.
+            self.idle.clear()
+            self.idle_bytes = 0
         self.idle[size].append(block)
         self.idle_bytes += size
 
