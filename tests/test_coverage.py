@@ -8,10 +8,10 @@ import jax
 import pytest
 from table import families
 
-from murni.compat._modules import RELEASE
+from murni.compat._release import OLDEST
 
 script = SimpleNamespace(**runpy.run_path(str(Path(__file__).parent.parent / "conformance" / "coverage.py")))
-pytestmark = pytest.mark.skipif(jax.__version__ != RELEASE, reason=f"The names are those of JAX {RELEASE}.")
+pytestmark = pytest.mark.skipif(jax.__version_info__ != OLDEST, reason=f"The names are those of JAX {OLDEST}.")
 
 
 @pytest.mark.parametrize("module", script.MAIN)

@@ -85,7 +85,7 @@ MODULES: dict[str, list[Any]] = {
     "jax.experimental.hijax": [
         "jax.core:AbstractValue",
         "jax.interpreters.ad",
-        absent("AvalMutableQDD AvalQDD HiType MutableHiType", _REFS),
+        absent("AvalMutableQDD AvalQDD HiPrim HiType MutableHiType VJPHiPrimitive", _REFS),
         dict.fromkeys(("aval_method", "aval_property", "register_hitype"), _Declared),
         {"HiPrimitive": HiPrimitive, "control_flow_allowed_effects": _Declared()},
     ],

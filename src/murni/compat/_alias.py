@@ -15,7 +15,8 @@ from typing import Any
 from murni.compat._attributes import add_attributes
 from murni.compat._children import pass_on, watch_starts
 from murni.compat._config import read_environment
-from murni.compat._modules import LOADED_WITH_JAX, MIRRORED, MODULES, RELEASE, Source
+from murni.compat._modules import LOADED_WITH_JAX, MIRRORED, MODULES, Source
+from murni.compat._release import RELEASE
 from murni.core import settings
 
 

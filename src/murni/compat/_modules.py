@@ -24,6 +24,7 @@ from murni.compat import (
     _private,
     _profiler,
     _promotion,
+    _release,
     _sharding,
     _stages,
     _traces,
@@ -60,8 +61,7 @@ LOADED_WITH_JAX = (
     "nn.initializers", "numpy", "numpy.fft", "numpy.linalg", "ops", "random", "scipy", "sharding", "stages", "tree",
     "tree_util", "typing",
 )  # fmt: skip
-RELEASE = "0.10.2"  # The one whose interface this is.
-_VERSION = {"__version__": RELEASE, "__version_info__": tuple(map(int, RELEASE.split(".")))}
+_VERSION = {"__version__": _release.RELEASE, "__version_info__": _release.NUMBERS}
 
 
 def _pick(module: types.ModuleType, names: str) -> dict[str, Any]:
@@ -155,7 +155,7 @@ _PUBLIC: dict[str, list[Source]] = {
     ],
     "jax.interpreters.batching": [
         _pick(_primitives, "axis_primitive_batchers defvectorized fancy_primitive_batchers primitive_batchers"),
-        _pick(_primitives, "bdim_at_front broadcast defbroadcasting register_vmappable"),
+        _pick(_primitives, "bdim_at_front broadcast defbroadcasting is_vmappable register_vmappable"),
         {"not_mapped": None},
     ],
     "jax.interpreters.mlir": [_pick(_primitives, "lower_fun register_lowering")],
