@@ -9,7 +9,8 @@ PEERS := murni=$(BIN)/python jax=$(BIN)/python $(if $(NEWER_PYTHON),jax-0.12=.ve
 FAIR := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
 .PHONY: train test check bench sweep conformance soak test-x64 test-xla test-gpu test-torch bytecode
-.PHONY: bench-libraries bench-second bench-processes bench-converted pretrained architectures release-check
+.PHONY: bench-libraries bench-newest-libraries
+.PHONY: bench-second bench-processes bench-converted pretrained architectures release-check
 
 train: .venv/examples
 	$(BIN)/python examples/gpt.py $(ARGS)
@@ -37,6 +38,10 @@ bench-second: bytecode
 
 bench-libraries: bytecode .venv/libraries
 	$(FAIR) $(BIN)/python benchmarks/libraries/run.py $(ARGS)
+
+bench-newest-libraries: .venv-newest/ready
+	.venv-newest/bin/python -m compileall -q src
+	$(FAIR) .venv-newest/bin/python benchmarks/libraries/run.py $(ARGS)
 
 bench-processes: bytecode
 	$(FAIR) $(BIN)/python benchmarks/processes.py $(or $(ARGS),scaling)
@@ -96,6 +101,11 @@ bytecode: .venv/test
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+.venv-newest/ready: benchmarks/libraries/newest.txt pyproject.toml
+	$(or $(NEWER_PYTHON),$(error Set NEWER_PYTHON to Python 3.12 or later)) -m venv .venv-newest
+	.venv-newest/bin/python -m pip install -q --upgrade -e . -r $<
+	touch $@
 
 .venv-jax/jax:
 	$(NEWER_PYTHON) -m venv .venv-jax
