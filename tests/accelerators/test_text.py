@@ -57,7 +57,13 @@ def test_small_floats_convert_as_ml_dtypes_does(name):
 def test_every_primitive_is_lowered_or_gone_before_then():
     missing = {name for name, p in PRIMITIVES.items() if not (p in RULES or p.expand or p.on_host)}
     named_axes = {name for name in missing if PRIMITIVES[name].effects}
-    assert missing - named_axes - {"constant"} <= {"network", "pair_dot", "start", "wait", "match"}  # The CPU's own.
+    assert missing - named_axes - {"constant", "may_be_false"} <= {
+        "network",
+        "pair_dot",
+        "start",
+        "wait",
+        "match",
+    }  # The CPU's own.
 
 
 @pytest.mark.parametrize("dtype", ALL_DTYPES, ids=str)

@@ -1,6 +1,6 @@
 """Transformations as a stack of interpreters. Every primitive goes to the innermost, which passes work outward."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -153,9 +153,9 @@ class EagerTrace(Trace):
     """The outermost interpreter: it computes at once, with NumPy."""
 
     # The hook for an operation that is, or holds, a `widen`: its results, or None if it needs nothing special.
-    widened: Callable[[Primitive, Sequence[Any], Params], Any]
+    widened: "staticmethod[[Primitive, Sequence[Any], Params], Any]"
     # The same for an operation whose result or last operand has a small type.
-    on_small_types: Callable[[Primitive, Sequence[Any], Params], Any]
+    on_small_types: "staticmethod[[Primitive, Sequence[Any], Params], Any]"
 
     def __init__(self) -> None:
         self.parent, self.finished = self, False

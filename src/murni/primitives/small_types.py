@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from murni.core import dtypes
 from murni.core.array import Array
 from murni.core.primitive import Primitive
-from murni.core.tracing import EAGER, Params, under
+from murni.core.tracing import EAGER, EagerTrace, Params, under
 from murni.core.types import ArrayType
 from murni.primitives.arithmetic import clz, population_count, shift_right_arithmetic, shift_right_logical, sub
 from murni.primitives.elementwise import and_, bitcast_p, convert, convert_p, xor
@@ -59,4 +59,4 @@ def _eagerly(primitive: Primitive, operands: Sequence[Array], params: Params) ->
         return compute(primitive, operands, params)
 
 
-EAGER.on_small_types = _eagerly
+EagerTrace.on_small_types = staticmethod(_eagerly)

@@ -124,10 +124,11 @@ def _one_integer(name: str, what: str, value: Any) -> Array:
 
 
 def _seeded(name: str, seed: Any) -> Array:
-    if isinstance(seed, int):
+    if isinstance(seed, int | np.integer):
+        seed = int(seed)
         if not -(2**63) <= seed < 2**64:
             raise complaint(OverflowError, name, f"the seed {seed} needs more than 64 bits. Use a smaller one.")
-        seed = np.uint64(seed % 2**64)  # Like all data, it is cut to 32 bits unless x64 is on.
+        seed = np.uint64(seed % 2 ** (64 if settings.current().x64 else 32))  # As in JAX, so that the draws are its.
     array = _one_integer(name, "the seed", seed)
     return convert(array if array.itemsize == 8 else convert(array, uint32), uint64)
 

@@ -18,7 +18,7 @@ from murni.core.graph import Graph, Op, Var, all_ops, pruned, subgraphs, used_in
 from murni.core.lists import Flags, cut, either, keep, present, spread
 from murni.core.primitive import Primitive
 from murni.core.staging import graph_of
-from murni.core.tracing import EAGER, Params, infer
+from murni.core.tracing import EagerTrace, Params, infer
 from murni.core.types import ArrayType
 from murni.primitives.control import call_p, checkpoint_p, cond_p, custom_p, scan_p, while_p
 from murni.primitives.elementwise import bitcast_p, convert, narrow_p, widen_p
@@ -169,4 +169,4 @@ def _eagerly(primitive: Primitive, operands: Sequence[Any], params: Params) -> A
     return _parts(_apply(Op(primitive, [], params, [*map(Var, types)], None), list(operands)))[0]
 
 
-EAGER.widened = _eagerly
+EagerTrace.widened = staticmethod(_eagerly)
