@@ -66,7 +66,7 @@ class _Transformed(NamedTuple):
 
 _SCALARS = (int, float, complex, str, bytes, type(None), np.generic)
 _INERT = (*_SCALARS, Marker, Array, ArrayType, Graph, Primitive, Trace, GuardsItself, np.dtype, np.ufunc, range, slice)
-_CONTAINERS = (*MAPPINGS, *SEQUENCES, set, tuple, frozenset)
+_CONTAINERS: tuple[type[Any], ...] = (*MAPPINGS, *SEQUENCES, set, tuple, frozenset)
 _GENERATORS = (Generator, RandomState, BitGenerator, random.Random)
 _BUILTIN_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
 _CACHED = type(functools.cache(id))
