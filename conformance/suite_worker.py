@@ -9,6 +9,7 @@ import gc
 import importlib
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -16,6 +17,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 PATIENCE = 20  # A test that waits uses no processor time. It is stopped after this many times its limit.
@@ -51,6 +53,12 @@ def named(items):
             name = f"{function}[{seen[function]}]"
             seen[function] += 1
         yield name, item
+
+
+def seed():
+    """Some tests draw from the global generators. Both frameworks must meet the same numbers."""
+    random.seed(0)
+    np.random.seed(0)
 
 
 class Lister:
@@ -98,6 +106,7 @@ class Runner:
     def pytest_runtest_protocol(self, item):
         name, start, self.reports = self.names[item], time.process_time(), []
         self.tell(name)
+        seed()
         signal.setitimer(signal.ITIMER_PROF, self.limit)
         signal.alarm(PATIENCE * self.limit)
         result = yield
@@ -113,6 +122,7 @@ class Runner:
 
 def run_pytest(files, config, plugin, *more):
     importlib.import_module("absl.testing.absltest").FLAGS.mark_as_parsed()
+    seed()
     options = ["-c", config, "--rootdir=.", "--confcutdir=.", "-p", "no:cacheprovider", "--assert=plain", "--tb=native"]
     return pytest.main([*options, "--color=no", "--continue-on-collection-errors", *more, *files], [plugin])
 

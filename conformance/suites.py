@@ -86,7 +86,7 @@ SUITES = {
 
 
 def locate(suite, sources):
-    """The folder that the suite's files are under. An sdist is fetched once, and only its tests are unpacked."""
+    """The folder that the suite's files are under. An sdist is fetched once, and its own code is left packed."""
     installed = importlib.metadata.distribution(suite.distribution)
     if not suite.sdist_config:
         return Path(installed.locate_file(""))
@@ -97,7 +97,7 @@ def locate(suite, sources):
             subprocess.run(
                 [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", sources, *wanted], check=True
             )
-        parts = (f"{top}/{suite.files.partition('/')[0]}/", f"{top}/{suite.sdist_config}")
+        parts = (f"{top}/{suite.files.partition('/')[0]}/", f"{top}/{suite.sdist_config}", f"{top}/examples/data/")
         with tarfile.open(archive) as tar, tempfile.TemporaryDirectory(dir=sources) as scratch:
             tar.extractall(scratch, [member for member in tar if member.name.startswith(parts)], filter="data")
             Path(scratch, top).rename(sources / top)
