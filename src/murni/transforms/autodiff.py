@@ -104,12 +104,15 @@ class _Evaluation:
 
         flat = FlatFunction(paired, arguments)
         results, moved = push_forward(flat, primals, tangents)
-        self.value, untraced = flat.out.fill(results)
-        fresh = iter(untraced)  # Every other leaf of the auxiliary data stays as it was given.
-        aux = tree.tree_map(lambda leaf: next(fresh) if isinstance(leaf, Array) else leaf, given[0])
+        self.value, self._untraced = flat.out.fill(results)
         self.arrays, self.skeleton = split(self.value)
         self.types, self.tangents = [array.type for array in self.arrays], moved[: len(self.arrays)]
-        self.aux = (aux,) if has_aux else ()
+        self._aux = (given[0],) if has_aux else ()
+
+    def aux(self) -> tuple[Any, ...]:
+        """Call it outside this transformation: a node may note where it is built, as flax's variables do."""
+        fresh = iter(self._untraced)  # Every other leaf of the auxiliary data stays as it was given.
+        return tree.tree_map(lambda leaf: next(fresh) if isinstance(leaf, Array) else leaf, self._aux)
 
 
 @user_facing
@@ -120,7 +123,7 @@ def jvp(fun: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux:
     arrays, skeleton = split(tuple(primals))
     given = internal_tangents(skeleton, [array.type for array in arrays], tangents, "tangent")
     run = _Evaluation(fun, skeleton, arrays, given, has_aux)
-    return run.value, public_tangents(run.skeleton, run.types, run.tangents), *run.aux
+    return run.value, public_tangents(run.skeleton, run.types, run.tangents), *run.aux()
 
 
 class _Side:
@@ -194,7 +197,8 @@ def _linearize(function: Function, primals: Sequence[Any], has_aux: bool, transp
         tangents = spread(inputs.held, map(trace.new_input, keep(inputs.types, inputs.held)))
         run = _Evaluation(function, skeleton, arrays, _crossing(tangents, arrays, "enters"), has_aux)
         results = _crossing(run.tangents, run.arrays, "leaves")
-        return run.value, _linear_map(trace, inputs, run.skeleton, run.types, results, transposed), *run.aux
+        linear = _linear_map(trace, inputs, run.skeleton, run.types, results, transposed)
+    return run.value, linear, *run.aux()
 
 
 @user_facing

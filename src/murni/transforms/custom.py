@@ -209,8 +209,8 @@ class custom_vjp(_Customised):
             fixed, captured, inputs, outputs, _, arrays = cut(residuals, call.count, len(stale), *map(len, likes))
             # In `shard_map` the rule gets and gives the whole cotangent of what does not vary, not a share of it.
             cotangents = matched(cotangents, outputs, call.manual, "sum")
-            cotangent = call.public(call.out, call.out_types, spread(floating, cotangents))
             with RenamingTrace(list(zip(stale, captured))) as trace:
+                cotangent = call.public(call.out, call.out_types, spread(floating, cotangents))
                 returned = bwd(*call.fixed(fixed), structure.unflatten(merge(is_array, arrays, others)), cotangent)
                 if not isinstance(returned, tuple | list) or len(returned) != len(call.skeleton.structure.subtrees):
                     raise TypeError(f"{name_of(bwd)} must return a tuple with one cotangent for each argument.")

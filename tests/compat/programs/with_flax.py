@@ -66,3 +66,18 @@ def jitted_siblings_share_a_trace():
             return Counter()(Counter()(Counter()(x)))
 
     return Parent().init_with_output({}, X)[0], traces
+
+
+def nnx_variables_belong_to_the_trace_that_gets_them():
+    @jax.custom_vjp
+    def same(variable):
+        return variable
+
+    def doubled(_, cotangent):
+        cotangent[...] *= 2
+        return (cotangent,)
+
+    same.defvjp(lambda variable: (variable, None), doubled)
+    gradient, aux = jax.grad(lambda v: (same(v)[...] ** 2, v), has_aux=True)(nnx.Param(jnp.array(3.0)))
+    aux[...] += 1
+    return gradient, aux
