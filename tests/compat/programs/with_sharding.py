@@ -41,6 +41,14 @@ def random_bits():
     return draw(jax.random.key(3))
 
 
+def constant_keys_as_results():
+    def make():
+        key = jax.random.key(3)
+        return lax.with_sharding_constraint((key, jax.random.split(key)), NamedSharding(MESH, P()))
+
+    return [jax.random.key_data(keys) for keys in jax.jit(make)()]
+
+
 def collectives():
     ring = [(n, (n + 1) % 4) for n in range(4)]
     cases = [

@@ -99,11 +99,11 @@ class _Block:
 
     def literal(self, array: Concrete) -> Value:
         if array.size == 1:
-            value = ex.constant(array.buffer.reshape(()), array.dtype)
+            value = ex.constant(array.buffer.reshape(()), array.type.dtype)
             return Value(array.type, lambda _: value)
-        key = (array.dtype, array.buffer.tobytes())
+        key = (array.type.dtype, array.buffer.tobytes())
         if key not in self.constants:
-            self.constants[key] = Buffer(array.dtype, array.size, f"literal{len(self.constants)}", contents=key[1])
+            self.constants[key] = Buffer(key[0], array.size, f"literal{len(self.constants)}", contents=key[1])
         return stored(array.type, self.constants[key])
 
     def new(self, type: ArrayType) -> Buffer:
