@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from murni.core import dtypes
-from murni.core.array import Array, Concrete, NumpyArray, as_array
+from murni.core import dtypes, settings
+from murni.core.array import Array, Concrete, NumpyArray, as_array, scalar
 from murni.lax._replay import replayed
 from murni.numpy._arguments import refuse_out
 from murni.numpy._logic import greater, isinf, isnan
@@ -45,8 +45,17 @@ def subtract(x: Any, y: Any, /) -> Array:
 
 def multiply(x: Any, y: Any, /) -> Array:
     """x * y, elementwise. For booleans it is `and`."""
-    x, y = promote_pair(x, y)
-    return (ew.and_ if x.type.dtype.kind == "b" else ar.mul).bind(x, y)
+    a, b = promote_pair(x, y)
+    if (a is not x or b is not y) and not settings.current().strict and dtypes.kind(a.type.dtype) == "f":
+        # XLA turns a product with a mask of its own shape into a selection. jax-md needs that to drop infinities.
+        for mask, other in ((x, b), (y, a)):
+            if _is_mask(mask) and np.broadcast_shapes(a.shape, b.shape) == mask.shape:
+                return ew.select(mask, other, scalar(0.0, other.type.dtype, True))
+    return (ew.and_ if a.type.dtype.kind == "b" else ar.mul).bind(a, b)
+
+
+def _is_mask(x: Any) -> bool:
+    return isinstance(x, Array | np.ndarray) and x.dtype.kind == "b" and x.ndim > 0
 
 
 def divide(x1: Any, x2: Any, /) -> Array:

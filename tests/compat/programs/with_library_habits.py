@@ -30,6 +30,10 @@ def what_a_jitted_function_looks_like():
     return len(inspect.signature(jitted, follow_wrapped=False).parameters), type(jitted).__name__ == "PjitFunction"
 
 
+def the_name_of_a_precision():
+    return str(jax.lax.Precision.HIGH) == "HIGH"
+
+
 def errors_of_a_prefix():
     errors = prefix_errors({"a": [0, 0], "b": 0, "c": (0,)}, {"a": [1], "b": [1, 2], "c": 1})
     return len(errors), "axes['a']" in str(errors[0]("axes")), len(prefix_errors([0, None], [(1, 2), None]))
@@ -47,3 +51,9 @@ def a_tracer_stays_on_its_device():
 
 def an_array_with_nothing_masked():
     return jnp.array(np.ma.array(X, mask=False), dtype="float32")
+
+
+def a_mask_drops_infinities():
+    x, mask = jnp.array([np.nan, np.inf, -2.0, 1.0]), jnp.array([False, False, False, True])
+    slope = jax.grad(lambda x: jnp.sum(x**2 * mask))(jnp.arange(4.0))
+    return x * mask, np.array(mask) * x, jax.jit(jnp.multiply)(mask, x), 2.5 * mask, x[:, None] * mask[:2], slope
