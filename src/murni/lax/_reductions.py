@@ -189,7 +189,10 @@ def associative_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = 
         return [slice_axis(x, axis, *bounds) for x in xs]
 
     def combined(left: list[Array], right: list[Array]) -> list[Array]:
-        return list(map(as_array, structure.flatten_up_to(fn(structure.unflatten(left), structure.unflatten(right)))))
+        result = fn(structure.unflatten(left), structure.unflatten(right))
+        # A plain tuple or list of the leaves will do for a named tuple, or for any other container.
+        is_flat = type(result) in (tuple, list) and len(flat := tree.leaves(result)) == len(arrays)
+        return list(map(as_array, flat if is_flat else structure.flatten_up_to(result)))
 
     def woven(even: Array, odd: Array) -> Array:
         half, before, after = odd.shape[axis], odd.shape[:axis], odd.shape[axis + 1 :]

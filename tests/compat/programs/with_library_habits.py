@@ -1,5 +1,6 @@
 """What the libraries' own test suites rely on."""
 
+import collections
 import inspect
 
 import jax
@@ -57,3 +58,9 @@ def a_mask_drops_infinities():
     x, mask = jnp.array([np.nan, np.inf, -2.0, 1.0]), jnp.array([False, False, False, True])
     slope = jax.grad(lambda x: jnp.sum(x**2 * mask))(jnp.arange(4.0))
     return x * mask, np.array(mask) * x, jax.jit(jnp.multiply)(mask, x), 2.5 * mask, x[:, None] * mask[:2], slope
+
+
+def a_scan_of_named_tuples_by_a_function_that_returns_plain_ones():
+    Affine = collections.namedtuple("Affine", "scale shift")
+    steps = Affine(jnp.linspace(0.5, 1, 7), jnp.arange(7.0))
+    return jax.lax.associative_scan(lambda a, b: (a.scale * b.scale, a.shift * b.scale + b.shift), steps).shift
