@@ -155,7 +155,7 @@ _PUBLIC: dict[str, list[Source]] = {
     ],
     "jax.interpreters.batching": [
         _pick(_primitives, "axis_primitive_batchers defvectorized fancy_primitive_batchers primitive_batchers"),
-        _pick(_primitives, "bdim_at_front broadcast defbroadcasting is_vmappable register_vmappable"),
+        _pick(_primitives, "bdim_at_front broadcast defbroadcasting register_vmappable"),
         {"not_mapped": None},
     ],
     "jax.interpreters.mlir": [_pick(_primitives, "lower_fun register_lowering")],

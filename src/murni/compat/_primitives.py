@@ -253,10 +253,6 @@ def register_vmappable(data_type: type, *rules: Any) -> None:
     vmappables.add(data_type)
 
 
-def is_vmappable(x: Any) -> bool:
-    return type(x) in vmappables
-
-
 @dataclasses.dataclass
 class lower_fun:
     """A lowering that is written in array operations."""

@@ -13,7 +13,6 @@ class Special:
 
 
 batching.register_vmappable(Special, int, int, None, None, None)
-assert batching.is_vmappable(Special()) and not batching.is_vmappable(jnp.ones(2))
 x, (size,) = jnp.ones((2, 2)), jax.export.symbolic_shape("n")
 assert jax.export.is_symbolic_dim(size) and not isinstance(x, jax.Ref)
 for use in (
