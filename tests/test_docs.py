@@ -10,11 +10,11 @@ import sys
 import pytest
 
 import murni
-from murni.compiler import pipeline
 from murni.compiler.closing import close
-from murni.compiler.cpu.printing import format_steps
+from murni.compiler.cpu import pipeline
+from murni.compiler.cpu.ir.print import format_steps
 from murni.compiler.cpu.target import describe
-from murni.runtime.loader import Processor
+from murni.runtime.native.loader import Processor
 
 ROOT = pathlib.Path(__file__).parents[1]
 AVX_512 = describe(Processor("x86_64-unknown-linux-gnu", "x86-64-v4", "+avx512f,+avx512vl,+avx512bw,+avx512dq,+fma"))

@@ -10,10 +10,10 @@ from unittest import mock
 import numpy as np
 
 from murni.compiler import native
-from murni.compiler.cpu import emitting
-from murni.compiler.cpu.arena import Arena, plan_arena
-from murni.runtime import cache, memory
-from murni.runtime.executable import Executable, Loaded
+from murni.compiler.cpu.llvm import module
+from murni.compiler.cpu.passes.arena import Arena, plan_arena
+from murni.runtime.native import cache, memory
+from murni.runtime.native.executable import Executable, Loaded
 
 PAGE = mmap.PAGESIZE
 
@@ -109,7 +109,7 @@ def guard_pages(at_start):
     """
     guards = _Guards(at_start)
     with (
-        mock.patch.object(emitting, "plan_arena", guards.plan),
+        mock.patch.object(module, "plan_arena", guards.plan),
         mock.patch.multiple(native, Loaded=guards.load, _recent={}),
         mock.patch.multiple(cache, read=lambda key: None, write=lambda key, data: None),
         mock.patch.object(memory, "arenas", collections.deque(maxlen=0)),

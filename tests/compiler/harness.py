@@ -12,15 +12,14 @@ import numpy as np
 import pytest
 
 import murni
-from murni.compiler import pipeline
 from murni.compiler.closing import Closed, close
-from murni.compiler.cpu import target
-from murni.compiler.cpu.emitting import Module
-from murni.compiler.cpu.nests import Program, all_steps
+from murni.compiler.cpu import pipeline, target
+from murni.compiler.cpu.ir.nest import Program, all_steps
+from murni.compiler.cpu.llvm.module import Module
 from murni.core.array import from_numpy
 from murni.core.staging import graph_of
-from murni.runtime import loader
-from murni.runtime.executable import Executable, Loaded
+from murni.runtime.native import loader
+from murni.runtime.native.executable import Executable, Loaded
 
 PATIENCE = 300  # Seconds for a child process. It only ever ends a test that has already failed.
 

@@ -32,7 +32,7 @@ def test_the_guards_catch_a_temporary_that_is_one_element_out(spoilt):
     code = f"""
         import resource
         from combinations.guards import guard_pages
-        from murni.compiler.cpu import emitting
+        from murni.compiler.cpu.llvm import module
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
@@ -48,7 +48,7 @@ def test_the_guards_catch_a_temporary_that_is_one_element_out(spoilt):
             jit(layers)(mnp.ones((2048, 64)))
             print("sound", flush=True)
         with guard_pages(at_start=False):
-            plan, emitting.plan_arena = emitting.plan_arena, shifted
+            plan, module.plan_arena = module.plan_arena, shifted
             jit(lambda x: layers(x))(mnp.ones((2048, 64)))
     """
     process = start_python(code)

@@ -7,8 +7,8 @@ from compiler.harness import array, assert_close, eagerly, normal, run_for, runn
 import murni
 import murni.numpy as mnp
 from murni import lax
-from murni.compiler.cpu import expressions as ex
-from murni.compiler.cpu.nests import Kernel, Loop
+from murni.compiler.cpu.ir import expr as ex
+from murni.compiler.cpu.ir.nest import Kernel, Loop
 
 
 def stream(f):

@@ -6,7 +6,7 @@ import pytest
 from compiler.harness import array, assert_close, normal, translated
 
 import murni
-from murni.compiler.cpu.nests import Kernel, Loop
+from murni.compiler.cpu.ir.nest import Kernel, Loop
 from murni.core import settings
 
 TOKENS = np.int32([[3, 0, 7, 3], [1, -1, 2, 3], [5, 5, 0, 6]])

@@ -13,9 +13,9 @@ import murni
 import murni.nn
 import murni.numpy as mnp
 import murni.random
-from murni.compiler import pipeline
 from murni.compiler.closing import close
-from murni.runtime import loader, native
+from murni.compiler.cpu import pipeline
+from murni.runtime.native import library, loader
 
 
 def layer(x, w):
@@ -68,7 +68,7 @@ def test_code_uses_the_registers_of_its_cpu(name, wanted, absent):
 @pytest.mark.parametrize("name", ["sse2", "aarch64"])
 def test_the_thread_pool_compiles(name):
     processor = TARGETS[name].processor
-    assert "murni_worker:" in loader.assembly(native.source(processor), processor)
+    assert "murni_worker:" in loader.assembly(library.source(processor), processor)
 
 
 # Arguments: the frame's slots, the bytes of scratch space, how many arrays to read, and the bytes of each array.
@@ -126,7 +126,7 @@ def under_qemu(tmp_path_factory):
             [*map(str, command)], cwd=folder, input=given, stdout=subprocess.PIPE, timeout=PATIENCE, check=True
         ).stdout
 
-    execute(linker, f"-DFIRST_BUFFER={native.FIRST_BUFFER}", "-xc", "-c", "-", "-omain.o", given=MAIN.encode())
+    execute(linker, f"-DFIRST_BUFFER={library.FIRST_BUFFER}", "-xc", "-c", "-", "-omain.o", given=MAIN.encode())
 
     def run(function, *arguments):
         graph = traced(function, *arguments)

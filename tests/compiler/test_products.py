@@ -110,7 +110,7 @@ TRAINING = """
     results = [jit(murni.value_and_grad(loss))(weights, tokens), jit(lambda x: (x.sum(), x.T @ x))(normal(100_003, 7))]
     results += [jit(program)(*program.arguments()) for program in (Program(seed, large=True) for seed in range(4))]
     digests = [hashlib.sha256(x.tobytes()).hexdigest() for x in murni.tree.leaves(results)]
-    print(murni.runtime.native.runtime().threads, *digests)
+    print(murni.runtime.native.library.runtime().threads, *digests)
 """
 
 

@@ -13,7 +13,7 @@ from programs import ALL_DTYPES, Program
 import murni
 import murni.numpy as mnp
 from murni import lax
-from murni.compiler.cpu import elements, lowering
+from murni.compiler.cpu.lower import bufferize, index_maps
 from murni.core import dtypes
 from murni.core.graph import all_ops
 from murni.core.primitive import registry
@@ -48,7 +48,7 @@ EXEMPT = {
 
 def is_lowered(primitive):
     """Elementwise primitives have no table to look in, so the next test compiles each."""
-    tabled = primitive.name in elements._RULES or hasattr(lowering._Block, f"_lower_{primitive.name}")
+    tabled = primitive.name in index_maps._RULES or hasattr(bufferize._Block, f"_lower_{primitive.name}")
     return tabled or primitive in ELEMENTWISE or primitive.expand or primitive.on_host
 
 
@@ -142,5 +142,5 @@ def test_factor_rules_agree_with_shapes():
 
 
 def test_the_examples_reach_every_primitive_that_the_compiler_lowers_by_name():
-    named = {*elements._RULES, *(name[7:] for name in dir(lowering._Block) if name.startswith("_lower_"))}
+    named = {*index_maps._RULES, *(name[7:] for name in dir(bufferize._Block) if name.startswith("_lower_"))}
     assert named - {op.primitive.name for op in operations()} <= INTERNAL

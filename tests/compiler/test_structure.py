@@ -11,7 +11,7 @@ import murni.nn
 import murni.numpy as mnp
 import murni.random
 from murni import lax
-from murni.compiler.cpu.nests import Branch, Kernel, Loop, Routine
+from murni.compiler.cpu.ir.nest import Branch, Kernel, Loop, Routine
 from murni.core import dtypes
 
 

@@ -6,9 +6,10 @@ import pytest
 
 import murni
 from murni import numpy as jnp
-from murni.compiler import native, pipeline
-from murni.runtime import executable, memory
-from murni.runtime.shortage import memory_limit
+from murni.compiler import native
+from murni.compiler.cpu import pipeline
+from murni.runtime.native import executable, memory
+from murni.runtime.native.shortage import memory_limit
 
 HUGE = 2**19  # Its cube is more than any address space.
 

@@ -13,8 +13,8 @@ from compiler.harness import output_of, python, start_python
 
 import murni
 from murni import compiler
-from murni.compiler import pipeline
-from murni.runtime import cache
+from murni.compiler.cpu import pipeline
+from murni.runtime.native import cache
 
 
 def key(name):
@@ -32,7 +32,7 @@ def compilations(monkeypatch):
     """Runs a program as a new process would, and says how often it had to be compiled."""
     builds, build = [], pipeline.build
     monkeypatch.setattr(pipeline, "build", lambda *arguments: builds.append(1) or build(*arguments))
-    murni.runtime.native.runtime()
+    murni.runtime.native.library.runtime()
 
     def run():
         monkeypatch.setattr(compiler.native, "_recent", {})
@@ -45,7 +45,7 @@ def compilations(monkeypatch):
 
 PROGRAM = """
     import sys
-    from murni.compiler import pipeline
+    from murni.compiler.cpu import pipeline
     builds, build = [], pipeline.build
     pipeline.build = lambda *arguments: builds.append(1) or build(*arguments)
     table = np.arange(100.0) * {scale}

@@ -12,7 +12,8 @@ from compiler.harness import array, assert_close, normal, python, run_for, trans
 import murni
 import murni.numpy as mnp
 from murni import jit, lax
-from murni.compiler.cpu import interrupts, sorting, target
+from murni.compiler.cpu import target
+from murni.compiler.cpu.llvm import interrupts, sort
 from murni.core.array import Concrete
 from murni.core.errors import DonatedArrayError
 from murni.core.types import ArrayType
@@ -158,11 +159,11 @@ def test_looking_for_ctrl_c_changes_no_bit(monkeypatch):
         )
 
     arguments, cpu = (normal(131, 333), normal(333, 77)), target.host()
-    monkeypatch.setattr(sorting, "_STRIP", 1 << 30)
+    monkeypatch.setattr(sort, "_STRIP", 1 << 30)
     expected = run_for(cpu, function, *arguments)
     assert not any("interrupted(ptr %" in text for text in translated(function, *arguments).texts)
     monkeypatch.setattr(interrupts, "LOOK_CYCLES", 300)
-    monkeypatch.setattr(sorting, "_STRIP", 100)
+    monkeypatch.setattr(sort, "_STRIP", 100)
     assert sum(text.count("interrupted(ptr %call") for text in translated(function, *arguments).texts) > 12
     for found, wanted in zip(run_for(cpu, function, *arguments), expected, strict=True):
         np.testing.assert_array_equal(found, wanted)
@@ -264,8 +265,9 @@ def test_the_interpreter_exits_whatever_compiled_code_is_doing():
 def test_a_result_may_outlive_the_globals_of_its_pool():
     script = """if True:
         import os, sys
-        import murni.runtime.memory
-        sys.kept = os, murni.runtime.memory  # As Python exits, it clears what is still alive, the latest module first.
+        import murni.runtime.native.memory
+        # As Python exits, it clears what is still alive, the latest module first.
+        sys.kept = os, murni.runtime.native.memory
         os.kept = murni.jit(lambda x: x + 1)(murni.numpy.ones(100_000))
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

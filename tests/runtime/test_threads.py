@@ -6,7 +6,7 @@ import os
 import pytest
 from compiler.harness import python
 
-from murni.runtime import threads
+from murni.runtime.native import threads
 
 
 @pytest.fixture
@@ -66,6 +66,6 @@ def test_a_process_held_to_one_core_starts_no_workers():
     code = """
         import os
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        print(int(jit(mnp.sum)(np.ones(10**6))), murni.runtime.native.runtime().threads)
+        print(int(jit(mnp.sum)(np.ones(10**6))), murni.runtime.native.library.runtime().threads)
     """
     assert python(code, MURNI_NUM_THREADS="") == "1000000 1"

@@ -14,9 +14,8 @@ from sharding import scenarios
 import murni
 import murni.numpy as jnp
 from murni import P, lax, sharding
-from murni.compiler import pipeline
-from murni.compiler.cpu import target
-from murni.compiler.cpu.nests import Kernel, Routine, all_steps
+from murni.compiler.cpu import pipeline, target
+from murni.compiler.cpu.ir.nest import Kernel, Routine, all_steps
 
 
 def planned(name):

@@ -6,6 +6,7 @@ import pytest
 import murni
 from murni import compiler, lax
 from murni import numpy as jnp
+from murni.compiler.simplify.tidying import tidy
 from murni.core.graph import all_ops
 
 RNG = np.random.default_rng(0)
@@ -83,7 +84,7 @@ def test_second_derivatives_are_masked_too():
 
 def simplified(function, *args):
     graph = compiler.closing.close(murni.make_jaxpr(function)(*args).graph).graph
-    return list(all_ops(compiler.pipeline.tidy(graph)))
+    return list(all_ops(tidy(graph)))
 
 
 def test_masks_that_are_always_true_cost_nothing():

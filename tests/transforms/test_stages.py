@@ -8,7 +8,7 @@ import pytest
 import murni
 from murni import lax
 from murni import numpy as jnp
-from murni.compiler import pipeline
+from murni.compiler.cpu import pipeline
 
 
 def test_a_compiled_function_neither_traces_nor_compiles_again(monkeypatch):

@@ -8,9 +8,10 @@ import murni
 from murni.cli._launching import mpiexec
 from murni.compiler.cpu import target
 from murni.core.devices import platform
-from murni.runtime import cache, platforms
+from murni.runtime import platforms
+from murni.runtime.native import cache
+from murni.runtime.native.threads import thread_count
 from murni.runtime.pjrt import plugins
-from murni.runtime.threads import thread_count
 
 _LISTED_DEVICES = 16
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from murni.cli._supervising import follow_supervisor, supervise
 from murni.core.errors import ProcessError
-from murni.runtime import launchers
-from murni.runtime.joining import job, joined, load_mpi
-from murni.runtime.threads import thread_count
+from murni.runtime.distributed import launchers
+from murni.runtime.distributed.joining import job, joined, load_mpi
+from murni.runtime.native.threads import thread_count
 
 WORDS = "MURNI_COMMAND"
 # Data moves through shared memory, but MPI's network libraries listen all the same, on each interface that they may.

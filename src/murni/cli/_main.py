@@ -9,7 +9,7 @@ from murni import compat
 from murni.cli import _doctor, _porting
 from murni.cli._launching import as_member, join_launch, launch, launched_words
 from murni.cli._running import run_module, run_script
-from murni.runtime import launchers
+from murni.runtime.distributed import launchers
 
 
 def _count(text: str) -> int:

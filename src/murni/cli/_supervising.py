@@ -14,8 +14,8 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 
 from murni.cli._pmi import Ended, Server
-from murni.runtime.processes import remove_shared_memory
-from murni.runtime.watchdogs import LEFT_EARLY
+from murni.runtime.distributed.processes import remove_shared_memory
+from murni.runtime.distributed.watchdogs import LEFT_EARLY
 
 _LIFELINE = "MURNI_LIFELINE_FD"
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGCONT")

@@ -12,7 +12,7 @@ from murni.core import settings, tree
 from murni.core.mesh import AbstractMesh, AxisType, Mesh
 from murni.core.placed import from_local_data
 from murni.core.sharding import NamedSharding, PartitionSpec, as_sharding
-from murni.runtime.joining import job
+from murni.runtime.distributed.joining import job
 
 NO_MESH = AbstractMesh((), ())
 

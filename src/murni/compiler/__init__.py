@@ -1,4 +1,4 @@
-"""From a graph to one native function. `pipeline` lists the passes; docs/compiler.md walks through them."""
+"""From a graph to one native function. `cpu.pipeline` lists the passes; docs/compiler.md walks through them."""
 
 from murni.compiler.native import executable
 

@@ -25,7 +25,7 @@ from murni.primitives.effects import check_p
 from murni.primitives.elementwise import convert, convert_p
 from murni.primitives.reductions import reduce
 from murni.primitives.shapes import broadcast_to
-from murni.runtime.executable import Site
+from murni.runtime.native.executable import Site
 
 
 def _unavailable(*_: Any, **__: Any) -> None:

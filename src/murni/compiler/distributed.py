@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from murni.compiler import native, pipeline, stablehlo
+from murni.compiler import native, stablehlo
 from murni.compiler.byte_storage import restored
 from murni.compiler.closing import close, fingerprint
 from murni.compiler.partition import Partitioned, partition
 from murni.compiler.partition.traffic import Collective, collectives
+from murni.compiler.simplify.tidying import tidy
 from murni.core import settings
 from murni.core.devices import platform
 from murni.core.graph import Graph
@@ -17,7 +18,7 @@ from murni.core.sharding import Layout
 from murni.core.tracing import EAGER, under
 from murni.primitives.fourier import fft_p
 from murni.primitives.placement import constrain_p
-from murni.runtime.team import Team
+from murni.runtime.native.team import Team
 
 Shards = list[list[Any]]  # By argument or result, and then by local device.
 
@@ -36,10 +37,10 @@ def partitioned(
     def make() -> Partitioned:
         with under(EAGER), settings.using(disable_jit=False):
             closed = close(graph, whole.union([constrain_p, fft_p] * (mesh.size > 1)))
-            closed = closed._replace(graph=pipeline.tidy(closed.graph))
+            closed = closed._replace(graph=tidy(closed.graph))
             if mesh.size == 1:
                 return Partitioned(closed, [((),) * type.ndim for type in graph.output_types])
-            return partition(closed, mesh, inputs, pipeline.tidy)
+            return partition(closed, mesh, inputs, tidy)
 
     return graph.derived(("partitioned", mesh, tuple(inputs), whole), make)
 

@@ -5,18 +5,17 @@ import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from murni.compiler import pipeline
 from murni.compiler.closing import Closed, close, fingerprint
-from murni.compiler.cpu import target
-from murni.compiler.cpu.buffers import Allocation, allocations
+from murni.compiler.cpu import pipeline, target
+from murni.compiler.cpu.ir.buffers import Allocation, allocations
 from murni.core import settings
 from murni.core.graph import Graph
 from murni.core.source import PACKAGE
 from murni.core.tracing import EAGER, under
 from murni.core.types import ArrayType
-from murni.runtime import cache, loader
-from murni.runtime.executable import Executable, Image, Loaded
-from murni.runtime.link import Link
+from murni.runtime.distributed.link import Link
+from murni.runtime.native import cache, loader
+from murni.runtime.native.executable import Executable, Image, Loaded
 
 _KEPT_PROGRAMS = 256
 _recent: dict[str, Loaded] = {}

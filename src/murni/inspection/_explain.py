@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from murni.compiler import pipeline
-from murni.compiler.cpu import target
-from murni.compiler.cpu.buffers import allocations
-from murni.compiler.cpu.printing import step_lines
+from murni.compiler.cpu import pipeline, target
+from murni.compiler.cpu.ir.buffers import allocations
+from murni.compiler.cpu.ir.print import step_lines
 from murni.compiler.partition.traffic import collectives
 from murni.core import settings
 from murni.core.devices import platform
@@ -20,8 +19,8 @@ from murni.core.tracing import EAGER, under
 from murni.inspection import _listings, _page, _work
 from murni.inspection._subject import Subject
 from murni.inspection._tables import Table, count, places
-from murni.runtime import loader
-from murni.runtime.threads import thread_count
+from murni.runtime.native import loader
+from murni.runtime.native.threads import thread_count
 from murni.transforms.arguments import Function, user_facing
 
 _LISTED_BUFFERS = 5

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from murni.compiler.cpu.emitting import Module
-from murni.compiler.cpu.loops import LoopBuilder
-from murni.compiler.cpu.printing import statement_lines
+from murni.compiler.cpu.ir.print import statement_lines
+from murni.compiler.cpu.llvm.module import Module
+from murni.compiler.cpu.schedule.to_loops import LoopBuilder
 from murni.core.printing import Line
 from murni.core.source import Source
-from murni.runtime import loader
+from murni.runtime.native import loader
 
 Sources = Mapping[str, set[Source]]  # By the name of a function, such as @f3.
 

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from murni.compiler.cpu import target
-from murni.runtime import loader, native
+from murni.runtime.native import library, loader
 
 _CHAINS = 12  # Independent multiply-adds: enough to hide their latency, and few enough for 16 registers.
 _STEPS = 200_000
 _STREAMED_BYTES = 256 << 20  # More than a cache holds.
 _SECONDS = 0.08  # Each loop is tried for this long, and at least three times.
-_DATA = native.FIRST_BUFFER
+_DATA = library.FIRST_BUFFER
 
 
 def _fastest(
@@ -24,7 +24,7 @@ def _fastest(
     phis = [f"%s{n} = phi {type} [{first}, %start], [{new}, %loop]" for n, (type, first, new) in enumerate(state)]
     keep = [f"store volatile {type} {new}, ptr %kept" for type, _, new in state]
     lines = [
-        *native.DECLARATIONS,
+        *library.DECLARATIONS,
         "define void @task(ptr %frame, i64 %task, ptr %scratch) #0 {",
         "start:",
         "%kept = alloca [64 x i8], align 64",
@@ -45,11 +45,11 @@ def _fastest(
         f"define void @run(ptr %frame) {{\ncall i32 @murni_parallel(ptr @task, ptr %frame, i64 {tasks})\nret void\n}}",
         'attributes #0 = { nounwind "min-legal-vector-width"="512" }',
     ]
-    runtime = native.runtime()
+    runtime = library.runtime()
     with loader.Assembler(target.host().processor) as assembler:
         assembler.add("\n".join(lines))
-        library = loader.load(assembler.finish(), runtime.services, ["run"])
-    run, frame = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library["run"]), np.zeros(_DATA + 1, np.uint64)
+        loaded = loader.load(assembler.finish(), runtime.services, ["run"])
+    run, frame = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(loaded["run"]), np.zeros(_DATA + 1, np.uint64)
     frame[_DATA], times = data.ctypes.data, list[float]()
     while len(times) < 3 or sum(times) < _SECONDS:
         start = time.perf_counter()
@@ -63,7 +63,7 @@ def flops_per_second(double: bool) -> float:
     """Of multiply-adds on whole vectors in registers, in float32 or float64."""
     element, lanes = "double" if double else "float", target.host().vector_bytes // (8 if double else 4)
     type, name = f"<{lanes} x {element}>", f"@llvm.fmuladd.v{lanes}f{64 if double else 32}"
-    half, tasks = f"{type} splat ({element} 0.5)", 8 * native.runtime().threads
+    half, tasks = f"{type} splat ({element} 0.5)", 8 * library.runtime().threads
     state = [(type, f"splat ({element} {n + 2}.0)", f"%n{n}") for n in range(_CHAINS)]
     body = [f"%n{n} = call {type} {name}({type} %s{n}, {half}, {half})" for n in range(_CHAINS)]
     return 2 * lanes * _CHAINS * _STEPS * tasks / _fastest(state, body, _STEPS, np.empty(0), tasks)
@@ -72,7 +72,7 @@ def flops_per_second(double: bool) -> float:
 @functools.cache
 def bytes_per_second() -> float:
     """The better of reading a large array and updating it in place, in four streams a thread."""
-    type, tasks, data = "<16 x i32>", 8 * native.runtime().threads, np.ones(_STREAMED_BYTES + 64, np.uint8)
+    type, tasks, data = "<16 x i32>", 8 * library.runtime().threads, np.ones(_STREAMED_BYTES + 64, np.uint8)
     steps, aligned = _STREAMED_BYTES // 256 // tasks, data[-data.ctypes.data % 64 :]
     read, write = ["%row = add i64 %first, %i"], []
     for n in range(4):

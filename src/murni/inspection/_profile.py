@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from murni.compiler import pipeline
 from murni.compiler.byte_storage import restored
-from murni.compiler.cpu import target
-from murni.compiler.cpu.nests import Buffer, Program, Step, everywhere
-from murni.compiler.cpu.stamps import Stamp
+from murni.compiler.cpu import pipeline, target
+from murni.compiler.cpu.ir.nest import Buffer, Program, Step, everywhere
+from murni.compiler.cpu.llvm.timers import Stamp
 from murni.compiler.native import linker
 from murni.core import dtypes, settings
 from murni.core.array import Concrete, NumpyArray
@@ -25,9 +24,9 @@ from murni.core.tracing import EAGER, under
 from murni.inspection import _peaks, _work
 from murni.inspection._subject import Subject
 from murni.inspection._tables import Table, duration, line_text, places
-from murni.runtime import native
-from murni.runtime.executable import Executable, Loaded
-from murni.runtime.link import Link
+from murni.runtime.distributed.link import Link
+from murni.runtime.native import library
+from murni.runtime.native.executable import Executable, Loaded
 from murni.transforms.arguments import Function, user_facing
 
 _SECONDS, _MAX_CALLS = 0.1, 200  # How long each form of the program is called again and again.
@@ -138,7 +137,7 @@ class Profile:
         return [duration(timing.seconds), f"{share:.0%}", *rates, *labels], timing.sources
 
     def __str__(self) -> str:
-        header, threads = ["time", "share", "GFLOP/s", "of peak", "GB/s", "of peak"], native.runtime().threads
+        header, threads = ["time", "share", "GFLOP/s", "of peak", "GB/s", "of peak"], library.runtime().threads
         kernels = [self._row(k, str(k.runs), k.name, places(k.sources)) for k in self.kernels]
         lines = [self._row(t, t.name, "".join(line_text(s).strip()[:60] for s in t.sources)) for t in self.lines]
         tables = [

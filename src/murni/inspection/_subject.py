@@ -10,9 +10,9 @@ from murni.core.array import Array, Concrete
 from murni.core.mesh import AbstractMesh
 from murni.core.placed import Placed
 from murni.core.tracing import EAGER, under
-from murni.runtime.executable import Executable
-from murni.runtime.link import Link
-from murni.runtime.team import Team
+from murni.runtime.distributed.link import Link
+from murni.runtime.native.executable import Executable
+from murni.runtime.native.team import Team
 from murni.transforms import placing
 from murni.transforms.described import DescribedCall
 

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from murni.compiler.cpu import costs
-from murni.compiler.cpu import expressions as ex
-from murni.compiler.cpu.axes import footprint
-from murni.compiler.cpu.nests import Buffer, Control, Kernel, Loop, Mode, Nest, Output, Program, Routine, Step
+from murni.compiler.cpu import cost_model
+from murni.compiler.cpu.ir import expr as ex
+from murni.compiler.cpu.ir.axes import footprint
+from murni.compiler.cpu.ir.nest import Buffer, Control, Kernel, Loop, Mode, Nest, Output, Program, Routine, Step
 from murni.core import dtypes
 from murni.core.source import Source
 
@@ -114,7 +114,7 @@ def _parts(kernel: Kernel) -> list[Part]:
                 touched = min(touched, buffer.nbytes - counted.get((buffer, writes), 0))
                 counted[buffer, writes], moved = counted.get((buffer, writes), 0) + touched, moved + touched
         counted |= {(buffer, False): buffer.nbytes for buffer in nest.writes}  # Later parts find these in the cache.
-        cost = 1 if nest.factors else sum(map(costs.of_node, nest.nodes)) + len(nest.accesses)
+        cost = 1 if nest.factors else sum(map(cost_model.of_node, nest.nodes)) + len(nest.accesses)
         flops, points = sum(_flops(tile) * n for tile, n in tiles), sum(tile.points * n for tile, n in tiles)
         parts.append(Part(nest.sources, flops, moved, points * cost + moved))
     return parts

@@ -7,9 +7,9 @@ from typing import Any
 
 from murni.core.devices import Device, Platform, define_platform
 from murni.core.errors import ProcessError
-from murni.runtime import joining, launchers
+from murni.runtime.distributed import joining, launchers
+from murni.runtime.distributed.processes import Job
 from murni.runtime.pjrt import plugins
-from murni.runtime.processes import Job
 
 _MAX_DEVICES = 1024
 

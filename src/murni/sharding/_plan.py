@@ -5,9 +5,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from murni.compiler import pipeline
-from murni.compiler.cpu import target
-from murni.compiler.cpu.arena import plan_arena
+from murni.compiler.cpu import pipeline, target
+from murni.compiler.cpu.passes.arena import plan_arena
 from murni.compiler.partition.traffic import collectives
 from murni.core.printing import format_bytes as _size
 from murni.core.sharding import sharding_of

@@ -8,7 +8,7 @@ from murni.core import tree as trees
 from murni.core.placed import Placed, assemble, distribute
 from murni.core.source import at, user_source
 from murni.nn._paths import named_leaves
-from murni.runtime.joining import job
+from murni.runtime.distributed.joining import job
 from murni.store import _format as container
 from murni.store._atomic import Replacement
 from murni.store._format import CheckpointError

@@ -13,7 +13,7 @@ import numpy as np
 from murni.core.array import Concrete
 from murni.core.placed import Placed, shards_of
 from murni.core.source import at, user_source
-from murni.runtime.processes import Job
+from murni.runtime.distributed.processes import Job
 from murni.store import _format as container
 from murni.store._atomic import Replacement, sync
 from murni.store._format import PIECE, CheckpointError, Reader, Tensor

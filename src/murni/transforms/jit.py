@@ -18,7 +18,7 @@ from murni.core.primitive import context
 from murni.core.skeleton import Skeleton, split_leaves
 from murni.core.tracing import EAGER
 from murni.primitives.control import call_p
-from murni.runtime.executable import Executable
+from murni.runtime.native.executable import Executable
 from murni.transforms import key_reuse, placing, recompilation, widening
 from murni.transforms.arguments import Function, Selection, name_of, require_parameters, with_attributes
 from murni.transforms.dispatch import MISS, FastCall, fast_call

@@ -26,7 +26,7 @@ from murni.core.tracing import EAGER, Params, infer, under
 from murni.core.types import ArrayType
 from murni.primitives.control import call_p
 from murni.primitives.placement import constrain, constrain_p
-from murni.runtime.joining import job
+from murni.runtime.distributed.joining import job
 from murni.runtime.pjrt import uploads
 from murni.transforms.arguments import user_facing
 

@@ -11,7 +11,7 @@ import pytest
 import murni
 import murni.numpy as jnp
 from murni import P, lax, sharding, store
-from murni.runtime.threads import thread_count
+from murni.runtime.native.threads import thread_count
 
 rank, count, folder = murni.process_index(), murni.process_count(), Path(sys.argv[1])
 assert (murni.device_count(), murni.local_devices()) == (count, [murni.devices()[rank]])

@@ -5,7 +5,7 @@ import glob
 import os
 from typing import NamedTuple
 
-from murni.runtime.loader import Processor, host_processor
+from murni.runtime.native.loader import Processor, host_processor
 
 
 class Target(NamedTuple):

@@ -16,7 +16,7 @@ from murni.core.types import ArrayType
 from murni.primitives.elementwise import ELEMENTWISE, eq
 from murni.primitives.shapes import broadcast_p, reshape_p, reverse_p, transpose_p
 from murni.primitives.slicing import pad_p, slice_p, window_p
-from murni.runtime.executable import Site
+from murni.runtime.native.executable import Site
 from murni.runtime.pjrt.failures import Check
 
 _VIEWS = (broadcast_p, reshape_p, reverse_p, transpose_p, pad_p, slice_p, window_p)

@@ -14,7 +14,7 @@ from murni.core.types import Shape
 from murni.primitives.elementwise import and_, ge, ne, not_, select
 from murni.primitives.reductions import reduce
 from murni.primitives.shapes import iota, reshape
-from murni.runtime.executable import Site
+from murni.runtime.native.executable import Site
 
 _FFT_AXES = 3  # As many as one operation transforms.
 # These have loops of other primitives that are right at every size.

@@ -14,7 +14,7 @@ from murni.core.mesh import Mesh
 from murni.core.primitive import Effect
 from murni.core.tracing import EAGER, under
 from murni.core.types import ArrayType
-from murni.runtime.executable import Site
+from murni.runtime.native.executable import Site
 from murni.runtime.pjrt.failures import FIRST_CHECK, RAISED, Call, Check, explained
 from murni.runtime.pjrt.platform import Buffer, PjrtPlatform
 

@@ -1,0 +1,1 @@
+"""From graph to graph: the rewrites that suit a CPU."""

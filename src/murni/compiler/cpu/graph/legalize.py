@@ -1,0 +1,154 @@
+"""Graph rewrites that suit a CPU: half types compute in float32, and multiply-adds are chosen once."""
+
+import math
+from typing import Any
+
+from murni.compiler.cpu.ir.sorts import network_p, selects_few
+from murni.compiler.rewriting import Rewriter, Rules, use_counts
+from murni.core import dtypes
+from murni.core.array import Array, Concrete
+from murni.core.graph import Graph, Op, Var, all_ops, map_subgraphs, pruned
+from murni.primitives.arithmetic import add, fma, mul, neg, shift_left, sub
+from murni.primitives.base import shifted, zero
+from murni.primitives.elementwise import ELEMENTWISE, bitcast_p, convert, convert_p, or_, select, select_p
+from murni.primitives.indexing import dynamic_update_slice_p, scatter, scatter_p, take_along
+from murni.primitives.products import Labels, dot_p
+from murni.primitives.reductions import argsort, argsort_p, cumulative_p, reduce, reduce_p, sort, sort_p
+from murni.primitives.shapes import broadcast_p, broadcast_to, full, iota, iota_p, reshape, reshape_p, transpose
+from murni.primitives.slicing import pad, pad_axis, slice_axis
+
+RULES = Rules()
+
+_UPDATES_A_PLACE, _SPLIT_UPDATES, _WIDE_ROW_BYTES = 4, 1 << 17, 256
+_LONGEST_NETWORK = 1 << 20  # A network takes n log² n steps, so beyond this a radix sort wins.
+
+
+@RULES.on(*(ELEMENTWISE - {select_p, bitcast_p, convert_p}), reduce_p, cumulative_p, dot_p)
+def widen_halves(rewriter: Rewriter, *operands: Array, **params: Any) -> Array | None:
+    """Every result is rounded back, so a value has the same bits whether it is stored or recomputed."""
+    primitive, dtype = rewriter.primitive, operands[0].dtype
+    if dtype not in dtypes.HALVES:
+        return None
+    result = primitive.bind(*(convert(operand, dtypes.float32) for operand in operands), **params)
+    return convert(result, dtype) if result.dtype == dtypes.float32 else result
+
+
+@RULES.on(scatter_p)
+def widen_scatter(rewriter: Rewriter, x: Array, updates: Array, *indices: Array, **params: Any) -> Array | None:
+    if x.dtype not in dtypes.HALVES or params["combine"] == "set":
+        return None
+    return convert(
+        scatter_p.bind(convert(x, dtypes.float32), convert(updates, dtypes.float32), *indices, **params), x.dtype
+    )
+
+
+@RULES.on(scatter_p)
+def scatter_in_parts(
+    rewriter: Rewriter, x: Array, updates: Array, *indices: Array, axes: Any, combine: str, unique: bool
+) -> Array | None:
+    """Where many updates fall on few places, runs of them fill tables of their own in parallel, to be summed."""
+    count = updates.shape[0] if updates.ndim else 0
+    parts = next((n for n in (8, 4, 2) if updates.size >= max(_UPDATES_A_PLACE * n * x.size, _SPLIT_UPDATES)), 0)
+    selection = updates.shape[: updates.ndim - x.ndim + len(axes)]
+    if combine != "add" or not parts or not selection or count % parts:
+        return None
+    if updates.nbytes >= _WIDE_ROW_BYTES * math.prod(selection):  # Threads can share out such rows' columns instead.
+        return None
+    if any(_counts_rows(rewriter, index, len(selection)) for index in indices):  # So can they the rows of a batch.
+        return None
+    grid = (parts, count // parts)
+    places = [iota(dtypes.int32, (parts, *[1] * len(selection)), 0)]
+    places += [reshape(broadcast_to(index, selection), grid + selection[1:]) for index in indices]
+    runs = reshape(updates, grid + updates.shape[1:])
+    tables = scatter(full((parts, *x.shape), 0, x.dtype), runs, places, (0, *shifted(axes)), "add")
+    return add(x, reduce(tables, "sum", [0]))
+
+
+def _counts_rows(rewriter: Rewriter, index: Array, ndim: int) -> bool:
+    rows = index.shape[0] if index.ndim == ndim else 1
+    while made := rewriter.made(index, broadcast_p, reshape_p):
+        index = made.operands[0]
+    return index.size == rows and rewriter.made(index, iota_p) is not None
+
+
+@RULES.on(dot_p)
+def outer_product(rewriter: Rewriter, x: Array, y: Array, labels: Labels) -> Array | None:
+    """A product that sums nothing is elementwise."""
+    *sides, result = labels
+    if not set(sides[0]) <= set(result):
+        return None
+    aligned = []
+    for operand, own in zip((x, y), sides):
+        ordered = transpose(operand, [own.index(label) for label in result if label in own])
+        aligned.append(reshape(ordered, [operand.shape[own.index(label)] if label in own else 1 for label in result]))
+    return mul(*aligned)
+
+
+@RULES.on(dynamic_update_slice_p)
+def large_static_update(rewriter: Rewriter, x: Array, update: Array, *starts: Any) -> Array | None:
+    """Replacing most of an array is one pass that writes all of it, and may read the old values anywhere."""
+    if 2 * update.size < x.size or not all(type(start) is Concrete for start in starts):
+        return None
+    slack = [whole - size for whole, size in zip(x.shape, update.shape)]
+    padding = [(before := min(max(int(start), 0), room), room - before, 0) for start, room in zip(starts, slack)]
+    filler = zero(x.dtype)
+    return select(pad(full(update.shape, True, dtypes.bool_), False, padding), pad(update, filler, padding), x)
+
+
+@RULES.on(sort_p)
+def sort_by_network(rewriter: Rewriter, keys: Array) -> Array:
+    length, last = keys.shape[-1], keys.ndim - 1
+    if length > _LONGEST_NETWORK:
+        return take_along(keys, argsort(keys), last)
+    padded = pad_axis(keys, dtypes.highest(keys.dtype), last, 0, (1 << max(length - 1, 1).bit_length()) - length)
+    return slice_axis(network_p.bind(padded, used=length), last, 0, length)
+
+
+@RULES.on(argsort_p)
+def sort_with_positions(rewriter: Rewriter, keys: Array, count: int) -> Array | None:
+    """A narrow key and its position fit in one word, and sorting those is stable."""
+    length, last = keys.shape[-1], keys.ndim - 1
+    if keys.dtype != dtypes.uint32 or length > _LONGEST_NETWORK // 8 or selects_few(length, count):
+        return None
+    words = or_(shift_left(convert(keys, dtypes.uint64), 32), iota(dtypes.uint64, (length,), 0))
+    return convert(slice_axis(sort(words), last, 0, count), dtypes.int32)
+
+
+def choose_multiply_adds(graph: Graph) -> Graph:
+    """`a * b + c` becomes one operation where nothing else needs `a * b`."""
+    uses, ops = use_counts(graph.ops, graph.outputs), []
+    products = {op.output: op for op in graph.ops if op.primitive is mul and uses[op.output] == 1}
+
+    def negated(atom: Any, op: Op) -> Var:
+        ops.append(Op(neg, [atom], {}, [Var(atom.type)], op.source))
+        return ops[-1].output
+
+    for op in graph.ops:
+        if op.primitive.multiple:
+            op = Op(op.primitive, op.inputs, map_subgraphs(op.params, choose_multiply_adds), op.outputs, op.source)
+        elif op.primitive in (add, sub) and dtypes.kind(op.output.type.dtype) == "f":
+            sides = [
+                i
+                for i, atom in enumerate(op.inputs)
+                if atom.type is op.output.type and type(atom) is Var and atom in products
+            ]
+            if sides:
+                (x, y), other = products[op.inputs[sides[-1]]].inputs, op.inputs[1 - sides[-1]]  # type: ignore[index]
+                if op.primitive is sub:
+                    y, other = (negated(y, op), other) if sides[-1] else (y, negated(other, op))
+                op = Op(fma, [x, y, other], {}, op.outputs, op.source)
+        ops.append(op)
+    return pruned(Graph(graph.inputs, ops, graph.outputs))
+
+
+def suit_cpu(graph: Graph) -> Graph:
+    """Apply these rules, unless a glance shows that none can fire."""
+
+    def may_fire(op: Op) -> bool:
+        if op.primitive is dot_p and set(op.params["labels"][0]) <= set(op.params["labels"][2]):
+            return True
+        return op.primitive in (dynamic_update_slice_p, scatter_p, sort_p, argsort_p) or any(
+            atom.type.dtype in dtypes.HALVES for atom in op.inputs
+        )
+
+    return RULES(graph) if any(map(may_fire, all_ops(graph))) else graph

@@ -1,0 +1,109 @@
+"""The normal form of a nest's axes: split where a reshape cuts one, merged where every access allows."""
+
+import math
+from collections.abc import Sequence
+
+from murni.compiler.cpu.ir import expr as ex
+from murni.compiler.cpu.ir.expr import Node
+from murni.compiler.cpu.ir.nest import Nest
+
+
+def numbered(extents: Sequence[int]) -> list[Node]:
+    """Axes with these extents, named by their position among those that are longer than one."""
+    axes, count = [], 0
+    for extent in extents:
+        axes.append(ex.axis(f"i{count}", extent))
+        count += extent > 1
+    return axes
+
+
+def flat_index(indices: Sequence[Node], extents: Sequence[int]) -> Node:
+    return ex.affine(zip(indices, row_major(extents)))
+
+
+def row_major(extents: Sequence[int]) -> list[int]:
+    return [math.prod(extents[position + 1 :]) for position in range(len(extents))]
+
+
+def unflattened(flat: Node, extents: Sequence[int]) -> list[Node]:
+    """The inverse of `flat_index`. The first index is left unreduced, as it is in range wherever `flat` is."""
+    indices = []
+    for extent in extents[:0:-1]:
+        indices.append(flat % extent)
+        flat = flat // extent
+    return [flat, *indices[::-1]] if extents else []
+
+
+def regrouped(nest: Nest, pieces: Sequence[tuple[Node, Sequence[int]]]) -> Nest:
+    """`nest` with its axes in the order of `pieces`, each split into the given extents."""
+    fresh, old, serial = numbered([extent for _, extents in pieces for extent in extents]), {}, []
+    axes = list(fresh)
+    for axis, extents in pieces:
+        own, fresh = fresh[: len(extents)], fresh[len(extents) :]
+        old[axis] = flat_index(own, extents)
+        serial += own * (axis in nest.serial)
+    return nest if all(new is axis for axis, new in old.items()) else nest.reindexed(axes, serial, old)
+
+
+def reordered(nest: Nest, order: Sequence[Node]) -> Nest:
+    return regrouped(nest, [(axis, [axis.extent]) for axis in order])
+
+
+def split_at_divisions(nest: Nest) -> Nest:
+    """Split each axis that is divided by a factor of its extent, which makes those indices affine."""
+    while cuts := dict(_cuts(nest)):
+        nest = regrouped(nest, [(a, [a.extent // cuts[a], cuts[a]] if a in cuts else [a.extent]) for a in nest.axes])
+    return nest
+
+
+def _cuts(nest: Nest) -> list[tuple[Node, int]]:
+    return [
+        (axis, inner)
+        for x in nest.nodes
+        if x.op in ("floordiv", "mod")
+        for axis, scale in ex.terms(x.args[0])
+        if axis in nest.axes and x.data % scale == 0
+        for inner in [x.data // abs(scale)]
+        if 1 < inner < axis.extent and axis.extent % inner == 0
+    ]
+
+
+def coalesced(nest: Nest) -> Nest:
+    """Merge neighbouring axes that every index walks as one."""
+    sums = {x for x in nest.nodes if x.op == "affine"}
+    sums |= {arg for x in nest.nodes if x.op != "affine" for arg in x.args if arg.op == "axis"}
+    scales = [dict(ex.terms(x)) for x in (*sums, *(out.offset for out in nest.outputs))]
+    runs: list[list[Node]] = []
+    for axis in nest.axes:
+        outer = runs[-1][-1] if runs else None
+        alike = outer is not None and (outer in nest.serial) == (axis in nest.serial)
+        if alike and all(own.get(outer, 0) == own.get(axis, 0) * axis.extent for own in scales):  # type: ignore[arg-type]
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    if len(runs) == len(nest.axes):
+        return reordered(nest, nest.axes)
+    merged = numbered([math.prod(axis.extent for axis in run) for run in runs])
+    old = {axis: new if axis is run[-1] else ex.index(0) for run, new in zip(runs, merged) for axis in run}
+    return nest.reindexed(merged, [new for run, new in zip(runs, merged) if run[0] in nest.serial], old)
+
+
+def normalised(nest: Nest) -> Nest:
+    return coalesced(split_at_divisions(nest))
+
+
+def typical_stride(offset: Node, axis: Node) -> int:
+    """The size of a step along `axis`. Where that varies, a guess from the largest scale that it is under."""
+    exact = ex.stride(offset, axis)
+    return abs(exact) if exact is not None else max(abs(scale) for atom, scale in ex.terms(offset) if axis in atom.axes)
+
+
+def by_stride(axes: Sequence[Node], offset: Node) -> list[Node]:
+    """`axes`, with those that `offset` walks put in its order, outermost first. The others stay in place."""
+    walked = iter(sorted((a for a in axes if a in offset.axes), key=lambda axis: -typical_stride(offset, axis)))
+    return [next(walked) if axis in offset.axes else axis for axis in axes]
+
+
+def footprint(x: Node, axes: Sequence[Node]) -> int:
+    """At how many points of `axes` the value of `x` can differ."""
+    return math.prod([axis.high + 1 for axis in axes if axis in x.axes])

@@ -1,0 +1,419 @@
+"""Elementary functions as straight-line arithmetic, so that they vectorise and fuse like everything else.
+
+Each is within 4 ULP over its whole range. What has no entry for a dtype is left to the C library, a lane at a time.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from murni.compiler.cpu.ir import expr as ex
+from murni.compiler.cpu.ir.expr import Node
+from murni.compiler.cpu.target import Target
+from murni.core import dtypes
+from murni.primitives.arithmetic import THREEFRY_PARITY, THREEFRY_ROTATIONS
+
+_LN2 = Fraction("0.693147180559945309417232121458176568075500134360255")
+_HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487")
+_LARGEST_REDUCED_ANGLE = 2.0**20  # Its quadrant number times a 30-bit piece of pi/2 is exact in float64.
+
+
+class X:
+    """A node with operators. Python numbers take its dtype."""
+
+    def __init__(self, node: Node) -> None:
+        self.node, self.dtype = node, node.dtype
+
+    def like(self, other: Any) -> Node:
+        return other.node if isinstance(other, X) else ex.constant(other, self.dtype)
+
+    def op(self, name: str, *others: Any) -> "X":
+        return X(ex.apply(name, self.node, *map(self.like, others)))
+
+    def to(self, dtype: Any) -> "X":
+        return X(ex.apply("convert", self.node, dtype=dtype))
+
+    def read_as(self, dtype: Any) -> "X":
+        return X(ex.apply("bitcast", self.node, dtype=dtype))
+
+    def choose(self, on_true: Any, on_false: Any) -> "X":
+        like = (on_true if isinstance(on_true, X) else on_false).like
+        return X(ex.apply("select", self.node, like(on_true), like(on_false)))
+
+    @property
+    def single(self) -> bool:
+        return self.dtype == dtypes.float32
+
+    @property
+    def bits(self) -> "X":
+        return self.read_as(dtypes.unsigned(self.dtype))
+
+    def __getattr__(self, name: str) -> Callable[..., "X"]:
+        return functools.partial(self.op, name)
+
+    def __neg__(self) -> "X":
+        return self.op("neg")
+
+    def __add__(self, other: Any) -> "X":
+        return self.op("add", other)
+
+    def __sub__(self, other: Any) -> "X":
+        return self.op("sub", other)
+
+    def __mul__(self, other: Any) -> "X":
+        return self.op("mul", other)
+
+    def __truediv__(self, other: Any) -> "X":
+        return self.op("div", other)
+
+    def __and__(self, other: Any) -> "X":
+        return self.op("and", other)
+
+    def __or__(self, other: Any) -> "X":
+        return self.op("or", other)
+
+    def __lshift__(self, count: int) -> "X":
+        return self.op("shift_left", count)
+
+    def __rshift__(self, count: int) -> "X":
+        return self.op("shift_right_logical", count)
+
+    def __lt__(self, other: Any) -> "X":
+        return self.op("lt", other)
+
+    def __gt__(self, other: Any) -> "X":
+        return X(self.like(other)).op("lt", self)
+
+    def __rsub__(self, other: Any) -> "X":
+        return X(self.like(other)) - self
+
+    def __rtruediv__(self, other: Any) -> "X":
+        return X(self.like(other)) / self
+
+
+def _horner(x: X, coefficients: Sequence[float]) -> X:
+    total = X(x.like(coefficients[-1]))
+    for coefficient in reversed(coefficients[:-1]):
+        total = total.multiply_add(x, coefficient)
+    return total
+
+
+def _pieces(value: Fraction, bits: int, count: int) -> list[float]:
+    """`value` as a sum of floats. All but the last have only `bits` digits, so small multiples of them are exact."""
+    parts = []
+    for _ in range(count - 1):
+        unit = Fraction(2) ** (math.frexp(value)[1] - bits)
+        parts.append(round(value / unit) * unit)
+        value -= parts[-1]
+    return [*map(float, parts), float(value)]
+
+
+def _shifter(dtype: Any) -> float:
+    """Adding this rounds to an integer, and leaves it in the low bits."""
+    return 1.5 * 2.0 ** np.finfo(dtype).nmant
+
+
+def _reduced(x: X, period: Fraction, bits: int, count: int) -> tuple[X, X]:
+    """x = n * period + r, with n the nearest integer. Gives r, and a word whose low bits are n's."""
+    shifter = _shifter(x.dtype)
+    shifted = x.multiply_add(float(1 / period), shifter)
+    for piece in _pieces(period, bits, count):
+        x = (shifted - shifter).multiply_add(-piece, x)
+    return x, shifted.bits
+
+
+def _power_of_two(n: X, dtype: Any) -> X:
+    info = np.finfo(dtype)
+    return ((n + (info.maxexp - 1)) << info.nmant).read_as(dtype)
+
+
+def _exp_parts(x: X) -> tuple[X, X]:
+    """exp(x) = 2**n * (1 + p). Gives p and n's word."""
+    r, n = _reduced(x, _LN2, 12 if x.single else 32, 2)
+    series = _horner(r, [1 / math.factorial(k) for k in range(2, 8 if x.single else 14)])
+    return (r * r).multiply_add(series, r), n
+
+
+def _scaled(value: X, n: X) -> X:
+    return X(ex.node("scale", (value.node, n.node), value.dtype))
+
+
+def _scale_in_two_steps(value: X, n: X) -> X:
+    """value * 2**n, such that results near overflow and below the normal range are right."""
+    return value * _power_of_two(n >> 1, value.dtype) * _power_of_two(n - (n >> 1), value.dtype)
+
+
+def _scale_by_instruction(value: X, n: X) -> X:
+    return value.op("scalef", n.read_as(value.dtype) - _shifter(value.dtype))
+
+
+def exp(x: X) -> X:
+    vanishes = x < (-104 if x.single else -746)  # Scaling that underflows is many times slower.
+    p, n = _exp_parts(vanishes.choose(0, x).min(89 if x.single else 710))
+    return vanishes.choose(0, _scaled(p + 1, n))
+
+
+def _moderate_expm1(x: X) -> X:
+    p, n = _exp_parts(x)
+    scale = _power_of_two(n, x.dtype)
+    return scale.multiply_add(p, scale - 1)
+
+
+def expm1(x: X) -> X:
+    p, n = _exp_parts(x.max(-40).min(89 if x.single else 710))
+    scale = _power_of_two(n, x.dtype)
+    return x.eq(0).choose(x, (x > 40).choose(_scaled(p + 1, n), scale.multiply_add(p, scale - 1)))
+
+
+def tanh(x: X) -> X:
+    grown = _moderate_expm1((x.abs() * 2).min(40))
+    return (grown / (grown + 2)).copysign(x)
+
+
+def logistic(x: X) -> X:
+    small = exp(-x.abs())
+    return (x < 0).choose(small, 1) / (small + 1)
+
+
+def _hyperbolic(x: X, sign: int) -> X:
+    """sinh for sign -1, and cosh for +1."""
+    size = x.abs()
+    grown, root = _moderate_expm1(size.min(20)), exp(size * 0.5)
+    near = (grown + grown / (grown + 1)) * 0.5 if sign < 0 else (grown * grown) / (grown + 1) * 0.5 + 1
+    result = (size < 20).choose(near, root * 0.5 * root)
+    return result.copysign(x) if sign < 0 else result
+
+
+def log(x: X) -> X:
+    info, root_half = np.finfo(x.dtype), int(np.array(math.sqrt(0.5), x.dtype).view(dtypes.unsigned(x.dtype)))
+    tiny = x < float(info.tiny)
+    # Shifting the bits by those of sqrt(1/2) splits x into 2**e * m with m in [sqrt(1/2), sqrt(2)).
+    shifted = tiny.choose(x * 2.0**64, x).bits + (((info.maxexp - 1) << info.nmant) - root_half)
+    e = (shifted >> info.nmant).to(dtypes.int32).to(x.dtype) - tiny.choose(X(x.like(info.maxexp + 63)), info.maxexp - 1)
+    f = ((shifted & ((1 << info.nmant) - 1)) + root_half).read_as(x.dtype) - 1
+    s, half_square = f / (f + 2), f * f * 0.5
+    tail = _horner(s * s, [2 / (2 * k + 1) for k in range(1, 5 if x.single else 11)]) * (s * s)
+    high, low = _pieces(_LN2, 12 if x.single else 32, 2)
+    result = e.multiply_add(high, s.multiply_add(half_square + tail, e * low) - half_square + f)
+    special = x.eq(0).choose(-math.inf, (x < 0).choose(math.nan, x))
+    return ((x > 0) & (x < math.inf)).choose(result, special)
+
+
+def log1p(x: X) -> X:
+    u = x + 1
+    lost = ((u > 0) & (u < 1e18)).choose((x - (u - 1)) / u, 0)
+    return x.eq(0).choose(x, log(u) + lost)
+
+
+def _sine_and_cosine(x: X) -> tuple[X, X]:
+    r, n = _reduced(x.to(dtypes.float64), _HALF_PI, 30, 2 if x.single else 4)
+    r, n, terms = r.to(x.dtype), n.to(dtypes.unsigned(x.dtype)), 5 if x.single else 9
+    odd = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, terms)]
+    sine = (r * (r * r)).multiply_add(_horner(r * r, odd), r)
+    cosine = _horner(r * r, [(-1) ** k / math.factorial(2 * k) for k in range(terms + 1)])
+
+    def in_quadrant(quadrant: X) -> X:
+        value = (quadrant & 1).eq(0).choose(sine, cosine)
+        return value.bits.xor((quadrant & 2) << (8 * x.dtype.itemsize - 2)).read_as(x.dtype)
+
+    return x.eq(0).choose(x, in_quadrant(n)), in_quadrant(n + 1)
+
+
+def _trigonometric(name: str, x: X) -> X:
+    sine, cosine = _sine_and_cosine(x)
+    usual = {"sin": sine, "cos": cosine, "tan": sine / cosine}[name]
+    return X(ex.node("unless_rare", ((x.abs() > _LARGEST_REDUCED_ANGLE).node, usual.node, x.node), x.dtype, name))
+
+
+def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+    """The coefficients of a nearly best polynomial for `function` on an interval."""
+    fitted = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, [low, high])
+    return [float(f"{c:.12g}") for c in fitted.convert(kind=np.polynomial.Polynomial).coef]
+
+
+@functools.cache
+def _erf_series() -> tuple[list[float], list[float]]:
+    near = _fit(lambda s: math.erf(math.sqrt(s)) / math.sqrt(s) - 1, 0, 1, 6)
+    return near, _fit(lambda a: math.log(math.erfc(a + 1)), 0, 3, 8)
+
+
+def erf(x: X) -> X:
+    near, far = _erf_series()
+    p, n = _exp_parts(_horner(x.abs().min(4) - 1, far))
+    tail = (p + 1) * _power_of_two(n, x.dtype)
+    return (x.abs() < 1).choose(x.multiply_add(_horner(x * x, near), x), 1 - tail).copysign(x)
+
+
+@functools.cache
+def _erfc_series() -> list[float]:
+    """erfc(a) * exp(a * a) * (1 + 2a) - 1, as a polynomial in u = (a - 2) / (a + 2)."""
+    return _fit(lambda u: math.erfc(a := 2 * (1 + u) / (1 - u)) * math.exp(a * a) * (1 + 2 * a) - 1, -1, 0.68, 11)
+
+
+def erfc(x: X) -> X:
+    a = x.abs().min(10.2)
+    high = (a.bits & 0xFFFFF000).read_as(x.dtype)  # Its square is exact, and exp takes the rest once it is reduced.
+    r, n = _reduced(-(high * high), _LN2, 12, 2)
+    r = (high - a).multiply_add(high + a, r)
+    p = (r * r).multiply_add(_horner(r, [1 / math.factorial(k) for k in range(2, 8)]), r)
+    q = _horner((a - 2) / (a + 2), _erfc_series())
+    result = _scaled((p.multiply_add(q, p + q) + 1) / a.multiply_add(2, 1), n)
+    return x.ne(x).choose(x, (x < 0).choose(2 - result, result))
+
+
+def _arctangent(y: X, x: X) -> X:
+    """In [0, pi/2], for operands that are not negative. The ratio is first brought below tan(pi/8)."""
+    steep = x < y
+    small, large = steep.choose(x, y), steep.choose(y, x)
+    ratio = small.eq(0).choose(small, small.eq(large).choose(1, small / large))
+    middle = ratio > math.tan(math.pi / 8)
+    t = middle.choose((ratio - 1) / (ratio + 1), ratio)
+    series = _horner(t * t, [(-1) ** k / (2 * k + 1) for k in range(1, 11)])
+    angle = (t * t * t).multiply_add(series, t) + middle.choose(X(t.like(math.pi / 4)), 0)
+    return (x + y).ne(x + y).choose(x + y, steep.choose(math.pi / 2 - angle, angle))
+
+
+def atan2(y: X, x: X) -> X:
+    angle = _arctangent(y.abs(), x.abs())
+    return (X(x.like(1)).copysign(x) < 0).choose(math.pi - angle, angle).copysign(y)
+
+
+def power(x: X, y: X) -> X:
+    size = x.abs()
+    result = (size.eq(1) | y.eq(0)).choose(1, exp(y * log(size)))
+    whole = y.floor().eq(y)
+    odd = whole & (y * 0.5).floor().ne(y * 0.5)
+    undefined = (x < 0) & (x > -math.inf) & whole.op("not")
+    return undefined.choose(math.nan, odd.choose(result.copysign(x), result))
+
+
+def remainder(x: X, y: X) -> X:
+    """In float64, a quotient below 2**28 truncates rightly and its product with `y` is exact."""
+    wide_x, wide_y = x.abs().to(dtypes.float64), y.abs().to(dtypes.float64)
+    quotient = wide_x / wide_y
+    usual = (wide_x - quotient.floor() * wide_y).to(x.dtype).copysign(x)
+    rare = ((quotient < 2.0**28) & (wide_y < math.inf)).op("not")
+    return X(ex.node("unless_rare", (rare.node, usual.node, x.node, y.node), x.dtype, "rem"))
+
+
+def _fused_remainder(x: X, y: X) -> X:
+    """A multiply-add gives the exact rest of the true quotient, and a negative one if that was rounded up."""
+    quotient = (x.abs() / y.abs()).floor()
+    rest = (-quotient).multiply_add(y.abs(), x.abs())
+    rare = ((quotient < 2.0**52) & (y.abs() < math.inf) & (rest < 0).op("not")).op("not")
+    return X(ex.node("unless_rare", (rare.node, rest.copysign(x).node, x.node, y.node), x.dtype, "rem"))
+
+
+def _in_double(function: Callable[..., X]) -> Callable[..., X]:
+    return lambda *operands: function(*(x.to(dtypes.float64) for x in operands)).to(dtypes.float32)
+
+
+def threefry(key: X, counter: X) -> X:
+    def halves(x: X) -> list[X]:
+        return [(x >> 32).to(dtypes.uint32), x.to(dtypes.uint32)]
+
+    keys = halves(key)
+    keys.append(keys[0].xor(keys[1]).xor(THREEFRY_PARITY))
+    x, y = (word + k for word, k in zip(halves(counter), keys))
+    for group in range(1, 6):
+        for rotation in THREEFRY_ROTATIONS[(group - 1) % 2]:
+            x = x + y
+            y = ((y << rotation) | (y >> (32 - rotation))).xor(x)
+        x, y = x + keys[group % 3], y + (keys[(group + 1) % 3] + group)
+    return (x.to(dtypes.uint64) << 32) | y.to(dtypes.uint64)
+
+
+def _widen_half(x: X, natively: bool) -> X:
+    bits = x.read_as(dtypes.uint16).to(dtypes.uint32)
+    if x.dtype == dtypes.bfloat16:
+        return (bits << 16).read_as(dtypes.float32)
+    if natively:
+        return X(ex.node("widen_float16", (x.node,), dtypes.float32))
+    moved = (bits & 0x7FFF) << 13
+    size = (moved < 0x7C00 << 13).choose((moved.read_as(dtypes.float32) * 2.0**112).bits, moved | 0x7F800000)
+    return (size | ((bits & 0x8000) << 16)).read_as(dtypes.float32)
+
+
+def _narrow_to_half(x: X, dtype: Any, natively: bool) -> X:
+    """Rounds to the nearest, ties to even."""
+    if dtype == dtypes.bfloat16:
+        rounded = (x.bits + ((x.bits >> 16) & 1) + 0x7FFF) >> 16
+        return x.ne(x).choose(0x7FC0, rounded).to(dtypes.uint16).read_as(dtype)
+    if natively:
+        return X(ex.node("narrow_float16", (x.node,), dtype))
+    size = x.abs()
+    normal = (size.bits - (112 << 23) + ((size.bits >> 13) & 1) + 0xFFF) >> 13
+    subnormal = (size + 0.5).bits - 0x3F000000  # Adding 1/2 leaves exactly the ten digits that are kept.
+    finite = (size < 65520).choose((size < 2.0**-14).choose(subnormal, normal), 0x7C00)
+    return (x.ne(x).choose(0x7E00, finite) | ((x.bits >> 16) & 0x8000)).to(dtypes.uint16).read_as(dtype)
+
+
+def _pair_product(x: X, y: X) -> X:
+    first, second = ([part.read_as(dtypes.float32) for part in (word << 16, word & 0xFFFF0000)] for word in (x, y))
+    return first[0].multiply_add(second[0], first[1] * second[1])
+
+
+def _rounded_to_odd(x: X) -> X:
+    """A float64 as a float32 that rounds to a narrower type as the original would."""
+    near = x.to(dtypes.float32)
+    toward_zero = near.bits - (x.abs() < near.to(x.dtype).abs()).to(dtypes.uint32)
+    return (toward_zero | near.to(x.dtype).ne(x).to(dtypes.uint32)).read_as(dtypes.float32)
+
+
+_ANY_FLOAT: dict[str, Callable[..., X]] = {
+    "exp": exp,
+    "expm1": expm1,
+    "tanh": tanh,
+    "logistic": logistic,
+    "log": log,
+    "log1p": log1p,
+    "sinh": lambda x: _hyperbolic(x, -1),
+    "cosh": lambda x: _hyperbolic(x, 1),
+    "rsqrt": lambda x: 1 / x.sqrt(),
+    **{name: functools.partial(_trigonometric, name) for name in ("sin", "cos", "tan")},
+}
+_FLOAT32: dict[str, Callable[..., X]] = {
+    "rem": remainder,
+    "pair_product": _pair_product,
+    "erf": erf,
+    "erfc": erfc,
+    "pow": _in_double(power),
+    "atan2": atan2,
+    "atan": lambda x: atan2(x, X(x.like(1))),
+    "asin": lambda x: atan2(x, ((1 - x) * (x + 1)).sqrt()),
+    "acos": lambda x: atan2(((1 - x) * (x + 1)).sqrt(), x),
+    "atanh": _in_double(lambda x: (log1p(x) - log1p(-x)) * 0.5),
+    "asinh": _in_double(
+        lambda x: (x.abs() < math.inf).choose(log1p(x.abs() + x * x / ((x * x + 1).sqrt() + 1)), x).copysign(x)
+    ),
+    "acosh": _in_double(lambda x: (x < 1).choose(math.nan, log(x + ((x - 1) * (x + 1)).sqrt()))),
+    "cbrt": _in_double(lambda x: exp(log(x.abs()) / 3).copysign(x)),
+}
+
+
+def expanded(x: Node, target: Target, lanes: int) -> Node | None:
+    """`x` in simpler operations, if it is not one that LLVM has."""
+    function = _ANY_FLOAT.get(x.op) or (_FLOAT32.get(x.op) if x.dtype == dtypes.float32 else None)
+    if function or x.op == "threefry":
+        return (function or threefry)(*map(X, x.args)).node
+    if x.op == "rem" and x.dtype == dtypes.float64 and target.has_fma:
+        return _fused_remainder(*map(X, x.args)).node
+    if x.op == "scale":
+        whole_registers = target.vector_bytes == 64 and x.vector and lanes * x.dtype.itemsize >= 64
+        return (_scale_by_instruction if whole_registers else _scale_in_two_steps)(*map(X, x.args)).node
+    if x.op != "convert":
+        return None
+    converts_float16 = target.converts_float16
+    source = X(x.args[0])
+    if source.dtype in dtypes.HALVES:
+        return _widen_half(source, converts_float16).to(x.dtype).node
+    if x.dtype in dtypes.HALVES:
+        is_double = source.dtype == dtypes.float64 and x.dtype == dtypes.float16
+        return _narrow_to_half(
+            _rounded_to_odd(source) if is_double else source.to(dtypes.float32), x.dtype, converts_float16
+        ).node
+    return None

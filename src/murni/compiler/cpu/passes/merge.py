@@ -1,0 +1,120 @@
+"""Fusion, second half: nests over the same points become one with several outputs, and pass values in registers."""
+
+import functools
+import itertools
+
+from murni.compiler.cpu import cost_model
+from murni.compiler.cpu.ir import expr as ex
+from murni.compiler.cpu.ir.axes import normalised
+from murni.compiler.cpu.ir.nest import Buffer, Control, Mode, Nest, Program, Step, all_steps, everywhere
+
+_WINDOW = 16  # How many steps back a nest looks for a partner.
+_MAX_NODES, _MAX_OUTPUTS = 200, 8
+_UNROLLED_POINTS, _UNROLLED_COST, _MAX_SCALAR_NODES, _MAX_DEPTH = 4, 24, 400, 100
+_TINY = 64  # Nests of this few points merge even if they share nothing, as each costs a call.
+
+
+def merge_nests(program: Program) -> None:
+    steps = everywhere(_merge_block, program.steps)
+    while True:
+        read = {b for step in all_steps(steps) for b in (step.held if isinstance(step, Control) else step.reads)}
+        if not any(
+            isinstance(s, Nest) and any(b.temporary and b not in read for b in s.writes) for s in all_steps(steps)
+        ):
+            break
+        steps = everywhere(functools.partial(_without_dead_stores, read), steps)
+    program.steps = everywhere(lambda block: [normalised(s) if isinstance(s, Nest) else s for s in block], steps)
+
+
+def _without_dead_stores(read: set[Buffer], block: list[Step]) -> list[Step]:
+    kept = []
+    for step in block:
+        if isinstance(step, Nest):
+            outputs = tuple(out for out in step.outputs if out.buffer in read or not out.buffer.temporary)
+            if not outputs:
+                continue
+            if len(outputs) < len(step.outputs):
+                serial = step.serial if any(out.mode is not Mode.STORE for out in outputs) else frozenset()
+                step = Nest(step.axes, outputs, serial, step.sources)
+        kept.append(step)
+    return kept
+
+
+def _merge_block(block: list[Step]) -> list[Step]:
+    result: list[Step] = []
+    for step in map(_unrolled, block):
+        if not (isinstance(step, Nest) and _is_mergeable(step) and _merge_upward(result, step)):
+            result.append(step)
+    return result
+
+
+def _unrolled(step: Step) -> Step:
+    """A nest over a few points becomes scalar code, which merges with such neighbours whatever their shapes."""
+    if not isinstance(step, Nest) or step.serial or step.points > _UNROLLED_POINTS:
+        return step
+    if step.outputs[0].mode is not Mode.STORE or sum(map(cost_model.of_node, step.nodes)) > _UNROLLED_COST:
+        return step
+    points = itertools.product(*(map(ex.index, range(axis.extent)) for axis in step.axes))
+    copies = (step.mapped(ex.substituter(dict(zip(step.axes, point)))) for point in points)
+    return Nest((), tuple(out for copy in copies for out in copy.outputs), sources=step.sources)
+
+
+def _merged_scalars(first: Nest, second: Nest) -> Nest | None:
+    """Here each access is to one place, so two of them meet exactly if their offsets are equal."""
+    if len(first.nodes) + len(second.nodes) > _MAX_SCALAR_NODES or any(
+        out.mode is not Mode.STORE for out in first.outputs + second.outputs
+    ):
+        return None
+    written = {(out.buffer, out.offset): out for out in first.outputs}
+    for buffer, offset, _ in second.accesses:
+        if buffer in first.writes and any(b is buffer and (place - offset).args for b, place in written):
+            return None
+    forwarded = {x: written[x.data, x.args[0]].value for x in second.loads if (x.data, x.args[0]) in written}
+    later = second.mapped(ex.substituter(forwarded)).outputs
+    merged = Nest(
+        (),
+        tuple((written | {(out.buffer, out.offset): out for out in later}).values()),
+        sources=first.sources | second.sources,
+    )
+    return merged if max(out.value.depth for out in later) <= _MAX_DEPTH else None
+
+
+def _is_mergeable(nest: Nest) -> bool:
+    return not nest.factors and all(out.mode in (Mode.STORE, Mode.REDUCE) for out in nest.outputs)
+
+
+def _merge_upward(steps: list[Step], nest: Nest) -> bool:
+    for position in range(len(steps) - 1, max(len(steps) - _WINDOW, 0) - 1, -1):
+        earlier = steps[position]
+        if isinstance(earlier, Nest) and (merged := _merged(earlier, nest)):
+            steps[position] = merged
+            return True
+        if earlier.conflicts(nest):
+            break
+    return False
+
+
+def _merged(first: Nest, second: Nest) -> Nest | None:
+    if not first.axes and not second.axes:
+        return _merged_scalars(first, second)
+    if first.axes != second.axes or (first.serial and second.serial and first.serial != second.serial):
+        return None
+    if (
+        not _is_mergeable(first)
+        or len(first.outputs) >= _MAX_OUTPUTS
+        or len(first.nodes) + len(second.nodes) > _MAX_NODES
+    ):
+        return None
+    shares = any(x.args[0].axes.issuperset(first.axes) for x in set(first.loads).intersection(second.loads))
+    if not (first.conflicts(second) or shares or first.points <= _TINY) or first.writes & second.writes:
+        return None
+    forwarded = {}
+    for writer, reader in ((first, second), (second, first)):
+        for out in writer.outputs:
+            for x in (x for x in reader.loads if x.data is out.buffer):
+                if out.mode is not Mode.STORE or x.args != (out.offset,):
+                    return None
+                if writer is first:
+                    forwarded[x] = out.value
+    outputs = first.outputs + second.mapped(ex.substituter(forwarded)).outputs
+    return Nest(first.axes, outputs, first.serial | second.serial, first.sources | second.sources)

@@ -1,0 +1,38 @@
+"""Results are computed as soon as their operands exist, beside the last step that reads the same data.
+
+An optimiser written as one `tree.map` for each moment then visits each parameter once, and frees its gradient early.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from murni.compiler.cpu.ir.nest import Buffer, Control, Nest, Program, Step
+
+
+def advance_results(program: Program) -> None:
+    program.steps = _ordered(program.steps, ())
+
+
+def _ordered(block: list[Step], carries: Collection[Buffer]) -> list[Step]:
+    """Each step gets a key that sorts after those of all the steps that it conflicts with."""
+    keys: dict[Step, tuple[int, ...]] = {}
+    written: dict[Buffer, tuple[int, ...]] = {}
+    touched: dict[Buffer, tuple[int, ...]] = {}
+    fence: tuple[int, ...] = (-1,)
+    for position, step in enumerate(block):
+        if isinstance(step, Control):
+            step = replace(step, bodies=[_ordered(body, set(getattr(step, "carries", ()))) for body in step.bodies])
+        key: tuple[int, ...] = (position,)
+        # These buffers exist all along, or are scalars such as a learning rate, so writing them early costs no memory.
+        if isinstance(step, Nest) and all(
+            not b.temporary or b in carries or (b.size == 1 and not step.axes) for b in step.writes
+        ):
+            size = max(buffer.size for buffer in step.writes)
+            anchors = [(touched if buffer.size >= size else written).get(buffer, fence) for buffer in step.reads]
+            key = (*max([fence, *anchors, *(touched.get(buffer, fence) for buffer in step.writes)])[:8], position)
+            key = key if len(key) <= 8 else (position,)
+        keys[step] = key
+        fence = key if step.ordered else fence
+        written.update(dict.fromkeys(step.writes, key))
+        touched.update({buffer: max(key, touched.get(buffer, key)) for buffer in step.reads | step.writes})
+    return sorted(keys, key=keys.__getitem__)

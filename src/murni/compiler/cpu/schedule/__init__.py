@@ -1,0 +1,1 @@
+"""From one loop nest to loops over vectors."""

@@ -1,0 +1,167 @@
+"""How one device's compiled code reaches the others: through MPI, or through Python if they share its process.
+
+A link is a table of words that `native/link.ll` reads: a header, and a row for each exchange in the program.
+"""
+
+import ctypes
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from murni.core.array import NumpyArray
+from murni.core.errors import ProcessError
+from murni.core.mesh import Mesh
+from murni.primitives.collectives import Exchange
+from murni.runtime.distributed.processes import Job
+
+ATTEND = -1  # The host call that lets Python look up from a long wait or loop. Exchange n is host call -2 - n.
+_ROWS, _CROWDED, _ERROR, _TEST, _RECEIVE, _HEADER = 0, 3, 4, 5, 6, 15
+_ACTIVE, _REQUESTS, _ROW = 8, 9, 13
+_REDUCE, _MOVE, _PERMUTE = 1, 2, 3
+_CALLS = {
+    "sum": (_REDUCE, "MPI_Iallreduce"),
+    "max": (_REDUCE, "MPI_Iallreduce"),
+    "sum_scatter": (_REDUCE, "MPI_Ireduce_scatter_block"),
+    "gather": (_MOVE, "MPI_Iallgather"),
+    "all_to_all": (_MOVE, "MPI_Ialltoall"),
+    "permute": (_PERMUTE, "MPI_Isend"),
+}
+_MPI_TYPES = {"f4": "FLOAT", "f8": "DOUBLE", "i1": "INT8_T", "i2": "INT16_T", "i4": "INT32_T", "i8": "INT64_T"}
+_DRAIN_SECONDS = 2.0
+
+
+class Transfer(NamedTuple):
+    """One exchange of a compiled program."""
+
+    exchange: Exchange
+    code: str  # Of its elements, such as "f4". What is only moved counts as integers.
+    size: int  # How many each device sends in.
+
+    @staticmethod
+    def from_json(fields: Sequence[Any]) -> "Transfer":
+        (kind, mesh, axes, pairs), code, count = fields
+        routes = pairs if isinstance(pairs, int) else tuple(map(tuple, pairs))
+        return Transfer(Exchange(kind, tuple(mesh), tuple(axes), routes), code, count)
+
+    def peers(self, position: int) -> tuple[list[int], int | None, int | None]:
+        """The group of the device at `position`, and the places in it that a permutation has it hear and tell."""
+        group = next(group for group in self.exchange.groups() if position in group)
+        place, routes = group.index(position), self.exchange.routes() if self.exchange.kind == "permute" else ()
+        return group, {b: a for a, b in routes}.get(place), dict(routes).get(place)
+
+
+class Link:
+    def __init__(self, transfers: Sequence[Transfer]) -> None:
+        self.transfers, self.table = transfers, np.zeros(_HEADER + _ROW * len(transfers), np.uint64)
+        self.table[_ROWS], self.rows = len(transfers), self.table[_HEADER:].reshape(-1, _ROW)
+
+    def serve(self, number: int, word: int) -> None:
+        raise NotImplementedError
+
+
+class Abandoned(Exception):
+    """Another device of this process has failed, and its error is the one to show."""
+
+
+class Meeting:
+    """Where the devices of one process, each a thread, hand one another their buffers."""
+
+    def __init__(self, size: int) -> None:
+        self.offered: list[Any] = [None] * size
+        self.changed, self.arrived, self.round, self.failed = threading.Condition(), 0, 0, False
+
+    def wait_for_all(self) -> None:
+        with self.changed:
+            joined, self.arrived = self.round, (self.arrived + 1) % len(self.offered)
+            if not self.arrived:
+                self.round += 1
+                self.changed.notify_all()
+            self.changed.wait_for(lambda: self.round != joined or self.failed)
+            if self.round == joined:
+                raise Abandoned
+
+    def abandon(self) -> None:
+        with self.changed:
+            self.failed = True
+            self.changed.notify_all()
+
+
+class ThreadLink(Link):
+    def __init__(self, transfers: Sequence[Transfer], meeting: Meeting, position: int) -> None:
+        super().__init__(transfers)
+        self.meeting, self.position, self.peers = meeting, position, [t.peers(position) for t in transfers]
+
+    def serve(self, number: int, word: int) -> None:
+        if number == ATTEND:
+            if self.meeting.failed:
+                raise Abandoned
+            return
+        (exchange, code, count), (group, source, _) = self.transfers[-2 - number], self.peers[-2 - number]
+        kind, meeting, size = exchange.kind, self.meeting, len(group)
+        sent, received = (ctypes.c_size_t * 2).from_address(word)
+        result = _view(
+            received, code, count * size if kind == "gather" else count // size if kind == "sum_scatter" else count
+        )
+        meeting.offered[self.position] = _view(sent, code, count)
+        meeting.wait_for_all()
+        parts = [meeting.offered[position] for position in group]
+        if kind in ("sum_scatter", "all_to_all"):
+            parts = [part.reshape(size, -1)[group.index(self.position)] for part in parts]
+        if kind in ("gather", "all_to_all"):
+            np.concatenate(parts, out=result)
+        elif kind == "permute":
+            result[:] = 0 if source is None else parts[source]
+        else:
+            result[:] = parts[0]
+            with np.errstate(all="ignore"):
+                for part in parts[1:]:
+                    (np.maximum if kind == "max" else np.add)(result, part, out=result)
+        meeting.wait_for_all()
+
+
+def _view(address: int, code: str, count: int) -> NumpyArray:
+    return np.frombuffer(memoryview((ctypes.c_char * (count * int(code[1]))).from_address(address)), code)
+
+
+class ProcessLink(Link):
+    """Every process must make it together, as that makes communicators."""
+
+    def __init__(self, transfers: Sequence[Transfer], job: Job, mesh: Mesh) -> None:
+        super().__init__(transfers)
+        self.job, mpi, (position,) = job, job.mpi, mesh.local_positions
+        self.table[[_TEST, _RECEIVE]] = job.function("MPI_Test"), job.function("MPI_Irecv")
+        self.table[_CROWDED] = job.is_crowded
+        for row, transfer in zip(self.rows, transfers):
+            (exchange, code, count), (form, name) = transfer, _CALLS[transfer.exchange.kind]
+            count //= exchange.size if exchange.kind in ("sum_scatter", "all_to_all") else 1
+            if count >= 2**31:
+                raise ValueError(f"MPI cannot send {count:,} elements at once. Split the array over more devices.")
+            ranks = tuple(tuple(mesh.device_list[n].process_index for n in group) for group in exchange.groups())
+            handles = getattr(mpi, _MPI_TYPES[code]), mpi.MAX if exchange.kind == "max" else mpi.SUM, job.group(ranks)
+            ends = [mpi.PROC_NULL % 2**64 if end is None else end for end in transfer.peers(position)[1:]]
+            row[:_ACTIVE] = form, job.function(name), count, *(handle.handle for handle in handles), *ends
+            row[_REQUESTS : _REQUESTS + 2] = mpi.REQUEST_NULL.handle
+
+    def serve(self, number: int, word: int) -> None:
+        if code := int(self.table[_ERROR]):
+            raise ProcessError(f"MPI failed in process {self.job.rank}: {self.job.mpi.Get_error_string(code)}")
+        if word:
+            self.job.attend(word / 1e9)
+
+    def drain(self) -> bool:
+        """After an error: wait a little for the transfers under way. Says whether none is left."""
+        test, deadline = (
+            ctypes.CFUNCTYPE(*[ctypes.c_int, *[ctypes.c_void_p] * 3])(int(self.table[_TEST])),
+            time.monotonic() + _DRAIN_SECONDS,
+        )
+        done, status = ctypes.c_int(), (ctypes.c_int64 * 8)()
+        for row in self.rows[np.flatnonzero(self.rows[:, _ACTIVE])].copy():
+            for request in (row[_REQUESTS:], row[_REQUESTS + 1 :]):
+                while not test(request.ctypes.data, ctypes.addressof(done), status) and not done.value:
+                    if time.monotonic() > deadline:
+                        return False
+        self.rows[:, _ACTIVE], self.rows[:, _REQUESTS : _REQUESTS + 2] = 0, self.job.mpi.REQUEST_NULL.handle
+        return True

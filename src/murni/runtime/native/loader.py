@@ -1,0 +1,137 @@
+"""LLVM itself: turning IR into an object file for some processor, and loading one into this process."""
+
+import concurrent.futures
+import contextlib
+import ctypes
+import functools
+import itertools
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import llvmlite.binding as llvm
+from llvmlite.binding import ffi
+
+from murni.runtime.native.threads import thread_count
+
+lock = threading.RLock()  # One compilation at a time, as the compiler's tables are shared.
+_names = (f"murni{number}" for number in itertools.count())
+# A child process must not inherit a compilation that is half done.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+class Processor(NamedTuple):
+    triple: str
+    name: str
+    features: str
+
+
+@functools.cache
+def host_processor() -> Processor:
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot tell on every system; the processor's name then implies them.
+        features = ""
+    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def llvm_version() -> str:
+    return ".".join(map(str, llvm.llvm_version_info))
+
+
+@functools.cache
+def _idle_machines(processor: Processor) -> list[Any]:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return []
+
+
+@contextlib.contextmanager
+def _parsed(text: str, processor: Processor) -> Iterator[tuple[Any, Any]]:
+    """A target machine and a module, which no other thread shares."""
+    idle = _idle_machines(processor)
+    try:
+        machine = idle.pop()
+    except IndexError:
+        target = llvm.Target.from_triple(processor.triple)
+        machine = target.create_target_machine(processor.name, processor.features, 2, "pic", "small")
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = processor.triple, str(machine.target_data)
+        module.verify()
+        yield machine, module
+    idle.append(machine)
+
+
+def _object_code(text: str, processor: Processor) -> bytes:
+    """The IR arrives vectorised, hoisted and in SSA form, so it goes straight to code generation."""
+    # llvmlite puts one lock round every call. LLVM needs none for separate contexts, so the slow call goes without.
+    emit = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
+    with _parsed(text, processor) as (machine, module), ffi.OutputString() as error:
+        if not (buffer := emit(machine, module, 1, error)):
+            raise RuntimeError(str(error))
+        code = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+        return code
+
+
+def assembly(text: str, processor: Processor) -> str:
+    with lock, _parsed(text, processor) as (machine, module):
+        return machine.emit_assembly(module)
+
+
+class Assembler:
+    """Turns LLVM modules into object files, on other threads while more are being written."""
+
+    def __init__(self, processor: Processor) -> None:
+        self.processor = processor
+        self.jobs: list[tuple[str, concurrent.futures.Future[bytes]]] = []
+        self.threads = concurrent.futures.ThreadPoolExecutor(max(1, min(thread_count() - 1, 8)))
+
+    def __enter__(self) -> Self:
+        lock.acquire()
+        self._skip_passes("true")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self.threads.shutdown(cancel_futures=True)
+            self._skip_passes("false")
+        finally:
+            lock.release()
+
+    @staticmethod
+    def _skip_passes(value: str) -> None:
+        """These take a third of LLVM's time and do nothing for our loops. They are settings of the whole process."""
+        for option in ("disable-lsr", "disable-post-ra"):
+            llvm.set_option("murni", f"-{option}={value}")
+
+    def add(self, text: str) -> None:
+        try:
+            self.jobs.append((text, self.threads.submit(_object_code, text, self.processor)))
+        except RuntimeError:  # No thread can start, as when Python is exiting; `finish` does the work.
+            self.jobs.append((text, concurrent.futures.Future()))
+
+    def finish(self) -> list[bytes]:
+        done = [_object_code(text, self.processor) if job.cancel() else job for text, job in reversed(self.jobs)]
+        return [code if isinstance(code, bytes) else code.result() for code in reversed(done)]
+
+
+@functools.cache
+def _linker() -> Any:
+    _idle_machines(host_processor())
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+def load(objects: Sequence[bytes], imports: Mapping[str, int], exports: Sequence[str]) -> Any:
+    """Link object files. The result maps each export to its address, and the code lives as long as it does."""
+    with lock:
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for code in objects:
+            builder.add_object_img(code)
+        for name, address in imports.items():
+            builder.import_symbol(name, address)
+        for name in exports:
+            builder.export_symbol(name)
+        return builder.link(_linker(), next(_names))
