@@ -153,3 +153,13 @@ def test_products_go_straight_to_one_primitive():
 def test_einsum_orders_its_products():
     graph = murni.make_jaxpr(lambda a, v: mnp.einsum("ij,jk,kl,l", a, a, a, v))(np.ones((9, 9)), np.ones(9)).graph
     assert [op.outputs[0].type.shape for op in graph.ops] == [(9,)] * 3
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int32", "bool"])
+@pytest.mark.parametrize("name", ["sum", "prod", "max", "min", "any", "all"])
+def test_eager_reductions_of_many_short_rows(name, dtype):
+    x = np.random.default_rng(0).integers(-2, 3, (2, 900, 4)).astype(dtype)
+    if x.dtype.kind == "f":
+        x[0, 7, 1] = np.nan
+    for axis in (2, (0, 2)):
+        np.testing.assert_array_equal(getattr(mnp, name)(mnp.asarray(x), axis), getattr(np, name)(x, axis))

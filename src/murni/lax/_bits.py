@@ -7,8 +7,9 @@ import ml_dtypes
 import numpy as np
 
 from murni.core import dtypes
-from murni.core.array import Array, NumpyArray, adopt, as_array, from_numpy, host_data, is_array_like
+from murni.core.array import Array, Concrete, NumpyArray, adopt, as_array, from_numpy, host_data, is_array_like
 from murni.core.dtypes import DType
+from murni.core.primitive import context
 from murni.core.tracing import EAGER, under
 from murni.lax._common import ArrayLike, matched, require
 from murni.primitives.arithmetic import add, mul, shift_left, shift_right_arithmetic, shift_right_logical, sub
@@ -95,6 +96,10 @@ def nextafter(x1: ArrayLike, x2: ArrayLike) -> Array:
     dtype = common_dtype([x.type, toward.type], "f")
     if x.type.is_small:
         return convert(_next_small(x, toward), dtype, x.type.weak and toward.type.weak)
+    if context.trace is EAGER and type(x) is type(toward) is Concrete and dtype.itemsize >= 4:
+        with np.errstate(all="ignore"):
+            result = adopt(np.asarray(np.nextafter(x.buffer, toward.buffer)))
+        return convert(result, dtype, x.type.weak and toward.type.weak)
     # Integers decide, because compiled comparisons of floats may take subnormals for zero.
     sign, (bits, goal) = sign_bit(dtype), (bitcast(v, dtypes.unsigned(dtype)) for v in (x, toward))
     size, goal_size = and_(bits, sign - 1), and_(goal, sign - 1)

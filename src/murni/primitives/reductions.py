@@ -1,6 +1,7 @@
 """Reductions, running reductions and sorting."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,6 +31,7 @@ _KINDS: dict[str, tuple[np.ufunc, str]] = {
     "or": (np.bitwise_or, "biu"),
     "xor": (np.bitwise_xor, "biu"),
 }
+_MANY_ROWS, _SHORT_ROW = 4096, 9  # Elements. NumPy starts a loop for each row, so short ones go a column at a time.
 
 
 def identity(kind: str, dtype: DType) -> Any:
@@ -64,7 +66,14 @@ def _infer_reduce(x: ArrayType, kind: str, axes: Axes) -> ArrayType:
 
 def _evaluate_reduce(x: NumpyArray, kind: str, axes: Axes) -> NumpyArray:
     x = x.astype(dtypes.computed_in(x.dtype), copy=False)
-    return _KINDS[kind][0].reduce(x, axes, _accumulator(kind, x.dtype), initial=identity(kind, x.dtype))
+    combine, dtype, start = _KINDS[kind][0], _accumulator(kind, x.dtype), identity(kind, x.dtype)
+    if x.size < _MANY_ROWS or x.ndim - 1 not in axes or math.prod(x.shape[axis] for axis in axes) > _SHORT_ROW:
+        return combine.reduce(x, axes, dtype, initial=start)
+    terms = np.moveaxis(x, axes, range(len(axes)))
+    total = np.full(terms.shape[len(axes) :], start, dtype)
+    for index in np.ndindex(terms.shape[: len(axes)]):
+        combine(total, terms[index], out=total)
+    return total
 
 
 def _jvp_reduce(primals: Sequence[Array], tangents: Sequence[Array], kind: str, axes: Axes) -> tuple[Array, Array]:
