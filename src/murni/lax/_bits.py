@@ -98,8 +98,7 @@ def nextafter(x1: ArrayLike, x2: ArrayLike) -> Array:
         return convert(_next_small(x, toward), dtype, x.type.weak and toward.type.weak)
     if context.trace is EAGER and type(x) is type(toward) is Concrete and dtype.itemsize >= 4:
         with np.errstate(all="ignore"):
-            result = adopt(np.asarray(np.nextafter(x.buffer, toward.buffer)))
-        return convert(result, dtype, x.type.weak and toward.type.weak)
+            return adopt(np.asarray(np.nextafter(x.buffer, toward.buffer)), x.type.weak and toward.type.weak)
     # Integers decide, because compiled comparisons of floats may take subnormals for zero.
     sign, (bits, goal) = sign_bit(dtype), (bitcast(v, dtypes.unsigned(dtype)) for v in (x, toward))
     size, goal_size = and_(bits, sign - 1), and_(goal, sign - 1)
