@@ -42,6 +42,8 @@ class ShapedArray(ShapeDtypeStruct):
     def to_tangent_aval(self) -> "ShapedArray":
         return self if dtypes.is_inexact(self.dtype) else self.update(dtype=dtypes.float0, weak_type=False)
 
+    at_least_vspace = to_tangent_aval
+
     def str_short(self, short_dtypes: bool = False) -> str:
         return f"{dtypes.name(self.dtype)}[{','.join(map(str, self.shape))}]"
 

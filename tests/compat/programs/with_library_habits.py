@@ -35,6 +35,10 @@ def the_name_of_a_precision():
     return str(jax.lax.Precision.HIGH) == "HIGH"
 
 
+def the_older_name_of_a_tangent_type():
+    return [jax.typeof(x).at_least_vspace().dtype == jax.float0 for x in (X, 1)]
+
+
 def errors_of_a_prefix():
     errors = prefix_errors({"a": [0, 0], "b": 0, "c": (0,)}, {"a": [1], "b": [1, 2], "c": 1})
     return len(errors), "axes['a']" in str(errors[0]("axes")), len(prefix_errors([0, None], [(1, 2), None]))
