@@ -27,20 +27,20 @@ from murni.core.devices import (
 from murni.core.errors import CheckError
 from murni.core.mesh import Mesh, make_mesh, set_mesh
 from murni.core.sharding import NamedSharding, PartitionSpec
-from murni.transforms.autodiff import grad, jvp, linear_transpose, linearize, value_and_grad, vjp
-from murni.transforms.checkpoint import checkpoint
-from murni.transforms.custom import custom_jvp, custom_vjp
-from murni.transforms.custom_batching import custom_vmap, sequential_vmap
-from murni.transforms.jacobians import hessian, jacfwd, jacrev
-from murni.transforms.jit import disable_jit, jit
-from murni.transforms.linear_call import linear_call
-from murni.transforms.placing import with_sharding_constraint
-from murni.transforms.pmap import pmap
+from murni.transforms.autodiff.gradients import grad, jvp, linear_transpose, linearize, value_and_grad, vjp
+from murni.transforms.autodiff.jacobians import hessian, jacfwd, jacrev
+from murni.transforms.batching.vmap import vmap
+from murni.transforms.control.checkpoint import checkpoint
+from murni.transforms.custom.custom_batching import custom_vmap, sequential_vmap
+from murni.transforms.custom.derivatives import custom_jvp, custom_vjp
+from murni.transforms.custom.linear_call import linear_call
+from murni.transforms.jit.jitted import disable_jit, jit
+from murni.transforms.jit.placing import with_sharding_constraint
+from murni.transforms.jit.stages import Compiled, Lowered
+from murni.transforms.parallel.pmap import pmap
+from murni.transforms.parallel.shard_map import shard_map
 from murni.transforms.shapes import ShapeDtypeStruct, eval_shape, make_jaxpr
-from murni.transforms.shard_map import shard_map
-from murni.transforms.stages import Compiled, Lowered
 from murni.transforms.taylor import jet
-from murni.transforms.vmap import vmap
 
 __version__ = "0.1.0"
 __all__ = [

@@ -18,8 +18,8 @@ from murni.core.skeleton import split
 from murni.core.source import at, is_internal, user_source
 from murni.core.tracing import Tracer
 from murni.primitives.effects import notify
-from murni.transforms.closures import in_progress
-from murni.transforms.nans.watching import watching
+from murni.transforms.diagnostics.nans.watching import watching
+from murni.transforms.guards.closures import in_progress
 
 __all__ = ["breakpoint", "callback", "log", "nans", "print"]
 

@@ -18,7 +18,7 @@ from murni.primitives.elementwise import select
 from murni.primitives.indexing import gather, scatter
 from murni.primitives.shapes import move_axis
 from murni.transforms.control.cond import cond
-from murni.transforms.large import compiled_when_large
+from murni.transforms.jit.large import compiled_when_large
 
 __all__ = ["ResizeMethod", "resize", "scale_and_translate"]
 

@@ -10,7 +10,7 @@ import numpy as np
 from murni.core import dtypes
 from murni.core.array import Array, NumpyArray, from_numpy
 from murni.core.skeleton import FlatFunction, split
-from murni.transforms.autodiff import jvp, linearize, vjp
+from murni.transforms.autodiff.gradients import jvp, linearize, vjp
 
 __all__ = ["check_grads"]
 

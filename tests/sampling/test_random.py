@@ -10,7 +10,7 @@ import murni
 import murni.numpy as mnp
 from murni import random
 from murni.core import settings
-from murni.transforms import large
+from murni.transforms.jit import large
 
 KEY = random.key(3)
 

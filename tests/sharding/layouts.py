@@ -12,7 +12,7 @@ from murni.core.skeleton import FlatFunction, split
 from murni.core.staging import graph_of
 from murni.core.tracing import EAGER, EagerTrace, under
 from murni.primitives.collectives import collective_p
-from murni.transforms import placing
+from murni.transforms.jit import placing
 
 SHAPES = [(2,), (3,), (4,), (5,), (8,), (2, 2), (2, 3), (3, 2), (4, 2), (2, 2, 2), (1, 3)]
 

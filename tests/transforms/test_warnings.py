@@ -12,7 +12,7 @@ from murni import lax, nn, random
 from murni import numpy as jnp
 from murni.errors import KeyReuseWarning, RecompilationWarning
 from murni.random import normal, split
-from murni.transforms.large import always_compiled
+from murni.transforms.jit.large import always_compiled
 
 KEY = random.key(0)
 noise = murni.jit(lambda key: normal(key))

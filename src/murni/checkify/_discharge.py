@@ -31,7 +31,7 @@ from murni.primitives.elementwise import and_, convert, eq, ne, select, stop_gra
 from murni.primitives.indexing import gather
 from murni.primitives.reductions import reduce
 from murni.primitives.shapes import iota, reshape, zeros
-from murni.transforms.custom_calls import JvpRule, rewritten_rule
+from murni.transforms.custom.custom_calls import JvpRule, rewritten_rule
 
 Categories = frozenset[ErrorCategory]
 Identity = tuple[type, str | None]  # A check's exception and message; None stands for any message.

@@ -12,7 +12,7 @@ from murni.core.tracing import concrete_value
 from murni.core.types import ArrayType
 from murni.primitives.effects import check_p
 from murni.primitives.elementwise import eq
-from murni.transforms.nans.watching import is_transforming
+from murni.transforms.diagnostics.nans.watching import is_transforming
 from murni.tree_util import register_pytree_node
 
 

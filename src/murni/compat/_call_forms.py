@@ -20,7 +20,7 @@ from murni.core.skeleton import split
 from murni.core.staging import stage
 from murni.core.tracing import Tracer
 from murni.transforms.arguments import Function, Selection, like
-from murni.transforms.checkpoint import recomputing
+from murni.transforms.control.checkpoint import recomputing
 from murni.transforms.shapes import ShapeDtypeStruct
 
 

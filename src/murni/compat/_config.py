@@ -14,7 +14,7 @@ from murni.compat import _promotion
 from murni.core import errors, settings
 from murni.core.devices import platform
 from murni.runtime import platforms
-from murni.transforms.nans import watching
+from murni.transforms.diagnostics.nans import watching
 
 
 def warn(message: str) -> None:

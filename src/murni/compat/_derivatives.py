@@ -9,11 +9,11 @@ from murni.core import dtypes, tree
 from murni.core.array import Array, as_array, is_array_like, is_python_scalar
 from murni.core.lists import cut, drop, keep, merge
 from murni.core.skeleton import split
-from murni.transforms import custom
 from murni.transforms.arguments import Function, Selection, user_facing
-from murni.transforms.autodiff import public_tangent
-from murni.transforms.custom import CustomVJPPrimal, SymbolicZero
-from murni.transforms.nans.watching import is_transforming
+from murni.transforms.autodiff.gradients import public_tangent
+from murni.transforms.custom import derivatives
+from murni.transforms.custom.derivatives import CustomVJPPrimal, SymbolicZero
+from murni.transforms.diagnostics.nans.watching import is_transforming
 
 __all__ = [
     "CustomVJPPrimal", "SymbolicZero", "closure_convert", "custom_gradient", "custom_jvp", "custom_jvp_call_p",
@@ -45,7 +45,7 @@ def _keeping_numbers(cls: Any) -> Any:
     return type(cls.__name__, (cls,), {"__call__": user_facing(call), "__doc__": cls.__doc__, "__module__": __name__})
 
 
-custom_jvp, custom_vjp = _keeping_numbers(custom.custom_jvp), _keeping_numbers(custom.custom_vjp)
+custom_jvp, custom_vjp = _keeping_numbers(derivatives.custom_jvp), _keeping_numbers(derivatives.custom_vjp)
 
 
 def closure_convert(fun: Function, *example_args: Any) -> tuple[Function, list[Any]]:

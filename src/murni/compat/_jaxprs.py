@@ -16,9 +16,9 @@ from murni.core.skeleton import FlatFunction, Skeleton
 from murni.core.staging import StagingTrace, graph_of, innermost_staging
 from murni.core.tracing import EAGER, Params
 from murni.transforms.arguments import Function, Selection, argument_paths, like
-from murni.transforms.closures import in_progress
+from murni.transforms.batching.vmap import vmap
+from murni.transforms.guards.closures import in_progress
 from murni.transforms.shapes import abstract_split, describe
-from murni.transforms.vmap import vmap
 
 __all__ = [
     "Atom", "ClosedJaxpr", "DropVar", "Jaxpr", "JaxprEqn", "Literal", "Var", "eval_jaxpr", "jaxpr_as_fun",

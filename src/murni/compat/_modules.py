@@ -33,7 +33,7 @@ from murni.compat import (
 from murni.compat._config import SWITCHES, config
 from murni.core import dtypes
 from murni.core.placed import Shard
-from murni.transforms.forward import Dual
+from murni.transforms.autodiff.forward import Dual
 
 # A module or the names themselves. A string is loaded at first use: "module", or "module:name" for one of its names.
 Source = str | types.ModuleType | Mapping[str, Any]

@@ -10,7 +10,7 @@ from murni.core.array import as_array
 from murni.core.graph import Graph, pruned, used_inputs
 from murni.core.lists import cut, either, keep
 from murni.core.staging import stage
-from murni.transforms.partial import PartialTrace
+from murni.transforms.autodiff.partial import PartialTrace
 
 __all__ = ["PartialVal", "convert_constvars_jaxpr", "dce_jaxpr", "trace_to_jaxpr_dynamic", "trace_to_jaxpr_nounits"]
 

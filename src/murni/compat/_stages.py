@@ -15,10 +15,10 @@ from murni.compat._jaxprs import trace_closed
 from murni.compat._memories import get_backend, without_formats
 from murni.compat._sharing import forget_shared_traces, shared_traces
 from murni.core.devices import local_devices
-from murni.transforms import jit as native
-from murni.transforms import stages
 from murni.transforms.arguments import Function, Selection, name_of, with_attributes
-from murni.transforms.nans.watching import is_transforming
+from murni.transforms.diagnostics.nans.watching import is_transforming
+from murni.transforms.jit import jitted as native
+from murni.transforms.jit import stages
 from murni.transforms.shapes import describe
 
 __all__ = ["Compiled", "Lowered", "Traced", "Wrapped"]

@@ -12,10 +12,10 @@ from murni.core.graph import Op, Var
 from murni.core.primitive import Effect, Primitive, context
 from murni.core.staging import StagingTrace
 from murni.core.tracing import EAGER, Params, infer, under
-from murni.transforms.batching import BatchTrace
-from murni.transforms.closures import in_progress
-from murni.transforms.nans.watching import is_transforming
-from murni.transforms.partial import PartialTrace
+from murni.transforms.autodiff.partial import PartialTrace
+from murni.transforms.batching.interpreter import BatchTrace
+from murni.transforms.diagnostics.nans.watching import is_transforming
+from murni.transforms.guards.closures import in_progress
 
 __all__ = [
     "Trace", "TraceTag", "ensure_compile_time_eval", "eval_context", "find_top_trace", "get_opaque_trace_state",

@@ -22,7 +22,7 @@ from murni.core.staging import stage
 from murni.core.tracing import Params
 from murni.primitives.control import custom_p
 from murni.primitives.elementwise import bitcast_p, convert
-from murni.transforms.checkpoint import checkpoint
+from murni.transforms.control.checkpoint import checkpoint
 
 
 class Builtin(Primitive):

@@ -2,7 +2,7 @@
 
 A Python float, and a float64 argument from NumPy or PyTorch, become float32. If such a value, or one that is computed
 from such values alone, later meets float64, the `widen` primitive takes it from the same computation in 64 bits. A
-concrete array keeps that twin in `unrounded`. For graphs, `transforms/widening.py` builds it.
+concrete array keeps that twin in `unrounded`. For graphs, `transforms/jit/widening.py` builds it.
 """
 
 import weakref

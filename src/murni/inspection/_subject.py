@@ -13,8 +13,8 @@ from murni.core.tracing import EAGER, under
 from murni.runtime.distributed.link import Link
 from murni.runtime.native.executable import Executable
 from murni.runtime.native.team import Team
-from murni.transforms import placing
-from murni.transforms.described import DescribedCall
+from murni.transforms.jit import placing
+from murni.transforms.jit.described import DescribedCall
 
 
 class Subject(DescribedCall):

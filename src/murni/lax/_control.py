@@ -13,9 +13,9 @@ from murni.primitives.effects import notify
 from murni.primitives.shapes import full, reshape
 from murni.primitives.slicing import concatenate, slice_axis
 from murni.transforms.arguments import user_facing
+from murni.transforms.batching.vmap import vmap
 from murni.transforms.control.scan import scan
 from murni.transforms.control.while_loop import fori_loop
-from murni.transforms.vmap import vmap
 
 Function = Callable[..., Any]
 

@@ -14,7 +14,7 @@ from murni.lax._common import ArrayLike, matched, require
 from murni.primitives import arithmetic, control, elementwise, transcendental
 from murni.primitives.elementwise import and_, convert, or_, where
 from murni.primitives.shapes import broadcast_to, zeros
-from murni.transforms.custom import custom_jvp
+from murni.transforms.custom.derivatives import custom_jvp
 
 
 class RoundingMethod(enum.IntEnum):

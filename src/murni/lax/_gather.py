@@ -16,8 +16,8 @@ from murni.primitives.arithmetic import add, clamp, neg, rem
 from murni.primitives.elementwise import and_, convert, ge, le, lt, select, where
 from murni.primitives.reductions import reduce
 from murni.primitives.shapes import broadcast, broadcast_to, full, inverse, iota, reshape, transpose
+from murni.transforms.batching.vmap import vmap
 from murni.transforms.control.while_loop import fori_loop
-from murni.transforms.vmap import vmap
 
 
 class GatherDimensionNumbers(NamedTuple):

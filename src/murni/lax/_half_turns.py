@@ -7,7 +7,7 @@ from murni.lax._common import ArrayLike, at_least_float32
 from murni.primitives.arithmetic import abs_, rem, round_
 from murni.primitives.elementwise import select
 from murni.primitives.transcendental import acos, asin, atan, atan2, cos, sin
-from murni.transforms.custom import custom_jvp
+from murni.transforms.custom.derivatives import custom_jvp
 
 
 def _reduced(x: Array) -> tuple[Array, Array]:

@@ -18,15 +18,15 @@ from murni.primitives.control import interpret
 from murni.primitives.effects import whole_factors
 from murni.primitives.elementwise import convert
 from murni.primitives.shapes import instantiate
-from murni.transforms import backward
 from murni.transforms.arguments import Function, user_facing
-from murni.transforms.autodiff import linearize
-from murni.transforms.batching import batched_graph, raised, with_flags
+from murni.transforms.autodiff import backward
+from murni.transforms.autodiff.forward import Tangents, push_forward
+from murni.transforms.autodiff.gradients import linearize
+from murni.transforms.autodiff.partial import split_graph
+from murni.transforms.batching.interpreter import batched_graph, raised, with_flags
+from murni.transforms.batching.narrowing import narrowed
 from murni.transforms.control.carries import share_captures
-from murni.transforms.custom_calls import CustomCall, Renaming
-from murni.transforms.forward import Tangents, push_forward
-from murni.transforms.narrowing import narrowed
-from murni.transforms.partial import split_graph
+from murni.transforms.custom.custom_calls import CustomCall, Renaming
 
 __all__ = ["custom_linear_solve", "custom_root"]
 

@@ -18,7 +18,7 @@ from murni.primitives.elementwise import bitcast, convert, imag, real, select, s
 from murni.primitives.reductions import reduce, restore_axes
 from murni.primitives.shapes import all_batched, broadcast, transpose
 from murni.primitives.transcendental import rsqrt, sqrt
-from murni.transforms.forward import Tangents
+from murni.transforms.autodiff.forward import Tangents
 
 # Above these, the squares that underflow make no difference to a sum.
 _SAFE_SUMS = {info.dtype: float(info.tiny / info.eps**2) for info in (np.finfo(np.float32), np.finfo(np.float64))}

@@ -11,7 +11,7 @@ from murni.primitives import arithmetic
 from murni.primitives.base import broadcast_shapes
 from murni.primitives.shapes import broadcast_to, zeros
 from murni.transforms.control.scan import scan
-from murni.transforms.custom import custom_jvp
+from murni.transforms.custom.derivatives import custom_jvp
 
 _UNROLLED = 8  # Terms.
 

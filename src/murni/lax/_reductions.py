@@ -19,8 +19,8 @@ from murni.primitives.overflow import checked_sum, narrow_integers
 from murni.primitives.shapes import broadcast_to, reshape, transpose
 from murni.primitives.slicing import concatenate, slice_axis
 from murni.primitives.transcendental import exp, log1p
-from murni.transforms.placing import place_tree
-from murni.transforms.vmap import vmap
+from murni.transforms.batching.vmap import vmap
+from murni.transforms.jit.placing import place_tree
 
 _KIND_OF_PRIMITIVE = {"add": "sum", "mul": "prod", "max": "max", "min": "min", "and": "and", "or": "or", "xor": "xor"}
 

@@ -19,7 +19,7 @@ from murni.core.primitive import context
 from murni.core.staging import StagingTrace
 from murni.core.tracing import EAGER
 from murni.primitives.arithmetic import uncontracted
-from murni.transforms.large import FREQUENT
+from murni.transforms.jit.large import FREQUENT
 
 F = TypeVar("F", bound=Callable[..., Any])
 

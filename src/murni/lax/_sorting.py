@@ -17,8 +17,8 @@ from murni.primitives.indexing import take_along
 from murni.primitives.reductions import argsort
 from murni.primitives.shapes import move_axis
 from murni.primitives.small_types import widen_small
-from murni.transforms.autodiff import jvp
-from murni.transforms.custom import custom_jvp
+from murni.transforms.autodiff.gradients import jvp
+from murni.transforms.custom.derivatives import custom_jvp
 
 
 def _order_key(x: Array, total: bool = False) -> Array:

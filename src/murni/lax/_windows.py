@@ -14,7 +14,7 @@ from murni.primitives.elementwise import eq, select
 from murni.primitives.reductions import identity, reduce, restore_axes
 from murni.primitives.shapes import iota, reshape
 from murni.primitives.slicing import pad, slice_axis, window
-from murni.transforms.custom import custom_jvp
+from murni.transforms.custom.derivatives import custom_jvp
 
 Padding = str | Sequence[Ints]
 # For each axis: stride, padding before, padding after, dilation of the operand, dilation of the window.

@@ -16,8 +16,8 @@ from murni.primitives.arithmetic import abs_, add, clamp, div, integer_pow, max_
 from murni.primitives.elementwise import and_, convert, ge, gt, lt, select, stop_gradient, where
 from murni.primitives.slicing import slice_axis
 from murni.primitives.transcendental import erfc, exp, expm1, log1p, logistic, sqrt
-from murni.transforms.custom import custom_jvp
-from murni.transforms.large import compiled_when_large
+from murni.transforms.custom.derivatives import custom_jvp
+from murni.transforms.jit.large import compiled_when_large
 
 Unary = Callable[[Array], Array]
 

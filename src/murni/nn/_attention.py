@@ -16,7 +16,7 @@ from murni.nn._module import Module
 from murni.nn.functions import softmax
 from murni.primitives.effects import fail_where
 from murni.primitives.elementwise import select
-from murni.transforms.vmap import vmap
+from murni.transforms.batching.vmap import vmap
 
 
 class RotaryPositionalEmbedding(Module):

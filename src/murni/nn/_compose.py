@@ -11,7 +11,7 @@ from murni.core.array import Array
 from murni.nn._layer_tools import invalid
 from murni.nn._module import Module
 from murni.nn._state import State, slots
-from murni.transforms.checkpoint import checkpoint
+from murni.transforms.control.checkpoint import checkpoint
 from murni.transforms.control.scan import scan
 
 

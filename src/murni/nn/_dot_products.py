@@ -17,7 +17,7 @@ from murni.primitives.products import dot
 from murni.primitives.shapes import broadcast, iota, reshape, transpose
 from murni.primitives.small_types import widen_small
 from murni.scipy.special._softmax import logsumexp, softmax
-from murni.transforms.large import compiled_when_large
+from murni.transforms.jit.large import compiled_when_large
 
 
 def _require(holds: bool, name: str, message: str) -> None:

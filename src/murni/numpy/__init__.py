@@ -377,7 +377,7 @@ from murni.numpy._ufuncs import (
 )
 from murni.numpy._vectorize import vectorize
 from murni.numpy._where import where
-from murni.transforms.placing import accept_placements as _accept_placements
+from murni.transforms.jit.placing import accept_placements as _accept_placements
 
 _methods.install()
 

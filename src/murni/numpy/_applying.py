@@ -5,7 +5,7 @@ from typing import Any
 
 from murni.core.array import Array, as_array
 from murni.core.types import canonical_axis
-from murni.transforms.vmap import vmap
+from murni.transforms.batching.vmap import vmap
 
 
 def apply_along_axis(func1d: Callable[..., Any], axis: int, arr: Any, *args: Any, **kwargs: Any) -> Array:

@@ -22,8 +22,8 @@ from murni.primitives import shapes, slicing
 from murni.primitives import transcendental as tr
 from murni.primitives.base import broadcast_shapes, zero
 from murni.primitives.indexing import gather
-from murni.transforms.placing import place
-from murni.transforms.vmap import vmap
+from murni.transforms.batching.vmap import vmap
+from murni.transforms.jit.placing import place
 
 
 def counting(size: int) -> Array:

@@ -19,7 +19,7 @@ from murni.primitives.effects import fail_where
 from murni.primitives.elementwise import convert, where
 from murni.primitives.indexing import gather, scatter, take_along
 from murni.primitives.shapes import broadcast_to, full, move_axis
-from murni.transforms.vmap import vmap
+from murni.transforms.batching.vmap import vmap
 
 
 def _truth(x: Any) -> Array:

@@ -22,9 +22,9 @@ from murni.primitives import elementwise as ew
 from murni.primitives import shapes
 from murni.primitives.indexing import dynamic_update_slice, scatter
 from murni.primitives.reductions import reduce
+from murni.transforms.batching.vmap import vmap
 from murni.transforms.control.while_loop import while_loop
-from murni.transforms.placing import place
-from murni.transforms.vmap import vmap
+from murni.transforms.jit.placing import place
 
 Terms = list[tuple[int, Any]]
 

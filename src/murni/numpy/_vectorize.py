@@ -9,7 +9,7 @@ from murni.core.array import Array, as_array
 from murni.numpy._conversion import asarray
 from murni.numpy._shapes import broadcast_shapes
 from murni.primitives.shapes import reshape
-from murni.transforms.vmap import vmap
+from murni.transforms.batching.vmap import vmap
 
 Core = tuple[str, ...]
 

@@ -26,7 +26,7 @@ from murni.optim._base import (
     zeros_like,
 )
 from murni.optim._scaling import identity, scale_by_learning_rate
-from murni.transforms.autodiff import value_and_grad
+from murni.transforms.autodiff.gradients import value_and_grad
 
 
 class ScaleByLBFGSState(NamedTuple):

@@ -13,7 +13,7 @@ from murni.nn._state import State
 from murni.optim._base import filled_in, working_copy
 from murni.optim._gating import all_finite
 from murni.transforms.arguments import like, name_of
-from murni.transforms.autodiff import vjp
+from murni.transforms.autodiff.gradients import vjp
 
 _FLOAT16_SCALE = 2.0**15  # The largest power of two that float16 holds.
 _BACK_OFF = 16

@@ -29,7 +29,7 @@ from murni.random._draw import (
     unit,
 )
 from murni.random._keys import child, random_bits, static_shape, streams
-from murni.transforms.large import Kernel, compiled_when_large
+from murni.transforms.jit.large import Kernel, compiled_when_large
 
 _MODES = "low", "high", "highest"
 

@@ -20,7 +20,7 @@ from murni.random._draw import check_method, result_dtype, result_shape, unit
 from murni.random._keys import child, children, complaint, single
 from murni.transforms.control.scan import scan
 from murni.transforms.control.while_loop import while_loop
-from murni.transforms.large import always_compiled
+from murni.transforms.jit.large import always_compiled
 
 
 def _arrivals(

@@ -26,7 +26,7 @@ from murni.primitives.transcendental import log, log1p
 from murni.random._continuous import gumbel_kernel, random_sign, standard_gumbel
 from murni.random._draw import check_option, draw, epsilon, result_dtype, result_shape, unit
 from murni.random._keys import child, complaint, random_bits, single, static_shape, streams
-from murni.transforms.large import compiled_when_large, compiled_when_large_or_frequent
+from murni.transforms.jit.large import compiled_when_large, compiled_when_large_or_frequent
 
 
 def floating(value: Any) -> Array:

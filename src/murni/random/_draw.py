@@ -16,7 +16,7 @@ from murni.primitives.base import broadcast_shapes
 from murni.primitives.elementwise import bitcast, complex_, convert, or_
 from murni.primitives.transcendental import log1p
 from murni.random._keys import child, complaint, random_bits, single, static_shape
-from murni.transforms.large import Kernel, compiled_when_large, compiled_when_large_or_frequent
+from murni.transforms.jit.large import Kernel, compiled_when_large, compiled_when_large_or_frequent
 
 _DEFAULTS = {"f": dtypes.float64, "i": dtypes.int64, "u": dtypes.uint64}
 _KIND_NAMES = {"f": "floating", "c": "complex", "i": "signed", "u": "unsigned", "b": "boolean"}

@@ -19,8 +19,8 @@ from murni.random._continuous import random_sign
 from murni.random._draw import check_method, draw, result_shape, standard_exponential, standard_normal, unit
 from murni.random._keys import child, children, complaint, static_shape
 from murni.transforms.control.while_loop import while_loop
-from murni.transforms.custom import custom_jvp
-from murni.transforms.large import always_compiled
+from murni.transforms.custom.derivatives import custom_jvp
+from murni.transforms.jit.large import always_compiled
 
 
 def _accepted_cube(keys: Array, d: Array) -> Array:

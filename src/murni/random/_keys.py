@@ -18,8 +18,8 @@ from murni.primitives.elementwise import bitcast, convert, or_, xor
 from murni.primitives.shapes import full, iota, reshape
 from murni.primitives.slicing import concatenate, slice_axis
 from murni.random import _paired
-from murni.transforms import key_reuse
-from murni.transforms.large import compiled_when_large_or_frequent
+from murni.transforms.diagnostics import key_reuse
+from murni.transforms.jit.large import compiled_when_large_or_frequent
 
 _ALGORITHM = "threefry2x32"
 Key = Array  # For annotations.

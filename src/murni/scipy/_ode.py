@@ -21,11 +21,11 @@ from murni.primitives.effects import fail_where
 from murni.primitives.elementwise import convert, select, stop_gradient
 from murni.scipy._vectors import flat, require_like, unflattener
 from murni.transforms.arguments import user_facing
-from murni.transforms.autodiff import vjp
+from murni.transforms.autodiff.gradients import vjp
+from murni.transforms.batching.vmap import vmap
 from murni.transforms.control.scan import scan
 from murni.transforms.control.while_loop import while_loop
-from murni.transforms.custom import custom_vjp
-from murni.transforms.vmap import vmap
+from murni.transforms.custom.derivatives import custom_vjp
 
 Field = Callable[[Array, Array], Array]
 

@@ -8,7 +8,7 @@ from murni.core import tree
 from murni.core.array import Array
 from murni.numpy.linalg import norm as vector_norm
 from murni.numpy.linalg._operands import epsilon, inexact
-from murni.transforms.autodiff import value_and_grad
+from murni.transforms.autodiff.gradients import value_and_grad
 from murni.transforms.control.while_loop import while_loop
 
 __all__ = ["OptimizeResults", "minimize"]

@@ -12,7 +12,7 @@ from murni.core.printing import format_bytes as _size
 from murni.core.sharding import sharding_of
 from murni.core.tracing import EAGER, under
 from murni.transforms.arguments import user_facing
-from murni.transforms.described import DescribedCall
+from murni.transforms.jit.described import DescribedCall
 
 
 class Plan:

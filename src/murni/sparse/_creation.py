@@ -18,7 +18,7 @@ from murni.sparse._conversion import from_bcoo, index_type
 from murni.sparse._entries import Entries, assemble, counter, numbers, put, ranked, unravelled
 from murni.sparse._layouts import bcoo_sort_indices, check_layout, with_layout
 from murni.sparse._patterns import folding
-from murni.transforms.vmap import vmap
+from murni.transforms.batching.vmap import vmap
 
 # Up to this many places, or this many for each entry, distinct ones are drawn by shuffling them all, as JAX does.
 _SHUFFLED, _SHUFFLED_PER_ENTRY = 2**20, 16

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from murni.core import tree
 from murni.primitives.shapes import broadcast_to
 from murni.sparse._arrays import is_sparse
-from murni.transforms import autodiff, jacobians
 from murni.transforms.arguments import Function, like
+from murni.transforms.autodiff import gradients, jacobians
 
 Argnums = int | Sequence[int]
 
@@ -32,7 +32,7 @@ def _by_data(transform: Callable[..., Function], fun: Function, argnums: Argnums
 
     @like(fun)
     def differentiated(*args: Any, **kwargs: Any) -> Any:
-        focused, chosen = autodiff.focus(fun, argnums, args, kwargs)
+        focused, chosen = gradients.focus(fun, argnums, args, kwargs)
         leaves, structure = tree.flatten(chosen[0] if isinstance(argnums, int) else chosen, is_sparse)
 
         def of_data(values: list[Any]) -> Any:
@@ -54,12 +54,12 @@ def _by_data(transform: Callable[..., Function], fun: Function, argnums: Argnums
 
 def grad(fun: Function, argnums: Argnums = 0, has_aux: bool = False, **kwargs: Any) -> Function:
     """`murni.grad`, where the gradient by a sparse array is one with its pattern."""
-    return _by_data(autodiff.grad, fun, argnums, has_aux=has_aux, **kwargs)
+    return _by_data(gradients.grad, fun, argnums, has_aux=has_aux, **kwargs)
 
 
 def value_and_grad(fun: Function, argnums: Argnums = 0, has_aux: bool = False, **kwargs: Any) -> Function:
     """`murni.value_and_grad`, with gradients as `grad` gives them."""
-    return _by_data(autodiff.value_and_grad, fun, argnums, has_aux=has_aux, **kwargs)
+    return _by_data(gradients.value_and_grad, fun, argnums, has_aux=has_aux, **kwargs)
 
 
 def jacfwd(fun: Function, argnums: Argnums = 0, has_aux: bool = False, **kwargs: Any) -> Function:

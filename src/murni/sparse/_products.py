@@ -33,7 +33,7 @@ from murni.sparse._entries import (
     without_duplicates,
 )
 from murni.sparse._patterns import capacity
-from murni.transforms.large import compiled_when_large
+from murni.transforms.jit.large import compiled_when_large
 
 Labels = Sequence[Hashable]
 _ENTRY = object()  # The label of the axis of entries.

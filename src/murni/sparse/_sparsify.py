@@ -26,8 +26,8 @@ from murni.sparse._layouts import with_layout
 from murni.sparse._patterns import folding, patterns_of
 from murni.sparse._products import looked_up, product
 from murni.transforms.arguments import Function, like
-from murni.transforms.custom import custom_jvp
-from murni.transforms.custom_calls import JvpRule
+from murni.transforms.custom.custom_calls import JvpRule
+from murni.transforms.custom.derivatives import custom_jvp
 from murni.transforms.shapes import eval_shape
 
 Values = Sequence[Any]  # Each is an Array or a BCOO.

@@ -16,7 +16,7 @@ from murni.nn._paths import join
 from murni.torch import _structures as structures
 from murni.torch._tensors import to_array
 from murni.torch._trying import arrays_in
-from murni.transforms.batching import Example
+from murni.transforms.batching.interpreter import Example
 
 
 @dataclasses.dataclass

@@ -23,9 +23,9 @@ from murni.primitives.arithmetic import add, div, mul, neg, sub
 from murni.primitives.control import call_p, checkpoint_p, cond_p, scan_p, while_p
 from murni.primitives.shapes import instantiate
 from murni.transforms.arguments import Function, user_facing
-from murni.transforms.autodiff import internal_tangents, public_tangent
+from murni.transforms.autodiff.gradients import internal_tangents, public_tangent
 from murni.transforms.control.carries import settle
-from murni.transforms.custom_batching import custom_vmap_p
+from murni.transforms.custom.custom_batching import custom_vmap_p
 
 Term = Array | None  # None is zero.
 

@@ -19,11 +19,11 @@ from murni.core.tracing import EAGER, under
 from murni.core.types import ArrayType
 from murni.primitives.axes import named_axes
 from murni.transforms.arguments import Function, Selection, argument_paths
-from murni.transforms.closures import in_progress
+from murni.transforms.autodiff.partial import PartialTrace
+from murni.transforms.guards.closures import in_progress
 from murni.transforms.guards.live import Live
 from murni.transforms.guards.places import Guard, Place, is_constant
 from murni.transforms.guards.watch import Watch
-from murni.transforms.partial import PartialTrace
 
 _SIGNATURES = 2048  # How many one function remembers.
 _VARIANTS = 4  # Traces of one signature, for a flag that is switched to and fro.

@@ -32,7 +32,7 @@ from murni.primitives.arithmetic import abs_, min_
 from murni.primitives.base import common_dtype, same_dtype
 from murni.primitives.elementwise import Elementwise, select, where
 from murni.primitives.transcendental import erfc, exp, expm1, log, log1p, rsqrt, sqrt
-from murni.transforms.large import always_compiled
+from murni.transforms.jit.large import always_compiled
 
 _HUGE = 1e5  # Above this shape the series would be long near the mean, and two terms of Temme's expansion are exact.
 _NORMAL = 1e10  # Above these shapes, the middle of the beta distribution is a normal one with a little skew.

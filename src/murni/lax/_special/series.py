@@ -18,9 +18,9 @@ from murni.primitives.elementwise import Elementwise, convert, elementwise, sele
 from murni.primitives.reductions import reduce
 from murni.primitives.shapes import broadcast_to, full, instantiate
 from murni.primitives.transcendental import exp, expm1, log, log1p
+from murni.transforms.autodiff.forward import push_forward
 from murni.transforms.control.while_loop import while_loop
-from murni.transforms.forward import push_forward
-from murni.transforms.large import always_compiled
+from murni.transforms.jit.large import always_compiled
 
 INF, NAN = float("inf"), float("nan")
 NEGLIGIBLE = 1e-18  # A relative term that changes neither a float64 sum nor its derivative.

@@ -25,7 +25,7 @@ from murni.lax.linalg._lapack import (
 from murni.lax.linalg._triangular import batch_system, require_constant, substitute, substitute_right
 from murni.primitives.elementwise import bitcast, conj, convert, eq, imag, ne, select, stop_gradient
 from murni.primitives.shapes import full
-from murni.transforms.forward import Tangents, push_forward
+from murni.transforms.autodiff.forward import Tangents, push_forward
 
 
 def qr(

@@ -16,7 +16,7 @@ from murni.lax.linalg._matrices import not_a_number
 from murni.primitives.base import Batched, common_dtype, scipy_module
 from murni.primitives.elementwise import convert
 from murni.primitives.shapes import all_batched
-from murni.transforms.forward import Tangents, push_forward
+from murni.transforms.autodiff.forward import Tangents, push_forward
 
 SMALL = 32  # Up to this size, generated loops beat a trip through Python.
 

@@ -19,7 +19,7 @@ from murni.primitives.shapes import full, iota
 from murni.primitives.slicing import concatenate
 from murni.primitives.transcendental import sqrt
 from murni.transforms.control.while_loop import while_loop
-from murni.transforms.large import always_compiled
+from murni.transforms.jit.large import always_compiled
 
 _MOST_ITERATIONS = 10
 

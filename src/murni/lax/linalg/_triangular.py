@@ -15,8 +15,8 @@ from murni.primitives.elementwise import conj, convert, eq, select
 from murni.primitives.shapes import all_batched, move_axis, reshape
 from murni.primitives.slicing import concatenate
 from murni.primitives.transcendental import sqrt
+from murni.transforms.autodiff.forward import Tangents
 from murni.transforms.control.scan import scan
-from murni.transforms.forward import Tangents
 
 
 def triangular_solve(

@@ -15,8 +15,8 @@ from murni.primitives.elementwise import eq, select
 from murni.primitives.reductions import reduce
 from murni.primitives.shapes import move_axis, reshape, zeros
 from murni.primitives.slicing import pad_axis, slice_axis
+from murni.transforms.autodiff.forward import Tangents
 from murni.transforms.control.scan import scan
-from murni.transforms.forward import Tangents
 
 
 def tridiagonal_solve(dl: Any, d: Any, du: Any, b: Any, *, perturb_singular: bool = False) -> Array:

@@ -15,8 +15,8 @@ from murni.primitives.elementwise import convert, imag, select, stop_gradient
 from murni.primitives.indexing import gather
 from murni.primitives.reductions import argsort, reduce
 from murni.primitives.shapes import full, move_axis, zeros
-from murni.transforms.autodiff import jvp, vjp
-from murni.transforms.custom import custom_jvp
+from murni.transforms.autodiff.gradients import jvp, vjp
+from murni.transforms.custom.derivatives import custom_jvp
 
 _BY_MINORS = 3
 

@@ -14,7 +14,7 @@ from murni.lax.linalg._lapack import matrices
 from murni.numpy.linalg._decompositions import svd
 from murni.numpy.linalg._operands import epsilon, inexact, stack_of
 from murni.primitives.elementwise import select
-from murni.transforms.custom import custom_jvp
+from murni.transforms.custom.derivatives import custom_jvp
 
 
 def system(name: str, a: Any, b: Any, is_vector: bool) -> list[Array]:

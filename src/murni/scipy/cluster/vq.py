@@ -9,7 +9,7 @@ from murni.core.array import Array
 from murni.lax._common import require
 from murni.numpy._promotion import promote_inexact, widened
 from murni.primitives.indexing import gather
-from murni.transforms.large import always_compiled
+from murni.transforms.jit.large import always_compiled
 
 __all__ = ["vq"]
 

@@ -18,7 +18,7 @@ from murni.numpy._arguments import choice
 from murni.numpy.linalg._operands import inexact, stack_of
 from murni.primitives.arithmetic import is_finite
 from murni.primitives.elementwise import convert, select, stop_gradient, where
-from murni.transforms.autodiff import jvp
+from murni.transforms.autodiff.gradients import jvp
 from murni.transforms.control.while_loop import fori_loop
 
 _DEGREE, _BLOCK = 20, 4  # Taylor's remainder is below rounding at unit size. This takes seven products.

@@ -19,8 +19,8 @@ from murni.numpy.linalg._systems import system
 from murni.primitives.arithmetic import to_complex
 from murni.primitives.elementwise import conj, convert
 from murni.primitives.shapes import broadcast_to
-from murni.transforms.autodiff import jvp
-from murni.transforms.custom import custom_jvp
+from murni.transforms.autodiff.gradients import jvp
+from murni.transforms.custom.derivatives import custom_jvp
 
 
 def _system(name: str, a: Any, b: Any) -> tuple[Array, Array, Any]:

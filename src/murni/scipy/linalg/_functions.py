@@ -18,7 +18,7 @@ from murni.primitives.arithmetic import to_complex
 from murni.primitives.base import scipy_module
 from murni.primitives.elementwise import convert, select, stop_gradient
 from murni.scipy.linalg._exponential import WORST_ERROR
-from murni.transforms.custom import custom_jvp
+from murni.transforms.custom.derivatives import custom_jvp
 
 
 def _balanced(a: NumpyArray) -> tuple[NumpyArray, NumpyArray]:

@@ -16,7 +16,7 @@ from murni.numpy.linalg._operands import inexact
 from murni.primitives import slicing
 from murni.primitives.base import scipy_module
 from murni.primitives.elementwise import conj
-from murni.transforms.autodiff import linear_transpose
+from murni.transforms.autodiff.gradients import linear_transpose
 
 _EXTENSIONS: dict[str, dict[str, str]] = {
     "zeros": {"mode": "constant"},

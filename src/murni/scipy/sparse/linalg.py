@@ -19,7 +19,7 @@ from murni.numpy.linalg import norm
 from murni.numpy.linalg._operands import epsilon
 from murni.primitives.elementwise import conj, convert, select
 from murni.scipy._vectors import flat, require_like, unflattener
-from murni.transforms.autodiff import linear_transpose
+from murni.transforms.autodiff.gradients import linear_transpose
 from murni.transforms.control.while_loop import while_loop
 from murni.transforms.shapes import eval_shape
 

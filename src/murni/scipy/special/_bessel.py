@@ -16,8 +16,8 @@ from murni.numpy._promotion import as_inexact
 from murni.primitives.elementwise import complex_, convert, select
 from murni.primitives.transcendental import cos, exp, log, sin, sqrt
 from murni.transforms.control.while_loop import fori_loop
-from murni.transforms.custom import custom_jvp
-from murni.transforms.large import always_compiled
+from murni.transforms.custom.derivatives import custom_jvp
+from murni.transforms.jit.large import always_compiled
 
 _TERMS = 14  # Of the power series, for |z| < 2.
 _STEP, _NODES = 0.2, 34  # Of the trapezoidal rule, for |z| > 2.

@@ -29,8 +29,8 @@ from murni.primitives.shapes import full
 from murni.primitives.transcendental import exp, expm1, log, logistic, sqrt
 from murni.scipy.special._error import erfcx_p, log_ndtr_p
 from murni.transforms.control.while_loop import while_loop
-from murni.transforms.custom import custom_jvp
-from murni.transforms.large import always_compiled
+from murni.transforms.custom.derivatives import custom_jvp
+from murni.transforms.jit.large import always_compiled
 
 _REACH = 708.0  # The logarithm of a normal float64 is within this.
 _MOST_STEPS = 200

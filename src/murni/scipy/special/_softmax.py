@@ -17,8 +17,8 @@ from murni.primitives.elementwise import convert, eq, real, select, stop_gradien
 from murni.primitives.reductions import reduce
 from murni.primitives.shapes import broadcast_to, reshape
 from murni.primitives.transcendental import exp, log
-from murni.transforms.custom import custom_jvp
-from murni.transforms.large import compiled_when_large
+from murni.transforms.custom.derivatives import custom_jvp
+from murni.transforms.jit.large import compiled_when_large
 
 Axes = tuple[int, ...]
 

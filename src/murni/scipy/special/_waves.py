@@ -20,8 +20,8 @@ from murni.primitives.slicing import pad_axis, slice_axis
 from murni.primitives.transcendental import cos, exp, pow_, sin, sqrt
 from murni.transforms.control.scan import scan
 from murni.transforms.control.while_loop import fori_loop, while_loop
-from murni.transforms.custom import custom_jvp
-from murni.transforms.large import always_compiled
+from murni.transforms.custom.derivatives import custom_jvp
+from murni.transforms.jit.large import always_compiled
 
 
 def i0e(x: Any) -> Array:

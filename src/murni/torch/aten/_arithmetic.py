@@ -24,7 +24,7 @@ from murni.torch.aten._operands import (
     result_type,
 )
 from murni.torch.aten._registry import named, operator
-from murni.transforms.custom import custom_jvp
+from murni.transforms.custom.derivatives import custom_jvp
 
 
 def scaled(x: Array, factor: Scalar) -> Array:

@@ -7,7 +7,7 @@ from murni import lax
 from murni.core.array import Array
 from murni.torch.aten._operands import Ints, along, chosen, per_axis, require
 from murni.torch.aten._registry import named, operator
-from murni.transforms.autodiff import vjp
+from murni.transforms.autodiff.gradients import vjp
 
 Sizes = int | Ints
 

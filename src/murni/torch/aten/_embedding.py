@@ -7,7 +7,7 @@ from murni.core.array import Array
 from murni.torch.aten._indexing import rows
 from murni.torch.aten._operands import cast, chosen, require
 from murni.torch.aten._registry import operator
-from murni.transforms.custom import custom_jvp
+from murni.transforms.custom.derivatives import custom_jvp
 
 
 @custom_jvp

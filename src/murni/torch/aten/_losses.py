@@ -8,7 +8,7 @@ from murni.torch.aten._arithmetic import add, clamp_min, magnitude, mul, sub
 from murni.torch.aten._distances import pairwise_distance
 from murni.torch.aten._operands import along, cast, chosen, computed, level, require, wide
 from murni.torch.aten._registry import operator
-from murni.transforms.custom import custom_jvp
+from murni.transforms.custom.derivatives import custom_jvp
 
 Optional = Array | None
 

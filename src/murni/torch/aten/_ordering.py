@@ -8,7 +8,7 @@ from murni.core import dtypes
 from murni.core.array import Array
 from murni.torch.aten._operands import along, axis_of, cast, chosen, level, promote, require, scalar_as_vector
 from murni.torch.aten._registry import named, operator
-from murni.transforms.custom import custom_jvp
+from murni.transforms.custom.derivatives import custom_jvp
 
 Pair = tuple[Array, Array]
 

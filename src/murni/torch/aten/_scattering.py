@@ -10,7 +10,7 @@ from murni.torch.aten._arithmetic import scaled
 from murni.torch.aten._indexing import Indices, require_within, subscript
 from murni.torch.aten._operands import Operand, Scalar, along, axis_of, cast, chosen, level, scalar_as_vector
 from murni.torch.aten._registry import operator
-from murni.transforms.custom import custom_jvp
+from murni.transforms.custom.derivatives import custom_jvp
 
 
 def _masked_put(x: Array, axis: int, mask: Array, values: Array, accumulate: bool) -> Array:

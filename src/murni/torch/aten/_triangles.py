@@ -8,7 +8,7 @@ from murni.core.array import Array
 from murni.scipy import linalg
 from murni.torch.aten._operands import cast, chosen, require
 from murni.torch.aten._registry import operator
-from murni.transforms.custom import custom_jvp
+from murni.transforms.custom.derivatives import custom_jvp
 
 
 def _triangle(x: Array, upper: bool) -> Array:

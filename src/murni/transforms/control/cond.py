@@ -18,14 +18,15 @@ from murni.primitives.control import cond_p
 from murni.primitives.elementwise import convert, eq, select, stop_gradient, where, widen
 from murni.primitives.indexing import as_position
 from murni.primitives.shapes import zeros
-from murni.transforms import backward, key_reuse
 from murni.transforms.arguments import user_facing
-from murni.transforms.backward import Form
-from murni.transforms.batching import batched_graph, run_batched, with_flags
+from murni.transforms.autodiff import backward
+from murni.transforms.autodiff.backward import Form
+from murni.transforms.autodiff.forward import Tangents, jvp_graph
+from murni.transforms.autodiff.partial import PartialTrace, split_graph
+from murni.transforms.batching.interpreter import batched_graph, run_batched, with_flags
+from murni.transforms.batching.narrowing import narrowed, run_narrowed
 from murni.transforms.control.carries import share_captures
-from murni.transforms.forward import Tangents, jvp_graph
-from murni.transforms.narrowing import narrowed, run_narrowed
-from murni.transforms.partial import PartialTrace, split_graph
+from murni.transforms.diagnostics import key_reuse
 
 Branches = tuple[Graph, ...]
 _ABSENT: Any = object()

@@ -7,7 +7,7 @@ from murni.core.array import Array
 from murni.core.types import ArrayType
 from murni.primitives.cotangents import Cotangent
 from murni.primitives.elementwise import convert
-from murni.transforms.backward import (
+from murni.transforms.autodiff.backward import (
     Cotangents,
     Form,
     for_summing,

@@ -18,15 +18,16 @@ from murni.primitives.control import bind_scan, scan_p, stacked
 from murni.primitives.elementwise import ELEMENTWISE
 from murni.primitives.shapes import broadcast_p, instantiate, move_axis, reshape, reshape_p, transpose_p, zeros
 from murni.primitives.slicing import concatenate, slice_axis, slice_p
-from murni.transforms import backward, key_reuse
 from murni.transforms.arguments import user_facing
-from murni.transforms.batching import batched_graph, raised, with_flags
+from murni.transforms.autodiff import backward
+from murni.transforms.autodiff.forward import Tangents, jvp_graph
+from murni.transforms.autodiff.partial import PartialTrace, settle_carries
+from murni.transforms.batching.interpreter import batched_graph, raised, with_flags
+from murni.transforms.batching.narrowing import narrowed
 from murni.transforms.control import progress as bars
 from murni.transforms.control.carries import regrouped, settle, trace_body
 from murni.transforms.control.reversal import BackwardState
-from murni.transforms.forward import Tangents, jvp_graph
-from murni.transforms.narrowing import narrowed
-from murni.transforms.partial import PartialTrace, settle_carries
+from murni.transforms.diagnostics import key_reuse
 
 
 @user_facing

@@ -20,16 +20,17 @@ from murni.primitives.elementwise import and_, convert, ge, gt, lt, where
 from murni.primitives.indexing import dynamic_update_slice, gather
 from murni.primitives.reductions import reduce
 from murni.primitives.shapes import instantiate, reshape, zeros
-from murni.transforms import backward, key_reuse
 from murni.transforms.arguments import user_facing
-from murni.transforms.batching import batched_graph, raised, run_batched, with_flags
+from murni.transforms.autodiff import backward
+from murni.transforms.autodiff.forward import Tangents, jvp_graph
+from murni.transforms.autodiff.partial import PartialTrace, settle_carries, split_graph
+from murni.transforms.batching.interpreter import batched_graph, raised, run_batched, with_flags
+from murni.transforms.batching.narrowing import PREDICATE, narrowed, run_narrowed
 from murni.transforms.control.carries import Counted, settle, share_captures, trace_body
 from murni.transforms.control.progress import bar_for, report
 from murni.transforms.control.reversal import BackwardState
 from murni.transforms.control.scan import scan
-from murni.transforms.forward import Tangents, jvp_graph
-from murni.transforms.narrowing import PREDICATE, narrowed, run_narrowed
-from murni.transforms.partial import PartialTrace, settle_carries, split_graph
+from murni.transforms.diagnostics import key_reuse
 
 _CHECKPOINTS = 33  # Each checkpoint halves the distance to the wanted step, and there are fewer than 2**31 steps.
 

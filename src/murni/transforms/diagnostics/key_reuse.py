@@ -21,10 +21,10 @@ from murni.core.graph import Atom, Graph, Var
 from murni.core.source import PACKAGE, Source, is_installed, is_internal, replay, user_source
 from murni.core.staging import StagingTrace, stage
 from murni.core.tracing import EAGER, Trace
-from murni.transforms.batching import Example
-from murni.transforms.closures import in_progress
-from murni.transforms.nans.watching import WATCH, is_transforming
-from murni.transforms.partial import PartialTrace
+from murni.transforms.autodiff.partial import PartialTrace
+from murni.transforms.batching.interpreter import Example
+from murni.transforms.diagnostics.nans.watching import WATCH, is_transforming
+from murni.transforms.guards.closures import in_progress
 
 # Solvers call the user's function again and again, and it should see the same noise each time.
 _SOLVERS = tuple(os.path.join(PACKAGE, *name.split()) for name in ("lax _control", "lax _implicit", "optim", "scipy"))

@@ -24,8 +24,8 @@ from murni.primitives.placement import constrain, constrain_p
 from murni.primitives.shapes import inverse, reshape, transpose
 from murni.primitives.slicing import slice_axis
 from murni.transforms.arguments import Function, argument_paths, like
-from murni.transforms.batching import raised, run_batched
-from murni.transforms.jit import jit
+from murni.transforms.batching.interpreter import raised, run_batched
+from murni.transforms.jit.jitted import jit
 
 _INFERRED: Any = object()
 Spec = list[tuple[str, ...]]  # For each axis of an array, the manual axes that split it.

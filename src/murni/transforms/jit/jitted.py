@@ -19,11 +19,12 @@ from murni.core.skeleton import Skeleton, split_leaves
 from murni.core.tracing import EAGER
 from murni.primitives.control import call_p
 from murni.runtime.native.executable import Executable
-from murni.transforms import key_reuse, placing, recompilation, widening
 from murni.transforms.arguments import Function, Selection, name_of, require_parameters, with_attributes
-from murni.transforms.dispatch import MISS, FastCall, fast_call
+from murni.transforms.diagnostics import key_reuse, recompilation
 from murni.transforms.guards.places import Guard
 from murni.transforms.guards.reads import GuardsItself
+from murni.transforms.jit import placing, widening
+from murni.transforms.jit.dispatch import MISS, FastCall, fast_call
 from murni.transforms.traces import Request, Trace, Traces, trace_with_guards
 
 _FAST_PATHS = 4  # How many recent signatures are tried before the arguments are flattened.

@@ -9,7 +9,7 @@ import itertools
 from murni.core.graph import Graph, Op, subgraphs
 from murni.core.source import at
 from murni.primitives.control import call_p, checkpoint_p, cond_p, custom_p, scan_p, while_p
-from murni.transforms.nans.marks import Backward
+from murni.transforms.autodiff.nan_marks import Backward
 
 CALLS = (call_p, checkpoint_p, custom_p)
 _HOLDERS = (*CALLS, cond_p, scan_p, while_p)

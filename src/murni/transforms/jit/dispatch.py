@@ -18,7 +18,7 @@ from murni.core.skeleton import Skeleton
 from murni.core.static import Static, static_key
 from murni.core.types import ArrayType
 from murni.transforms.guards.places import MISSING, Attribute, Guard, Item
-from murni.transforms.widening import rounded_flags
+from murni.transforms.jit.widening import rounded_flags
 
 MISS = object()
 FastCall = Callable[[tuple[Any, ...], dict[str, Any]], Any]

@@ -7,8 +7,8 @@ from typing import Any
 from murni.core.skeleton import FlatFunction, split
 from murni.core.staging import stage
 from murni.primitives.control import checkpoint_p
-from murni.transforms import key_reuse
 from murni.transforms.arguments import Function, Selection, argument_paths, like
+from murni.transforms.diagnostics import key_reuse
 from murni.transforms.traces import Request, Traces, trace_with_guards
 
 

@@ -14,10 +14,10 @@ from murni.core.printing import format_graph
 from murni.core.skeleton import Skeleton, split_leaves
 from murni.core.tracing import EAGER
 from murni.core.types import ArrayType
-from murni.transforms import placing, widening
 from murni.transforms.arguments import name_of
-from murni.transforms.described import sharding_of_leaf, stablehlo_text
-from murni.transforms.jit import Jitted, as_arguments
+from murni.transforms.jit import placing, widening
+from murni.transforms.jit.described import sharding_of_leaf, stablehlo_text
+from murni.transforms.jit.jitted import Jitted, as_arguments
 from murni.transforms.shapes import abstract_split, describe
 from murni.transforms.traces import Request
 

@@ -16,11 +16,11 @@ from murni.primitives.control import call_like
 from murni.primitives.elementwise import convert
 from murni.primitives.shapes import instantiate
 from murni.transforms.arguments import Function, name_of, user_facing
-from murni.transforms.backward import linear_flags
-from murni.transforms.batching import batched_graph, raised, with_flags
+from murni.transforms.autodiff.backward import linear_flags
+from murni.transforms.autodiff.forward import Tangents, push_forward
+from murni.transforms.batching.interpreter import batched_graph, raised, with_flags
+from murni.transforms.batching.narrowing import narrowed
 from murni.transforms.control.carries import share_captures
-from murni.transforms.forward import Tangents, push_forward
-from murni.transforms.narrowing import narrowed
 
 # Operands: `residuals` values, and then the linear ones. `transposed` takes the same residuals, and then cotangents.
 linear_call_p = call_like("linear_call")

@@ -16,7 +16,7 @@ from murni.primitives.arithmetic import add, div, mul, neg, sub
 from murni.primitives.cotangents import Cotangent, Mask
 from murni.primitives.elementwise import convert, or_, select_p
 from murni.primitives.shapes import full, zeros
-from murni.transforms.nans.marks import Backward
+from murni.transforms.autodiff.nan_marks import Backward
 
 Cotangents = Sequence[Cotangent | None]
 _KEEPING_WIDE = (add, sub, neg, mul, div, select_p)  # All that the state of a gated cell passes through.

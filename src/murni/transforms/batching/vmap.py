@@ -11,7 +11,7 @@ from murni.core.source import at, user_source
 from murni.primitives.base import Batched
 from murni.primitives.shapes import move_axis
 from murni.transforms.arguments import Function, argument_paths, like
-from murni.transforms.batching import raised, run_batched
+from murni.transforms.batching.interpreter import raised, run_batched
 
 
 def _axes(spec: Any, skeleton: Skeleton, what: str) -> list[int | None]:

@@ -20,11 +20,11 @@ from murni.primitives.effects import whole_factors
 from murni.primitives.elementwise import or_, where
 from murni.primitives.shapes import all_batched, broadcast, reshape, total
 from murni.primitives.slicing import slice_axis
-from murni.transforms.backward import Cotangents, plain, values_of
-from murni.transforms.batching import batched_graph, raised, run_batched, with_flags
-from murni.transforms.forward import Tangents
-from murni.transforms.narrowing import narrowed
-from murni.transforms.partial import PartialTrace
+from murni.transforms.autodiff.backward import Cotangents, plain, values_of
+from murni.transforms.autodiff.forward import Tangents
+from murni.transforms.autodiff.partial import PartialTrace
+from murni.transforms.batching.interpreter import batched_graph, raised, run_batched, with_flags
+from murni.transforms.batching.narrowing import narrowed
 
 # A rule runs after the trace that its closure saw has ended. These pairs say what each of those tracers is now.
 Renaming = Sequence[tuple[Array, Array]]

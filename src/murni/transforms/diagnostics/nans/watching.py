@@ -18,10 +18,10 @@ from murni.core.source import PACKAGE, at, user_source
 from murni.core.tracing import EAGER, Params, Trace, infer, under
 from murni.primitives.elementwise import ne
 from murni.primitives.reductions import reduce
-from murni.transforms.autodiff import LinearMap
-from murni.transforms.nans.births import NEVER, Births, Known, at_time, births_of, follow, is_floating
-from murni.transforms.nans.marks import ObservedNan
-from murni.transforms.nans.timeline import Period
+from murni.transforms.autodiff.gradients import LinearMap
+from murni.transforms.autodiff.nan_marks import ObservedNan
+from murni.transforms.diagnostics.nans.births import NEVER, Births, Known, at_time, births_of, follow, is_floating
+from murni.transforms.diagnostics.nans.timeline import Period
 
 _LAUNCHERS = (PACKAGE + "cli" + os.sep, PACKAGE + "__main__")  # They call the user's program, not the other way round.
 _LAST_TIME = 2**62

@@ -13,8 +13,8 @@ from murni.primitives.elementwise import convert, eq
 from murni.primitives.shapes import iota, reshape, zeros
 from murni.primitives.slicing import slice_axis
 from murni.transforms.arguments import Function, like
-from murni.transforms.autodiff import focus, jvp, require_inexact, vjp
-from murni.transforms.vmap import vmap
+from murni.transforms.autodiff.gradients import focus, jvp, require_inexact, vjp
+from murni.transforms.batching.vmap import vmap
 
 
 def _starts(arrays: Sequence[Array]) -> list[int]:

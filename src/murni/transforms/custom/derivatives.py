@@ -16,10 +16,10 @@ from murni.core.tracing import Tracer
 from murni.core.types import ArrayType
 from murni.primitives.axes import axis_index, matched
 from murni.transforms.arguments import Function, Selection, name_of, user_facing, with_attributes
-from murni.transforms.autodiff import internal_tangents, public_tangent
-from murni.transforms.closures import traced_captures
-from murni.transforms.custom_calls import CustomCall, Renaming, RenamingTrace, pullback_p
-from murni.transforms.forward import Tangents
+from murni.transforms.autodiff.forward import Tangents
+from murni.transforms.autodiff.gradients import internal_tangents, public_tangent
+from murni.transforms.custom.custom_calls import CustomCall, Renaming, RenamingTrace, pullback_p
+from murni.transforms.guards.closures import traced_captures
 
 
 class SymbolicZero:

@@ -18,8 +18,8 @@ from murni.primitives.effects import check_p
 from murni.primitives.elementwise import ELEMENTWISE, ne, select, select_p
 from murni.primitives.reductions import reduce
 from murni.primitives.shapes import broadcast, broadcast_to, full, transpose
-from murni.transforms.nans.marks import ObservedNan
-from murni.transforms.nans.timeline import CALLS, Period, Timeline
+from murni.transforms.autodiff.nan_marks import ObservedNan
+from murni.transforms.diagnostics.nans.timeline import CALLS, Period, Timeline
 
 NEVER = 2**63 - 1
 _CLOCK = ArrayType((), dtypes.int64)

@@ -12,7 +12,7 @@ from typing import Any
 from murni.core.array import Array
 from murni.core.primitive import context
 from murni.core.tracing import EAGER
-from murni.transforms.jit import jit
+from murni.transforms.jit.jitted import jit
 
 LARGE = 2**17  # Elements. Below this, a composite function costs NumPy much less than one compilation.
 FREQUENT = 64  # Calls with one signature. By then NumPy's overhead has cost about as much as a compilation.

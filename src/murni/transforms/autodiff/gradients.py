@@ -21,11 +21,11 @@ from murni.primitives.cotangents import Cotangent, Mask
 from murni.primitives.elementwise import convert, ne
 from murni.primitives.shapes import full, instantiate
 from murni.transforms.arguments import Function, as_tuple, like, name_of, user_facing
-from murni.transforms.backward import plain, pull_back, values_of
-from murni.transforms.forward import Tangents, push_forward
-from murni.transforms.hidden_weights import refuse_hidden_weights
-from murni.transforms.nans.marks import observe
-from murni.transforms.partial import PartialTrace
+from murni.transforms.autodiff.backward import plain, pull_back, values_of
+from murni.transforms.autodiff.forward import Tangents, push_forward
+from murni.transforms.autodiff.hidden_weights import refuse_hidden_weights
+from murni.transforms.autodiff.nan_marks import observe
+from murni.transforms.autodiff.partial import PartialTrace
 from murni.transforms.shapes import abstract_split
 
 

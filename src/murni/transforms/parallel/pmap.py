@@ -17,8 +17,8 @@ from murni.primitives.axes import ManualAxis
 from murni.primitives.placement import constrain
 from murni.primitives.shapes import move_axis
 from murni.transforms.arguments import Function, Selection, as_tuple, like
-from murni.transforms.jit import jit
-from murni.transforms.vmap import vmap
+from murni.transforms.batching.vmap import vmap
+from murni.transforms.jit.jitted import jit
 
 
 def pmap(

@@ -10,11 +10,11 @@ from murni.core.primitive import Primitive
 from murni.core.staging import graph_of
 from murni.primitives.base import Batched
 from murni.primitives.control import barrier, call_p, checkpoint_p
-from murni.transforms.backward import Cotangents, forms_of, linear_flags, pack, transposed_graph, unpack
-from murni.transforms.batching import batched_graph
-from murni.transforms.forward import Tangents, jvp_graph
-from murni.transforms.narrowing import narrowed
-from murni.transforms.partial import PartialTrace, split_graph
+from murni.transforms.autodiff.backward import Cotangents, forms_of, linear_flags, pack, transposed_graph, unpack
+from murni.transforms.autodiff.forward import Tangents, jvp_graph
+from murni.transforms.autodiff.partial import PartialTrace, split_graph
+from murni.transforms.batching.interpreter import batched_graph
+from murni.transforms.batching.narrowing import narrowed
 
 
 def _define_shared_rules(primitive: Primitive) -> None:

@@ -17,10 +17,10 @@ from murni.core.skeleton import FlatFunction
 from murni.core.source import at, user_source
 from murni.core.staging import stage
 from murni.core.tracing import Tracer
-from murni.transforms import widening
 from murni.transforms.arguments import Function, argument_paths, name_of
-from murni.transforms.jit import Jitted, as_arguments, jit
-from murni.transforms.placing import layout_on, mesh_for
+from murni.transforms.jit import widening
+from murni.transforms.jit.jitted import Jitted, as_arguments, jit
+from murni.transforms.jit.placing import layout_on, mesh_for
 from murni.transforms.shapes import abstract_split
 
 

@@ -23,13 +23,13 @@ from murni.primitives.indexing import gather
 from murni.primitives.reductions import reduce
 from murni.primitives.shapes import iota
 from murni.transforms.arguments import Function, like, name_of, user_facing
-from murni.transforms.batching import batched_graph, raised, with_flags
-from murni.transforms.closures import traced_captures
+from murni.transforms.autodiff.forward import Tangents, jvp_graph
+from murni.transforms.autodiff.partial import PartialTrace
+from murni.transforms.batching.interpreter import batched_graph, raised, with_flags
+from murni.transforms.batching.narrowing import narrowed
 from murni.transforms.control.scan import scan
-from murni.transforms.custom_calls import RenamingTrace
-from murni.transforms.forward import Tangents, jvp_graph
-from murni.transforms.narrowing import narrowed
-from murni.transforms.partial import PartialTrace
+from murni.transforms.custom.custom_calls import RenamingTrace
+from murni.transforms.guards.closures import traced_captures
 
 # What `batched_graph` would give for the function: its graph for a batch, and which outputs are batched.
 Rule = Callable[[Batched], tuple[Graph, list[bool]]]

@@ -1,0 +1,1 @@
+"""Applying a function of one example to many."""

@@ -1,0 +1,1 @@
+"""Functions whose author supplies their derivative, transpose or batching rule."""

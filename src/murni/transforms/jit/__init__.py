@@ -1,0 +1,1 @@
+"""`jit`: from a Python function to compiled code, and the calls of that code."""

@@ -1,0 +1,1 @@
+"""Functions that are written for one device's share of the data."""
