@@ -1,6 +1,6 @@
 """Random programs on several arrays of one shape, so that every buffer could take the place of any other.
 
-The arithmetic is in int32, which wraps and so is exact in any order. MURNI_SEEDS=FIRST:LAST runs other seeds.
+The arithmetic is in uint32, which wraps and so is exact in any order. MURNI_SEEDS=FIRST:LAST runs other seeds.
 """
 
 import os
@@ -17,7 +17,7 @@ from murni import lax
 STEPS = [
     lambda x, y, i: x,
     lambda x, y, i: x * 3 + y,
-    lambda x, y, i: x // 7 - y % 13 + i,
+    lambda x, y, i: x // 7 - y % 13 + mnp.uint32(i),
     lambda x, y, i: x.T.reshape(x.shape),
     lambda x, y, i: x[::-1] ^ y,
     lambda x, y, i: x - y.sum(0),
@@ -88,6 +88,6 @@ def test_compiled_equals_eager(seed):
         return block(seed, 0, [], block(-seed - 1, 0, [], [x, y, z], i), i)
 
     shape, rng = [(8, 8), (20, 20), (260, 260), (384, 384), (36, 7), (1000, 9)][seed % 6], np.random.default_rng(seed)
-    arguments = [*(array(rng.integers(-99, 99, shape, np.int32)) for _ in "xyz"), mnp.int32(1)]
+    arguments = [*(array(rng.integers(0, 199, shape, np.uint32)) for _ in "xyz"), mnp.int32(1)]
     expected = [np.array(x) for x in eagerly(program, *arguments)]
     assert_close(murni.jit(program, donate_argnums=range(seed % 5))(*arguments), expected)

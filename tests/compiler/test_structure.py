@@ -273,7 +273,8 @@ def test_a_scatter_with_several_indices_runs_in_parts():
     i, j = array(rng.integers(-5, 45, (4000, 1), np.int32)), array(rng.integers(0, 30, (4000, 16), np.int32))
     arguments = normal(40, 30, 3), i, j, normal(4000, 16, 3)
     kernels = translated(function, *arguments).steps(Kernel)
-    assert all(k.task.extent > 1 for k in kernels if any(nest.outputs[0].guard for nest in k.nests))
+    scatters = [k for k in kernels if any(n.outputs[0].guard and n.outputs[0].value.dtype.kind == "f" for n in k.nests)]
+    assert scatters and all(k.task.extent > 1 for k in scatters)
     assert_close(murni.jit(function)(*arguments), eagerly(function, *arguments))
 
 
