@@ -8,9 +8,9 @@ _PLUMBING = frozenset([*sys.stdlib_module_names, "numpy", "scipy", "ml_dtypes", 
 _COMPILED = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE, which no class written in Python has.
 # These keep their own state in step with `jit`, and call back the user's functions.
 _FRAMEWORKS = frozenset([
-    "absl", "blackjax", "chex", "diffrax", "distrax", "einops", "equinox", "flax", "haiku", "jax", "jax_md", "jaxlib",
-    "jaxopt", "jaxtyping", "keras", "lineax", "mujoco", "murni", "numpyro", "optax", "optimistix", "orbax",
-    "tensorflow_probability",
+    "absl", "beartype", "blackjax", "chex", "diffrax", "distrax", "dynamax", "einops", "equinox", "evosax", "flax",
+    "haiku", "interpax", "jax", "jax_md", "jaxlib", "jaxopt", "jaxtyping", "keras", "lineax", "mujoco", "murni",
+    "numpyro", "optax", "optimistix", "orbax", "ott", "tensorflow_probability", "typeguard",
 ])  # fmt: skip
 
 
