@@ -10,6 +10,7 @@ import operator
 import os
 import random
 import sysconfig
+import threading
 import types
 
 import numpy as np
@@ -18,6 +19,8 @@ import pytest
 import murni
 from murni import errors, lax, nn, optim
 from murni import numpy as jnp
+from murni.transforms.guards.reads import Reads
+from murni.transforms.jit.large import FREQUENT
 
 LARGE = 20_000
 
@@ -457,3 +460,39 @@ def test_a_derivative_by_a_plain_object_is_refused(derivative):
     with pytest.raises(TypeError, match=r"Model\.box.*plain Box"):
         derivative(lambda model: model.weight * model.box.rate)(Model(jnp.ones(()), weights))
     assert derivative(lambda model: model.weight * model.box.table[0])(Model(jnp.ones(()), box)).weight == 1
+
+
+def test_a_proxy_that_answers_for_every_name_is_guarded():
+    class Proxy:
+        __slots__ = ("table",)
+
+        def __getattr__(self, name):
+            return self.table.get(name, 0.0)
+
+        def __call__(self, x):
+            return x * self.rate
+
+    proxy = Proxy()
+    proxy.table = {"rate": 2.0}
+    for function in (murni.jit(lambda x: x * proxy.rate), murni.jit(lambda x: proxy(x))):
+        for proxy.table["rate"] in (2.0, 3.0):
+            assert function(1.0) == proxy.table["rate"]
+
+
+def test_a_thread_local_attribute_is_guarded():
+    state = threading.local()
+    function = murni.jit(lambda x: x * state.rate)
+    for state.rate in (2.0, 3.0):
+        assert function(1.0) == state.rate
+
+
+def test_the_replays_of_a_library_function_add_no_guards():
+    def guards():
+        reads = Reads(lambda x: [*map(murni.random.normal, [x])], [0], {}, (), lambda *_: False)
+        return len(reads.guards), len(reads.data)
+
+    before = guards()
+    for _ in range(2 * FREQUENT):
+        murni.random.normal(murni.random.key(0), (3, 1, 2))
+    assert guards() == before
+    assert not before[1]

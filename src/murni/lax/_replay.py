@@ -126,7 +126,7 @@ def _worth_compiling(graph: Graph) -> list[Op]:
 def _straight_line(graph: Graph) -> Callable[..., Array]:
     """A Python function from the buffers of the inputs to the result. Its text holds generated names only."""
     names: dict[int, str] = {}
-    scope: dict[str, Any] = {"asarray": np.asarray, "Concrete": Concrete}
+    scope: dict[str, Any] = {"__name__": __name__, "asarray": np.asarray, "Concrete": Concrete}
 
     def name(value: Any) -> str:
         found = names.setdefault(id(value), f"v{len(names)}")

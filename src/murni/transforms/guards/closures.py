@@ -9,7 +9,7 @@ from typing import Any
 from murni.core import tree
 from murni.core.primitive import context
 from murni.core.tracing import EAGER, Trace, Tracer
-from murni.transforms.guards.ownership import is_followed
+from murni.transforms.guards.ownership import is_followed, own_dict
 
 
 def in_progress() -> list[Trace]:
@@ -26,7 +26,7 @@ def _wrapped(value: Any) -> Iterator[Any]:
     elif isinstance(value, types.MethodType):
         yield value.__func__
     elif not isinstance(value, type):
-        yield getattr(value, "__dict__", {}).get("__wrapped__")
+        yield (own_dict(value) or {}).get("__wrapped__")
 
 
 def traced_captures(*functions: Any) -> list[Tracer]:

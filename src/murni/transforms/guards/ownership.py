@@ -4,7 +4,10 @@ import sys
 import types
 from typing import Any
 
-_PLUMBING = frozenset([*sys.stdlib_module_names, "numpy", "scipy", "ml_dtypes", "torch"]) - {"__main__", "configparser"}
+_PLUMBING = {*sys.stdlib_module_names, "llvmlite", "ml_dtypes", "numpy", "scipy", "torch"} - {
+    "__main__",
+    "configparser",
+}
 _COMPILED = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE, which no class written in Python has.
 # These keep their own state in step with `jit`, and call back the user's functions.
 _FRAMEWORKS = frozenset([
@@ -25,6 +28,14 @@ def package_of(value: Any) -> str:
     else:
         name = getattr(value if isinstance(value, type) else type(value), "__module__", None)
     return name.partition(".")[0] if isinstance(name, str) else ""
+
+
+def own_dict(value: Any) -> Any:
+    """The `__dict__` of `value`, or None. A proxy's `__getattr__` is not asked, as it may answer anything."""
+    try:
+        return type(value).__getattribute__(value, "__dict__")  # type: ignore[call-arg, arg-type]
+    except AttributeError:
+        return None
 
 
 def is_framework(value: Any) -> bool:

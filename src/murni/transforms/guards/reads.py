@@ -2,7 +2,6 @@
 
 import array
 import collections
-import contextlib
 import contextvars
 import copy
 import dataclasses
@@ -30,7 +29,7 @@ from murni.core.tracing import Trace
 from murni.core.types import ArrayType
 from murni.transforms.guards.bytecode import Marker
 from murni.transforms.guards.flow import INERT, UNKNOWN, Flow, Scope, Site, Slot, Values
-from murni.transforms.guards.ownership import is_followed, is_framework, package_of
+from murni.transforms.guards.ownership import is_followed, is_framework, own_dict, package_of
 from murni.transforms.guards.places import (
     MAPPINGS,
     MISSING,
@@ -100,8 +99,7 @@ def _is_immutable(holder: Any) -> bool:
 
 
 def _own_attributes(value: Any) -> Iterable[str]:
-    with contextlib.suppress(AttributeError):
-        yield from list(object.__getattribute__(value, "__dict__"))
+    yield from list(own_dict(value) or ())
     for cls in type(value).__mro__:
         yield from (name for name, x in vars(cls).items() if type(x) is types.MemberDescriptorType and is_followed(cls))
 
@@ -210,7 +208,7 @@ class Reads(Flow):
             found = getattr(holder, name, UNKNOWN) if holder.__name__ == "murni" else vars(holder).get(name, UNKNOWN)
             return [UNKNOWN if type(found) in (dict, list, set) else found]  # Such as `sys.modules`.
         if name == "__dict__" and not isinstance(holder, type):
-            return [getattr(holder, name, UNKNOWN)]
+            return [UNKNOWN if (own := own_dict(holder)) is None else own]
         if (type(holder), name) in _GETTERS:
             return self.remembered(holder, ("method", name), lambda: [getattr(holder, name)])
         if isinstance(holder, _GENERATORS):
@@ -229,7 +227,7 @@ class Reads(Flow):
         is_class = isinstance(holder, type)
         cls = holder if is_class else type(holder)
         definitions = [vars(base)[name] for base in cls.__mro__ if name in vars(base)]
-        is_own = not is_class and name in getattr(holder, "__dict__", ())
+        is_own = not is_class and name in (own_dict(holder) or ())
         label, instance = f"{self.label(holder)}.{name}", [UNKNOWN if is_class else holder]
         getters = [getattr(x, "fget", None) or getattr(x, "func", None) for x in definitions if _computes(x)]
         is_computed = (
@@ -464,7 +462,7 @@ class Reads(Flow):
             self.escape_all(_held(gc.get_referents(value)))
         if (owner := getattr(value, "__self__", None) if _is_compiled_method(value) else None) is not None:
             self.escape(owner)
-        if is_followed(value) or (hasattr(value, "__dict__") and not callable(value) and not _is_immutable(value)):
+        if is_followed(value) or (own_dict(value) is not None and not callable(value) and not _is_immutable(value)):
             self._offer(value)
 
     def _offer(self, value: Any) -> None:
