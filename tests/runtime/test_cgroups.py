@@ -5,7 +5,7 @@ import math
 import pytest
 
 from murni.runtime.native.cgroups import cpu_quota
-from murni.runtime.native.shortage import memory_limit
+from murni.runtime.native.system import memory_limit
 
 MEMORY, SWAP = 1000 * 1024, 24 * 1024
 

@@ -3,9 +3,10 @@
 import contextlib
 import hashlib
 import os
-import sys
 import tempfile
 from pathlib import Path
+
+from murni.runtime.native import system
 
 _MAX_BYTES = 512 << 20
 _SUFFIX = ".murni"
@@ -16,16 +17,14 @@ def folder() -> Path | None:
     chosen = os.environ.get("MURNI_CACHE_DIR")
     if chosen == "":
         return None
-    usual = "~/Library/Caches" if sys.platform == "darwin" else os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     try:
-        path = Path(chosen or os.path.join(usual, "murni")).expanduser()
+        path = Path(chosen or os.path.join(system.user_cache_folder(), "murni")).expanduser()
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = path.stat()
     except (OSError, RuntimeError):
         return None
     # The cache holds code that this process will run.
-    private = not hasattr(os, "getuid") or (status.st_uid in (os.getuid(), 0) and not status.st_mode & 0o022)
-    return path if private else None
+    return path if system.is_private(status) else None
 
 
 def _checksum(key: str, data: bytes) -> bytes:

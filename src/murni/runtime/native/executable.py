@@ -16,7 +16,8 @@ from murni.core.tracing import EAGER, Params, under
 from murni.core.types import ArrayType
 from murni.runtime.distributed.link import Link, Transfer
 from murni.runtime.native import library, loader, memory
-from murni.runtime.native.shortage import memory_limit, shortage
+from murni.runtime.native.shortage import shortage
+from murni.runtime.native.system import memory_limit
 
 
 class Site(NamedTuple):

@@ -8,14 +8,12 @@ whether a handler has raised, then one address for each array of the call, and t
 import ctypes
 import functools
 import hashlib
-import os
-import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from murni.runtime.native import cache, loader
+from murni.runtime.native import cache, loader, system
 from murni.runtime.native.threads import MAX_THREADS, thread_count
 
 SPENT, FIRST_BUFFER = 2, 8
@@ -49,7 +47,7 @@ def source(processor: loader.Processor) -> str:
         "first_buffer_less_two": FIRST_BUFFER - 2,
         "max_threads": MAX_THREADS,
         "spins": _SPINS,
-        "clock": time.CLOCK_MONOTONIC,
+        **system.constants(),
         "advance_nanoseconds": 50_000,
         "idle_nanoseconds": 3_000,
         "poll_nanoseconds": 100_000_000,
@@ -74,10 +72,6 @@ def _check_layouts() -> None:
 
 class Runtime:
     def __init__(self) -> None:
-        if os.name != "posix":
-            raise RuntimeError(
-                "Murni's jit needs POSIX threads. On Windows, use WSL, or run under murni.disable_jit()."
-            )
         _check_layouts()
         self.threads, processor = thread_count(), loader.host_processor()
         text = source(processor)
@@ -95,22 +89,21 @@ class Runtime:
         self.enter: Any = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object)(self.library["murni_enter"])
         self._word("array_type").value = id(np.ndarray)
         self._start_workers()
-        os.register_at_fork(after_in_child=self._start_workers)
+        system.at_fork(after_in_child=self._start_workers)
 
     def _word(self, name: str) -> ctypes.c_int64:
         return ctypes.c_int64.from_address(self.library[f"murni_{name}"])
 
     def _start_workers(self) -> None:
         """A forked child has none of its parent's threads, so it starts the pool afresh."""
-        system, pointer = ctypes.CDLL(None), ctypes.c_void_p
+        libc, pointer = ctypes.CDLL(None), ctypes.c_void_p
         ctypes.memset(self.library["murni_queues"], 0, MAX_THREADS * 128)
         self._word("sleepers").value = self._word("busy").value = 0
-        system.pthread_mutex_init(pointer(self.library["murni_mutex"]), None)
-        system.pthread_cond_init(pointer(self.library["murni_wake"]), None)
+        libc.pthread_mutex_init(pointer(self.library["murni_mutex"]), None)
+        libc.pthread_cond_init(pointer(self.library["murni_wake"]), None)
         started, worker = 1, pointer(self.library["murni_worker"])
         while (
-            started < self.threads
-            and system.pthread_create(ctypes.byref(pointer()), None, worker, pointer(started)) == 0
+            started < self.threads and libc.pthread_create(ctypes.byref(pointer()), None, worker, pointer(started)) == 0
         ):
             started += 1
         self._word("threads").value = started

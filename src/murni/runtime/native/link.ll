@@ -13,7 +13,7 @@ declare i32 @clock_gettime(i32, ptr)
 
 define internal i64 @nanoseconds() nounwind {
   %time = alloca [2 x i64]
-  call i32 @clock_gettime(i32 $clock, ptr %time)
+  call i32 @clock_gettime(i32 $monotonic_clock, ptr %time)
   %parts = load [2 x i64], ptr %time
   %seconds = extractvalue [2 x i64] %parts, 0
   %rest = extractvalue [2 x i64] %parts, 1

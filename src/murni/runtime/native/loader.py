@@ -5,7 +5,6 @@ import contextlib
 import ctypes
 import functools
 import itertools
-import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -13,13 +12,13 @@ from typing import Any, NamedTuple, Self
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
+from murni.runtime.native import system
 from murni.runtime.native.threads import thread_count
 
 lock = threading.RLock()  # One compilation at a time, as the compiler's tables are shared.
 _names = (f"murni{number}" for number in itertools.count())
 # A child process must not inherit a compilation that is half done.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+system.at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 class Processor(NamedTuple):

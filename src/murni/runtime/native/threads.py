@@ -5,7 +5,7 @@ import os
 
 from murni.runtime.distributed import launchers
 from murni.runtime.distributed.joining import joined
-from murni.runtime.native.cgroups import cpu_quota
+from murni.runtime.native.system import allowed_cores, cpu_quota
 
 MAX_THREADS = 512
 
@@ -22,7 +22,7 @@ def thread_count() -> int:
                 f"MURNI_NUM_THREADS is {chosen!r}. Set it to a number from 1 to {MAX_THREADS}, or unset it."
             )
         return int(chosen)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = allowed_cores()
     shared, sharing = cores, 1
     if processes := joined():
         sharing = processes.neighbours
