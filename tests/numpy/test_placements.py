@@ -1,11 +1,14 @@
 """Whatever takes `out_sharding` or `device` puts its result there, with the same values."""
 
+import inspect
+
 import numpy as np
 import pytest
 
 import murni
 import murni.numpy as mnp
 from murni import lax, nn, random
+from murni.transforms.jit.placing import places_result
 
 CALLS = {
     "reshape": lambda x, to: x.reshape(8, 2, out_sharding=to),
@@ -44,3 +47,12 @@ def test_the_result_is_placed(name, transform):
 def test_a_placement_of_another_kind_is_refused(name):
     with pytest.raises((TypeError, ValueError), match="must be a sharding"):
         CALLS[name](mnp.ones((4, 4)), "rows")
+
+
+@pytest.mark.parametrize("holder", [mnp, lax, random, murni.Array], ids=lambda holder: holder.__name__)
+def test_no_function_declares_a_placement_and_drops_it(holder):
+    functions = {name: x for name, x in vars(holder).items() if inspect.isfunction(x)}
+    declaring = [
+        n for n, x in functions.items() if {"device", "out_sharding"} & {*(inspect.unwrap(x).__kwdefaults__ or ())}
+    ]
+    assert declaring and not [name for name in declaring if functions[name].__code__ is not places_result(abs).__code__]

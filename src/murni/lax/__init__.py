@@ -207,7 +207,6 @@ from murni.lax._windows import padtype_to_pads, reduce_window, reduce_window_sha
 from murni.transforms.control.cond import cond, switch
 from murni.transforms.control.scan import scan
 from murni.transforms.control.while_loop import fori_loop, while_loop
-from murni.transforms.jit.placing import accept_placements as _accept_placements
 from murni.transforms.jit.placing import with_sharding_constraint
 
 __all__ = [
@@ -242,5 +241,3 @@ __all__ = [
     "stop_gradient", "sub", "switch", "tan", "tanh", "tanpi", "tile", "top_k", "transpose", "unstack", "while_loop",
     "with_sharding_constraint", "zeta",
 ]  # fmt: skip
-
-_accept_placements(globals())

@@ -10,6 +10,7 @@ from murni.lax._products import DotDimensionNumbers, PrecisionLike, dot_general
 from murni.primitives.elementwise import convert, select
 from murni.primitives.indexing import as_position, gather
 from murni.primitives.shapes import iota, move_axis, reshape
+from murni.transforms.jit.placing import places_result
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,6 +98,7 @@ def _dense(x: Array, sparsity: StructuredSparsity, summed: Ints) -> Array:
     return reshape(select(kept, reshape(x, groups), 0), (*before, x.shape[axis] * m, *after))
 
 
+@places_result
 def dot_general_ext(
     lhs: ArrayLike,
     rhs: ArrayLike,

@@ -18,6 +18,7 @@ from murni.primitives.reductions import reduce
 from murni.primitives.shapes import broadcast, broadcast_to, full, inverse, iota, reshape, transpose
 from murni.transforms.batching.vmap import vmap
 from murni.transforms.control.while_loop import fori_loop
+from murni.transforms.jit.placing import places_result
 
 
 class GatherDimensionNumbers(NamedTuple):
@@ -121,6 +122,7 @@ def _default_fill(x: Array) -> Any:
     return float("nan") if kind in "fc" else dtypes.lowest(x.dtype) if kind == "i" else dtypes.highest(x.dtype)
 
 
+@places_result
 def gather(
     operand: ArrayLike,
     start_indices: ArrayLike,
@@ -165,6 +167,7 @@ def _scatter(combine: str, operand: Any, starts: Any, updates: Any, numbers: Any
 
 
 def _scatter_function(name: str, combine: str, doc: str, prepare: Any = lambda x: x) -> Callable[..., Array]:
+    @places_result
     def function(
         operand: ArrayLike,
         scatter_indices: ArrayLike,
@@ -192,6 +195,7 @@ scatter_min = _scatter_function("scatter_min", "min", "The least of `operand` an
 scatter_max = _scatter_function("scatter_max", "max", "The greatest of `operand` and the updates at each place.")
 
 
+@places_result
 def scatter_apply(
     operand: ArrayLike,
     scatter_indices: ArrayLike,

@@ -12,6 +12,7 @@ from murni.lax._shapes import stack
 from murni.primitives.arithmetic import threefry
 from murni.primitives.elementwise import convert
 from murni.primitives.shapes import iota, reshape
+from murni.transforms.jit.placing import places_result
 
 _LOW = 2**32 - 1
 
@@ -42,6 +43,7 @@ def _joined(words: Array) -> Array:
     return words[0::2] | (words[1::2] << 32)
 
 
+@places_result
 def rng_bit_generator(
     key: ArrayLike,
     shape: Any,

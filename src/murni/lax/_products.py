@@ -15,7 +15,7 @@ from murni.primitives.indexing import as_position
 from murni.primitives.reductions import cumulative
 from murni.primitives.shapes import broadcast, inverse, iota, reshape, transpose
 from murni.primitives.small_types import widen_small
-from murni.transforms.jit.placing import place
+from murni.transforms.jit.placing import place, places_result
 
 DotDimensionNumbers = tuple[tuple[Ints, Ints], tuple[Ints, Ints]]
 
@@ -102,6 +102,7 @@ def _labels(x: Array, y: Array, numbers: DotDimensionNumbers) -> tuple[list[Any]
     return list(range(x.ndim)), right, [*x_batch, *free]
 
 
+@places_result
 def dot_general(
     lhs: ArrayLike,
     rhs: ArrayLike,
@@ -122,6 +123,7 @@ def dot_general(
     )
 
 
+@places_result
 def dot(
     lhs: ArrayLike,
     rhs: ArrayLike,

@@ -20,7 +20,7 @@ from murni.primitives.shapes import broadcast_to, reshape, transpose
 from murni.primitives.slicing import concatenate, slice_axis
 from murni.primitives.transcendental import exp, log1p
 from murni.transforms.batching.vmap import vmap
-from murni.transforms.jit.placing import place_tree
+from murni.transforms.jit.placing import place_tree, places_result
 
 _KIND_OF_PRIMITIVE = {"add": "sum", "mul": "prod", "max": "max", "min": "min", "and": "and", "or": "or", "xor": "xor"}
 
@@ -109,6 +109,7 @@ def reduce(
 
 
 def _reduction(kind: str, result: str) -> Callable[..., Array]:
+    @places_result
     def function(operand: ArrayLike, axes: Ints, *, out_sharding: Any = None, reduction_order: Any = None) -> Array:
         require_any_order("reduction_order", reduction_order)
         x = as_array(operand)

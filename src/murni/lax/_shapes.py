@@ -15,7 +15,7 @@ from murni.lax._bits import convert_element_type
 from murni.lax._common import ArrayLike, Ints, axes_of, like, matched, other_axes, require, sizes_of
 from murni.primitives import shapes, slicing
 from murni.primitives.elementwise import convert
-from murni.transforms.jit.placing import place
+from murni.transforms.jit.placing import place, places_result
 
 
 def full(shape: Any, fill_value: ArrayLike, dtype: Any = None, *, sharding: Any = None) -> Array:
@@ -32,6 +32,7 @@ def full_like(x: Any, fill_value: ArrayLike, dtype: Any = None, shape: Any = Non
     return full(model.shape if shape is None else shape, value, sharding=sharding)
 
 
+@places_result
 def empty(shape: Any, dtype: Any, *, out_sharding: Any = None) -> Array:
     """An array whose content is not promised. It is zeros."""
     return shapes.zeros(type_of(0).with_shape(sizes_of(shape)).with_dtype(dtypes.explicit(dtype)))
@@ -42,6 +43,7 @@ def iota(dtype: Any, size: int) -> Array:
     return broadcasted_iota(dtype, (size,), 0)
 
 
+@places_result
 def broadcasted_iota(dtype: Any, shape: Any, dimension: int, *, out_sharding: Any = None) -> Array:
     """Each element's position along `dimension`."""
     shape, dtype = sizes_of(shape), dtypes.explicit(dtype)
@@ -64,12 +66,14 @@ def broadcast_shapes(*shapes: Ints) -> Shape:
     return np.broadcast_shapes(*map(sizes_of, shapes))
 
 
+@places_result
 def broadcast(operand: ArrayLike, sizes: Ints, *, out_sharding: Any = None) -> Array:
     """`operand` repeated along new leading axes of these sizes."""
     x = as_array(operand)
     return shapes.broadcast_to(x, sizes_of(sizes) + x.shape)
 
 
+@places_result
 def broadcast_in_dim(operand: ArrayLike, shape: Ints, broadcast_dimensions: Ints, *, out_sharding: Any = None) -> Array:
     """`operand` repeated to `shape`, with its axis i as axis `broadcast_dimensions[i]`."""
     x, axes = as_array(operand), sizes_of(broadcast_dimensions)
@@ -90,6 +94,7 @@ def broadcast_to_rank(x: ArrayLike, rank: int) -> Array:
     return broadcast(x, (1,) * (rank - type_of(x).ndim))
 
 
+@places_result
 def reshape(operand: ArrayLike, new_sizes: Ints, dimensions: Ints | None = None, *, out_sharding: Any = None) -> Array:
     """The elements in row-major order as another shape, after a transposition to `dimensions` if those are given."""
     return shapes.reshape(

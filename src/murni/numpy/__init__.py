@@ -377,7 +377,6 @@ from murni.numpy._ufuncs import (
 )
 from murni.numpy._vectorize import vectorize
 from murni.numpy._where import where
-from murni.transforms.jit.placing import accept_placements as _accept_placements
 
 _methods.install()
 
@@ -458,5 +457,3 @@ __all__ = [
     "unique_values", "unpackbits", "unravel_index", "unsignedinteger", "unstack", "unwrap", "vander", "var", "vdot",
     "vecdot", "vecmat", "vectorize", "vsplit", "vstack", "where", "zeros", "zeros_like",
 ]  # fmt: skip
-
-_accept_placements(globals())

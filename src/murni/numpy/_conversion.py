@@ -16,6 +16,7 @@ from murni.numpy._promotion import cast, joined_type, kind
 from murni.primitives.elementwise import convert_p
 from murni.primitives.shapes import reshape
 from murni.primitives.slicing import concatenate
+from murni.transforms.jit.placing import places_result
 
 _NUMBERS = {bool, int, float, complex}
 
@@ -74,6 +75,7 @@ def _own_copy(x: Array) -> Array:
     return Concrete(x.buffer.copy(), x.type) if isinstance(x, Concrete) else x
 
 
+@places_result
 def array(
     object: Any,
     dtype: Any = None,
@@ -101,6 +103,7 @@ def array(
     return reshape(result, (1,) * (operator.index(ndmin) - result.ndim) + result.shape) if ndmin else result
 
 
+@places_result
 def asarray(
     a: Any,
     dtype: Any = None,
@@ -121,6 +124,7 @@ def copy(a: Any, order: str | None = None) -> Array:
     return array(as_array(a), order=order)
 
 
+@places_result
 def astype(x: Any, dtype: Any, /, *, copy: bool = False, device: Any = None) -> Array:
     """`x` converted to `dtype`. Floats round toward zero and saturate when they become integers."""
     dtype = dtypes.explicit(float if dtype is None else dtype)
@@ -134,6 +138,7 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = False, device: Any = None) -> 
     return _own_copy(result) if copy else result
 
 
+@places_result
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Array:
     """An Array from any object that exports DLPack. Memory that its owner may change is copied."""
     if isinstance(x, Array):

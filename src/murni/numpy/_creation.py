@@ -23,7 +23,7 @@ from murni.primitives import transcendental as tr
 from murni.primitives.base import broadcast_shapes, zero
 from murni.primitives.indexing import gather
 from murni.transforms.batching.vmap import vmap
-from murni.transforms.jit.placing import place
+from murni.transforms.jit.placing import place, places_result
 
 
 def counting(size: int) -> Array:
@@ -31,21 +31,25 @@ def counting(size: int) -> Array:
     return shapes.iota(dtypes.default_int(), (size,), 0)
 
 
+@places_result
 def zeros(shape: Any, dtype: Any = None, *, device: Any = None, out_sharding: Any = None) -> Array:
     """An array of zeros."""
     return shapes.zeros(ArrayType(as_shape(shape), dtypes.explicit_or_float(dtype)))
 
 
+@places_result
 def ones(shape: Any, dtype: Any = None, *, device: Any = None, out_sharding: Any = None) -> Array:
     """An array of ones."""
     return full(shape, 1, dtypes.explicit_or_float(dtype))
 
 
+@places_result
 def empty(shape: Any, dtype: Any = None, *, device: Any = None, out_sharding: Any = None) -> Array:
     """An array whose contents do not matter. They are zeros."""
     return zeros(shape, dtype)
 
 
+@places_result
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None, out_sharding: Any = None) -> Array:
     """`fill_value` broadcast to `shape`."""
     value = asarray(fill_value, dtype) if dtype is None or not is_python_scalar(fill_value) else fill_value
@@ -65,6 +69,7 @@ def _placed_like(a: Any, result: Array) -> Array:
     return place(result, a.sharding, "A sharding") if type(a) is Placed and a.shape == result.shape else result
 
 
+@places_result
 def full_like(
     a: Any, fill_value: Any, dtype: Any = None, shape: Any = None, *, device: Any = None, out_sharding: Any = None
 ) -> Array:
@@ -73,16 +78,19 @@ def full_like(
     return _placed_like(a, shapes.broadcast_to(cast(fill_value, like.dtype, like.weak), like.shape))
 
 
+@places_result
 def zeros_like(a: Any, dtype: Any = None, shape: Any = None, *, device: Any = None, out_sharding: Any = None) -> Array:
     """Zeros with the shape and dtype of `a`, unless others are given."""
     return _placed_like(a, shapes.zeros(_like(a, dtype, shape)))
 
 
+@places_result
 def ones_like(a: Any, dtype: Any = None, shape: Any = None, *, device: Any = None, out_sharding: Any = None) -> Array:
     """Ones with the shape and dtype of `a`, unless others are given."""
     return full_like(a, 1, dtype, shape)
 
 
+@places_result
 def empty_like(prototype: Any, dtype: Any = None, shape: Any = None, *, device: Any = None) -> Array:
     """Like `zeros_like`."""
     return zeros_like(prototype, dtype, shape)
@@ -95,6 +103,7 @@ def count_along(values: range, dtype: DType = dtypes.int32) -> Array:
     return ar.add(steps, cast(values.start, dtype)) if values.start else steps
 
 
+@places_result
 def arange(
     start: Any, stop: Any = None, step: Any = None, dtype: Any = None, *, device: Any = None, out_sharding: Any = None
 ) -> Array:
@@ -136,6 +145,7 @@ def _sample_types(dtype: Any, *values: Any) -> tuple[DType, DType]:
     return dtype, dtypes.promote((dtypes.computed_in(dtypes.to_inexact(dtype)), False), (natural, False))[0]
 
 
+@places_result
 def linspace(
     start: Any,
     stop: Any,
@@ -162,6 +172,7 @@ def linspace(
     return values, ew.convert(step, dtypes.to_inexact(dtype))
 
 
+@places_result
 def logspace(
     start: Any,
     stop: Any,
@@ -178,6 +189,7 @@ def logspace(
     return ew.convert(tr.pow_(cast(base, working), linspace(start, stop, num, endpoint, False, working, axis)), dtype)
 
 
+@places_result
 def geomspace(
     start: Any, stop: Any, num: int = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0, *, device: Any = None
 ) -> Array:
@@ -235,6 +247,7 @@ def _compare_to_diagonal(compare: Callable[[Any, Any], Array], rows: Any, column
     return compare(ar.add(row, ew.convert(k, dtypes.int32)), column)
 
 
+@places_result
 def eye(N: int, M: int | None = None, k: Any = 0, dtype: Any = None, *, device: Any = None) -> Array:
     """An N by M matrix with ones on diagonal `k`."""
     return ew.convert(_compare_to_diagonal(ew.eq, N, M, k), dtypes.explicit_or_float(dtype))

@@ -23,6 +23,7 @@ from murni.primitives import shapes
 from murni.primitives.arithmetic import mul
 from murni.primitives.elementwise import convert
 from murni.primitives.products import dot
+from murni.transforms.jit.placing import places_result
 
 # A subscript is a string, padded with zeros if it was a number. The axes under an ellipsis count back from -1.
 Labels = tuple[Hashable, ...]
@@ -135,6 +136,7 @@ def _path(terms: Sequence[Term], output: Labels, optimize: Any) -> Sequence[Sequ
     return _search(inputs, output, sizes, "optimal" if optimize is True else optimize)
 
 
+@places_result
 def einsum(
     subscripts: Any,
     /,

@@ -16,6 +16,7 @@ from murni.primitives.elementwise import convert, select
 from murni.primitives.indexing import as_position, scatter
 from murni.primitives.overflow import checked_sum
 from murni.primitives.shapes import full
+from murni.transforms.jit.placing import places_result
 
 
 def _tally(shape: Sequence[int], places: Sequence[Array], weights: Array | None) -> Array:
@@ -36,6 +37,7 @@ def _tally(shape: Sequence[int], places: Sequence[Array], weights: Array | None)
     return convert(totals, weights.dtype) if weights.dtype in dtypes.NARROW_FLOATS else totals
 
 
+@places_result
 def bincount(
     x: Any, weights: Any = None, minlength: int = 0, *, length: int | None = None, out_sharding: None = None
 ) -> Array:
@@ -85,6 +87,7 @@ def _counts(columns: Sequence[Array], edges: Sequence[Array], weights: Array | N
     return counts
 
 
+@places_result
 def histogram(
     a: Any,
     bins: Any = 10,

@@ -23,6 +23,7 @@ from murni.primitives import shapes, slicing
 from murni.primitives.elementwise import convert
 from murni.primitives.indexing import as_position, dynamic_slice, gather, scatter
 from murni.primitives.reductions import cumulative
+from murni.transforms.jit.placing import places_result
 
 
 def _pieces(arrays: Any, dtype: Any) -> list[Array]:
@@ -167,6 +168,7 @@ def tile(A: Any, reps: Any) -> Array:
     return shapes.reshape(grid, [math.prod(pair) for pair in pairs])
 
 
+@places_result
 def repeat(
     a: Any, repeats: Any, axis: int | None = None, *, total_repeat_length: int | None = None, out_sharding: Any = None
 ) -> Array:

@@ -26,7 +26,7 @@ from murni.numpy._array_api import array_namespace
 from murni.numpy._indexing import getitem
 from murni.numpy._promotion import kind
 from murni.numpy._updates import Indexer
-from murni.transforms.jit.placing import accept_placements, place
+from murni.transforms.jit.placing import place, places_result
 
 Binary = Callable[[Any, Any], Any]
 
@@ -70,6 +70,7 @@ def _round(self: Array, ndigits: int | None = None) -> Array:
     return _conversion.astype(rounded, int) if ndigits is None and kind(self) not in "iu" else rounded
 
 
+@places_result
 def reshape(self: Array, *shape: Any, order: str = "C", copy: bool | None = None, out_sharding: Any = None) -> Array:
     """The same elements in another shape, given as a tuple or as separate sizes."""
     return _shapes.reshape(self, shape[0] if len(shape) == 1 else shape, order)
@@ -145,8 +146,7 @@ def install() -> None:
     define_methods({f"__{name}__": _operator(function) for name, function in (_REFLECTABLE | _COMPARISONS).items()})
     define_methods({f"__r{name}__": _operator(function, True) for name, function in _REFLECTABLE.items()})
     functions = {function.__name__: function for function in _FUNCTIONS} | {"flatten": _shapes.ravel}
-    accept_placements(placed := {"__name__": __name__, "__all__": [*functions], **functions})
-    define_methods({name: placed[name] for name in functions})  # type: ignore[misc]
+    define_methods(functions)
     define_methods(
         {
             "__neg__": _arithmetic.negative,

@@ -20,6 +20,7 @@ from murni.numpy._reductions import sum
 from murni.numpy._shapes import moveaxis, ravel
 from murni.primitives import products, shapes
 from murni.primitives.elementwise import conj, convert
+from murni.transforms.jit.placing import places_result
 
 Labels = Sequence[Hashable]
 
@@ -60,6 +61,7 @@ def _batched(a: Array, b: Array, left: str, right: str, result: str, preferred: 
     return contract(a, b, (*leading[0], *left), (*leading[1], *right), (*batch, *result), preferred)
 
 
+@places_result
 def matmul(
     a: Any,
     b: Any,
@@ -109,6 +111,7 @@ def _scaled(a: Array, b: Array, preferred: Any) -> Array:
     return convert(multiply(convert(a, working), convert(b, working)), wanted)
 
 
+@places_result
 def dot(
     a: Any,
     b: Any,
@@ -141,6 +144,7 @@ def vdot(a: Any, b: Any, *, precision: Any = None, preferred_element_type: Any =
     return contract(conj(ravel(a)), ravel(b), "k", "k", "", preferred_element_type)
 
 
+@places_result
 def tensordot(
     a: Any,
     b: Any,

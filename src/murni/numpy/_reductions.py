@@ -21,6 +21,7 @@ from murni.primitives import shapes
 from murni.primitives.overflow import checked_sum, narrow_integers
 from murni.primitives.reductions import arg_extreme, cumulative, identity, reduce, restore_axes
 from murni.primitives.slicing import pad_axis
+from murni.transforms.jit.placing import places_result
 
 Axes = tuple[int, ...]
 
@@ -97,6 +98,7 @@ def _summed(total: Callable[[Array], Array], a: Any, dtype: Any, promote: bool, 
     return checked_sum(total, terms, count + (extra is not None), a.dtype if is_chosen and kind(a) in "biu" else None)
 
 
+@places_result
 def sum(
     a: Any,
     axis: Any = None,
@@ -133,6 +135,7 @@ def prod(
     return reduced(_accumulated(a, dtype, promote_integers), "prod", axis, keepdims, initial, where)
 
 
+@places_result
 def max(
     a: Any,
     axis: Any = None,

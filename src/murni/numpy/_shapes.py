@@ -11,6 +11,7 @@ from murni.core.array import Array, as_array
 from murni.core.types import Shape, canonical_axis
 from murni.numpy._arguments import as_integers, as_shape, canonical_axes, unwrapped
 from murni.primitives import base, shapes
+from murni.transforms.jit.placing import places_result
 
 
 def shape(a: Any) -> Shape:
@@ -29,6 +30,7 @@ def size(a: Any, axis: Any = None) -> int:
     return math.prod(sizes[i] for i in canonical_axes(axis, len(sizes)))
 
 
+@places_result
 def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None, out_sharding: Any = None) -> Array:
     """The same elements in another shape, of which one size may be -1."""
     a, sizes = as_array(a), as_shape(shape)
@@ -46,6 +48,7 @@ def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None, o
     return shapes.reshape(a, sizes)
 
 
+@places_result
 def ravel(a: Any, order: str = "C", *, out_sharding: Any = None) -> Array:
     """The elements of `a` as a vector."""
     a = as_array(a)
@@ -175,6 +178,7 @@ def broadcast_shapes(*shapes: Any) -> Shape:
         raise ValueError(f"Incompatible shapes for broadcasting: {error}") from None
 
 
+@places_result
 def broadcast_to(array: Any, shape: Any, *, out_sharding: Any = None) -> Array:
     """`array` repeated along new leading axes, and along those of size one, to fill `shape`."""
     return shapes.broadcast_to(as_array(array), as_shape(shape))

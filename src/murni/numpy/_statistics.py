@@ -17,6 +17,7 @@ from murni.primitives.effects import fail_where
 from murni.primitives.elementwise import convert, select, where
 from murni.primitives.indexing import take_along
 from murni.primitives.shapes import broadcast_to, full, move_axis
+from murni.transforms.jit.placing import places_result
 
 _METHODS = ("linear", "lower", "higher", "midpoint", "nearest", "inverted_cdf")
 
@@ -96,6 +97,7 @@ def _refuse_writing(name: str, out: Any, overwrite_input: bool) -> None:
 
 
 def _quantile_function(name: str, whole: int, skip_nan: bool) -> Any:
+    @places_result
     def function(
         a: Any,
         q: Any,

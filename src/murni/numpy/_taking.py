@@ -19,6 +19,7 @@ from murni.numpy._updates import write
 from murni.primitives import shapes
 from murni.primitives.indexing import as_position
 from murni.primitives.slicing import slice_axis
+from murni.transforms.jit.placing import places_result
 
 
 def _position(indices: Any, size: int, axis: int, mode: Any, wrap: bool = True) -> tuple[Position, str]:
@@ -37,6 +38,7 @@ def _position(indices: Any, size: int, axis: int, mode: Any, wrap: bool = True) 
     return position(indices, size, axis, mode, wrap), mode
 
 
+@places_result
 @replayed
 def take(
     a: Any,
@@ -72,6 +74,7 @@ def _paired(arr: Array, found: Position, axis: int) -> Selection:
     return Selection(items, grid, (), 0)
 
 
+@places_result
 @replayed
 def take_along_axis(
     arr: Any,

@@ -23,7 +23,6 @@ from murni.random._discrete import bernoulli, bits, categorical, choice, geometr
 from murni.random._gamma import ball, beta, chisquare, dirichlet, f, gamma, generalized_normal, loggamma, t
 from murni.random._keys import Key, PRNGKey, clone, fold_in, key, key_data, key_dtype, key_impl, split, wrap_key_data
 from murni.random._matrices import multivariate_normal, orthogonal
-from murni.transforms.jit.placing import accept_placements as _accept_placements
 
 __all__ = [
     "Key",
@@ -75,5 +74,3 @@ __all__ = [
     "weibull_min",
     "wrap_key_data",
 ]
-
-_accept_placements(globals())

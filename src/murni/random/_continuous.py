@@ -30,10 +30,12 @@ from murni.random._draw import (
 )
 from murni.random._keys import child, random_bits, static_shape, streams
 from murni.transforms.jit.large import Kernel, compiled_when_large
+from murni.transforms.jit.placing import places_result
 
 _MODES = "low", "high", "highest"
 
 
+@places_result
 @replayed
 def uniform(
     key: Any, shape: Any = (), dtype: Any = None, minval: Any = 0.0, maxval: Any = 1.0, *, out_sharding: Any = None
@@ -62,6 +64,7 @@ def _fine_normal(key: Array, *, shape: Shape, dtype: DType, words: int) -> Array
     return convert(select(noise[0] >> (width - 1) == 1, -size, size), dtype)
 
 
+@places_result
 @replayed
 def normal(key: Any, shape: Any = (), dtype: Any = None, *, mode: str | None = None, out_sharding: Any = None) -> Array:
     """Normal values of mean 0 and variance 1, real or complex.
@@ -73,6 +76,7 @@ def normal(key: Any, shape: Any = (), dtype: Any = None, *, mode: str | None = N
     return draw("normal", kernel, key, shape, dtype, kinds="fc")
 
 
+@places_result
 @replayed
 def exponential(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Exponential values of rate 1."""
@@ -96,6 +100,7 @@ def _truncated_normal(key: Array, lower: Array, upper: Array, *, shape: Shape, d
     return clamp(convert(value, dtype), *inside)
 
 
+@places_result
 @replayed
 def truncated_normal(
     key: Any,
@@ -144,6 +149,7 @@ def gumbel_kernel(name: str, mode: str | None) -> Kernel:
     return functools.partial(standard_gumbel, mode=mode or "low")
 
 
+@places_result
 @replayed
 def gumbel(key: Any, shape: Any = (), dtype: Any = None, mode: str | None = None, *, out_sharding: Any = None) -> Array:
     """Gumbel values. The modes "high" and "highest" spend twice the bits to reach further into the tails."""
@@ -156,6 +162,7 @@ def _cauchy(key: Array, *, shape: Shape, dtype: DType) -> Array:
     return tan(math.pi * (between(key, low, high, shape=shape, dtype=dtype) - 0.5))
 
 
+@places_result
 def cauchy(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Standard Cauchy values."""
     return draw("cauchy", _cauchy, key, shape, dtype)
@@ -167,6 +174,7 @@ def _laplace(key: Array, *, shape: Shape, dtype: DType) -> Array:
     return sign(u) * log1p(-abs_(u))
 
 
+@places_result
 def laplace(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Laplace values, of density exp(-|x|) / 2."""
     return draw("laplace", _laplace, key, shape, dtype)
@@ -178,6 +186,7 @@ def _logistic(key: Array, *, shape: Shape, dtype: DType) -> Array:
     return log(u) - log1p(-u)
 
 
+@places_result
 def logistic(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Standard logistic values."""
     return draw("logistic", _logistic, key, shape, dtype)
@@ -188,6 +197,7 @@ def _lognormal(key: Array, sigma: Array, *, shape: Shape, dtype: DType) -> Array
     return exp(sigma * standard_normal(key, shape=shape, dtype=dtype))
 
 
+@places_result
 def lognormal(key: Any, sigma: Any = 1.0, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Values whose logarithm is normal, with mean 0 and standard deviation `sigma`."""
     return draw("lognormal", _lognormal, key, shape, dtype, sigma, kinds="fc")
@@ -198,6 +208,7 @@ def _pareto(key: Array, b: Array, *, shape: Shape, dtype: DType) -> Array:
     return exp(standard_exponential(key, shape=shape, dtype=dtype) / b)
 
 
+@places_result
 def pareto(key: Any, b: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Pareto values, of density b / x ** (b + 1) from 1 on."""
     return draw("pareto", _pareto, key, shape, dtype, b)
@@ -209,6 +220,7 @@ def _rayleigh(key: Array, scale: Array, *, shape: Shape, dtype: DType) -> Array:
     return scale * sqrt(-2 * log(u))
 
 
+@places_result
 def rayleigh(key: Any, scale: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Rayleigh values: the length of a normal vector in the plane."""
     return draw("rayleigh", _rayleigh, key, shape, dtype, scale)
@@ -232,6 +244,7 @@ def _triangular(key: Array, left: Array, mode: Array, right: Array, *, shape: Sh
     return where(u * width < mode - left, rising, falling)
 
 
+@places_result
 def triangular(
     key: Any, left: Any, mode: Any, right: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None
 ) -> Array:
@@ -248,6 +261,7 @@ def _wald(key: Array, mean: Array, *, shape: Shape, dtype: DType) -> Array:
     return mean * select(smaller, 1 / ratio, ratio)
 
 
+@places_result
 def wald(key: Any, mean: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Inverse Gaussian values with this mean and the shape parameter 1."""
     return draw("wald", _wald, key, shape, dtype, mean)
@@ -259,6 +273,7 @@ def _maxwell(key: Array, *, shape: Shape, dtype: DType) -> Array:
     return sqrt(reduce(velocity * velocity, "sum", [len(shape)]))
 
 
+@places_result
 def maxwell(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Maxwell values: the length of a normal vector in space."""
     return draw("maxwell", _maxwell, key, shape, dtype)

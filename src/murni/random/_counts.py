@@ -21,6 +21,7 @@ from murni.random._keys import child, children, complaint, single
 from murni.transforms.control.scan import scan
 from murni.transforms.control.while_loop import while_loop
 from murni.transforms.jit.large import always_compiled
+from murni.transforms.jit.placing import places_result
 
 
 def _arrivals(
@@ -80,6 +81,7 @@ def _poisson(key: Array, lam: Array, *, shape: Shape, dtype: DType) -> Array:
     return convert(first_of((lam == INF, INF), (large, many), (lam == 0, 0), few), dtype)
 
 
+@places_result
 def poisson(
     key: Any, lam: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None, method: str = "exact"
 ) -> Array:

@@ -27,6 +27,7 @@ from murni.random._continuous import gumbel_kernel, random_sign, standard_gumbel
 from murni.random._draw import check_option, draw, epsilon, result_dtype, result_shape, unit
 from murni.random._keys import child, complaint, random_bits, single, static_shape, streams
 from murni.transforms.jit.large import compiled_when_large, compiled_when_large_or_frequent
+from murni.transforms.jit.placing import places_result
 
 
 def floating(value: Any) -> Array:
@@ -35,6 +36,7 @@ def floating(value: Any) -> Array:
     return convert(array, dtypes.to_inexact(array.dtype))
 
 
+@places_result
 def bits(
     key: Any,
     shape: Any = (),
@@ -106,6 +108,7 @@ def _randint(key: Array, shape: Any, minval: Any, maxval: Any, dtype: DType) -> 
     return _integers(key, low, span, shape=shape, dtype=dtype)
 
 
+@places_result
 @replayed
 def randint(key: Any, shape: Any, minval: Any, maxval: Any, dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Uniform integers in [minval, maxval). An empty range gives `minval`."""
@@ -139,6 +142,7 @@ def _population(name: str, x: Any, axis: int) -> tuple[Array | None, int, int]:
     return None, max(operator.index(x), 0), axis
 
 
+@places_result
 def permutation(key: Any, x: Any, axis: int = 0, independent: bool = False, *, out_sharding: Any = None) -> Array:
     """`x`, or `arange(x)` for an integer, shuffled along `axis`: each line in its own way if `independent`."""
     key, (array, length, axis) = single("permutation", key), _population("permutation", x, axis)
@@ -188,6 +192,7 @@ def _bernoulli(key: Array, p: Array, *, shape: Shape, mode: str) -> Array:
     return lt(mul(fine, epsilon(p.dtype)), sub(p, coarse))
 
 
+@places_result
 @replayed
 def bernoulli(key: Any, p: Any = 0.5, shape: Any = None, mode: str = "low", *, out_sharding: Any = None) -> Array:
     """Booleans that are true with probability `p`. The mode "high" spends twice the bits, for very small `p`."""
@@ -203,6 +208,7 @@ def _gumbel_argmax(key: Array, logits: Array, *, shape: Shape, axis: int, mode: 
     return arg_extreme(scores, "max", axis, dtypes.default_int())
 
 
+@places_result
 @replayed
 def categorical(
     key: Any,
@@ -230,6 +236,7 @@ def categorical(
     return reshape(move_axis(best, logits.ndim - 1, 0), shape)
 
 
+@places_result
 def rademacher(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """-1 or 1, with equal probability."""
     return draw("rademacher", random_sign, key, shape, dtype, kinds="ifc")
@@ -241,6 +248,7 @@ def _geometric(key: Array, p: Array, *, shape: Shape, dtype: DType) -> Array:
     return convert(floor(log(select(u == 0, 1, u)) / log1p(-broadcast_to(p, shape))) + 1, dtype)
 
 
+@places_result
 def geometric(key: Any, p: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """The number of trials up to the first success, when each succeeds with probability `p`."""
     p, dtype = floating(p), result_dtype("geometric", dtype, "iu")

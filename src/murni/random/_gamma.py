@@ -21,6 +21,7 @@ from murni.random._keys import child, children, complaint, static_shape
 from murni.transforms.control.while_loop import while_loop
 from murni.transforms.custom.derivatives import custom_jvp
 from murni.transforms.jit.large import always_compiled
+from murni.transforms.jit.placing import places_result
 
 
 def _accepted_cube(keys: Array, d: Array) -> Array:
@@ -75,6 +76,7 @@ def _loggamma(key: Array, a: Array, *, shape: Shape, dtype: DType) -> Array:
     return _variate(True, key, broadcast_to(a, shape))
 
 
+@places_result
 def gamma(
     key: Any, a: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None, method: str = "exact"
 ) -> Array:
@@ -83,6 +85,7 @@ def gamma(
     return draw("gamma", _gamma, key, shape, dtype, a)
 
 
+@places_result
 def loggamma(
     key: Any, a: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None, method: str = "exact"
 ) -> Array:
@@ -95,6 +98,7 @@ def _beta(key: Array, a: Array, b: Array, **result: Any) -> Array:
     return logistic(_loggamma(child(key, 0), a, **result) - _loggamma(child(key, 1), b, **result))
 
 
+@places_result
 def beta(
     key: Any, a: Any, b: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None, method: str = "exact"
 ) -> Array:
@@ -109,6 +113,7 @@ def _dirichlet(key: Array, alpha: Array, *, shape: Shape, dtype: DType) -> Array
     return weights / restore_axes(reduce(weights, "sum", last), shape, last)
 
 
+@places_result
 def dirichlet(key: Any, alpha: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Points of the simplex, along a last axis that follows `shape`, with the concentrations `alpha`."""
     sizes = as_array(alpha).shape
@@ -122,6 +127,7 @@ def _chisquare(key: Array, df: Array, **result: Any) -> Array:
     return 2 * exp(_loggamma(key, df / 2, **result))
 
 
+@places_result
 def chisquare(
     key: Any, df: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None, method: str = "exact"
 ) -> Array:
@@ -134,6 +140,7 @@ def _f(key: Array, above: Array, below: Array, **result: Any) -> Array:
     return (_chisquare(child(key, 1), above, **result) / above) / (_chisquare(child(key, 0), below, **result) / below)
 
 
+@places_result
 def f(key: Any, dfnum: Any, dfden: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Values of Fisher's F distribution, with these degrees of freedom in the numerator and the denominator."""
     return draw("f", _f, key, shape, dtype, dfnum, dfden)
@@ -143,6 +150,7 @@ def _t(key: Array, df: Array, **result: Any) -> Array:
     return standard_normal(child(key, 0), **result) * sqrt(df / 2 / _gamma(child(key, 1), df / 2, **result))
 
 
+@places_result
 def t(key: Any, df: Any, shape: Any = None, dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Values of Student's t distribution with `df` degrees of freedom."""
     return draw("t", _t, key, shape, dtype, df)
@@ -152,6 +160,7 @@ def _generalized_normal(key: Array, p: Array, **result: Any) -> Array:
     return random_sign(child(key, 1), **result) * exp(_loggamma(child(key, 0), 1 / p, **result) / p)
 
 
+@places_result
 def generalized_normal(key: Any, p: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Values of density proportional to exp(-|x| ** p)."""
     return draw("generalized_normal", _generalized_normal, key, shape, dtype, p)
@@ -165,6 +174,7 @@ def _ball(key: Array, p: Array, *, shape: Shape, dtype: DType) -> Array:
     return point / pow_(reshape(total, (*shape[:-1], 1)), 1 / p)
 
 
+@places_result
 def ball(key: Any, d: int, p: Any = 2, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Uniform points in the unit ball of the `p`-norm, along a last axis of length `d` that follows `shape`."""
     if as_array(p).ndim:

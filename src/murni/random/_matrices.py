@@ -6,6 +6,7 @@ from murni import numpy as mnp
 from murni.core.array import Array
 from murni.random._draw import draw, result_shape, standard_normal
 from murni.random._keys import complaint, static_shape
+from murni.transforms.jit.placing import places_result
 
 
 def _square_root(cov: Array, method: str) -> Array:
@@ -20,6 +21,7 @@ def _square_root(cov: Array, method: str) -> Array:
     return vectors * mnp.sqrt(values)[..., None, :]
 
 
+@places_result
 def multivariate_normal(
     key: Any,
     mean: Any,
@@ -43,6 +45,7 @@ def multivariate_normal(
     return mean + mnp.einsum("...ij,...j->...i", _square_root(cov, method), noise)
 
 
+@places_result
 def orthogonal(
     key: Any, n: int, shape: Any = (), dtype: Any = None, m: int | None = None, *, out_sharding: Any = None
 ) -> Array:

@@ -1,12 +1,10 @@
 """Computing where the arguments are: running a graph on the devices of a mesh, and moving arrays between them."""
 
 import functools
-import inspect
 import warnings
 import zlib
 from collections.abc import Sequence
-from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -28,7 +26,7 @@ from murni.primitives.control import call_p
 from murni.primitives.placement import constrain, constrain_p
 from murni.runtime.distributed.joining import job
 from murni.runtime.pjrt import uploads
-from murni.transforms.arguments import user_facing
+from murni.transforms.arguments import F, user_facing
 
 _WARNED_BYTES = 16 << 20  # A smaller last resort shows only in `plan` and `explain`.
 
@@ -234,26 +232,18 @@ def with_sharding_constraint(x: Any, shardings: Any) -> Any:
     return place_tree(x, shardings, "A sharding constraint")
 
 
-def accept_placements(namespace: dict[str, Any]) -> None:
-    """Make each function of a public module that takes `device=` or `out_sharding=` put its result there."""
+def places_result(function: F) -> F:
+    """Puts the result where the keyword `device` or `out_sharding` says. `function` declares them, and ignores them."""
 
-    def placing(function: Any) -> Any:
-        @functools.wraps(function)
-        def placed(*args: Any, **kwargs: Any) -> Any:
-            if not kwargs:
-                return function(*args)
-            placement = kwargs.pop("out_sharding", None), kwargs.pop("device", None)
-            result = function(*args, **kwargs)
-            for own in (own for own in placement if own is not None):
-                result = place_tree(result, own, "A device or an out_sharding")
-            return result
+    @functools.wraps(function)
+    def placed(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs:
+            return function(*args)
+        placements = kwargs.pop("out_sharding", None), kwargs.pop("device", None)
+        result = function(*args, **kwargs)
+        for placement in placements:
+            if placement is not None:
+                result = place_tree(result, placement, "A device or an out_sharding")
+        return result
 
-        placed.__module__ = namespace["__name__"]  # Where pickle looks for it.
-        return placed
-
-    for name in namespace["__all__"]:
-        value = namespace.get(name)
-        if isinstance(value, FunctionType) and {"device", "out_sharding"} & {
-            *(inspect.unwrap(value).__kwdefaults__ or ())
-        }:
-            namespace[name] = placing(value)
+    return cast(F, placed)
