@@ -76,7 +76,7 @@ def _held(option: _Option, name: str, value: Any) -> dict[str, Any]:
 def _choose_platform(name: str, value: Any) -> None:
     wanted = ["cuda" if kind == "gpu" else kind for kind in (value or "").split(",") if kind]
     if wanted == ["cpu"]:
-        os.environ["JAX_PLATFORMS"] = "cpu"
+        platforms.requested.cpu_only = True
     if wanted and "cpu" not in wanted and (found := platform().name) not in wanted:
         raise RuntimeError(f"{name}={value!r} rules out {found}, the platform that Murni found. See `murni doctor`.")
 
@@ -88,7 +88,7 @@ def _choose_device_count(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be a number of devices, not {value!r}.")
     if platforms.find.cache_info().currsize and (found := len(platform().local_devices)) != value:
         raise RuntimeError(f"{name}={value} comes too late: there are already {found} devices. Set it first.")
-    os.environ["JAX_NUM_CPU_DEVICES"] = str(value)
+    platforms.requested.cpu_devices = value
 
 
 _OPTIONS = {

@@ -1,5 +1,6 @@
 """Which devices this process uses."""
 
+import dataclasses
 import functools
 import os
 import warnings
@@ -14,11 +15,22 @@ from murni.runtime.pjrt import plugins
 _MAX_DEVICES = 1024
 
 
+@dataclasses.dataclass
+class Request:
+    """What a JAX program has asked for in its own code. It takes the place of JAX's environment variables."""
+
+    cpu_only: bool = False
+    cpu_devices: int | None = None
+
+
+requested = Request()
+
+
 def devices_per_process() -> int:
     """MURNI_DEVICES, or else the count that a JAX program asks of XLA, or one."""
     flags = dict(flag.partition("=")[::2] for flag in os.environ.get("XLA_FLAGS", "").split())
     asked = os.environ.get("JAX_NUM_CPU_DEVICES") or flags.get("--xla_force_host_platform_device_count")
-    chosen = os.environ.get("MURNI_DEVICES", "").strip() or asked or "1"
+    chosen = os.environ.get("MURNI_DEVICES", "").strip() or str(requested.cpu_devices or asked or 1)
     if not (chosen.isdecimal() and 1 <= int(chosen) <= _MAX_DEVICES):
         raise ValueError(f"MURNI_DEVICES is {chosen!r}. Set it to a number from 1 to {_MAX_DEVICES}, or unset it.")
     return int(chosen)
@@ -71,7 +83,8 @@ def _named(name: str) -> Platform:
 
 def asked_for() -> str:
     """MURNI_PLATFORM, or else the CPU if a JAX program asks for that alone, or nothing."""
-    return os.environ.get("MURNI_PLATFORM", "").strip() or "cpu" * (os.environ.get("JAX_PLATFORMS") == "cpu")
+    cpu_only = requested.cpu_only or os.environ.get("JAX_PLATFORMS") == "cpu"
+    return os.environ.get("MURNI_PLATFORM", "").strip() or ("cpu" if cpu_only else "")
 
 
 @functools.cache

@@ -9,7 +9,8 @@ _SLURM_SIZE = "SLURM_STEP_NUM_TASKS"  # Only srun sets it. SLURM_NTASKS also rea
 _LOCAL_SIZES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 _SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", _SLURM_SIZE)
 _IDENTITY = (*_SIZES, "PMI_RANK", "PMI_FD", "PMIX_RANK", "PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID")
-_OWNER = "MURNI_JOB_OWNER"
+_OWNER = "MURNI_JOB_OWNER"  # Tells the children of a member that they are none.
+_is_disowned = False
 
 
 class Launch(NamedTuple):
@@ -31,7 +32,7 @@ def _identity() -> str:
 def current() -> Launch | None:
     """The launch that this process is a member of. A member's child inherits its variables, but is no member."""
     size, local_size = _number(_SIZES), _number(_LOCAL_SIZES)
-    if not (size > 1 if size is not None else "PMIX_RANK" in os.environ):
+    if _is_disowned or not (size > 1 if size is not None else "PMIX_RANK" in os.environ):
         return None
     owner, _, identity = os.environ.get(_OWNER, "").partition(" ")
     if identity == _identity() and owner != str(os.getpid()):
@@ -48,6 +49,8 @@ def claim() -> None:
 
 def disown() -> None:
     """Keep this process out of its launch too."""
+    global _is_disowned
+    _is_disowned = True
     os.environ[_OWNER] = f"nobody {_identity()}"
 
 
