@@ -12,7 +12,7 @@ from murni.primitives.arithmetic import abs_, sign
 from murni.primitives.elementwise import select, where
 from murni.primitives.transcendental import atan2, exp, expm1, log, log1p, sin, tan
 from murni.scipy import special
-from murni.scipy.stats._family import Formula, at_least_default, continuous, exponential, mirrored
+from murni.scipy.stats._family import Formula, continuous, exponential, mirrored
 
 _LOG_TWO_PI, _ROOT_HALF = math.log(2 * math.pi), math.sqrt(0.5)
 
@@ -49,6 +49,7 @@ def _log_normal_density(z: Array) -> Array:
 norm = continuous(
     "norm",
     "normal",
+    wide_inverses=True,  # As in JAX.
     logpdf=_log_normal_density,
     cdf=special.ndtr,
     sf=mirrored(special.ndtr),
@@ -57,7 +58,6 @@ norm = continuous(
     ppf=special.ndtri,
     isf=lambda q: -special.ndtri(q),
 )
-vars(norm).update(ppf=at_least_default(norm.ppf), isf=at_least_default(norm.isf))  # As in JAX.
 
 
 def _peak(a: Array, b: Array) -> Array:

@@ -58,7 +58,7 @@ def _public(formula: Formula, required: Sequence[str], **defaults: int) -> Formu
     return function
 
 
-def at_least_default(inverse: Formula) -> Formula:
+def _at_least_default(inverse: Formula) -> Formula:
     """An inverse function that computes in the default float type if its level is float32."""
 
     @functools.wraps(inverse)
@@ -103,11 +103,18 @@ def _widened(formula: Formula, wide: bool) -> Formula:
 
 
 def continuous(
-    name: str, title: str, shapes: Sequence[str] = (), level: str = "q", wide: bool = False, **standard: Formula
+    name: str,
+    title: str,
+    shapes: Sequence[str] = (),
+    level: str = "q",
+    wide: bool = False,
+    wide_inverses: bool = False,
+    **standard: Formula,
 ) -> ModuleType:
     """A family with a location and a scale. `level` names the first parameter of its inverse functions.
 
-    A `wide` one computes in float64, because its shapes magnify the rounding of the standardised point.
+    A `wide` one computes in float64, because its shapes magnify the rounding of the standardised point. With
+    `wide_inverses`, the inverse functions compute in at least the default float type.
     """
     formulas = {kind: _located(kind, formula) for kind, formula in standard.items()}
     formulas.setdefault("pdf", exponential(formulas["logpdf"]))
@@ -115,6 +122,8 @@ def continuous(
         kind: _public(_widened(formula, wide), [level if kind in ("ppf", "isf") else "x", *shapes], loc=0, scale=1)
         for kind, formula in formulas.items()
     }
+    if wide_inverses:
+        functions |= {kind: _at_least_default(functions[kind]) for kind in ("ppf", "isf")}
     return module(name, title, **functions)
 
 
