@@ -89,7 +89,7 @@ def test_a_looped_factorisation_with_64_bit_defaults():
     np.testing.assert_allclose(found[0], np.linalg.cholesky(a))
 
 
-def test_an_installed_library_gets_no_warning_for_its_own_code():
+def test_warnings_go_by_whose_code_it_is_and_not_by_where_it_is_installed():
     source = """
 def twice(key):
     return murni.random.normal(key) + murni.random.normal(key)
@@ -99,12 +99,14 @@ def run():
         murni.jit(lambda x: x + 1)(1.0)
 """
 
-    def categories(file):
-        exec(compile(source, file, "exec"), names := {"murni": murni})
+    def categories(file, module):
+        exec(compile(source, file, "exec"), names := {"murni": murni, "__name__": module})
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             names["run"]()
         return {warning.category for warning in caught}
 
-    assert categories("/project/a.py") == {murni.errors.KeyReuseWarning, murni.errors.RecompilationWarning}
-    assert not categories("/env/site-packages/library/a.py")
+    both = {murni.errors.KeyReuseWarning, murni.errors.RecompilationWarning}
+    for folder in ("/project", "/env/site-packages"):
+        assert categories(f"{folder}/mine/a.py", "mine.a") == both
+        assert not categories(f"{folder}/optax/a.py", "optax.a")

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import murni
-from murni import lax, nn, random
+from murni import lax, nn, optim, random
 from murni import numpy as jnp
 from murni.errors import KeyReuseWarning, RecompilationWarning
 from murni.random import normal, split
+from murni.scipy.sparse.linalg import cg
 from murni.transforms.jit.large import always_compiled
 
 KEY = random.key(0)
@@ -72,6 +73,10 @@ REUSES = {
     "a loop's closure": lambda key: loop(lambda x: (x + normal(key), None), 0.0),
     "a carry that never changes": lambda key: loop(lambda key: (key, normal(split(key)[1])), key),
     "while_loop": lambda key: lax.while_loop(lambda x: x < 1, lambda x: x + random.uniform(key), 0.0),
+    "nd_loop": lambda key: lax.nd_loop((3,), lambda i, x: x + normal(key), 0.0),
+    "mixed precision": lambda key: optim.mixed_value_and_grad(lambda x: x * normal(key) * normal(key))(jnp.ones(())),
+    "a jit in a solver": lambda key: lax.map(murni.jit(lambda x: normal(key) + normal(key)), jnp.ones(3)),
+    "after a solver": lambda key: (lax.map(jnp.sin, jnp.ones(3), batch_size=3), normal(key), normal(key)),
     "layers": lambda key: [nn.Dropout(0.5)(jnp.ones(3), key=key) for _ in range(2)],
 }
 
@@ -87,6 +92,12 @@ def dropped(x, key):
 
 
 dropped.defvjp(lambda x, key: (dropped(x, key), key), lambda key, ct: (ct * random.bernoulli(key), None))
+
+
+def searched(loss, x):
+    optimizer, (value, slope) = optim.lbfgs(2), murni.value_and_grad(loss)(x)
+    return optimizer.update(slope, optimizer.init(x), x, value=value, grad=slope, value_fn=loss)
+
 
 SOUND = {
     "split": lambda key: [normal(own) for own in split(key, 3)],
@@ -109,6 +120,9 @@ SOUND = {
     "a solver": lambda key: (
         murni.scipy.optimize.minimize(lambda x: ((x - normal(key)) ** 2).sum(), jnp.ones(1), method="BFGS").x
     ),
+    "conjugate gradients": lambda key: cg(lambda x: x * random.uniform(key), jnp.ones(2)),
+    "a root": lambda key: lax.custom_root(lambda x: x - normal(key), 0.0, lambda f, x: x - f(x - f(x)), lambda _, y: y),
+    "a line search": lambda key: searched(lambda x: ((x - normal(key)) ** 2).sum(), jnp.ones(1)),
     "a model": lambda key: nn.MLP(2, 2, 4, 2, key=key),
 }
 

@@ -17,9 +17,10 @@ from murni.compat import _call_forms
 from murni.core import dtypes, errors, settings
 from murni.core.array import Array, is_array_like, type_of
 from murni.core.dtypes import TypePromotionError
-from murni.core.source import at, is_internal, user_source
+from murni.core.source import at, user_source
 from murni.core.types import ArrayType
 from murni.transforms.arguments import Function
+from murni.transforms.guards.ownership import package_of
 
 _OPERATORS = "add and floordiv lshift mod mul or pow rshift sub truediv xor"
 _COMPARISONS = "eq ge gt le lt ne"
@@ -94,7 +95,7 @@ class _Checked:
         return pkgutil.resolve_name, (f"jax.numpy:{self._name}",)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if (options := dict(settings.current().extra)) and not is_internal(sys._getframe(1)):
+        if (options := dict(settings.current().extra)) and package_of(sys._getframe(1)) != "murni":
             is_integer_power = "pow" in self._name and type(args[-1]) is int
             if "jax_numpy_dtype_promotion" in options and not is_integer_power:
                 _check_dtypes(self._name, _types(args[self._promoted]))

@@ -4,7 +4,8 @@ import linecache
 import os
 import sys
 import threading
-from types import FrameType
+from collections.abc import Iterator
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 import numpy as np
@@ -39,9 +40,13 @@ def is_internal(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_HIDDEN)
 
 
-def is_installed(file: str) -> bool:
-    """Whether a file belongs to Murni or to an installed library, which the user cannot be asked to change."""
-    return file.startswith(_HIDDEN) or not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+def user_frames(stop: CodeType | None = None) -> Iterator[FrameType]:
+    """The frames on the stack that are not Murni's own, innermost first, as far as one that runs `stop`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not stop:
+        if not is_internal(frame):
+            yield frame
+        frame = frame.f_back
 
 
 def user_source() -> Source | None:

@@ -16,6 +16,7 @@ from murni.transforms.arguments import user_facing
 from murni.transforms.batching.vmap import vmap
 from murni.transforms.control.scan import scan
 from murni.transforms.control.while_loop import fori_loop
+from murni.transforms.diagnostics.key_reuse import allowing_reuse
 
 Function = Callable[..., Any]
 
@@ -23,6 +24,7 @@ Function = Callable[..., Any]
 @user_facing
 def map(f: Function, xs: Any, *, batch_size: int | None = None) -> Any:
     """`f` of each slice of `xs`, stacked. Unlike `vmap` it is a loop, over single slices or `batch_size` at a time."""
+    f = allowing_reuse(f)
     if batch_size is None:
         return scan(lambda _, x: (None, f(x)), None, xs)[1]
     (arrays, skeleton), size = split(xs), operator.index(batch_size)

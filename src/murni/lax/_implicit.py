@@ -27,6 +27,7 @@ from murni.transforms.batching.interpreter import batched_graph, raised, with_fl
 from murni.transforms.batching.narrowing import narrowed
 from murni.transforms.control.carries import share_captures
 from murni.transforms.custom.custom_calls import CustomCall, Renaming
+from murni.transforms.diagnostics.key_reuse import allowing_reuse
 
 __all__ = ["custom_linear_solve", "custom_root"]
 
@@ -52,7 +53,7 @@ class _Unknowns:
             aux, self.aux[name] = split(extra)
             return self._checked(name, result) + aux
 
-        return stage(flat, self.types * count, self.caller)
+        return stage(allowing_reuse(flat), self.types * count, self.caller)
 
     def _checked(self, name: str, result: Any) -> list[Array]:
         arrays, skeleton = split(result)

@@ -27,6 +27,7 @@ from murni.optim._base import (
 )
 from murni.optim._scaling import identity, scale_by_learning_rate
 from murni.transforms.autodiff.gradients import value_and_grad
+from murni.transforms.diagnostics.key_reuse import allowing_reuse
 
 
 class ScaleByLBFGSState(NamedTuple):
@@ -210,7 +211,7 @@ def scale_by_zoom_linesearch(
             )
         keywords, dtype = dict(extra), state.value.dtype
         value, gradient = jnp.asarray(keywords.pop("value"), dtype), keywords.pop("grad")
-        loss = value_and_grad(keywords.pop("value_fn"))
+        loss = allowing_reuse(value_and_grad(keywords.pop("value_fn")))
 
         def evaluate(step: Array) -> tuple[_Point, Any]:
             value, gradient = loss(_moved(params, step, direction), **keywords)
@@ -250,7 +251,7 @@ def value_and_grad_from_state(value_fn: Callable[..., Any]) -> Callable[..., tup
         known = searches[0]
 
         def compute() -> tuple[Array, Any]:
-            value, gradient = value_and_grad(value_fn)(params, *args, **kwargs)
+            value, gradient = allowing_reuse(value_and_grad(value_fn))(params, *args, **kwargs)
             return value.astype(known.value.dtype), working_copy(gradient)
 
         return lax.cond(jnp.isfinite(known.value), lambda: (known.value, known.grad), compute)

@@ -26,6 +26,7 @@ from murni.transforms.batching.vmap import vmap
 from murni.transforms.control.scan import scan
 from murni.transforms.control.while_loop import while_loop
 from murni.transforms.custom.derivatives import custom_vjp
+from murni.transforms.diagnostics.key_reuse import allowing_reuse
 
 Field = Callable[[Array, Array], Array]
 
@@ -185,7 +186,7 @@ def odeint(
             raise TypeError(f"odeint: the slope is complex, but y0 is real. Make y0 complex.{at(user_source())}")
         return [direction * convert(found, y.dtype)]
 
-    graph, captured = stage(slope, [y.type, t.type.with_shape(())], "odeint")
+    graph, captured = stage(allowing_reuse(slope), [y.type, t.type.with_shape(())], "odeint")
 
     def field(y: Array, time: Array, parameters: Sequence[Array]) -> Array:
         return graph(*parameters, y, time)[0]

@@ -10,6 +10,7 @@ from murni.numpy.linalg import norm as vector_norm
 from murni.numpy.linalg._operands import epsilon, inexact
 from murni.transforms.autodiff.gradients import value_and_grad
 from murni.transforms.control.while_loop import while_loop
+from murni.transforms.diagnostics.key_reuse import allowing_reuse
 
 __all__ = ["OptimizeResults", "minimize"]
 
@@ -116,4 +117,4 @@ def minimize(
     if not isinstance(args, tuple):
         raise TypeError(f"minimize needs a tuple as args, not {type(args).__name__}. Write args=(value,).")
     chosen: dict[str, Any] = ({} if tol is None else {"gtol": tol}) | dict(options or {})
-    return _bfgs(value_and_grad(lambda x: fun(x, *args)), x, **chosen)
+    return _bfgs(value_and_grad(allowing_reuse(lambda x: fun(x, *args))), x, **chosen)

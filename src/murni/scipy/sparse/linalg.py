@@ -21,6 +21,7 @@ from murni.primitives.elementwise import conj, convert, select
 from murni.scipy._vectors import flat, require_like, unflattener
 from murni.transforms.autodiff.gradients import linear_transpose
 from murni.transforms.control.while_loop import while_loop
+from murni.transforms.diagnostics.key_reuse import allowing_reuse
 from murni.transforms.shapes import eval_shape
 
 __all__ = ["bicgstab", "cg", "gmres"]
@@ -47,7 +48,7 @@ def _solve(method: Callable[..., _Result], A: Any, b: Any, x0: Any, tol: Any, at
             require_like(f"The result of {name}", result, b)
             return flat(result)
 
-        return apply
+        return allowing_reuse(apply)
 
     if x0 is not None:
         require_like("x0", x0, b)

@@ -7,9 +7,7 @@ A traced function notes its draws, and the graphs that it calls. Keys are then c
 import functools
 import itertools
 import operator
-import os
-import sys
-import traceback
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,22 +16,27 @@ from murni.core import dtypes
 from murni.core.array import Array, Concrete
 from murni.core.errors import KeyReuseWarning, warn
 from murni.core.graph import Atom, Graph, Var
-from murni.core.source import PACKAGE, Source, is_installed, is_internal, replay, user_source
+from murni.core.source import Source, replay, user_frames
 from murni.core.staging import StagingTrace, stage
 from murni.core.tracing import EAGER, Trace
+from murni.transforms.arguments import Function
 from murni.transforms.autodiff.partial import PartialTrace
 from murni.transforms.batching.interpreter import Example
 from murni.transforms.diagnostics.nans.watching import WATCH, is_transforming
 from murni.transforms.guards.closures import in_progress
+from murni.transforms.guards.ownership import is_framework
 
-# Solvers call the user's function again and again, and it should see the same noise each time.
-_SOLVERS = tuple(os.path.join(PACKAGE, *name.split()) for name in ("lax _control", "lax _implicit", "optim", "scipy"))
 _CONSTANTS = "constants"
+
+
+class _Line(NamedTuple):
+    source: Source
+    is_framework: bool
 
 
 class _Draw(NamedTuple):
     name: str
-    stack: tuple[Source, ...]  # The user's lines that lead to it, outermost first.
+    stack: tuple[_Line, ...]  # The user's lines that lead to it, outermost first.
     reported: set[Any]  # Shared by all the calls of one graph, which is audited by itself and in each caller.
 
 
@@ -43,13 +46,34 @@ class _Note(NamedTuple):
     kind: str  # "draw", "clone", "call", "branch" or "loop"
     operands: Sequence[Any]
     draw: _Draw | None = None
-    stack: tuple[Source, ...] = ()  # Within the graph that holds this note.
+    stack: tuple[_Line, ...] = ()  # Within the graph that holds this note.
     graphs: Sequence[tuple[Graph, int]] = ()  # Each with how many of the operands are its inputs.
     fixed: int = 0  # For a loop: how many operands are the same in every step. The carries follow.
 
 
 # For each transformation in progress: the notes for its graph, or the audit of one that computes at once.
 _kept: "weakref.WeakKeyDictionary[Trace, Any]" = weakref.WeakKeyDictionary()
+
+
+class _Allowed(threading.local):
+    within: tuple[Trace | None, ...] = ()  # The recording traces that take no notes for now.
+
+
+_allowed = _Allowed()
+
+
+def allowing_reuse(function: Function) -> Function:
+    """`function`, for a solver that calls it again and again, and should see the same noise each time."""
+
+    @functools.wraps(function, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        outer, _allowed.within = _allowed.within, (*_allowed.within, _recording(_scopes()))
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _allowed.within = outer
+
+    return call
 
 
 def note_draw(name: str, key: Array) -> None:
@@ -86,22 +110,23 @@ def _scopes() -> list[Trace]:
     return [trace for trace in in_progress() if trace is not EAGER and trace is not WATCH]
 
 
-def _is_recording(trace: Trace) -> bool:
-    return isinstance(trace, StagingTrace) and not isinstance(trace, PartialTrace)
+def _recording(scopes: Sequence[Trace]) -> StagingTrace | None:
+    return next((x for x in scopes if isinstance(x, StagingTrace) and not isinstance(x, PartialTrace)), None)
+
+
+def _stack() -> tuple[_Line, ...]:
+    """The user's lines within the function that is being recorded, or else the one that led to it."""
+    frames = [*user_frames(stage.__code__)] or [*itertools.islice(user_frames(), 1)]
+    return tuple(_Line(Source(frame.f_code.co_filename, frame.f_lineno), is_framework(frame)) for frame in frames[::-1])
 
 
 def _note(note: _Note) -> None:
     if replay.source is not None:  # A derivative rule may well repeat a draw.
         return
-    frames = [
-        *itertools.takewhile(lambda pair: pair[0].f_code is not stage.__code__, traceback.walk_stack(sys._getframe()))
-    ]
-    if any(frame.f_code.co_filename.startswith(_SOLVERS) for frame, _ in frames):
-        return
-    lines = [Source(frame.f_code.co_filename, line) for frame, line in frames[::-1] if not is_internal(frame)]
-    note = note._replace(stack=tuple(lines or filter(None, [user_source()])))
     scopes = _scopes()
-    recording: Any = next(filter(_is_recording, scopes), None)
+    if (recording := _recording(scopes)) in _allowed.within:
+        return
+    note = note._replace(stack=_stack())
     passed = scopes[: scopes.index(recording)] if recording else scopes
     values = [_unwrapped(x, passed) for x in note.operands]
     if any(trace.owns(x) for trace in passed for x in values if isinstance(trace, PartialTrace)):
@@ -142,7 +167,7 @@ class _Audit:
         self.parents: dict[Any, Sequence[Any]] = {}
         self.cloned: set[Any] = set()
         self.seen: Seen = {}
-        self.stack: tuple[Source, ...] = ()
+        self.stack: tuple[_Line, ...] = ()
 
     def named(self, recipe: Any, parents: Sequence[Any]) -> int:
         name = self.names.setdefault(recipe, len(self.names))
@@ -221,11 +246,12 @@ def _report(first: _Draw, second: _Draw) -> None:
     if not second.stack or (parted := (first.stack[shared:], second.stack[shared:])) in second.reported:
         return
     second.reported.add(parted)
-    if is_installed(parted[1][0].file):
+    if parted[1][0].is_framework:  # The user can do nothing about it.
         return
     again = ", in another call or loop step," * (first.reported is second.reported)
     places = [
-        f"random.{draw.name} at {lines[-1].quoted()}" + f"\n    called from {lines[0].quoted()}" * (len(lines) > 1)
+        f"random.{draw.name} at {lines[-1].source.quoted()}"
+        + f"\n    called from {lines[0].source.quoted()}" * (len(lines) > 1)
         for draw, lines in zip((first, second), parted)
     ]
     warn(
@@ -233,5 +259,5 @@ def _report(first: _Draw, second: _Draw) -> None:
         "Two draws use one random key, so their numbers are not independent. Give each its own key from random.split "
         "or random.fold_in, or mark the reuse as meant with random.clone."
         f"\n  first {places[0]}\n  then{again} {places[1]}",
-        parted[1][0],
+        parted[1][0].source,
     )

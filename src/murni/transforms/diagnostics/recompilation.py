@@ -4,18 +4,18 @@ import contextlib
 import functools
 import inspect
 import itertools
-import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from murni.core.errors import RecompilationWarning, warn
 from murni.core.skeleton import Skeleton
-from murni.core.source import Source, is_installed, user_source
+from murni.core.source import Source, user_frames, user_source
 from murni.core.static import Static
 from murni.core.tree import children_with_keys, keystr
 from murni.core.types import ArrayType
 from murni.transforms.arguments import Function, argument_paths, name_of, positional_names
+from murni.transforms.guards.ownership import is_framework
 from murni.transforms.guards.places import Guard
 from murni.transforms.traces import is_staging
 
@@ -38,8 +38,10 @@ class History:
         """Note a new trace. `old` has the guards that an earlier one for the same signature has failed."""
         if self.count >= _LIMIT or is_staging():  # Inside another traced function, nothing compiles.
             return
-        code, by_user = _code(function), _is_called_by_user()
-        is_users = code is None or not is_installed(code.co_filename)
+        # A framework that jits its own code for many shapes leaves the user nothing to change.
+        inner = _innermost(function)
+        code, is_users = getattr(inner, "__code__", None), not is_framework(inner)
+        by_user = not is_framework(next(user_frames(), None))
         last, self.last = self.last, (call := _Call(arguments, types))
         if last is None and code and is_users and by_user:
             _note_new_wrapper(function, code, call)
@@ -63,17 +65,10 @@ def _is_bucket(was: ArrayType, now: ArrayType) -> bool:
     return same_kind and all(a == b or not b & (b - 1) for a, b in zip(was.shape, now.shape))
 
 
-def _code(function: Any) -> Any:
+def _innermost(function: Any) -> Any:
     while isinstance(function := inspect.unwrap(function), functools.partial):
         function = function.func
-    return getattr(function, "__code__", None)
-
-
-def _is_called_by_user() -> bool:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_name != "__call__":
-        frame = frame.f_back
-    return not is_installed((frame.f_back or frame).f_code.co_filename)
+    return getattr(function, "__func__", function)
 
 
 def _changes(function: Function, old: _Call, new: _Call) -> Iterator[str]:

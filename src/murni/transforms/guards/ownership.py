@@ -1,4 +1,4 @@
-"""Whose code is read for guards. That goes by the name of its package, never by where it is installed."""
+"""Whose code is read for guards, and warned of. That goes by its package, never by where it is installed."""
 
 import sys
 import types
@@ -9,7 +9,8 @@ _PLUMBING = {*sys.stdlib_module_names, "llvmlite", "ml_dtypes", "numpy", "scipy"
     "configparser",
 }
 _COMPILED = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE, which no class written in Python has.
-# These keep their own state in step with `jit`, and call back the user's functions.
+# These keep their own state in step with `jit`, and call back the user's functions. They also reuse keys and
+# compile for many shapes on purpose.
 _FRAMEWORKS = frozenset([
     "absl", "beartype", "blackjax", "chex", "diffrax", "distrax", "dynamax", "einops", "equinox", "evosax", "flax",
     "haiku", "interpax", "jax", "jax_md", "jaxlib", "jaxopt", "jaxtyping", "keras", "lineax", "mujoco", "murni",
@@ -17,8 +18,8 @@ _FRAMEWORKS = frozenset([
 ])  # fmt: skip
 
 
-def package_of(value: Any) -> str:
-    """The top-level package of a function, frame, class or module, or else of the value's class."""
+def module_of(value: Any) -> str:
+    """The module of a function, frame, class or module, or else of the value's class."""
     if isinstance(value, types.FunctionType):  # `functools.wraps` makes its `__module__` that of another.
         name = value.__globals__.get("__name__")
     elif isinstance(value, types.FrameType):
@@ -27,7 +28,11 @@ def package_of(value: Any) -> str:
         name = vars(value).get("__name__")
     else:
         name = getattr(value if isinstance(value, type) else type(value), "__module__", None)
-    return name.partition(".")[0] if isinstance(name, str) else ""
+    return name if isinstance(name, str) else ""
+
+
+def package_of(value: Any) -> str:
+    return module_of(value).partition(".")[0]
 
 
 def own_dict(value: Any) -> Any:

@@ -39,7 +39,7 @@ class Jitted(GuardsItself):
     def __init__(self, function: Function, static: Selection, donated: Selection) -> None:
         functools.update_wrapper(self, function, updated=())
         self._static, self._donated = static, donated
-        self._history = recompilation.History()
+        self._history: recompilation.History | None = recompilation.History()
         self._traces = Traces()
         self._recent: tuple[tuple[settings.Settings, FastCall], ...] = ()
 
@@ -121,7 +121,8 @@ class Jitted(GuardsItself):
         return trace.results.fill(runner(everything) if isinstance(runner, placing.Call) else _run(runner, everything))
 
     def _trace(self, request: Request, failures: Sequence[Guard]) -> Trace:
-        self._history.note(self.__wrapped__, request.arguments, request.types, failures)
+        if self._history:
+            self._history.note(self.__wrapped__, request.arguments, request.types, failures)
         self._recent = ()
         return trace_with_guards(request)
 
@@ -180,6 +181,13 @@ def jit(
     if in_shardings is not None or out_shardings is not None:
         fun = _laid_out(fun, static, tuple(in_shardings) if type(in_shardings) is list else in_shardings, out_shardings)
     return with_attributes(Jitted(fun, static, donated), fun)
+
+
+def library_jit(function: Function, static_argnums: Sequence[int] = ()) -> Jitted:
+    """`jit` for Murni's own functions, which never warn of recompilation: the user did not ask to compile them."""
+    jitted = Jitted(function, Selection(function, static_argnums), Selection(function, ()))
+    jitted._history = None
+    return jitted
 
 
 def _laid_out(function: Function, static: Selection, inputs: Any, outputs: Any) -> Function:

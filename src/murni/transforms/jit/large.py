@@ -12,7 +12,7 @@ from typing import Any
 from murni.core.array import Array
 from murni.core.primitive import context
 from murni.core.tracing import EAGER
-from murni.transforms.jit.jitted import jit
+from murni.transforms.jit.jitted import library_jit
 
 LARGE = 2**17  # Elements. Below this, a composite function costs NumPy much less than one compilation.
 FREQUENT = 64  # Calls with one signature. By then NumPy's overhead has cost about as much as a compilation.
@@ -26,7 +26,7 @@ def always_compiled(function: Kernel) -> Kernel:
 
     @functools.lru_cache(_REMEMBERED)
     def specialised(**options: Any) -> Kernel:
-        return jit(functools.partial(function, **options))
+        return library_jit(functools.partial(function, **options))
 
     return functools.wraps(function)(lambda *arrays, **options: specialised(**options)(*arrays))
 

@@ -25,7 +25,7 @@ from murni.primitives.shapes import inverse, reshape, transpose
 from murni.primitives.slicing import slice_axis
 from murni.transforms.arguments import Function, argument_paths, like
 from murni.transforms.batching.interpreter import raised, run_batched
-from murni.transforms.jit.jitted import jit
+from murni.transforms.jit.jitted import library_jit
 
 _INFERRED: Any = object()
 Spec = list[tuple[str, ...]]  # For each axis of an array, the manual axes that split it.
@@ -140,7 +140,7 @@ def shard_map(
             results = over(manual, *stacks)
         return flat.out.fill(own.joined(y) for y, own in zip(results, outputs))
 
-    compiled = jit(mapped, static_argnums=(0, 1))
+    compiled = library_jit(mapped, static_argnums=(0, 1))
 
     @like(f)
     def call(*args: Any) -> Any:

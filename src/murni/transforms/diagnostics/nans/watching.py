@@ -2,7 +2,6 @@
 
 import bisect
 import contextlib
-import os
 import sys
 import threading
 import weakref
@@ -14,7 +13,7 @@ from murni.core import settings, tree
 from murni.core.array import Array, Concrete
 from murni.core.graph import Op, Var
 from murni.core.primitive import Context, Effect, Primitive, context
-from murni.core.source import PACKAGE, at, user_source
+from murni.core.source import at, user_source
 from murni.core.tracing import EAGER, Params, Trace, infer, under
 from murni.primitives.elementwise import ne
 from murni.primitives.reductions import reduce
@@ -22,8 +21,8 @@ from murni.transforms.autodiff.gradients import LinearMap
 from murni.transforms.autodiff.nan_marks import ObservedNan
 from murni.transforms.diagnostics.nans.births import NEVER, Births, Known, at_time, births_of, follow, is_floating
 from murni.transforms.diagnostics.nans.timeline import Period
+from murni.transforms.guards.ownership import module_of
 
-_LAUNCHERS = (PACKAGE + "cli" + os.sep, PACKAGE + "__main__")  # They call the user's program, not the other way round.
 _LAST_TIME = 2**62
 
 
@@ -34,6 +33,7 @@ class _Ledger(threading.local):
         self.suspects: dict[int, tuple[Births, int]] = {}  # By the id of the array's data; with the earliest time.
         self.periods: list[Period] = []
         self.starts = [0]
+        self.hook: Any = None  # The profile function that `_check_on_return` has set.
 
     def births(self, x: Array) -> Births | None:
         return self.suspects.get(id(_data(x)), (None,))[0]
@@ -125,23 +125,26 @@ def _check_on_return() -> bool:
     is the only way to see a return without slowing every function of the library. It is set only once a NaN exists.
     """
     if (installed := sys.getprofile()) is not None:
-        return getattr(installed, "__name__", "") == "_on_return"
+        return installed is _ledger.hook
     frame: FrameType | None = sys._getframe()
     outermost = frame
     while frame is not None:
-        if frame.f_code.co_filename.startswith(PACKAGE) and not frame.f_code.co_filename.startswith(_LAUNCHERS):
+        package = module_of(frame).split(".")[:2]
+        if package[0] == "murni" and package != ["murni", "cli"]:  # The command calls the program, not the reverse.
             outermost = frame
         frame = frame.f_back
 
     def _on_return(frame: FrameType, event: str, value: Any) -> None:
         if frame is outermost and event == "return":
             sys.setprofile(None)
+            _ledger.hook = None
             # A linear map keeps values that only its own results can show to matter.
             leaves = tree.leaves(value, is_leaf=lambda node: isinstance(node, LinearMap))
             found = (_ledger.suspects.get(id(_data(x))) for x in leaves if isinstance(x, Concrete))
             if times := [suspect[1] for suspect in found if suspect]:
                 raise _ledger.error(min(times))
 
+    _ledger.hook = _on_return
     sys.setprofile(_on_return)
     return True
 
