@@ -50,7 +50,7 @@ custom_jvp, custom_vjp = _keeping_numbers(derivatives.custom_jvp), _keeping_numb
 
 def closure_convert(fun: Function, *example_args: Any) -> tuple[Function, list[Any]]:
     """A version of `fun` that takes the traced floating values it closes over as last arguments, and those values."""
-    closed, results = trace_closed(fun, Selection(fun, ()), example_args, {})
+    closed, traced = trace_closed(fun, Selection(fun, ()), example_args, {})
     hoisted = [dtypes.is_inexact(value.dtype) for value in closed.consts]
     others = drop(closed.consts, hoisted)
 
@@ -63,7 +63,7 @@ def closure_convert(fun: Function, *example_args: Any) -> tuple[Function, list[A
                 f"This function was converted for {closed.in_avals} and {sum(hoisted)} hoisted values, "
                 f"but got {found} and {len(given)}."
             )
-        return results.fill(eval_jaxpr(closed.jaxpr, merge(hoisted, given, others), *arrays))
+        return traced.results.fill(eval_jaxpr(closed.jaxpr, merge(hoisted, given, others), *arrays))
 
     return converted, keep(closed.consts, hoisted)
 
@@ -79,8 +79,8 @@ def custom_gradient(fun: Function) -> Any:
             is_wrapped = isinstance(found, tuple | list) and tree.flatten(tuple(found))[1] == tree.flatten(args)[1]
             return tuple(found) if is_wrapped or len(args) > 1 else (found,)
 
-        closed, results = trace_closed(per_argument, Selection(fun, ()), (result,), {})
-        return result, (closed.consts, lambda *arrays: results.fill(closed.jaxpr.graph(*arrays)))
+        closed, traced = trace_closed(per_argument, Selection(fun, ()), (result,), {})
+        return result, (closed.consts, lambda *arrays: traced.results.fill(closed.jaxpr.graph(*arrays)))
 
     def backward(saved: Any, cotangent: Any) -> Any:
         consts, pull = saved

@@ -12,13 +12,12 @@ from murni.core.array import Array, Concrete, as_array
 from murni.core.graph import Atom, Graph, Op, Var, map_subgraphs
 from murni.core.primitive import context
 from murni.core.printing import format_graph
-from murni.core.skeleton import FlatFunction, Skeleton
 from murni.core.staging import StagingTrace, graph_of, innermost_staging
 from murni.core.tracing import EAGER, Params
-from murni.transforms.arguments import Function, Selection, argument_paths, like
+from murni.transforms.arguments import Function, Selection, like
 from murni.transforms.batching.vmap import vmap
 from murni.transforms.guards.closures import in_progress
-from murni.transforms.shapes import abstract_split, describe
+from murni.transforms.shapes import Traced
 
 __all__ = [
     "Atom", "ClosedJaxpr", "DropVar", "Jaxpr", "JaxprEqn", "Literal", "Var", "eval_jaxpr", "jaxpr_as_fun",
@@ -180,17 +179,26 @@ def as_if_traced(x: Any) -> Any:
     return x
 
 
-def trace_closed(fun: Function, static: Selection, args: Any, kwargs: Any) -> tuple[ClosedJaxpr, Skeleton]:
-    """The jaxpr of `fun` for arguments like these, and the skeleton of its result."""
-    types, arguments = abstract_split(static.hide(args, kwargs))
-    flat = FlatFunction(static.call(fun), arguments)
-    # What enclosing traces made would be tracers in JAX, and so become constants of the jaxpr. Libraries rely on that:
-    # they pass the constants of one jaxpr to another of the same function.
-    made = {key: data for outer in in_progress() for key, data in getattr(outer, "folded", {}).items()}
-    with StagingTrace("make_jaxpr", lambda: argument_paths(fun, arguments)) as trace:
-        trace.opaque = made
-        graph, captured = trace.finish(flat(*map(trace.new_input, types)))
-    return ClosedJaxpr(Jaxpr.of(graph, len(captured)), captured), flat.out
+def _with_outer_tracers(fun: Function) -> Function:
+    """What enclosing traces made would be tracers in JAX, and so become constants of the jaxpr.
+
+    Libraries rely on that: they pass the constants of one jaxpr to another of the same function.
+    """
+
+    @functools.wraps(fun, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        own, *outer = in_progress()
+        assert isinstance(own, StagingTrace)
+        own.opaque = {key: data for trace in outer for key, data in getattr(trace, "folded", {}).items()}
+        return fun(*args, **kwargs)
+
+    return call
+
+
+def trace_closed(fun: Function, static: Selection, args: Any, kwargs: Any) -> tuple[ClosedJaxpr, Traced]:
+    """What `murni.make_jaxpr` gives for arguments like these, and before that its view as a jaxpr."""
+    traced = Traced(_with_outer_tracers(fun), static, args, kwargs, "make_jaxpr")
+    return ClosedJaxpr(Jaxpr.of(traced.graph, len(traced.captured)), traced.captured), traced
 
 
 def _within(axis_env: Sequence[tuple[Any, int]], function: Function) -> Any:
@@ -208,15 +216,12 @@ def make_jaxpr(
     axis_env: Sequence[tuple[Any, int]] | None = None,
     return_shape: bool = False,
 ) -> Function:
-    """A function that gives the jaxpr of `fun` for its arguments, and with `return_shape` its result's shapes too.
-
-    `axis_env` has the name and the size of each axis that collectives in `fun` refer to.
-    """
+    """`murni.make_jaxpr`, as a jaxpr. `axis_env` has the name and the size of each axis that collectives refer to."""
     static = Selection(fun, static_argnums)
 
     @like(fun)
-    def traced(*args: Any, **kwargs: Any) -> Any:
-        closed, results = _within(list(axis_env or ()), lambda: trace_closed(fun, static, args, kwargs))
-        return (closed, results.fill(map(describe, closed.jaxpr.graph.output_types))) if return_shape else closed
+    def trace(*args: Any, **kwargs: Any) -> Any:
+        closed, traced = _within(list(axis_env or ()), lambda: trace_closed(fun, static, args, kwargs))
+        return (closed, traced.out_info) if return_shape else closed
 
-    return traced
+    return trace

@@ -19,7 +19,6 @@ from murni.transforms.arguments import Function, Selection, name_of, with_attrib
 from murni.transforms.diagnostics.nans.watching import is_transforming
 from murni.transforms.jit import jitted as native
 from murni.transforms.jit import stages
-from murni.transforms.shapes import describe
 
 __all__ = ["Compiled", "Lowered", "Traced", "Wrapped"]
 
@@ -69,8 +68,8 @@ class Traced:
     """A jitted function, traced for one signature."""
 
     def __init__(self, jitted: Wrapped, args: Any, kwargs: Any) -> None:
-        self.jaxpr, results = trace_closed(jitted.__wrapped__, jitted._static, args, kwargs)
-        self.out_info = results.fill(map(describe, self.jaxpr.jaxpr.graph.output_types))
+        self.jaxpr, traced = trace_closed(jitted.__wrapped__, jitted._static, args, kwargs)
+        self.out_info = traced.out_info
         self.lower = functools.partial(Lowered, jitted, args, kwargs)
 
 

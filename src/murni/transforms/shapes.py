@@ -7,7 +7,6 @@ import numpy as np
 
 from murni.core import dtypes, tree
 from murni.core.array import is_array_like, type_of
-from murni.core.graph import Graph
 from murni.core.printing import format_graph
 from murni.core.skeleton import FlatFunction, Skeleton, split_leaves
 from murni.core.staging import stage
@@ -89,29 +88,28 @@ def abstract_split(values: Any) -> tuple[list[ArrayType], Skeleton]:
     return types, skeleton
 
 
-def trace_abstractly(
-    function: Function, static: Selection, args: Any, kwargs: Any, name: str
-) -> tuple[Graph, Skeleton]:
-    types, arguments = abstract_split(static.hide(args, kwargs))
-    flat = FlatFunction(static.call(function), arguments)
-    return stage(flat, types, name, lambda: argument_paths(function, arguments))[0], flat.out
+class Traced:
+    """A function, traced for arguments like these. It prints as its graph, whose first inputs are the `captured`."""
+
+    def __init__(self, function: Function, static: Selection, args: Any, kwargs: Any, name: str) -> None:
+        types, arguments = abstract_split(static.hide(args, kwargs))
+        flat = FlatFunction(static.call(function), arguments)
+        self.graph, self.captured = stage(flat, types, name, lambda: argument_paths(function, arguments))
+        self.results = flat.out
+
+    @property
+    def out_info(self) -> Any:
+        """The result, with a ShapeDtypeStruct for each array."""
+        return self.results.fill(map(describe, self.graph.output_types))
+
+    def __repr__(self) -> str:
+        return format_graph(self.graph)
 
 
 @user_facing
 def eval_shape(fun: Function, *args: Any, **kwargs: Any) -> Any:
     """The result of `fun`, with a ShapeDtypeStruct for each array. Nothing is computed."""
-    graph, results = trace_abstractly(fun, Selection(fun, ()), args, kwargs, "eval_shape")
-    return results.fill(map(describe, graph.output_types))
-
-
-class Traced:
-    """A traced function. It prints as its graph."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-
-    def __repr__(self) -> str:
-        return format_graph(self.graph)
+    return Traced(fun, Selection(fun, ()), args, kwargs, "eval_shape").out_info
 
 
 def make_jaxpr(fun: Function, static_argnums: int | Sequence[int] = (), return_shape: bool = False) -> Function:
@@ -119,8 +117,8 @@ def make_jaxpr(fun: Function, static_argnums: int | Sequence[int] = (), return_s
     static = Selection(fun, static_argnums)
 
     @like(fun)
-    def traced(*args: Any, **kwargs: Any) -> Any:
-        graph, results = trace_abstractly(fun, static, args, kwargs, "make_jaxpr")
-        return (Traced(graph), results.fill(map(describe, graph.output_types))) if return_shape else Traced(graph)
+    def trace(*args: Any, **kwargs: Any) -> Any:
+        traced = Traced(fun, static, args, kwargs, "make_jaxpr")
+        return (traced, traced.out_info) if return_shape else traced
 
-    return traced
+    return trace
