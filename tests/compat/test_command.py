@@ -178,7 +178,7 @@ def test_a_script_chooses_its_number_of_devices_before_it_uses_one():
         murni.compat.install()
         import jax
         jax.config.update("jax_num_cpu_devices", 3)
-        assert jax.device_count() == 3
+        assert jax.device_count() == 3 and "JAX_NUM_CPU_DEVICES" not in os.environ
         with pytest.raises(RuntimeError, match="too late"):
             jax.config.update("jax_num_cpu_devices", 4)
         with pytest.raises(RuntimeError, match="rules out cpu"):

@@ -4,10 +4,9 @@ import contextlib
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from murni import compiler
 from murni.core import dtypes, settings, tree
 from murni.core.array import Array, Concrete, scalar
 from murni.core.collector import collecting_rarely
@@ -17,13 +16,14 @@ from murni.core.lists import drop, keep, merge
 from murni.core.primitive import context
 from murni.core.skeleton import Skeleton, split_leaves
 from murni.core.tracing import EAGER
+from murni.core.types import ArrayType
 from murni.primitives.control import call_p
-from murni.runtime.native.executable import Executable
 from murni.transforms.arguments import Function, Selection, name_of, require_parameters, with_attributes
 from murni.transforms.diagnostics import key_reuse, recompilation
 from murni.transforms.guards.places import Guard
 from murni.transforms.guards.reads import GuardsItself
 from murni.transforms.jit import placing, widening
+from murni.transforms.jit.compilation import Compilation
 from murni.transforms.jit.dispatch import MISS, FastCall, fast_call
 from murni.transforms.traces import Request, Trace, Traces, trace_with_guards
 
@@ -81,44 +81,26 @@ class Jitted(GuardsItself):
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], current: settings.Settings) -> Any:
         leaves, arguments = split_leaves((args, kwargs))
         arrays = as_arguments(leaves)
-        name, types = name_of(self.__wrapped__), tuple([array.type for array in arrays])
-        trace = self._traces.find(
-            Request(self.__wrapped__, self._static, f"jit({name})", arguments, types), self._trace
-        )
-        graph, everything = trace.graph, [*trace.leading(), *arrays]
-        if context.trace is not EAGER or not all(isinstance(array, Concrete) for array in everything):
-            key_reuse.note_call(graph, everything)
-            return trace.results.fill(call_p.bind(*everything, body=graph, name=name))
-        rounded, needed = None, list[bool]()
-        if widening.has_widening(graph):
-            rounded = widening.rounded_flags(arrays)
-            graph, needed = widening.widened(graph, [False] * (len(everything) - len(arrays)) + rounded)
-
-        def inputs(arrays: Sequence[Array]) -> list[Any]:
-            own = [*trace.leading(), *arrays]
-            return own + [*map(widening.twin_of, keep(own, needed))] if needed else own
-
-        everything, donated = inputs(arrays), self._donated_arrays(arguments, args, kwargs)
-        if donated:
-            donated = (False,) * (len(trace.lives) + len(trace.captured)) + donated + (False,) * sum(needed)
-        runner: Any
-        run: Callable[..., Any]
-        if placing.needs_devices(graph, everything):
-            runner = placing.call(graph, everything, donated)
-            run, takes_arrays = lambda arrays: runner(inputs(arrays)), True
-        else:
-            runner = compiler.executable(graph, donated)
-            takes_arrays = len(everything) > len(arrays)
-            run = runner.run_donating if donated else runner.run
-            if takes_arrays:
-                run = lambda arrays: _run(runner, inputs(arrays))  # noqa: E731
-        trace.calls[key := (runner, tuple(rounded or ()))] += 1
+        trace = self._find_trace(arguments, types := tuple([array.type for array in arrays]))
+        if context.trace is not EAGER or not all(isinstance(array, Concrete) for array in (*trace.captured, *arrays)):
+            operands = [*trace.leading(), *arrays]
+            key_reuse.note_call(trace.graph, operands)
+            return trace.results.fill(call_p.bind(*operands, body=trace.graph, name=name_of(self.__wrapped__)))
+        rounded = widening.rounded_flags(arrays) if widening.has_widening(trace.graph) else None
+        donated = self._donated_arrays(arguments, args, kwargs)
+        compiled = Compilation(trace, [*map(placing.sharding_if_placed, arrays)], donated, rounded)
+        trace.calls[key := (compiled.code, tuple(rounded or ()))] += 1
         if trace.calls[key] == 2:  # A function that is called once does not repay generating code.
-            described = arguments, leaves, types, trace.guards, rounded
-            trace.fast[key] = fast_call(*described, run, bool(donated), trace.results, graph.output_types, takes_arrays)
+            run, takes_arrays = compiled.fastest_entry()
+            inputs, outputs = (arguments, leaves, types), (trace.results, compiled.graph.output_types)
+            trace.fast[key] = fast_call(*inputs, trace.guards, rounded, run, bool(donated), *outputs, takes_arrays)
         if (fast := trace.fast.get(key)) and (current, fast) not in self._recent:
             self._recent = ((current, fast), *self._recent[: _FAST_PATHS - 1])
-        return trace.results.fill(runner(everything) if isinstance(runner, placing.Call) else _run(runner, everything))
+        return trace.results.fill(compiled(arrays))
+
+    def _find_trace(self, arguments: Skeleton, types: tuple[ArrayType, ...]) -> Trace:
+        request = Request(self.__wrapped__, self._static, f"jit({name_of(self.__wrapped__)})", arguments, types)
+        return self._traces.find(request, self._trace)
 
     def _trace(self, request: Request, failures: Sequence[Guard]) -> Trace:
         if self._history:
@@ -131,13 +113,6 @@ class Jitted(GuardsItself):
             return ()
         flags = self._donated.map(lambda _: True, lambda _: False, args, kwargs)
         return tuple(arguments.at_arrays(tree.broadcast_prefix(flags, (args, kwargs))))
-
-
-def _run(executable: Executable, arrays: Sequence[Any]) -> list[Array]:
-    buffers = (
-        executable.run_donating(arrays) if executable.donated else executable.run([x.buffer for x in arrays], arrays)
-    )
-    return [*map(Concrete, buffers, executable.output_types)]
 
 
 def as_arguments(leaves: Sequence[Any]) -> list[Array]:

@@ -31,9 +31,8 @@ from murni.transforms.arguments import F, user_facing
 _WARNED_BYTES = 16 << 20  # A smaller last resort shows only in `plan` and `explain`.
 
 
-def needs_devices(graph: Graph, arrays: Sequence[Array]) -> bool:
-    """Whether a call on these concrete arrays is more than one run of native code."""
-    return any(type(x) is Placed for x in arrays) or Effect.PLACES in graph.effects or not platform().on_host
+def sharding_if_placed(x: Array) -> Sharding | None:
+    return x.sharding if type(x) is Placed else None
 
 
 def mesh_for(graph: Graph, shardings: Sequence[Sharding | None]) -> AbstractMesh:
@@ -134,7 +133,7 @@ class Call:
 
 
 def call(graph: Graph, arrays: Sequence[Array], donated: tuple[bool, ...] = ()) -> Call:
-    return call_for(graph, tuple([x.sharding if type(x) is Placed else None for x in arrays]), donated)
+    return call_for(graph, tuple(map(sharding_if_placed, arrays)), donated)
 
 
 def call_for(graph: Graph, shardings: tuple[Sharding | None, ...], donated: tuple[bool, ...]) -> Call:

@@ -3,23 +3,20 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from murni import compiler
-from murni.core import settings, tree
+from murni.core import tree
 from murni.core.array import is_array_like
-from murni.core.devices import platform
-from murni.core.graph import Graph
 from murni.core.lists import keep, merge
-from murni.core.primitive import Effect, context
+from murni.core.primitive import context
 from murni.core.printing import format_graph
-from murni.core.skeleton import Skeleton, split_leaves
+from murni.core.skeleton import Skeleton
 from murni.core.tracing import EAGER
 from murni.core.types import ArrayType
-from murni.transforms.arguments import name_of
-from murni.transforms.jit import placing, widening
+from murni.runtime.native.executable import Executable
+from murni.transforms.jit.compilation import Compilation
 from murni.transforms.jit.described import sharding_of_leaf, stablehlo_text
 from murni.transforms.jit.jitted import Jitted, as_arguments
 from murni.transforms.shapes import abstract_split, describe
-from murni.transforms.traces import Request
+from murni.transforms.traces import Trace
 
 
 class MemoryUse(NamedTuple):
@@ -39,13 +36,9 @@ class Lowered:
         types, self._arguments = abstract_split(given)
         leaves = self._arguments.at_arrays(tree.leaves(given))
         self._types = tuple([x.type for x in as_arguments(leaves)] if all(map(is_array_like, leaves)) else types)
-        name = f"jit({name_of(jitted.__wrapped__)})"
-        request = Request(jitted.__wrapped__, jitted._static, name, self._arguments, self._types)
-        self._trace = jitted._traces.find(request, jitted._trace)
-        leading = [None] * len(self._trace.lives) + self._trace.captured
-        self._shardings = [*map(sharding_of_leaf, (*leading, *leaves))]
-        donated = jitted._donated_arrays(self._arguments, *given)
-        self._donated = donated and (False,) * len(leading) + donated
+        self._trace = jitted._find_trace(self._arguments, self._types)
+        self._shardings = [*map(sharding_of_leaf, leaves)]
+        self._donated = jitted._donated_arrays(self._arguments, *given)
         self.out_info = self._trace.results.fill(map(describe, self._trace.graph.output_types))
 
     def as_text(self, dialect: str | None = None, *, debug_info: bool = False) -> str:
@@ -72,28 +65,23 @@ class Compiled(Jitted):
         self._lowered, self._traces, self.out_info = lowered, jitted._traces, lowered.out_info
         self._is_static, named = jitted._static.map(lambda _: True, lambda _: False, lowered._args, lowered._kwargs)
         self._named = {name: x for name, x in lowered._kwargs.items() if named[name]}
-        graph, self._temporary_bytes = _as_run(lowered._trace.graph), None
-        if not platform().on_host or any(lowered._shardings) or Effect.PLACES in graph.effects:
-            placing.call_for(graph, tuple(lowered._shardings), lowered._donated).program  # noqa: B018
-        else:
-            self._temporary_bytes = compiler.executable(graph, lowered._donated).loaded.arena_bytes
+        self._code = Compilation(lowered._trace, lowered._shardings, lowered._donated, None).code
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._static.any and len(args) == self._is_static.count(False):
             args = tuple(merge(self._is_static, keep(self._lowered._args, self._is_static), args))
         return super().__call__(*args, **self._named | kwargs)
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], current: settings.Settings) -> Any:
+    def _find_trace(self, arguments: Skeleton, types: tuple[ArrayType, ...]) -> Trace:
         if context.trace is not EAGER:
             raise TypeError("A compiled function cannot be transformed. Transform the jitted function instead.")
-        leaves, arguments = split_leaves((args, kwargs))
         expected = _signature(self._lowered._arguments, self._lowered._types)
-        if (found := _signature(arguments, [x.type for x in as_arguments(leaves)])) != expected:
+        if (found := _signature(arguments, types)) != expected:
             raise TypeError(
                 f"This function was compiled for the (args, kwargs) {expected[0].fill(expected[1])}, but got "
                 f"{arguments.fill(found[1])}. Lower it again for these, and leave static arguments out of the call."
             )
-        return super()._call(args, kwargs, current)
+        return super()._find_trace(arguments, types)
 
     def as_text(self) -> str:
         """Murni's graph."""
@@ -101,17 +89,13 @@ class Compiled(Jitted):
 
     def memory_analysis(self) -> MemoryUse | None:
         """The memory of a call on one CPU device, or None on any other. `murni.explain` tells more."""
-        if self._temporary_bytes is None:
+        if not isinstance(self._code, Executable):
             return None
         sizes = (
             sum(type.nbytes for type in types)
             for types in (self._lowered._types, self._lowered._trace.graph.output_types)
         )
-        return MemoryUse(*sizes, self._temporary_bytes)  # type: ignore[call-arg]
-
-
-def _as_run(graph: Graph) -> Graph:
-    return widening.widened(graph, [False] * len(graph.inputs))[0] if widening.has_widening(graph) else graph
+        return MemoryUse(*sizes, self._code.loaded.arena_bytes)  # type: ignore[call-arg]
 
 
 def _signature(arguments: Skeleton, types: Sequence[ArrayType]) -> tuple[Skeleton, list[ArrayType]]:

@@ -1,0 +1,52 @@
+"""A trace, compiled for the CPU or for devices. `jit` and `.lower().compile()` both get their code from here."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from murni import compiler
+from murni.core.array import Array, Concrete
+from murni.core.devices import platform
+from murni.core.lists import keep
+from murni.core.primitive import Effect
+from murni.core.sharding import Sharding
+from murni.runtime.native.executable import Executable
+from murni.transforms.jit import placing, widening
+from murni.transforms.traces import Trace
+
+
+class Compilation:
+    """`shardings` and `donated` go with the arguments' arrays, and so does `rounded`, from `widening.rounded_flags`."""
+
+    def __init__(
+        self, trace: Trace, shardings: Sequence[Sharding | None], donated: tuple[bool, ...], rounded: list[bool] | None
+    ) -> None:
+        leading = [None] * len(trace.lives) + [*map(placing.sharding_if_placed, trace.captured)]
+        self.trace, self.graph, self.twinned = trace, trace.graph, list[bool]()
+        if widening.has_widening(trace.graph):
+            flags = [False] * len(leading) + (rounded or [False] * len(shardings))
+            self.graph, self.twinned = widening.widened(trace.graph, flags)
+        twins = sum(self.twinned)
+        donated = donated and (False,) * len(leading) + donated + (False,) * twins
+        shardings = (*leading, *shardings, *[None] * twins)
+        self.code: Executable | placing.Call
+        if any(shardings) or Effect.PLACES in self.graph.effects or not platform().on_host:
+            self.code = placing.call_for(self.graph, shardings, donated)
+            self.code.program  # noqa: B018 (it compiles)
+        else:
+            self.code = compiler.executable(self.graph, donated)
+        self.has_hidden_inputs = bool(leading or twins)
+
+    def __call__(self, arguments: Sequence[Array]) -> list[Array]:
+        code, inputs = self.code, list[Any]([*self.trace.leading(), *arguments])
+        if self.twinned:
+            inputs += [*map(widening.twin_of, keep(inputs, self.twinned))]
+        if isinstance(code, placing.Call):
+            return code(inputs)
+        buffers = code.run_donating(inputs) if code.donated else code.run([x.buffer for x in inputs], inputs)
+        return [*map(Concrete, buffers, code.output_types)]
+
+    def fastest_entry(self) -> tuple[Callable[..., Any], bool]:
+        """What a fast path should call, and whether that takes and gives Arrays, not buffers."""
+        if isinstance(self.code, placing.Call) or self.has_hidden_inputs:
+            return self, True
+        return self.code.run_donating if self.code.donated else self.code.run, False
