@@ -18,7 +18,7 @@ from murni.primitives.elementwise import select
 from murni.primitives.indexing import gather, scatter
 from murni.primitives.shapes import move_axis
 from murni.transforms.control.cond import cond
-from murni.transforms.jit.large import compiled_when_large
+from murni.transforms.jit.fast_eager import LARGE, fast_eager
 
 __all__ = ["ResizeMethod", "resize", "scale_and_translate"]
 
@@ -198,7 +198,7 @@ def scale_and_translate(
     return x
 
 
-@compiled_when_large
+@fast_eager(jit_from=LARGE)
 def _resized(x: Array, *, shape: tuple[int, ...], method: ResizeMethod, antialias: bool) -> Array:
     if method is not ResizeMethod.NEAREST:
         x = x.astype(dtypes.to_inexact(x.dtype))

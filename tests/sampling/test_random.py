@@ -10,7 +10,7 @@ import murni
 import murni.numpy as mnp
 from murni import random
 from murni.core import settings
-from murni.transforms.jit import large
+from murni.transforms.jit.fast_eager import LARGE
 
 KEY = random.key(3)
 
@@ -58,25 +58,8 @@ def test_randint_reaches_the_whole_range_of_its_dtype():
     ],
 )
 def test_a_large_draw_compiles_and_keeps_its_bits(sample):
-    size = large.LARGE
+    size = LARGE
     np.testing.assert_array_equal(sample((size,))[: size - 1], sample((size - 1,)))
-
-
-def test_only_large_untransformed_work_is_traced():
-    seen = []
-    function = large.compiled_when_large(lambda x, shape=(): seen.append(repr(x).startswith("Traced")) or x)
-    function(mnp.ones(3))
-    function(mnp.ones(large.LARGE))
-    function(mnp.ones(3), shape=(large.LARGE,))
-    murni.jvp(function, [mnp.ones(large.LARGE)], [mnp.ones(large.LARGE)])
-    assert seen == [False, True, True, False]
-
-
-def test_a_frequent_draw_compiles_and_keeps_its_value():
-    seen = []
-    function = large.compiled_when_large_or_frequent(lambda x: seen.append(repr(x).startswith("Traced")) or x)
-    draws = {float(function(random.normal(KEY, (1, 1, 1))).sum()) for _ in range(large.FREQUENT + 5)}
-    assert len(draws) == 1 and seen == [False] * large.FREQUENT + [True]
 
 
 def test_raw_and_typed_keys_agree_and_compare():

@@ -9,7 +9,7 @@ import murni
 import murni.numpy as mnp
 from murni import nn
 from murni.nn import initializers
-from murni.transforms.jit.large import LARGE
+from murni.transforms.jit.fast_eager import LARGE
 
 SMOOTH = [nn.softplus, nn.log_sigmoid, nn.silu, nn.gelu, lambda x: nn.gelu(x, False), nn.mish, nn.squareplus]
 

@@ -20,7 +20,7 @@ import murni
 from murni import errors, lax, nn, optim
 from murni import numpy as jnp
 from murni.transforms.guards.reads import Reads
-from murni.transforms.jit.large import FREQUENT
+from murni.transforms.jit.fast_eager import FREQUENT
 
 LARGE = 20_000
 

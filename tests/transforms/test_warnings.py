@@ -13,7 +13,7 @@ from murni import numpy as jnp
 from murni.errors import KeyReuseWarning, RecompilationWarning
 from murni.random import normal, split
 from murni.scipy.sparse.linalg import cg
-from murni.transforms.jit.large import always_compiled
+from murni.transforms.jit.fast_eager import fast_eager
 
 KEY = random.key(0)
 noise = murni.jit(lambda key: normal(key))
@@ -197,7 +197,7 @@ def test_sound_programs_compile_in_silence():
     assert not warned(lambda: [first(np.ones(2**n)) for n in range(12)])
     assert not warned(lambda: [first(np.ones(3 + n % 3)) for n in range(30)])
     assert not warned(murni.eval_shape, lambda: [inner(jnp.ones(n + 17)) for n in range(12)])
-    own = always_compiled(lax.neg)
+    own = fast_eager(lax.neg, jit_from=0)
     assert not warned(lambda: [murni.vmap(own)(jnp.ones((0, n + 17))) for n in range(9)])
 
 

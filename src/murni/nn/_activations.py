@@ -8,7 +8,6 @@ from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.source import at, user_source
 from murni.core.types import canonical_axis
-from murni.lax._replay import replayed
 from murni.lax._special.series import log_complement, typed_like
 from murni.numpy._promotion import as_inexact, promote_inexact, strong, widened
 from murni.primitives import transcendental
@@ -17,7 +16,7 @@ from murni.primitives.elementwise import and_, convert, ge, gt, lt, select, stop
 from murni.primitives.slicing import slice_axis
 from murni.primitives.transcendental import erfc, exp, expm1, log1p, logistic, sqrt
 from murni.transforms.custom.derivatives import custom_jvp
-from murni.transforms.jit.large import compiled_when_large
+from murni.transforms.jit.fast_eager import LARGE, fast_eager
 
 Unary = Callable[[Array], Array]
 
@@ -41,7 +40,7 @@ def _piecewise_linear(value: Unary, passes: Unary) -> Unary:
 
 def _fused(function: Unary) -> Callable[[Any], Array]:
     """`function` for any numbers, with one rounding for half types and one pass over large arrays."""
-    kernel = compiled_when_large(lambda x: typed_like(function(widened(x)), x))
+    kernel = fast_eager(lambda x: typed_like(function(widened(x)), x), jit_from=LARGE)
     return lambda x: kernel(as_inexact(x))
 
 
@@ -112,19 +111,19 @@ def identity(x: Any) -> Array:
     return as_array(x)
 
 
-@replayed
+@fast_eager
 def relu(x: Any) -> Array:
     """max(x, 0). Its slope at 0 is 0."""
     return _relu(_number(x))
 
 
-@replayed
+@fast_eager
 def relu6(x: Any) -> Array:
     """`x` confined to [0, 6]. Its slope at both ends is 0."""
     return _relu6(as_inexact(x))
 
 
-@replayed
+@fast_eager
 def leaky_relu(x: Any, negative_slope: Any = 0.01) -> Array:
     """`x` from 0 on, and `negative_slope * x` below."""
     x, slope = promote_inexact(x, negative_slope)
@@ -141,38 +140,38 @@ def tanh(x: Any, /) -> Array:
     return transcendental.tanh(as_inexact(x))
 
 
-@replayed
+@fast_eager
 def softplus(x: Any) -> Array:
     """log(1 + exp(x)), without overflow."""
     return _softplus(x)
 
 
-@replayed
+@fast_eager
 def log_sigmoid(x: Any) -> Array:
     """log(sigmoid(x)), without underflow."""
     return neg(_softplus(neg(as_inexact(x))))
 
 
-@replayed
+@fast_eager
 def silu(x: Any) -> Array:
     """x * sigmoid(x)."""
     return _silu(x)
 
 
-@replayed
+@fast_eager
 def gelu(x: Any, approximate: bool = True) -> Array:
     """`x` times the normal distribution function at `x`, or times its usual approximation by tanh."""
     return strong(_tanh_gelu(x) if approximate else _exact_gelu(x))
 
 
-@replayed
+@fast_eager
 def mish(x: Any) -> Array:
     """x * tanh(softplus(x))."""
     x = as_inexact(x)
     return mul(x, transcendental.tanh(_softplus(x)))
 
 
-@replayed
+@fast_eager
 def elu(x: Any, alpha: Any = 1.0) -> Array:
     """`x` above 0, and `alpha * (exp(x) - 1)` below."""
     x, alpha = promote_inexact(x, alpha)
@@ -180,7 +179,7 @@ def elu(x: Any, alpha: Any = 1.0) -> Array:
     return select(positive, x, mul(alpha, expm1(select(positive, 0, x))))
 
 
-@replayed
+@fast_eager
 def celu(x: Any, alpha: Any = 1.0) -> Array:
     """`x` above 0, and `alpha * (exp(x / alpha) - 1)` below."""
     x, alpha = promote_inexact(x, alpha)
@@ -188,13 +187,13 @@ def celu(x: Any, alpha: Any = 1.0) -> Array:
     return select(positive, x, mul(alpha, expm1(div(select(positive, 0, x), alpha))))
 
 
-@replayed
+@fast_eager
 def selu(x: Any) -> Array:
     """`elu`, with the constants that keep a layer's mean at 0 and its variance at 1 (Klambauer et al., 2017)."""
     return mul(elu(x, 1.6732632423543772), 1.0507009873554805)
 
 
-@replayed
+@fast_eager
 def glu(x: Any, axis: int = -1) -> Array:
     """The first half of `x` along `axis`, times the sigmoid of the second."""
     x = as_inexact(x)
@@ -205,7 +204,7 @@ def glu(x: Any, axis: int = -1) -> Array:
     return mul(slice_axis(x, axis, 0, half), logistic(slice_axis(x, axis, half, 2 * half)))
 
 
-@replayed
+@fast_eager
 def hard_tanh(x: Any) -> Array:
     """`x` confined to [-1, 1]. Its slope at both ends is 1."""
     x = _number(x)
@@ -213,26 +212,26 @@ def hard_tanh(x: Any) -> Array:
     return x if dtypes.kind(x.dtype) == "u" else select(lt(x, -1), -1, x)
 
 
-@replayed
+@fast_eager
 def hard_sigmoid(x: Any) -> Array:
     """relu6(x + 3) / 6."""
     return div(_relu6(add(as_inexact(x), 3)), 6)
 
 
-@replayed
+@fast_eager
 def hard_silu(x: Any) -> Array:
     """x * hard_sigmoid(x)."""
     x = as_inexact(x)
     return mul(x, hard_sigmoid(x))
 
 
-@replayed
+@fast_eager
 def soft_sign(x: Any) -> Array:
     """x / (1 + |x|)."""
     return _soft_sign(x)
 
 
-@replayed
+@fast_eager
 def sparse_plus(x: Any) -> Array:
     """0 below -1, `x` above 1, and the parabola (x + 1) ** 2 / 4 between."""
     x = as_inexact(x)
@@ -240,13 +239,13 @@ def sparse_plus(x: Any) -> Array:
     return select(lt(x, 1), mul(mul(shifted, shifted), 0.25), x)
 
 
-@replayed
+@fast_eager
 def sparse_sigmoid(x: Any) -> Array:
     """The slope of `sparse_plus`: (x + 1) / 2, confined to [0, 1]."""
     return mul(clamp(add(as_inexact(x), 1), 0, 2), 0.5)
 
 
-@replayed
+@fast_eager
 def squareplus(x: Any, b: Any = 4) -> Array:
     """(x + sqrt(x ** 2 + b)) / 2."""
     x, b = promote_inexact(x, b)
@@ -258,7 +257,7 @@ def squareplus(x: Any, b: Any = 4) -> Array:
     return typed_like(where(lt(wide, 0), div(mul(offset, 0.25), sub(root, half)), add(half, root)), x)
 
 
-@replayed
+@fast_eager
 def log1mexp(x: Any) -> Array:
     """log(1 - exp(-x)), accurate for all positive `x`."""
     return log_complement(neg(as_inexact(x)))

@@ -17,7 +17,7 @@ from murni.primitives.products import dot
 from murni.primitives.shapes import broadcast, iota, reshape, transpose
 from murni.primitives.small_types import widen_small
 from murni.scipy.special._softmax import logsumexp, softmax
-from murni.transforms.jit.large import compiled_when_large
+from murni.transforms.jit.fast_eager import LARGE, fast_eager
 
 
 def _require(holds: bool, name: str, message: str) -> None:
@@ -39,7 +39,7 @@ def _allowed(
     return conditions
 
 
-@compiled_when_large
+@fast_eager(jit_from=LARGE)
 def _attend(
     query: Array,
     key: Array,

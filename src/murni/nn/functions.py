@@ -9,7 +9,6 @@ from murni.core.array import Array
 from murni.core.source import at, user_source
 from murni.core.types import canonical_axis
 from murni.lax._norms import inverse_scale
-from murni.lax._replay import replayed
 from murni.lax._special.series import typed_like
 from murni.nn._activations import (
     celu,
@@ -46,6 +45,7 @@ from murni.primitives.indexing import as_position
 from murni.primitives.shapes import iota, reshape
 from murni.primitives.transcendental import log, rsqrt
 from murni.scipy.special._softmax import logsumexp, masked_softmax
+from murni.transforms.jit.fast_eager import fast_eager
 from murni.transforms.jit.placing import place
 
 __all__ = [
@@ -88,19 +88,19 @@ __all__ = [
 swish, hard_swish = silu, hard_silu
 
 
-@replayed
+@fast_eager
 def softmax(x: Any, axis: Any = -1, where: Any = None) -> Array:
     """exp(x) over its sum along `axis`. Elements outside the mask `where` do not count, and become 0."""
     return masked_softmax(x, axis, where, in_logs=False)
 
 
-@replayed
+@fast_eager
 def log_softmax(x: Any, axis: Any = -1, where: Any = None) -> Array:
     """The logarithm of `softmax`, without its underflow. Elements outside the mask `where` become -inf."""
     return masked_softmax(x, axis, where, in_logs=True)
 
 
-@replayed
+@fast_eager
 def logmeanexp(x: Any, axis: Any = None, where: Any = None, keepdims: bool = False) -> Array:
     """log(mean(exp(x))) along `axis`, over the elements in the mask `where`, without overflow."""
     x = as_inexact(x)
@@ -108,7 +108,7 @@ def logmeanexp(x: Any, axis: Any = None, where: Any = None, keepdims: bool = Fal
     return typed_like(logsumexp(widened(x), axis, keepdims=keepdims, where=where) - log(count), x)
 
 
-@replayed
+@fast_eager
 def standardize(
     x: Any,
     axis: Any = -1,
@@ -147,7 +147,7 @@ def standardize(
     return typed_like(centred * rsqrt(promote_inexact(wide, variance + epsilon)[1]), x)
 
 
-@replayed
+@fast_eager
 def one_hot(x: Any, num_classes: int, *, dtype: Any = None, axis: Any = -1, out_sharding: Any = None) -> Array:
     """1 at position `x` along a new `axis`, and 0 elsewhere; all 0 where `x` is out of range.
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from murni.core import dtypes, settings
 from murni.core.array import Array, Concrete, NumpyArray, as_array, scalar
-from murni.lax._replay import replayed
 from murni.numpy._arguments import refuse_out
 from murni.numpy._logic import greater, isinf, isnan
 from murni.numpy._promotion import (
@@ -30,6 +29,7 @@ from murni.primitives import transcendental as tr
 from murni.primitives.base import broadcast_shapes
 from murni.primitives.reductions import reduce
 from murni.transforms.control.while_loop import while_loop
+from murni.transforms.jit.fast_eager import fast_eager
 
 
 def add(x: Any, y: Any, /) -> Array:
@@ -135,13 +135,13 @@ def _truncated_rest(x1: Array, x2: Array) -> Array:
     return ar.rem(x1, x2 if is_safe else ew.select(ew.eq(x2, 0), 1, x2))
 
 
-@replayed
+@fast_eager
 def fmod(x1: Any, x2: Any, /) -> Array:
     """The remainder of division toward zero, which has the sign of `x1`."""
     return _truncated_rest(*_division_operands("fmod", x1, x2))
 
 
-@replayed
+@fast_eager
 def remainder(x1: Any, x2: Any, /) -> Array:
     """x1 % x2, which has the sign of `x2`. An integer modulo zero is zero."""
     x1, x2 = _division_operands("remainder", x1, x2)
@@ -149,7 +149,7 @@ def remainder(x1: Any, x2: Any, /) -> Array:
     return rest if kind(rest) == "u" else ew.select(_rounds_up(rest, x2), ar.add(rest, x2), rest)
 
 
-@replayed
+@fast_eager
 def floor_divide(x1: Any, x2: Any, /) -> Array:
     """x1 // x2, elementwise. An integer divided by zero is zero."""
     x1, x2 = _division_operands("floor_divide", x1, x2)
@@ -202,7 +202,7 @@ def _narrow_exponent(exponent: Array, base: Array) -> Array:
     return ew.select(ew.ge(exponent, period), large, small)
 
 
-@replayed
+@fast_eager
 def _whole_power(base: Array, exponent: Any) -> Array:
     """A real float to an integer power, whose parity survives even where the float type cannot hold the integer."""
     wide = widened(base)
@@ -254,14 +254,14 @@ def minimum(x: Any, y: Any, /) -> Array:
     return ew.select(ew.or_(greater(y, x), isnan(x)), x, y) if kind(x) == "c" else ar.min_.bind(x, y)
 
 
-@replayed
+@fast_eager
 def fmax(x1: Any, x2: Any) -> Array:
     """The larger of each pair. NaN loses."""
     x1, x2 = promote_pair(x1, x2)
     return ew.where(ew.or_(greater(x1, x2), isnan(x2)), x1, x2)
 
 
-@replayed
+@fast_eager
 def fmin(x1: Any, x2: Any) -> Array:
     """The smaller of each pair. NaN loses."""
     x1, x2 = promote_pair(x1, x2)
@@ -283,7 +283,7 @@ def ceil(x: Any, /) -> Array:
     return _rounded(ar.ceil, x)
 
 
-@replayed
+@fast_eager
 def trunc(x: Any) -> Array:
     """Each element rounded toward zero."""
     x = as_array(x)
@@ -296,7 +296,7 @@ def rint(x: Any, /) -> Array:
     return round(x) if kind(x) in "fc" else ew.convert(x, dtypes.float64 if x.itemsize == 8 else dtypes.default_float())
 
 
-@replayed
+@fast_eager
 def round(a: Any, decimals: int = 0, out: None = None) -> Array:
     """Each element rounded to `decimals` places, with halves to even."""
     refuse_out("round", out)
@@ -368,7 +368,7 @@ def conjugate(x: Any, /) -> Array:
     return ew.conj(as_array(x))
 
 
-@replayed
+@fast_eager
 def heaviside(x1: Any, x2: Any, /) -> Array:
     """0 where `x1` is negative, 1 where it is positive, and `x2` where it is zero."""
     x1, x2 = inexact_pair(x1, x2)

@@ -5,7 +5,6 @@ from typing import Any
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array
-from murni.lax._replay import replayed
 from murni.numpy import _reductions
 from murni.numpy._arithmetic import absolute, add, maximum, minimum, multiply, subtract
 from murni.numpy._conversion import asarray
@@ -14,6 +13,7 @@ from murni.numpy._promotion import as_bool, kind, overflows, promote, promote_in
 from murni.primitives import elementwise as ew
 from murni.primitives.base import broadcast_shapes
 from murni.primitives.shapes import full
+from murni.transforms.jit.fast_eager import fast_eager
 
 
 def where(condition: Any, x: Any, y: Any, /) -> Array:
@@ -31,7 +31,7 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
     return result
 
 
-@replayed
+@fast_eager
 def clip(arr: Any = None, /, min: Any = None, max: Any = None) -> Array:
     """`arr` raised to at least `min`, then lowered to at most `max`. Either may be None."""
     if arr is None:
@@ -47,7 +47,7 @@ def clip(arr: Any = None, /, min: Any = None, max: Any = None) -> Array:
     return arr
 
 
-@replayed
+@fast_eager
 def isclose(a: Any, b: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: bool = False) -> Array:
     """Whether |a - b| <= atol + rtol * |b|, elementwise. An infinity is close only to itself."""
     if isinstance(a, Array) and kind(a) == "k":
@@ -58,13 +58,13 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: boo
     return ew.or_(close, ew.and_(isnan(a), isnan(b))) if equal_nan else close
 
 
-@replayed
+@fast_eager
 def allclose(a: Any, b: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: bool = False) -> Array:
     """Whether `isclose` holds everywhere."""
     return _reductions.all(isclose(a, b, rtol, atol, equal_nan))
 
 
-@replayed
+@fast_eager
 def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Array:
     """Whether two arrays have the same shape and elements."""
     a1, a2 = asarray(a1), asarray(a2)

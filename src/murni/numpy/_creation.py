@@ -12,7 +12,6 @@ from murni.core.array import Array, as_array, from_numpy, is_python_scalar, type
 from murni.core.dtypes import DType
 from murni.core.placed import Placed
 from murni.core.types import ArrayType, Shape, canonical_axis
-from murni.lax._replay import replayed
 from murni.numpy._arguments import as_shape, known
 from murni.numpy._conversion import asarray
 from murni.numpy._promotion import cast, integer_range, joined_type, kind
@@ -23,6 +22,7 @@ from murni.primitives import transcendental as tr
 from murni.primitives.base import broadcast_shapes, zero
 from murni.primitives.indexing import gather
 from murni.transforms.batching.vmap import vmap
+from murni.transforms.jit.fast_eager import fast_eager
 from murni.transforms.jit.placing import place, places_result
 
 
@@ -269,19 +269,19 @@ def _triangle(compare: Callable[[Any, Any], Array], m: Array, k: Any) -> Array:
     return ew.where(_compare_to_diagonal(compare, m.shape[-2], m.shape[-1], k), m, zero(m.dtype, m.type.weak))
 
 
-@replayed
+@fast_eager
 def tril(m: Any, k: Any = 0) -> Array:
     """`m` with zeros above diagonal `k` of its last two axes."""
     return _triangle(ew.ge, as_array(m), k)
 
 
-@replayed
+@fast_eager
 def triu(m: Any, k: Any = 0) -> Array:
     """`m` with zeros below diagonal `k` of its last two axes."""
     return _triangle(ew.le, as_array(m), k)
 
 
-@replayed
+@fast_eager
 def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
     """The elements at [i, i + offset] of two axes, along a new last axis."""
     a, offset = as_array(a), operator.index(offset)
@@ -294,7 +294,7 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
     return shapes.move_axis(taken, 0, taken.ndim - 1)
 
 
-@replayed
+@fast_eager
 def diag(v: Any, k: int = 0) -> Array:
     """Diagonal `k` of a matrix, or the matrix that has a vector as that diagonal."""
     v, k = as_array(v), operator.index(k)
@@ -307,7 +307,7 @@ def diag(v: Any, k: int = 0) -> Array:
     return ew.select(_compare_to_diagonal(ew.eq, row.size, None, k), row, nothing)
 
 
-@replayed
+@fast_eager
 def diagflat(v: Any, k: int = 0) -> Array:
     """The matrix that has the elements of `v` as diagonal `k`."""
     v = as_array(v)

@@ -10,13 +10,13 @@ from murni import lax
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.dtypes import DType
-from murni.lax._replay import replayed
 from murni.numpy._logic import isinf, isnan
 from murni.numpy._promotion import as_inexact, cast, inexact_pair, kind, require_real, widened
 from murni.primitives import arithmetic as ar
 from murni.primitives import elementwise as ew
 from murni.primitives.indexing import as_position
 from murni.primitives.small_types import widen_small
+from murni.transforms.jit.fast_eager import fast_eager
 
 
 def _signed(dtype: DType) -> DType:
@@ -34,7 +34,7 @@ def signbit(x: Any, /) -> Array:
     return ew.lt(float_bits(widen_small(x)) if kind(x) == "f" else x, 0)
 
 
-@replayed
+@fast_eager
 def copysign(x1: Any, x2: Any, /) -> Array:
     """The magnitude of `x1` with the sign of `x2`."""
     x1, x2 = inexact_pair(x1, x2)
@@ -44,7 +44,7 @@ def copysign(x1: Any, x2: Any, /) -> Array:
     )
 
 
-@replayed
+@fast_eager
 def nextafter(x: Any, y: Any, /) -> Array:
     """The representable number next to `x` in the direction of `y`."""
     x, y = inexact_pair(x, y)
@@ -62,7 +62,7 @@ def nextafter(x: Any, y: Any, /) -> Array:
     return ew.convert(ew.select(ew.or_(isnan(x), isnan(y)), math.nan, ew.bitcast(moved, x.dtype)), x.dtype, weak)
 
 
-@replayed
+@fast_eager
 def spacing(x: Any, /) -> Array:
     """The signed distance from each element to its neighbour away from zero."""
     require_real("spacing", x := ew.stop_gradient(as_inexact(x)))
@@ -81,7 +81,7 @@ def _scaled(x: Array, exponent: Array) -> Array:
     return x
 
 
-@replayed
+@fast_eager
 def ldexp(x1: Any, x2: Any, /) -> Array:
     """x1 * 2 ** x2, for integers `x2`."""
     x1, x2 = as_inexact(x1), as_array(x2)
@@ -104,7 +104,7 @@ def frexp(x: Any, /) -> tuple[Array, Array]:
     return ew.convert(_scaled(wide, ar.neg(exponent)), x.dtype), exponent
 
 
-@replayed
+@fast_eager
 def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Array:
     """`x` with NaN and infinities replaced, by default with zero and the extreme finite numbers."""
     x = as_array(x)

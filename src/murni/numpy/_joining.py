@@ -12,7 +12,6 @@ from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.tracing import Tracer, concrete_value
 from murni.core.types import canonical_axis
-from murni.lax._replay import replayed
 from murni.numpy._arguments import as_integers, known, refuse_out, unwrapped
 from murni.numpy._arithmetic import remainder
 from murni.numpy._conversion import asarray
@@ -23,6 +22,7 @@ from murni.primitives import shapes, slicing
 from murni.primitives.elementwise import convert
 from murni.primitives.indexing import as_position, dynamic_slice, gather, scatter
 from murni.primitives.reductions import cumulative
+from murni.transforms.jit.fast_eager import fast_eager
 from murni.transforms.jit.placing import places_result
 
 
@@ -158,7 +158,7 @@ def dsplit(ary: Any, indices_or_sections: Any) -> list[Array]:
     return split(ary, indices_or_sections, 2)
 
 
-@replayed
+@fast_eager
 def tile(A: Any, reps: Any) -> Array:
     """The whole of `A`, repeated `reps` times along each axis."""
     A, reps = as_array(A), as_integers(reps)
@@ -210,7 +210,7 @@ def _roll_axis(a: Array, shift: Any, axis: int) -> Array:
     return slicing.concatenate([slicing.slice_axis(a, axis, cut, size), slicing.slice_axis(a, axis, 0, cut)], axis)
 
 
-@replayed
+@fast_eager
 def roll(a: Any, shift: Any, axis: int | Sequence[int] | None = None) -> Array:
     """`a` with its elements moved `shift` places along `axis`; those that fall off come back at the start."""
     a = as_array(a)

@@ -7,7 +7,6 @@ from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.dtypes import DType
 from murni.lax._norms import vector_norm
-from murni.lax._replay import replayed
 from murni.numpy._arguments import canonical_axes, refuse_out
 from murni.numpy._logic import isnan
 from murni.numpy._promotion import cast, joined_type, kind, promote_pair
@@ -16,6 +15,7 @@ from murni.primitives import arithmetic as ar
 from murni.primitives import elementwise as ew
 from murni.primitives import shapes
 from murni.primitives.transcendental import sqrt
+from murni.transforms.jit.fast_eager import fast_eager
 
 
 def _working(a: Any, dtype: Any) -> tuple[Array, DType]:
@@ -39,7 +39,7 @@ def _mean(a: Array, axes: Axes, keepdims: bool, where: Any) -> Array:
     return ar.div.bind(*promote_pair(reduced(a, "sum", axes, keepdims, None, where), _count(a, axes, keepdims, where)))
 
 
-@replayed
+@fast_eager
 def mean(
     a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False, *, where: Any = None
 ) -> Array:
@@ -80,7 +80,7 @@ def _degrees(ddof: Any, correction: Any) -> Any:
     return correction if correction is not None else 0 if ddof is None else ddof
 
 
-@replayed
+@fast_eager
 def var(
     a: Any,
     axis: Any = None,
@@ -98,7 +98,7 @@ def var(
     return _spread(a, axis, dtype, _degrees(ddof, correction), keepdims, where, mean, root=False)
 
 
-@replayed
+@fast_eager
 def std(
     a: Any,
     axis: Any = None,
@@ -121,7 +121,7 @@ def _not_nan(a: Any, where: Any) -> Array:
     return present if where is None else ew.and_(present, as_mask(where, present))
 
 
-@replayed
+@fast_eager
 def nanmean(
     a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False, where: Any = None
 ) -> Array:
@@ -129,7 +129,7 @@ def nanmean(
     return mean(a, axis, dtype, out, keepdims, where=_not_nan(a, where))
 
 
-@replayed
+@fast_eager
 def nanvar(
     a: Any,
     axis: Any = None,
@@ -146,7 +146,7 @@ def nanvar(
     return var(a, axis, dtype, out, ddof, keepdims, where=_not_nan(a, where), mean=mean, correction=correction)
 
 
-@replayed
+@fast_eager
 def nanstd(
     a: Any,
     axis: Any = None,
@@ -172,7 +172,7 @@ def _aligned(weights: Array, a: Array, axis: Any) -> Array:
     return shapes.broadcast(shapes.transpose(weights, shapes.inverse(axes)), a.shape, sorted(axes))
 
 
-@replayed
+@fast_eager
 def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = False, keepdims: bool = False) -> Any:
     """The weighted mean over `axis`, and the sum of the weights if `returned`."""
     if weights is None:

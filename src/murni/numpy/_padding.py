@@ -8,7 +8,6 @@ import numpy as np
 
 from murni.core import dtypes, tree
 from murni.core.array import Array, as_array, require_fit
-from murni.lax._replay import replayed
 from murni.numpy._applying import apply_along_axis
 from murni.numpy._arguments import choice, shape_data
 from murni.numpy._conversion import asarray
@@ -18,6 +17,7 @@ from murni.primitives import slicing
 from murni.primitives.arithmetic import floor, round_
 from murni.primitives.elementwise import convert
 from murni.primitives.shapes import broadcast_to, iota, move_axis
+from murni.transforms.jit.fast_eager import fast_eager
 
 
 def _edge(x: Array, count: int, _: Any = None) -> Array:
@@ -98,7 +98,7 @@ def _constant(x: Array, widths: list[list[int]], values: Any) -> Array:
     return x
 
 
-@replayed
+@fast_eager
 def pad(array: Any, pad_width: Any, mode: str | Callable[..., Any] = "constant", **kwargs: Any) -> Array:
     """`array` extended by `pad_width`, (before, after) for each axis, with NumPy's modes and their options.
 

@@ -10,7 +10,6 @@ from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.lax import linalg
 from murni.lax._norms import vector_norm
-from murni.lax._replay import replayed
 from murni.numpy._arguments import require_vector, shape_data, static_size
 from murni.numpy._conversion import asarray
 from murni.numpy._creation import counting, eye
@@ -25,6 +24,7 @@ from murni.primitives.indexing import gather
 from murni.primitives.reductions import cumulative
 from murni.primitives.shapes import broadcast_to, full, iota
 from murni.primitives.slicing import pad_axis
+from murni.transforms.jit.fast_eager import fast_eager
 
 
 def _eigenvalues(matrix: Array) -> Array:
@@ -66,7 +66,7 @@ def roots(p: Any, *, strip_zeros: bool = True) -> Array:
     return select(counting(degree) < degree - skipped, found, complex(math.nan, math.nan))
 
 
-@replayed
+@fast_eager
 def polyval(p: Any, x: Any, *, unroll: int = 16) -> Array:
     """The polynomial at `x`, by Horner's rule. One with more than `unroll` coefficients becomes a loop."""
     p, x = promote(p, x)
@@ -149,7 +149,7 @@ def polyint(p: Any, m: int = 1, k: Any = None) -> Array:
     return p
 
 
-@replayed
+@fast_eager
 def vander(x: Any, N: int | None = None, increasing: bool = False) -> Array:
     """The Vandermonde matrix: each row holds the powers of one of `x`, from `N - 1` down to 0 unless `increasing`."""
     x = as_array(x)

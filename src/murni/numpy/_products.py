@@ -10,7 +10,6 @@ from murni.core.dtypes import DType
 from murni.core.tracing import Tracer
 from murni.core.types import canonical_axis
 from murni.lax._common import require_any_order
-from murni.lax._replay import replayed
 from murni.numpy._arguments import as_integers, canonical_axes, refuse_out
 from murni.numpy._arithmetic import multiply, negative, subtract
 from murni.numpy._creation import diagonal, eye
@@ -20,6 +19,7 @@ from murni.numpy._reductions import sum
 from murni.numpy._shapes import moveaxis, ravel
 from murni.primitives import products, shapes
 from murni.primitives.elementwise import conj, convert
+from murni.transforms.jit.fast_eager import fast_eager
 from murni.transforms.jit.placing import places_result
 
 Labels = Sequence[Hashable]
@@ -137,7 +137,7 @@ def inner(a: Any, b: Any, *, precision: Any = None, preferred_element_type: Any 
     return _over(a, b, [a.ndim - 1], [b.ndim - 1], preferred_element_type)
 
 
-@replayed
+@fast_eager
 def vdot(a: Any, b: Any, *, precision: Any = None, preferred_element_type: Any = None) -> Array:
     """The inner product of conjugated `a` with `b`, both flattened."""
     a, b = promote_pair(a, b)
@@ -165,7 +165,7 @@ def tensordot(
     return _over(a, b, canonical_axes(axes[0], a.ndim), canonical_axes(axes[1], b.ndim), preferred_element_type)
 
 
-@replayed
+@fast_eager
 def outer(a: Any, b: Any, out: None = None) -> Array:
     """The matrix of each element of `a` times each element of `b`."""
     refuse_out("outer", out)
@@ -173,7 +173,7 @@ def outer(a: Any, b: Any, out: None = None) -> Array:
     return multiply(shapes.reshape(a, (a.size, 1)), ravel(b))
 
 
-@replayed
+@fast_eager
 def kron(a: Any, b: Any) -> Array:
     """The Kronecker product: a block of `b` for each element of `a`."""
     a, b = promote_pair(a, b)
@@ -183,7 +183,7 @@ def kron(a: Any, b: Any) -> Array:
     return shapes.reshape(multiply(a, b), list(map(operator.mul, left, right)))
 
 
-@replayed
+@fast_eager
 def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None) -> Array:
     """The cross product of vectors of 3 elements, or of 2, whose third is taken as zero."""
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
@@ -200,7 +200,7 @@ def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axi
     return minor(0, 1) if len(u) == len(v) == 2 else stack([minor(1, 2), minor(2, 0), minor(0, 1)], axisc)
 
 
-@replayed
+@fast_eager
 def trace(a: Any, offset: Any = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: None = None) -> Array:
     """The sum along a diagonal of two axes."""
     a = as_array(a)

@@ -10,7 +10,6 @@ from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.dtypes import DType
 from murni.lax._common import require_any_order
-from murni.lax._replay import replayed
 from murni.numpy._arguments import canonical_axes, refuse_out
 from murni.numpy._arithmetic import add, maximum, minimum, multiply, subtract
 from murni.numpy._logic import isnan
@@ -21,6 +20,7 @@ from murni.primitives import shapes
 from murni.primitives.overflow import checked_sum, narrow_integers
 from murni.primitives.reductions import arg_extreme, cumulative, identity, reduce, restore_axes
 from murni.primitives.slicing import pad_axis
+from murni.transforms.jit.fast_eager import fast_eager
 from murni.transforms.jit.placing import places_result
 
 Axes = tuple[int, ...]
@@ -182,13 +182,13 @@ def any(a: Any, axis: Any = None, out: None = None, keepdims: bool = False, *, w
     return reduced(as_bool(a), "or", axis, keepdims, None, where)
 
 
-@replayed
+@fast_eager
 def ptp(a: Any, axis: Any = None, out: None = None, keepdims: bool = False) -> Array:
     """The largest element less the smallest, over `axis`."""
     return subtract(max(a, axis, out, keepdims), min(a, axis, out, keepdims))
 
 
-@replayed
+@fast_eager
 def count_nonzero(a: Any, axis: Any = None, keepdims: bool = False) -> Array:
     """The number of nonzero elements over `axis`."""
     return sum(as_bool(a), axis, keepdims=keepdims)
@@ -206,13 +206,13 @@ def _position(how: str, a: Any, axis: int | None, out: None, keepdims: bool | No
     return with_axes_kept(position, a, canonical_axes(axis, a.ndim), keepdims)
 
 
-@replayed
+@fast_eager
 def argmax(a: Any, axis: int | None = None, out: None = None, keepdims: bool | None = None) -> Array:
     """The position of the first largest element along `axis`, or in the flattened array."""
     return _position("max", a, axis, out, keepdims)
 
 
-@replayed
+@fast_eager
 def argmin(a: Any, axis: int | None = None, out: None = None, keepdims: bool | None = None) -> Array:
     """The position of the first smallest element along `axis`, or in the flattened array."""
     return _position("min", a, axis, out, keepdims)
@@ -224,7 +224,7 @@ def running(a: Array, how: str, axis: int | None) -> Array:
     return cumulative(strong(a), _ON_BOOLEANS.get(how, how) if kind(a) == "b" else how, axis)
 
 
-@replayed
+@fast_eager
 def cumsum(a: Any, axis: int | None = None, dtype: Any = None, out: None = None) -> Array:
     """The running sum along `axis`, or over the flattened array."""
     refuse_out("cumsum", out)
@@ -260,7 +260,7 @@ def _without_nans(a: Any, how: str) -> Array:
     return ew.where(isnan(a), identity(how, a.dtype), a) if kind(a) in "fc" else a
 
 
-@replayed
+@fast_eager
 def nansum(
     a: Any,
     axis: Any = None,
@@ -305,7 +305,7 @@ def _nan_extreme(how: str, a: Array, axis: Any, out: None, keepdims: bool, initi
     return ew.select(all(isnan(a), axis, keepdims=keepdims), float("nan"), result)
 
 
-@replayed
+@fast_eager
 def nanmax(
     a: Any, axis: Any = None, out: None = None, keepdims: bool = False, initial: Any = None, where: Any = None
 ) -> Array:
@@ -313,7 +313,7 @@ def nanmax(
     return _nan_extreme("max", as_array(a), axis, out, keepdims, initial, where)
 
 
-@replayed
+@fast_eager
 def nanmin(
     a: Any, axis: Any = None, out: None = None, keepdims: bool = False, initial: Any = None, where: Any = None
 ) -> Array:
@@ -328,13 +328,13 @@ def _nan_position(how: str, a: Array, axis: int | None, out: None, keepdims: boo
     return ew.select(any(found, axis, keepdims=bool(keepdims)), argmax(found, axis, out, keepdims), -1)
 
 
-@replayed
+@fast_eager
 def nanargmax(a: Any, axis: int | None = None, out: None = None, keepdims: bool | None = None) -> Array:
     """`argmax`, skipping NaN. It is -1 where there is nothing else."""
     return _nan_position("max", as_array(a), axis, out, keepdims)
 
 
-@replayed
+@fast_eager
 def nanargmin(a: Any, axis: int | None = None, out: None = None, keepdims: bool | None = None) -> Array:
     """`argmin`, skipping NaN. It is -1 where there is nothing else."""
     return _nan_position("min", as_array(a), axis, out, keepdims)

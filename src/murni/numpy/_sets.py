@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.types import canonical_axis
-from murni.lax._replay import replayed
 from murni.numpy._arguments import choice
 from murni.numpy._creation import counting
 from murni.numpy._masking import masked_rows
@@ -16,6 +15,7 @@ from murni.primitives.elementwise import select
 from murni.primitives.indexing import gather, scatter
 from murni.primitives.shapes import full, move_axis
 from murni.primitives.slicing import concatenate, pad_axis
+from murni.transforms.jit.fast_eager import fast_eager
 
 
 class UniqueAllResult(NamedTuple):
@@ -102,7 +102,7 @@ def unique_values(x: Any, /, *, size: int | None = None, fill_value: Any = None)
     return unique(x, equal_nan=False, size=size, fill_value=fill_value)
 
 
-@replayed
+@fast_eager
 def isin(
     element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False, *, method: str = "auto"
 ) -> Array:

@@ -11,7 +11,6 @@ from murni import lax
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.types import canonical_axis
-from murni.lax._replay import replayed
 from murni.numpy._arguments import canonical_axes, choice, require_vector, static_size
 from murni.numpy._conversion import asarray
 from murni.numpy._joining import concatenate
@@ -22,9 +21,10 @@ from murni.primitives.arithmetic import is_finite
 from murni.primitives.elementwise import convert, select, where
 from murni.primitives.indexing import gather
 from murni.primitives.shapes import broadcast_to, full, iota, move_axis
+from murni.transforms.jit.fast_eager import fast_eager
 
 
-@replayed
+@fast_eager
 def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Array:
     """The `n`th differences of neighbours along `axis`, after `prepend` and `append` have been joined on."""
     a = as_array(a)
@@ -80,7 +80,7 @@ def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int | None = N
     return results[0] if len(results) == 1 else results
 
 
-@replayed
+@fast_eager
 def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Array:
     """The integral along `axis` by the trapezoidal rule, over the coordinates `x` or in steps of `dx`."""
     y, steps = promote_inexact(y, dx if x is None else x)
@@ -123,7 +123,7 @@ def _on_chord(x: Array, x0: Array, x1: Array, f0: Array, f1: Array) -> Array:
     return where((x1 == x0) & (x == x), *promote(f1, value))
 
 
-@replayed
+@fast_eager
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Array:
     """The piecewise linear function through the points (xp, fp), at `x`. `xp` must rise, unless there is a `period`.
 
@@ -166,13 +166,13 @@ def _convolve(name: str, a: Any, v: Any, mode: str, preferred_element_type: Any)
     return lax.conv_general_dilated(long[None, None], short[None, None, ::-1], (1,), padding)[0, 0]
 
 
-@replayed
+@fast_eager
 def convolve(a: Any, v: Any, mode: str = "full", *, precision: Any = None, preferred_element_type: Any = None) -> Array:
     """The convolution of two vectors: "full", the "same" length as the longer, or only its "valid" part."""
     return _convolve("convolve", a, v, mode, preferred_element_type)
 
 
-@replayed
+@fast_eager
 def correlate(
     a: Any, v: Any, mode: str = "valid", *, precision: Any = None, preferred_element_type: Any = None
 ) -> Array:

@@ -6,13 +6,13 @@ from murni import lax
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.types import canonical_axis
-from murni.lax._replay import replayed
 from murni.numpy._arguments import choice, require_vector
 from murni.numpy._promotion import promote
 from murni.primitives.elementwise import convert, select, stop_gradient
 from murni.primitives.indexing import gather
 from murni.primitives.shapes import full, iota, reverse
 from murni.primitives.slicing import concatenate, slice_axis
+from murni.transforms.jit.fast_eager import fast_eager
 
 _COMPARED_DIRECTLY = 16  # Up to this length, comparing with every element takes fewer operations than bisecting.
 
@@ -24,7 +24,7 @@ def _sortable(name: str, a: Any, axis: int | None, kind: Any, order: Any) -> tup
     return (a.ravel(), 0) if axis is None else (a, canonical_axis(axis, a.ndim))
 
 
-@replayed
+@fast_eager
 def sort(
     a: Any,
     axis: int | None = -1,
@@ -39,7 +39,7 @@ def sort(
     return reverse(lax.sort(a, axis, stable), [axis] * descending)
 
 
-@replayed
+@fast_eager
 def argsort(
     a: Any,
     axis: int | None = -1,
@@ -94,14 +94,14 @@ def _cut_after(ordered: Array, kth: int, axis: int) -> tuple[Array, Array, int]:
     return slice_axis(ordered, axis, 0, kth % size + 1), slice_axis(ordered, axis, kth % size + 1, size), axis
 
 
-@replayed
+@fast_eager
 def partition(a: Any, kth: int, axis: int = -1) -> Array:
     """`a` with its `kth` smallest element in place, none larger before it, and none smaller after it."""
     low, high, axis = _cut_after(sort(a, axis), kth, axis)
     return concatenate([low, reverse(high, [axis])], axis)
 
 
-@replayed
+@fast_eager
 def argpartition(a: Any, kth: int, axis: int = -1) -> Array:
     """Positions that partition `a` around its `kth` smallest element."""
     low, high, axis = _cut_after(argsort(a, axis, dtype=dtypes.int32), kth, axis)
@@ -115,7 +115,7 @@ def _precedes(x: Array, y: Array) -> Array:
     return (x < y) | ((y != y) & (x == x)) if dtypes.is_inexact(x.dtype) else x < y
 
 
-@replayed
+@fast_eager
 def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None, *, method: str = "scan") -> Array:
     """Where each of `v` would go in the sorted vector `a`: before its equals, or after them if `side` is "right"."""
     choice("searchsorted's side", side, "left", "right")
@@ -136,7 +136,7 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None, *, meth
     return position
 
 
-@replayed
+@fast_eager
 def digitize(x: Any, bins: Any, right: bool = False, *, method: str | None = None) -> Array:
     """The number of the bin that holds each of `x`. The edges may rise or fall; `right` closes bins on that side."""
     bins, side, method = as_array(bins), "left" if right else "right", method or "scan"

@@ -7,7 +7,6 @@ from murni import lax
 from murni.core import dtypes, settings
 from murni.core.array import Array, as_array, is_python_scalar
 from murni.lax._norms import inverse_scale
-from murni.lax._replay import replayed
 from murni.numpy._arguments import canonical_axes, choice, refuse_out
 from murni.numpy._conversion import asarray
 from murni.numpy._joining import concatenate
@@ -17,6 +16,7 @@ from murni.primitives.effects import fail_where
 from murni.primitives.elementwise import convert, select, where
 from murni.primitives.indexing import take_along
 from murni.primitives.shapes import broadcast_to, full, move_axis
+from murni.transforms.jit.fast_eager import fast_eager
 from murni.transforms.jit.placing import places_result
 
 _METHODS = ("linear", "lower", "higher", "midpoint", "nearest", "inverted_cdf")
@@ -126,7 +126,7 @@ percentile = _quantile_function("percentile", 100, skip_nan=False)
 nanpercentile = _quantile_function("nanpercentile", 100, skip_nan=True)
 
 
-@replayed
+@fast_eager
 def median(a: Any, axis: Any = None, out: None = None, overwrite_input: bool = False, keepdims: bool = False) -> Array:
     """The middle element along `axis`, or the mean of the middle two."""
     return quantile(a, 0.5, axis, out, overwrite_input, "midpoint", keepdims)
@@ -154,7 +154,7 @@ def _observation_weights(given: Any, name: str, x: Array) -> Array:
     return convert(abs(weights), dtypes.real_part(x.dtype))
 
 
-@replayed
+@fast_eager
 def cov(
     m: Any,
     y: Any = None,
@@ -183,7 +183,7 @@ def cov(
     return convert((centred @ weighted.T.conj() / freedom).squeeze(), dtype)
 
 
-@replayed
+@fast_eager
 def corrcoef(x: Any, y: Any = None, rowvar: bool = True, dtype: Any = None) -> Array:
     """The matrix of Pearson's correlation coefficients; the arguments are those of `cov`."""
     parts = [_variables(part, rowvar) for part in promote_inexact(x, *([] if y is None else [y]))]

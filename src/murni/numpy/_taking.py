@@ -6,7 +6,6 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array, host_data
-from murni.lax._replay import replayed
 from murni.numpy._arguments import refuse_out
 from murni.numpy._arithmetic import remainder
 from murni.numpy._indexing import read
@@ -19,6 +18,7 @@ from murni.numpy._updates import write
 from murni.primitives import shapes
 from murni.primitives.indexing import as_position
 from murni.primitives.slicing import slice_axis
+from murni.transforms.jit.fast_eager import fast_eager
 from murni.transforms.jit.placing import places_result
 
 
@@ -39,7 +39,7 @@ def _position(indices: Any, size: int, axis: int, mode: Any, wrap: bool = True) 
 
 
 @places_result
-@replayed
+@fast_eager
 def take(
     a: Any,
     indices: Any,
@@ -75,7 +75,7 @@ def _paired(arr: Array, found: Position, axis: int) -> Selection:
 
 
 @places_result
-@replayed
+@fast_eager
 def take_along_axis(
     arr: Any,
     indices: Any,

@@ -7,13 +7,13 @@ from typing import Any
 from murni import lax
 from murni.core.array import Array
 from murni.lax._logarithms import log2_p, log10_p
-from murni.lax._replay import replayed
 from murni.numpy._arithmetic import imag, real
 from murni.numpy._logic import greater_equal, isinf
 from murni.numpy._promotion import as_inexact, inexact_pair, kind, require_real, widened
 from murni.primitives import arithmetic as ar
 from murni.primitives import elementwise as ew
 from murni.primitives import transcendental as tr
+from murni.transforms.jit.fast_eager import fast_eager
 
 
 def _function(name: str, primitive: ew.Elementwise, meaning: str) -> Callable[[Any], Array]:
@@ -78,7 +78,7 @@ def _narrowed(result: Array, like: Array) -> Array:
     return ew.convert(result, like.dtype, result.type.weak)
 
 
-@replayed
+@fast_eager
 def hypot(x1: Any, x2: Any, /) -> Array:
     """sqrt(x1 ** 2 + x2 ** 2), without overflow or underflow on the way. Its gradient at the origin is zero."""
     x1, x2 = inexact_pair(x1, x2)
@@ -109,13 +109,13 @@ def _add_exponentials(x1: Any, x2: Any, log_of_base: float) -> Array:
     return _narrowed(result, x1)
 
 
-@replayed
+@fast_eager
 def logaddexp(x1: Any, x2: Any, /) -> Array:
     """log(exp(x1) + exp(x2)), without overflow."""
     return _add_exponentials(x1, x2, 1)
 
 
-@replayed
+@fast_eager
 def logaddexp2(x1: Any, x2: Any, /) -> Array:
     """log2(2 ** x1 + 2 ** x2), without overflow."""
     return _add_exponentials(x1, x2, math.log(2))
@@ -131,7 +131,7 @@ def _even_function(x: Array, coefficient: Callable[[int], float], formula: Calla
     return ew.select(near, series, formula(ew.select(near, 1, x)))
 
 
-@replayed
+@fast_eager
 def sinc(x: Any, /) -> Array:
     """sin(pi x) / (pi x), which is 1 at zero."""
     x = as_inexact(x)
@@ -140,7 +140,7 @@ def sinc(x: Any, /) -> Array:
     return _narrowed(value, x)
 
 
-@replayed
+@fast_eager
 def i0(x: Any) -> Array:
     """The modified Bessel function of the first kind and order zero."""
     require_real("i0", x := as_inexact(x))

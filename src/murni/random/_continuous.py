@@ -9,7 +9,6 @@ from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.dtypes import DType
 from murni.core.types import Shape
-from murni.lax._replay import replayed
 from murni.lax._special.quantiles import erf_inv_p, ndtri_p
 from murni.primitives.arithmetic import abs_, clamp, clz, fma, max_, neg, shift_left, shift_right_logical, sign
 from murni.primitives.elementwise import convert, select, stop_gradient, where
@@ -29,14 +28,15 @@ from murni.random._draw import (
     unit,
 )
 from murni.random._keys import child, random_bits, static_shape, streams
-from murni.transforms.jit.large import Kernel, compiled_when_large
+from murni.transforms.arguments import Function
+from murni.transforms.jit.fast_eager import LARGE, fast_eager
 from murni.transforms.jit.placing import places_result
 
 _MODES = "low", "high", "highest"
 
 
 @places_result
-@replayed
+@fast_eager
 def uniform(
     key: Any, shape: Any = (), dtype: Any = None, minval: Any = 0.0, maxval: Any = 1.0, *, out_sharding: Any = None
 ) -> Array:
@@ -46,7 +46,7 @@ def uniform(
     return draw("uniform", between, key, shape, dtype, minval, maxval)
 
 
-@compiled_when_large
+@fast_eager(jit_from=LARGE)
 def _fine_normal(key: Array, *, shape: Shape, dtype: DType, words: int) -> Array:
     """The first bit is the sign, and the rest are the mass within the value's distance from zero."""
     if dtypes.kind(dtype) == "c":
@@ -65,7 +65,7 @@ def _fine_normal(key: Array, *, shape: Shape, dtype: DType, words: int) -> Array
 
 
 @places_result
-@replayed
+@fast_eager
 def normal(key: Any, shape: Any = (), dtype: Any = None, *, mode: str | None = None, out_sharding: Any = None) -> Array:
     """Normal values of mean 0 and variance 1, real or complex.
 
@@ -77,13 +77,13 @@ def normal(key: Any, shape: Any = (), dtype: Any = None, *, mode: str | None = N
 
 
 @places_result
-@replayed
+@fast_eager
 def exponential(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Exponential values of rate 1."""
     return draw("exponential", standard_exponential, key, shape, dtype)
 
 
-@compiled_when_large
+@fast_eager(jit_from=LARGE)
 def _truncated_normal(key: Array, lower: Array, upper: Array, *, shape: Shape, dtype: DType, is_fine: bool) -> Array:
     u = unit(key, shape=shape, dtype=dtypes.float64 if is_fine else dtype)
     u, start, end = (convert(x, dtypes.computed_in(u.dtype)) for x in (u, lower, upper))
@@ -101,7 +101,7 @@ def _truncated_normal(key: Array, lower: Array, upper: Array, *, shape: Shape, d
 
 
 @places_result
-@replayed
+@fast_eager
 def truncated_normal(
     key: Any,
     lower: Any,
@@ -131,7 +131,7 @@ def _fraction_of(bits: Array) -> Array:
     return convert(bits & kept, dtypes.float32) * 2.0**-64
 
 
-@compiled_when_large
+@fast_eager(jit_from=LARGE)
 def standard_gumbel(key: Array, *, shape: Shape, dtype: DType, mode: str) -> Array:
     if mode == "low":
         return neg(log(neg(log(positive_unit(key, shape, dtype)))))
@@ -144,19 +144,19 @@ def standard_gumbel(key: Array, *, shape: Shape, dtype: DType, mode: str) -> Arr
     return -log(-log1p(-select(coarse < 0.5, coarse + epsilon(dtype) * fine + tiny(dtype), coarse)))
 
 
-def gumbel_kernel(name: str, mode: str | None) -> Kernel:
+def gumbel_kernel(name: str, mode: str | None) -> Function:
     check_option(name, "mode", mode, None, *_MODES)
     return functools.partial(standard_gumbel, mode=mode or "low")
 
 
 @places_result
-@replayed
+@fast_eager
 def gumbel(key: Any, shape: Any = (), dtype: Any = None, mode: str | None = None, *, out_sharding: Any = None) -> Array:
     """Gumbel values. The modes "high" and "highest" spend twice the bits to reach further into the tails."""
     return draw("gumbel", gumbel_kernel("gumbel", mode), key, shape, dtype)
 
 
-@compiled_when_large
+@fast_eager(jit_from=LARGE)
 def _cauchy(key: Array, *, shape: Shape, dtype: DType) -> Array:
     low, high = (convert(as_array(bound), dtype) for bound in (epsilon(dtype), 1))
     return tan(math.pi * (between(key, low, high, shape=shape, dtype=dtype) - 0.5))
@@ -168,7 +168,7 @@ def cauchy(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any = 
     return draw("cauchy", _cauchy, key, shape, dtype)
 
 
-@compiled_when_large
+@fast_eager(jit_from=LARGE)
 def _laplace(key: Array, *, shape: Shape, dtype: DType) -> Array:
     u = signed_unit(key, shape=shape, dtype=dtype)
     return sign(u) * log1p(-abs_(u))
@@ -180,7 +180,7 @@ def laplace(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any =
     return draw("laplace", _laplace, key, shape, dtype)
 
 
-@compiled_when_large
+@fast_eager(jit_from=LARGE)
 def _logistic(key: Array, *, shape: Shape, dtype: DType) -> Array:
     u = positive_unit(key, shape, dtype)
     return log(u) - log1p(-u)
@@ -192,7 +192,7 @@ def logistic(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any 
     return draw("logistic", _logistic, key, shape, dtype)
 
 
-@compiled_when_large
+@fast_eager(jit_from=LARGE)
 def _lognormal(key: Array, sigma: Array, *, shape: Shape, dtype: DType) -> Array:
     return exp(sigma * standard_normal(key, shape=shape, dtype=dtype))
 
@@ -203,7 +203,7 @@ def lognormal(key: Any, sigma: Any = 1.0, shape: Any = None, dtype: Any = None, 
     return draw("lognormal", _lognormal, key, shape, dtype, sigma, kinds="fc")
 
 
-@compiled_when_large
+@fast_eager(jit_from=LARGE)
 def _pareto(key: Array, b: Array, *, shape: Shape, dtype: DType) -> Array:
     return exp(standard_exponential(key, shape=shape, dtype=dtype) / b)
 
@@ -214,7 +214,7 @@ def pareto(key: Any, b: Any, shape: Any = None, dtype: Any = None, *, out_shardi
     return draw("pareto", _pareto, key, shape, dtype, b)
 
 
-@compiled_when_large
+@fast_eager(jit_from=LARGE)
 def _rayleigh(key: Array, scale: Array, *, shape: Shape, dtype: DType) -> Array:
     u = max_(unit(key, shape=shape, dtype=dtype), epsilon(dtype) / 2)  # Zero would give infinity.
     return scale * sqrt(-2 * log(u))
@@ -226,7 +226,7 @@ def rayleigh(key: Any, scale: Any, shape: Any = None, dtype: Any = None, *, out_
     return draw("rayleigh", _rayleigh, key, shape, dtype, scale)
 
 
-@compiled_when_large
+@fast_eager(jit_from=LARGE)
 def _weibull(key: Array, scale: Array, concentration: Array, *, shape: Shape, dtype: DType) -> Array:
     return scale * pow_(standard_exponential(key, shape=shape, dtype=dtype), 1 / concentration)
 
@@ -237,7 +237,7 @@ def weibull_min(key: Any, scale: Any, concentration: Any, shape: Any = (), dtype
     return draw("weibull_min", _weibull, key, shape, dtype, scale, concentration)
 
 
-@compiled_when_large
+@fast_eager(jit_from=LARGE)
 def _triangular(key: Array, left: Array, mode: Array, right: Array, *, shape: Shape, dtype: DType) -> Array:
     u, width = unit(key, shape=shape, dtype=dtype), right - left
     rising, falling = left + sqrt(u * width * (mode - left)), right - sqrt((1 - u) * width * (right - mode))
@@ -252,7 +252,7 @@ def triangular(
     return draw("triangular", _triangular, key, shape, dtype, left, mode, right)
 
 
-@compiled_when_large
+@fast_eager(jit_from=LARGE)
 def _wald(key: Array, mean: Array, *, shape: Shape, dtype: DType) -> Array:
     # Michael, Schucany and Haas (1976). The two roots are mean / ratio and mean * ratio: neither cancels.
     half = 0.5 * mean * standard_normal(child(key, 0), shape=shape, dtype=dtype) ** 2
@@ -267,7 +267,7 @@ def wald(key: Any, mean: Any, shape: Any = None, dtype: Any = None, *, out_shard
     return draw("wald", _wald, key, shape, dtype, mean)
 
 
-@compiled_when_large
+@fast_eager(jit_from=LARGE)
 def _maxwell(key: Array, *, shape: Shape, dtype: DType) -> Array:
     velocity = standard_normal(key, shape=(*shape, 3), dtype=dtype)
     return sqrt(reduce(velocity * velocity, "sum", [len(shape)]))
@@ -279,12 +279,12 @@ def maxwell(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: Any =
     return draw("maxwell", _maxwell, key, shape, dtype)
 
 
-@compiled_when_large
+@fast_eager(jit_from=LARGE)
 def random_sign(key: Array, *, shape: Shape, dtype: DType) -> Array:
     return convert(select(unit(key, shape=shape, dtype=dtypes.default_float()) < 0.5, 1, -1), dtype)
 
 
-@compiled_when_large
+@fast_eager(jit_from=LARGE)
 def _double_sided_maxwell(key: Array, loc: Array, scale: Array, *, shape: Shape, dtype: DType) -> Array:
     speed = _maxwell(child(key, 0), shape=shape, dtype=dtype)
     return random_sign(child(key, 1), shape=shape, dtype=dtype) * speed * scale + loc

@@ -20,7 +20,7 @@ from murni.random._draw import check_method, result_dtype, result_shape, unit
 from murni.random._keys import child, children, complaint, single
 from murni.transforms.control.scan import scan
 from murni.transforms.control.while_loop import while_loop
-from murni.transforms.jit.large import always_compiled
+from murni.transforms.jit.fast_eager import fast_eager
 from murni.transforms.jit.placing import places_result
 
 
@@ -68,7 +68,7 @@ def _wide(x: Array) -> Array:
     return convert(x, dtypes.float64)
 
 
-@always_compiled
+@fast_eager(jit_from=0)
 def _poisson(key: Array, lam: Array, *, shape: Shape, dtype: DType) -> Array:
     lam = broadcast_to(convert(lam, dtypes.float32), shape)
     large = lam >= 10
@@ -104,7 +104,7 @@ def _many_successes(key: Array, n: Array, p: Array) -> Array:
     return _transformed_rejection(key, hat, lambda k: select(k <= n, log_weight(k) - peak, NAN))
 
 
-@always_compiled
+@fast_eager(jit_from=0)
 def _binomial(key: Array, n: Array, p: Array, *, shape: Shape, dtype: DType) -> Array:
     n, p = (broadcast_to(convert(x, dtypes.computed_in(p.dtype)), shape) for x in (n, p))
     rarer = select(p < 0.5, p, 1 - p)
@@ -126,7 +126,7 @@ def binomial(key: Any, n: Any, p: Any, shape: Any = None, dtype: Any = None) -> 
     return _binomial(single("binomial", key), n, p, shape=shape, dtype=dtype)
 
 
-@always_compiled
+@fast_eager(jit_from=0)
 def _multinomial(key: Array, n: Array, p: Array, *, shape: Shape, dtype: DType) -> Array:
     working = dtypes.computed_in(dtypes.promote((n.dtype, False), (p.dtype, False))[0])
     p = move_axis(broadcast_to(convert(p, working), shape), len(shape) - 1, 0)

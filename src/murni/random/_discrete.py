@@ -14,7 +14,6 @@ from murni.core.array import Array, as_array, scalar
 from murni.core.dtypes import DType
 from murni.core.types import Shape, canonical_axis
 from murni.lax._common import require_any_order
-from murni.lax._replay import replayed
 from murni.primitives.arithmetic import add, clamp, floor, min_, mul, rem, sub
 from murni.primitives.effects import fail_where
 from murni.primitives.elementwise import bitcast, convert, gt, le, lt, ne, or_, select, stop_gradient
@@ -26,7 +25,7 @@ from murni.primitives.transcendental import log, log1p
 from murni.random._continuous import gumbel_kernel, random_sign, standard_gumbel
 from murni.random._draw import check_option, draw, epsilon, result_dtype, result_shape, unit
 from murni.random._keys import child, complaint, random_bits, single, static_shape, streams
-from murni.transforms.jit.large import compiled_when_large, compiled_when_large_or_frequent
+from murni.transforms.jit.fast_eager import LARGE, fast_eager
 from murni.transforms.jit.placing import places_result
 
 
@@ -67,7 +66,7 @@ def _clipped(bound: Any, low: int, high: int, dtype: DType) -> tuple[Array, Arra
     return convert(clamp(bound, low, high), dtype), gt(bound, high)
 
 
-@compiled_when_large_or_frequent
+@fast_eager(jit_from=LARGE)
 def _integers(key: Array, low: Array, span: Array, *, shape: Shape, dtype: DType) -> Array:
     """Two words of noise, as one long number, modulo `span`. A span of 0 stands for the word's whole range."""
     upper, lower = (rem(random_bits(child(key, i), shape=shape, dtype=span.dtype), span) for i in (0, 1))
@@ -109,13 +108,13 @@ def _randint(key: Array, shape: Any, minval: Any, maxval: Any, dtype: DType) -> 
 
 
 @places_result
-@replayed
+@fast_eager
 def randint(key: Any, shape: Any, minval: Any, maxval: Any, dtype: Any = None, *, out_sharding: Any = None) -> Array:
     """Uniform integers in [minval, maxval). An empty range gives `minval`."""
     return _randint(single("randint", key), shape, minval, maxval, result_dtype("randint", dtype, "iu"))
 
 
-@compiled_when_large_or_frequent
+@fast_eager(jit_from=LARGE)
 def _shuffled_positions(key: Array, *, shape: Shape, axis: int) -> Array:
     """For each line along `axis`, a permutation: it is sorted by fresh noise until ties are unlikely to remain."""
     order = None
@@ -184,7 +183,7 @@ def choice(
     return convert(positions, dtypes.default_int()) if array is None else _taken(array, positions, axis)
 
 
-@compiled_when_large_or_frequent
+@fast_eager(jit_from=LARGE)
 def _bernoulli(key: Array, p: Array, *, shape: Shape, mode: str) -> Array:
     if mode == "low":
         return lt(unit(key, shape=shape, dtype=p.dtype), p)
@@ -193,7 +192,7 @@ def _bernoulli(key: Array, p: Array, *, shape: Shape, mode: str) -> Array:
 
 
 @places_result
-@replayed
+@fast_eager
 def bernoulli(key: Any, p: Any = 0.5, shape: Any = None, mode: str = "low", *, out_sharding: Any = None) -> Array:
     """Booleans that are true with probability `p`. The mode "high" spends twice the bits, for very small `p`."""
     if mode not in ("low", "high"):
@@ -202,14 +201,14 @@ def bernoulli(key: Any, p: Any = 0.5, shape: Any = None, mode: str = "low", *, o
     return _bernoulli(single("bernoulli", key), p, shape=result_shape("bernoulli", shape, p.shape), mode=mode)
 
 
-@compiled_when_large
+@fast_eager(jit_from=LARGE)
 def _gumbel_argmax(key: Array, logits: Array, *, shape: Shape, axis: int, mode: str) -> Array:
     scores = add(standard_gumbel(key, shape=shape, dtype=logits.dtype, mode=mode), logits)
     return arg_extreme(scores, "max", axis, dtypes.default_int())
 
 
 @places_result
-@replayed
+@fast_eager
 def categorical(
     key: Any,
     logits: Any,
@@ -242,7 +241,7 @@ def rademacher(key: Any, shape: Any = (), dtype: Any = None, *, out_sharding: An
     return draw("rademacher", random_sign, key, shape, dtype, kinds="ifc")
 
 
-@compiled_when_large
+@fast_eager(jit_from=LARGE)
 def _geometric(key: Array, p: Array, *, shape: Shape, dtype: DType) -> Array:
     u = unit(key, shape=shape, dtype=p.dtype)
     return convert(floor(log(select(u == 0, 1, u)) / log1p(-broadcast_to(p, shape))) + 1, dtype)

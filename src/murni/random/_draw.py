@@ -16,7 +16,8 @@ from murni.primitives.base import broadcast_shapes
 from murni.primitives.elementwise import bitcast, complex_, convert, or_
 from murni.primitives.transcendental import log1p
 from murni.random._keys import child, complaint, random_bits, single, static_shape
-from murni.transforms.jit.large import Kernel, compiled_when_large, compiled_when_large_or_frequent
+from murni.transforms.arguments import Function
+from murni.transforms.jit.fast_eager import LARGE, fast_eager
 
 _DEFAULTS = {"f": dtypes.float64, "i": dtypes.int64, "u": dtypes.uint64}
 _KIND_NAMES = {"f": "floating", "c": "complex", "i": "signed", "u": "unsigned", "b": "boolean"}
@@ -56,7 +57,7 @@ def parameter(name: str, value: Any, dtype: DType) -> Array:
     return from_numpy(value, dtype) if isinstance(value, np.ndarray | np.generic) else convert(as_array(value), dtype)
 
 
-def draw(name: str, kernel: Kernel, key: Any, shape: Any, dtype: Any, *values: Any, kinds: str = "f") -> Array:
+def draw(name: str, kernel: Function, key: Any, shape: Any, dtype: Any, *values: Any, kinds: str = "f") -> Array:
     """Check a sampler's arguments and call `kernel(key, *parameters, shape=, dtype=)`, all in the result's dtype."""
     dtype = result_dtype(name, dtype, kinds)
     parameters = [parameter(name, value, dtype) for value in values]
@@ -82,7 +83,7 @@ def epsilon(dtype: DType) -> float:
     return float(ml_dtypes.finfo(dtype).eps)
 
 
-@compiled_when_large_or_frequent
+@fast_eager(jit_from=LARGE)
 def unit(key: Array, *, shape: Shape, dtype: DType) -> Array:
     """Uniform in [0, 1): random bits fill the fraction of a number between 1 and 2."""
     word = dtypes.unsigned(dtype)
@@ -92,14 +93,14 @@ def unit(key: Array, *, shape: Shape, dtype: DType) -> Array:
     return sub(bitcast(or_(fraction, int(np.ones((), dtype).view(word))), dtype), 1)
 
 
-@compiled_when_large_or_frequent
+@fast_eager(jit_from=LARGE)
 def between(key: Array, low: Array, high: Array, *, shape: Shape, dtype: DType) -> Array:
     # Explicit fmas, so that the bits do not depend on what the compiler fuses. JAX rounds half types twice.
     u, width = unit(key, shape=shape, dtype=dtype), sub(high, low)
     return max_(low, fma(fma(u, width, 0), 1, low) if dtype in dtypes.NARROW_FLOATS else fma(u, width, low))
 
 
-@compiled_when_large_or_frequent
+@fast_eager(jit_from=LARGE)
 def signed_unit(key: Array, *, shape: Shape, dtype: DType) -> Array:
     """Uniform in (-1, 1)."""
     return add(mul(unit(key, shape=shape, dtype=dtype), 2), epsilon(dtype) / 2 - 1)
@@ -110,7 +111,7 @@ def positive_unit(key: Array, shape: Shape, dtype: DType) -> Array:
     return add(unit(key, shape=shape, dtype=dtype), tiny(dtype))
 
 
-@compiled_when_large
+@fast_eager(jit_from=LARGE)
 def standard_normal(key: Array, *, shape: Shape, dtype: DType) -> Array:
     if dtypes.kind(dtype) == "f":
         return mul(erf_inv_p(signed_unit(key, shape=shape, dtype=dtype)), math.sqrt(2))
@@ -118,6 +119,6 @@ def standard_normal(key: Array, *, shape: Shape, dtype: DType) -> Array:
     return complex_(*map(erf_inv_p, parts))
 
 
-@compiled_when_large
+@fast_eager(jit_from=LARGE)
 def standard_exponential(key: Array, *, shape: Shape, dtype: DType) -> Array:
     return neg(log1p(neg(unit(key, shape=shape, dtype=dtype))))

@@ -20,7 +20,7 @@ from murni.random._draw import check_method, draw, result_shape, standard_expone
 from murni.random._keys import child, children, complaint, static_shape
 from murni.transforms.control.while_loop import while_loop
 from murni.transforms.custom.derivatives import custom_jvp
-from murni.transforms.jit.large import always_compiled
+from murni.transforms.jit.fast_eager import fast_eager
 from murni.transforms.jit.placing import places_result
 
 
@@ -66,12 +66,12 @@ def _variate_jvp(in_logs: bool, primals: Sequence[Array], tangents: Sequence[Arr
     return value, tangents[1] * (log_quantile_slope if in_logs else quantile_slope)(primals[1], value)
 
 
-@always_compiled
+@fast_eager(jit_from=0)
 def _gamma(key: Array, a: Array, *, shape: Shape, dtype: DType) -> Array:
     return _variate(False, key, broadcast_to(a, shape))
 
 
-@always_compiled
+@fast_eager(jit_from=0)
 def _loggamma(key: Array, a: Array, *, shape: Shape, dtype: DType) -> Array:
     return _variate(True, key, broadcast_to(a, shape))
 

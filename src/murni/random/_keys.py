@@ -12,14 +12,13 @@ from murni.core.dtypes import DType, uint32, uint64
 from murni.core.errors import ConcretizationTypeError
 from murni.core.source import at, user_source
 from murni.core.types import Shape
-from murni.lax._replay import replayed
 from murni.primitives.arithmetic import shift_left, shift_right_logical, threefry
 from murni.primitives.elementwise import bitcast, convert, or_, xor
 from murni.primitives.shapes import full, iota, reshape
 from murni.primitives.slicing import concatenate, slice_axis
 from murni.random import _paired
 from murni.transforms.diagnostics import key_reuse
-from murni.transforms.jit.large import compiled_when_large_or_frequent
+from murni.transforms.jit.fast_eager import LARGE, fast_eager
 
 _ALGORITHM = "threefry2x32"
 Key = Array  # For annotations.
@@ -83,7 +82,7 @@ def child(key: Array, number: int, of: int = 2) -> Array:
     return _paired.child(key, number, of) if settings.current().paired_words else threefry(key, number)
 
 
-@compiled_when_large_or_frequent
+@fast_eager(jit_from=LARGE)
 def children(key: Array, *, shape: Shape) -> Array:
     if settings.current().paired_words:
         return _paired.children(key, shape)
@@ -91,7 +90,7 @@ def children(key: Array, *, shape: Shape) -> Array:
     return threefry(key, counters)
 
 
-@compiled_when_large_or_frequent
+@fast_eager(jit_from=LARGE)
 def random_bits(key: Array, *, shape: Shape, dtype: DType) -> Array:
     """For the shape (), `key` may be a batch, which gives one value each."""
     if settings.current().paired_words:
@@ -175,17 +174,17 @@ def clone(key: Any) -> Array:
     return as_array(key)
 
 
-@compiled_when_large_or_frequent
+@fast_eager(jit_from=LARGE)
 def _split(key: Array, *, shape: Shape, typed: bool) -> Array:
     return _keys(children(key, shape=shape), typed)
 
 
-@compiled_when_large_or_frequent
+@fast_eager(jit_from=LARGE)
 def _fold_in(key: Array, counter: Array, *, typed: bool) -> Array:
     return _keys(threefry(key, counter), typed)
 
 
-@replayed
+@fast_eager
 def split(key: Any, num: Any = 2) -> Array:
     """`num` independent keys; `num` may be a shape."""
     shape = static_shape("split", num)

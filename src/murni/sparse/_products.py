@@ -33,7 +33,7 @@ from murni.sparse._entries import (
     without_duplicates,
 )
 from murni.sparse._patterns import capacity
-from murni.transforms.jit.large import compiled_when_large
+from murni.transforms.jit.fast_eager import LARGE, fast_eager
 
 Labels = Sequence[Hashable]
 _ENTRY = object()  # The label of the axis of entries.
@@ -71,7 +71,7 @@ def dot_dense(mat: BCOO, y: Array, left: Labels, right: Labels, result: Labels) 
     return _dot_dense(mat.data, mat.indices, y, static=mat.tree_flatten()[1], labels=labels)
 
 
-@compiled_when_large  # NumPy would store every term.
+@fast_eager(jit_from=LARGE)  # NumPy would store every term.
 def _dot_dense(data: Array, indices: Array, y: Array, static: Any, labels: Sequence[Labels]) -> Array:
     mat, (left, right, result) = BCOO.tree_unflatten(static, [data, indices]), labels
     data, columns, valid = entries(mat, 0)

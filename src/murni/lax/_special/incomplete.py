@@ -32,7 +32,7 @@ from murni.primitives.arithmetic import abs_, min_
 from murni.primitives.base import common_dtype, same_dtype
 from murni.primitives.elementwise import Elementwise, select, where
 from murni.primitives.transcendental import erfc, exp, expm1, log, log1p, rsqrt, sqrt
-from murni.transforms.jit.large import always_compiled
+from murni.transforms.jit.fast_eager import fast_eager
 
 _HUGE = 1e5  # Above this shape the series would be long near the mean, and two terms of Temme's expansion are exact.
 _NORMAL = 1e10  # Above these shapes, the middle of the beta distribution is a normal one with a little skew.
@@ -97,7 +97,7 @@ def _tails(
 
     def primitive(upper: bool, in_logs: bool) -> Elementwise:
         if in_logs:
-            size = always_compiled(in_working_precision(functools.partial(log_slope, upper=upper)))
+            size = fast_eager(in_working_precision(functools.partial(log_slope, upper=upper)), jit_from=0)
         else:
             size = in_working_precision(lambda *operands: exp(log_density(*operands)))
         return special_function(
@@ -160,7 +160,7 @@ def _reference_gamma(special: Any, upper: bool, a: NumpyArray, x: NumpyArray) ->
 
 GAMMA = _tails(("igamma", "igammac"), _gamma_tail, _gamma_limits, log_gamma_density, _reference_gamma, shapes=1)
 igamma_p, igammac_p = GAMMA.cdf, GAMMA.sf
-igamma_slope = always_compiled(partial_derivative(igamma_p, 0))
+igamma_slope = fast_eager(partial_derivative(igamma_p, 0), jit_from=0)
 
 
 def _log_quantile_slope(a: Array, log_x: Array) -> Array:
@@ -177,8 +177,8 @@ def _quantile_slope(a: Array, x: Array) -> Array:
 
 
 # How a gamma variate x, or its logarithm, moves with the shape a while its quantile stays fixed.
-quantile_slope = always_compiled(in_working_precision(_quantile_slope))
-log_quantile_slope = always_compiled(in_working_precision(_log_quantile_slope))
+quantile_slope = fast_eager(in_working_precision(_quantile_slope), jit_from=0)
+log_quantile_slope = fast_eager(in_working_precision(_log_quantile_slope), jit_from=0)
 
 
 def _beta_tail(a: Array, b: Array, x: Array) -> _Tail:

@@ -20,7 +20,7 @@ from murni.primitives.shapes import broadcast_to, full, instantiate
 from murni.primitives.transcendental import exp, expm1, log, log1p
 from murni.transforms.autodiff.forward import push_forward
 from murni.transforms.control.while_loop import while_loop
-from murni.transforms.jit.large import always_compiled
+from murni.transforms.jit.fast_eager import fast_eager
 
 INF, NAN = float("inf"), float("nan")
 NEGLIGIBLE = 1e-18  # A relative term that changes neither a float64 sum nor its derivative.
@@ -48,7 +48,7 @@ def special_function(
     expand = in_working_precision(series, wide)
 
     def tangent(position: int, slope: Rule | None) -> Rule:
-        derived = always_compiled(in_working_precision(partial_derivative(series, position), wide))
+        derived = fast_eager(in_working_precision(partial_derivative(series, position), wide), jit_from=0)
 
         def rule(t: Array, result: Array, *operands: Array) -> Array:
             if slope is None:

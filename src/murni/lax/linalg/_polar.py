@@ -19,7 +19,7 @@ from murni.primitives.shapes import full, iota
 from murni.primitives.slicing import concatenate
 from murni.primitives.transcendental import sqrt
 from murni.transforms.control.while_loop import while_loop
-from murni.transforms.jit.large import always_compiled
+from murni.transforms.jit.fast_eager import fast_eager
 
 _MOST_ITERATIONS = 10
 
@@ -36,7 +36,7 @@ def _weights(eps: float) -> list[tuple[float, float, float]]:
     return [*found, (3, 1, 3)]
 
 
-@always_compiled
+@fast_eager(jit_from=0)
 def _qdwh(x: Array, *, is_hermitian: bool, most: int, eps: float) -> tuple[Array, Array, Array, Array]:
     (rows, columns), schedule = x.shape, _weights(eps)
     identity = mx.identity((columns, columns), x.dtype)

@@ -8,7 +8,6 @@ from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.types import canonical_axis
 from murni.lax import _norms
-from murni.lax._replay import replayed
 from murni.numpy.linalg._decompositions import svd, svdvals
 from murni.numpy.linalg._operands import epsilon, inexact, stack_of
 from murni.numpy.linalg._systems import inv
@@ -16,6 +15,7 @@ from murni.primitives.arithmetic import abs_
 from murni.primitives.elementwise import convert, ne
 from murni.primitives.reductions import reduce
 from murni.primitives.shapes import reshape, zeros
+from murni.transforms.jit.fast_eager import fast_eager
 
 _INF = float("inf")
 
@@ -58,7 +58,7 @@ def _norm(measure: Any, x: Array, order: Any, axis: Any, keepdims: bool) -> Arra
     return reshape(result, [1 if i in axes else size for i, size in enumerate(x.shape)]) if keepdims else result
 
 
-@replayed
+@fast_eager
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Array:
     """The vector norm along one axis, or the matrix norm over two. By default, the length of all elements."""
     x = as_array(x)
@@ -68,7 +68,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     return _norm(_of_matrices if count == 2 else _of_vectors, x, ord, axis, keepdims)
 
 
-@replayed
+@fast_eager
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Array:
     """The norm of the elements along `axis`, which may be several axes or all."""
     return _norm(_of_vectors, as_array(x), ord, axis, keepdims)

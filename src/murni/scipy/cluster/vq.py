@@ -9,12 +9,12 @@ from murni.core.array import Array
 from murni.lax._common import require
 from murni.numpy._promotion import promote_inexact, widened
 from murni.primitives.indexing import gather
-from murni.transforms.jit.large import always_compiled
+from murni.transforms.jit.fast_eager import fast_eager
 
 __all__ = ["vq"]
 
 
-@always_compiled
+@fast_eager(jit_from=0)
 def _nearest(rows: Array, codes: Array) -> Array:
     """One code at a time: all differences at once would fill the memory, and expanding the square would cancel."""
 

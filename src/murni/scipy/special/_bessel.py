@@ -17,7 +17,7 @@ from murni.primitives.elementwise import complex_, convert, select
 from murni.primitives.transcendental import cos, exp, log, sin, sqrt
 from murni.transforms.control.while_loop import fori_loop
 from murni.transforms.custom.derivatives import custom_jvp
-from murni.transforms.jit.large import always_compiled
+from murni.transforms.jit.fast_eager import fast_eager
 
 _TERMS = 14  # Of the power series, for |z| < 2.
 _STEP, _NODES = 0.2, 34  # Of the trapezoidal rule, for |z| > 2.
@@ -84,7 +84,7 @@ def _both_kinds(n: Array, z: Array) -> tuple[Scaled, Scaled]:
     return (select(far, jump, near), select(far, exponents[1], -exponents[0])), (values[0], exponents[0])
 
 
-@always_compiled
+@fast_eager(jit_from=0)
 def _evaluated(n: Array, given: Array, *, name: str) -> Array:
     z, is_real = convert(given, dtypes.complex128), dtypes.kind(given.dtype) == "f"
     left, below = z.real < 0, z.imag < 0

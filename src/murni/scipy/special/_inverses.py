@@ -30,7 +30,7 @@ from murni.primitives.transcendental import exp, expm1, log, logistic, sqrt
 from murni.scipy.special._error import erfcx_p, log_ndtr_p
 from murni.transforms.control.while_loop import while_loop
 from murni.transforms.custom.derivatives import custom_jvp
-from murni.transforms.jit.large import always_compiled
+from murni.transforms.jit.fast_eager import fast_eager
 
 _REACH = 708.0  # The logarithm of a normal float64 is within this.
 _MOST_STEPS = 200
@@ -104,7 +104,7 @@ def _reals(*values: Any) -> list[Array]:
 
 def _inverse(forward: Rule, count: int, solve: Rule) -> Rule:
     """The function that `solve` computes. It does so eagerly too, because SciPy's inverses fail in the far tails."""
-    function = custom_jvp(always_compiled(in_working_precision(solve)))
+    function = custom_jvp(fast_eager(in_working_precision(solve), jit_from=0))
     function.defjvps(*(lambda t, *values, slope=slope: t * slope(*values) for slope in _slopes(forward, count)))
     return function
 

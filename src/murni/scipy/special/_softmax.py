@@ -8,7 +8,6 @@ from typing import Any
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.types import canonical_axis
-from murni.lax._replay import replayed
 from murni.lax._special.series import typed_like
 from murni.numpy._promotion import as_inexact, promote_inexact, widened
 from murni.primitives.arithmetic import abs_, add, div, is_finite, mul, sign, sub
@@ -18,7 +17,7 @@ from murni.primitives.reductions import reduce
 from murni.primitives.shapes import broadcast_to, reshape
 from murni.primitives.transcendental import exp, log
 from murni.transforms.custom.derivatives import custom_jvp
-from murni.transforms.jit.large import compiled_when_large
+from murni.transforms.jit.fast_eager import LARGE, fast_eager
 
 Axes = tuple[int, ...]
 
@@ -49,14 +48,14 @@ def _normalised_jvp(axes: Axes, primals: Sequence[Array], tangents: Sequence[Arr
     return y, mul(y, sub(t, _kept(mul(y, t), "sum", axes)))
 
 
-@compiled_when_large
+@fast_eager(jit_from=LARGE)
 def _softmax(x: Array, keep: Array | None, *, axes: Axes) -> Array:
     if keep is None:
         return typed_like(_normalised(widened(x), axes), x)
     return typed_like(select(keep, _softmax(select(keep, widened(x), -math.inf), None, axes=axes), 0), x)
 
 
-@compiled_when_large
+@fast_eager(jit_from=LARGE)
 def _log_softmax(x: Array, keep: Array | None, *, axes: Axes) -> Array:
     if keep is not None:
         logs = _log_softmax(select(keep, widened(x), -math.inf), None, axes=axes)
@@ -78,19 +77,19 @@ def masked_softmax(x: Any, axis: Any, where: Any, in_logs: bool) -> Array:
     return (_log_softmax if in_logs else _softmax)(x, keep, axes=reduction_axes(axis, x.ndim))
 
 
-@replayed
+@fast_eager
 def softmax(x: Any, /, *, axis: Any = None) -> Array:
     """exp(x) over its sum along `axis`, by default over all axes."""
     return masked_softmax(x, axis, None, in_logs=False)
 
 
-@replayed
+@fast_eager
 def log_softmax(x: Any, /, *, axis: Any = None) -> Array:
     """The logarithm of `softmax`, without its underflow."""
     return masked_softmax(x, axis, None, in_logs=True)
 
 
-@compiled_when_large
+@fast_eager(jit_from=LARGE)
 def _logsumexp(a: Array, b: Array | None, keep: Array | None, *, axes: Axes, keepdims: bool, signed: bool) -> Any:
     x = widened(a) if keep is None else select(keep, widened(a), -math.inf)
     counted = x if b is None else select(eq(b, 0), -math.inf, x)
@@ -108,7 +107,7 @@ def _logsumexp(a: Array, b: Array | None, keep: Array | None, *, axes: Axes, kee
     return typed_like(add(log(abs_(total)), peak), a), typed_like(sign(total), a)
 
 
-@replayed
+@fast_eager
 def logsumexp(
     a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, return_sign: bool = False, where: Any = None
 ) -> Any:

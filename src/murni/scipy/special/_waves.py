@@ -21,7 +21,7 @@ from murni.primitives.transcendental import cos, exp, pow_, sin, sqrt
 from murni.transforms.control.scan import scan
 from murni.transforms.control.while_loop import fori_loop, while_loop
 from murni.transforms.custom.derivatives import custom_jvp
-from murni.transforms.jit.large import always_compiled
+from murni.transforms.jit.fast_eager import fast_eager
 
 
 def i0e(x: Any) -> Array:
@@ -64,7 +64,7 @@ def i1(x: Any) -> Array:
     return _i1(as_inexact(x))
 
 
-@always_compiled
+@fast_eager(jit_from=0)
 def _bessel_jn(z: Array, *, v: int, start: int) -> Array:
     """Miller's backward recurrence, on the ratios J(k) / J(k - 1); J0 + 2 J2 + 2 J4 + ... = 1 sets the scale."""
     x = convert(z, dtypes.float64)
@@ -88,7 +88,7 @@ def bessel_jn(z: Any, *, v: int, n_iter: int = 50) -> Array:
     return _bessel_jn(z, v=v, start=v + operator.index(n_iter))
 
 
-@always_compiled
+@fast_eager(jit_from=0)
 def _spherical_harmonic(n: Array, m: Array, theta: Array, phi: Array, *, highest: int | None) -> Array:
     shape = broadcast_shapes(n.shape, m.shape, theta.shape, phi.shape)
     n, m, polar, azimuth = (broadcast_to(convert(x, dtypes.float64), shape) for x in (n, m, theta, phi))

@@ -1,13 +1,12 @@
-"""Replaying composite functions on small arrays, where dispatch costs more than the arithmetic.
+"""Recording an eager call as a graph, to replay it without the dispatch that costs more than its arithmetic.
 
-A function that is often called outside any transformation, with one signature, is recorded as a graph. Later calls
-run that graph's NumPy evaluations in a straight line. Its leading operations whose results IEEE 754 fixes are compiled
-if they are many or slow. Either way the results have the bits of a first call.
+A replay runs the graph's NumPy evaluations in a straight line. Its leading operations whose results IEEE 754 fixes are
+compiled if they are many or slow. Either way the results have the bits of an ordinary call.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 
@@ -15,16 +14,10 @@ from murni import compiler
 from murni.core import dtypes, settings
 from murni.core.array import Array, Concrete
 from murni.core.graph import Atom, Graph, Op, Var, pruned, variables
-from murni.core.primitive import context
 from murni.core.staging import StagingTrace
-from murni.core.tracing import EAGER
 from murni.primitives.arithmetic import uncontracted
-from murni.transforms.jit.large import FREQUENT
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-_SMALL = 4096  # Elements.
-_REMEMBERED = 256  # Signatures of one function.
+_SMALL = 4096  # Elements. Beyond this, dispatch is a small part of NumPy's time.
 _MOVES = {"bitcast", "broadcast", "concatenate", "gather", "reshape", "reverse", "select", "slice", "transpose"}
 _ROUNDED_ALIKE = {"abs", "add", "ceil", "convert", "div", "floor", "mul", "neg", "rem", "round", "stop_gradient", "sub"}
 _ROUNDED_ALIKE |= {"eq", "le", "lt", "ne"}
@@ -32,47 +25,16 @@ _SLOW_IN_NUMPY = {"argsort", "gather", "threefry"}
 _MANY = 5
 
 
-def replayed(function: F) -> F:
-    """For a pure function of Arrays and static options, which does the same whether or not the Arrays are traced."""
-    known: dict[tuple[Any, ...], Any] = {}  # By signature: the calls so far, then the replay or None.
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if context.trace is not EAGER:
-            return function(*args, **kwargs)
-        parts, buffers = [settings.current(), *kwargs], []
-        for value in (*args, *kwargs.values()) if kwargs else args:
-            cls = type(value)
-            if cls is Concrete and getattr(value, "unrounded", None) is None:
-                parts.append(value.type)
-                buffers.append(value.buffer)
-            elif cls is int or value is None or (cls is tuple and set(map(type, value)) <= {int}):
-                parts.append(value)
-            elif cls is bool or cls is str or cls is float or isinstance(value, type | np.dtype):
-                parts.append((cls, value.hex() if cls is float else value))
-            else:
-                return function(*args, **kwargs)
-        state = known.get(signature := tuple(parts), 0)
-        if state is not None and type(state) is not int:
-            return state(*buffers)
-        result = function(*args, **kwargs)
-        if state is not None:
-            if len(known) > _REMEMBERED:
-                known.clear()
-            known[signature] = state + 1 if state < FREQUENT else _record(function, args, kwargs)
-        return result
-
-    return cast(F, call)
-
-
 class _Recording(StagingTrace):
     def process_custom(self, call: Any, operands: Sequence[Array]) -> list[Array]:
         return call.function(*operands)  # Nothing differentiates a replay.
 
 
-def _record(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[..., Array] | None:
+def record(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], largest: int
+) -> Callable[..., Array] | None:
+    """A function of the arguments' buffers, or None. It may have arrays of up to `largest` elements if it compiles."""
     values = [*args, *kwargs.values()]
-
     try:
         with _Recording() as trace:
             given = [trace.new_input(value.type) if type(value) is Concrete else value for value in values]
@@ -82,10 +44,12 @@ def _record(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str,
             graph = pruned(trace.finish([result])[0])
     except (TypeError, ValueError, IndexError):  # It needs the values, as when an array serves as an axis or a size.
         return None
-    plain = graph.ops and not graph.effects and not any(op.primitive.multiple for op in graph.ops)
-    if not plain or any(var.type.size > _SMALL for var in [*graph.inputs, *(op.output for op in graph.ops)]):
+    if not graph.ops or graph.effects or any(op.primitive.multiple for op in graph.ops):
         return None
-    return _straight_line(_folded(graph))
+    size = max(var.type.size for var in [*graph.inputs, *(op.output for op in graph.ops)])
+    if size <= _SMALL:
+        return _straight_line(_folded(graph))
+    return _straight_line(graph) if size <= largest and _worth_compiling(graph) else None
 
 
 def _folded(graph: Graph) -> Graph:
