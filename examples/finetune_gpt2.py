@@ -1,7 +1,6 @@
 """Fine-tune distilgpt2 on a text file, and let it go on from a prompt. Needs murni[torch] and transformers."""
 
 import argparse
-import codecs
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -9,6 +8,7 @@ from pydoc_data.topics import topics
 import numpy as np
 import torch
 import transformers
+from text_files import read_text
 
 import murni
 import murni.torch
@@ -48,23 +48,11 @@ def torch_losses(module, batches, options):
         yield loss.item()
 
 
-def read_text(path):
-    """The text of a UTF-8 file, or of a UTF-16 one with a byte-order mark."""
-    try:
-        is_wide = path.is_file() and path.read_bytes().startswith((codecs.BOM_LE, codecs.BOM_BE))
-        text = path.read_text(encoding="utf-16" if is_wide else "utf-8-sig")
-    except OSError as error:
-        sys.exit(f"Cannot read {path}: {error.strerror}.")
-    except UnicodeError as error:
-        sys.exit(f"{path} cannot be decoded: {error}. Save it as UTF-8.")
-    if "\0" in text:
-        sys.exit(f"{path} holds zero bytes, as binary files and unmarked UTF-16 do. Save it as UTF-8 text.")
-    return text
-
-
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8; by default Python's own documentation")
+    parser.add_argument(
+        "--text", type=Path, metavar="FILE", help="in UTF-8 or UTF-16; by default Python's own documentation"
+    )
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a causal language model's name or folder")
     parser.add_argument("--steps", type=int, default=20, help="training steps")
     parser.add_argument("--batch", type=int, default=4, help="sequences a step")

@@ -1,15 +1,14 @@
 """Train a character-level GPT on real text: Python's own documentation, or any file."""
 
 import argparse
-import codecs
 import hashlib
 import sys
 import time
-import unicodedata
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
+from text_files import read_text
 from tqdm import tqdm
 
 import murni
@@ -154,29 +153,6 @@ def sample(model, window, keys):
     return lax.scan(extend, window, keys)[1]
 
 
-def read_text(path, shortest):
-    """The normalised text of a UTF-8 file, or of a UTF-16 or UTF-32 one with a byte-order mark."""
-    try:
-        raw = path.read_bytes()
-    except OSError as error:
-        sys.exit(f"Cannot read {path}: {error.strerror}.")
-    marks = [("utf-32", (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)), ("utf-16", (codecs.BOM_LE, codecs.BOM_BE))]
-    encoding = next((name for name, mark in marks if raw.startswith(mark)), "utf-8")
-    remedy = "Save it as UTF-8, or as UTF-16 with a byte-order mark."
-    try:
-        text = raw.decode(encoding).removeprefix("\ufeff")
-    except UnicodeDecodeError as error:
-        sys.exit(f"{path} cannot be decoded: byte {error.start} is not valid {encoding.upper()}. {remedy}")
-    if "\0" in text:
-        sys.exit(f"{path} cannot be decoded: it holds zero bytes, as binary files and unmarked UTF-16 do. {remedy}")
-    text = unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\r", "\n")
-    if not text.strip():
-        sys.exit(f"{path} is empty. Give a text of at least {shortest} characters.")
-    if len(text) < shortest:
-        sys.exit(f"{path} is too short: it has {len(text)} characters. Give at least {shortest}, or lower --context.")
-    return text
-
-
 def parse_options():
     def count(text):
         if not text.isdecimal() or int(text) < 1:
@@ -184,7 +160,7 @@ def parse_options():
         return int(text)
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8, or UTF-16 with a byte-order mark")
+    parser.add_argument("--text", type=Path, metavar="FILE", help="in UTF-8 or UTF-16")
     parser.add_argument("--steps", type=count, default=800, help="training steps")
     parser.add_argument("--seed", type=int, default=0, help="decides the weights, the batches and the sample")
     parser.add_argument("--checkpoint", type=Path, metavar="PATH", help="save here, and resume if it exists")
@@ -218,9 +194,9 @@ def main():
     # Topics share paragraphs, and held-out text must be new.
     documentation = "\n\n".join(dict.fromkeys(part for topic in topics.values() for part in topic.split("\n\n")))
     shortest = 10 * (options.context + 1)
-    text = read_text(options.text, shortest) if options.text else documentation
+    text = read_text(options.text) if options.text else documentation
     if len(text) < shortest:
-        sys.exit(f"Python's documentation is too short for --context {options.context}. Lower it, or give --text.")
+        sys.exit(f"The text is too short: it has {len(text)} characters. Give at least {shortest}, or lower --context.")
     alphabet, tokens = np.unique(np.frombuffer(text.encode("utf-32-le"), "<u4"), return_inverse=True)
     training, held_out = np.split(tokens.astype(np.int32), [len(tokens) - len(tokens) // 10])
     held_out = np.lib.stride_tricks.sliding_window_view(held_out, options.context + 1)[:: options.context][:1024]

@@ -111,19 +111,9 @@ def test_fine_tuning_and_generation_follow_pytorch(tmp_path, monkeypatch, capsys
 
     words = ["--model", tmp_path, "--text", ROOT / "README.md", "--context", 8, "--tokens", 10, "--rate", 0.01]
     monkeypatch.setattr(sys, "argv", ["finetune_gpt2.py", "--compare", *map(str, words)])
+    monkeypatch.syspath_prepend(ROOT / "examples")
     runpy.run_path(str(ROOT / "examples" / "finetune_gpt2.py"), run_name="__main__")
     printed = capsys.readouterr().out
     ours, theirs = (list(map(float, x)) for x in zip(*re.findall(r"loss (\S+), PyTorch's (\S+)", printed)))
     assert len(ours) == 20 and ours == pytest.approx(theirs, rel=1e-3) and ours[-1] < 0.8 * ours[0]
     assert "transformers generates the same tokens" in printed
-
-
-def test_the_example_reads_text_as_editors_save_it(tmp_path):
-    read_text, file = runpy.run_path(str(ROOT / "examples" / "finetune_gpt2.py"))["read_text"], tmp_path / "text"
-    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
-        file.write_bytes("café\r\nau lait".encode(encoding))
-        assert read_text(file) == "café\nau lait"
-    for content in ("café".encode("cp1252"), "tea".encode("utf-16-le")):
-        file.write_bytes(content)
-        with pytest.raises(SystemExit, match="Save it as UTF-8"):
-            read_text(file)

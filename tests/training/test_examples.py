@@ -79,7 +79,9 @@ def test_gpt_survives_kills_and_a_full_disk(tmp_path):
 
 @pytest.fixture(scope="module")
 def gpt():
-    return runpy.run_path(str(EXAMPLES / "gpt.py"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(EXAMPLES)
+        return runpy.run_path(str(EXAMPLES / "gpt.py"))
 
 
 def test_the_bigram_baseline(gpt):
@@ -90,10 +92,10 @@ def test_the_bigram_baseline(gpt):
 def test_gpt_reads_every_encoding_and_line_end(gpt, tmp_path):
     text, path = "naïve 🐍\nsecond\n", tmp_path / "text"
     marks = {"utf-8": codecs.BOM_UTF8, "utf-16-le": codecs.BOM_UTF16_LE, "utf-16-be": codecs.BOM_UTF16_BE}
-    for encoding, mark in [("utf-8", b""), *marks.items(), ("utf-32", b"")]:
+    for encoding, mark in [("utf-8", b""), *marks.items(), ("utf-32", b""), ("utf-16-le", b"")]:
         for end in ("\n", "\r\n", "\r"):
             path.write_bytes(mark + text.replace("\n", end).replace("ï", "i\u0308").encode(encoding))
-            assert gpt["read_text"](path, 10) == text
+            assert gpt["read_text"](path) == text
 
 
 @pytest.mark.parametrize(
@@ -102,16 +104,22 @@ def test_gpt_reads_every_encoding_and_line_end(gpt, tmp_path):
         (None, "Cannot read"),
         (b"", "is empty"),
         (codecs.BOM_UTF8 + b"\r\n", "is empty"),
-        (b"short", "too short: it has 5"),
         ("café au lait".encode("latin-1"), "cannot be decoded: byte 3"),
-        ("no byte-order mark".encode("utf-16-le"), "cannot be decoded"),
+        (b"PK\3\4\0\0", "holds zero bytes"),
     ],
 )
 def test_gpt_says_what_is_wrong_with_a_text(gpt, tmp_path, content, message):
     if content is not None:
         (tmp_path / "text").write_bytes(content)
     with pytest.raises(SystemExit, match=message):
-        gpt["read_text"](tmp_path / "text", 10)
+        gpt["read_text"](tmp_path / "text")
+
+
+def test_gpt_refuses_a_short_text(gpt, tmp_path, monkeypatch):
+    (tmp_path / "text").write_text("short")
+    monkeypatch.setattr(sys, "argv", ["gpt.py", "--text", str(tmp_path / "text")])
+    with pytest.raises(SystemExit, match="too short: it has 5"):
+        gpt["main"]()
 
 
 def test_gpt_trains_on_the_shortest_text_that_it_accepts(tmp_path):
@@ -120,7 +128,7 @@ def test_gpt_trains_on_the_shortest_text_that_it_accepts(tmp_path):
 
 
 def test_gpt_refuses_a_context_that_its_own_text_is_too_short_for():
-    assert "too short for --context" in run("gpt.py", "--context", 10**6, status=1)
+    assert "lower --context" in run("gpt.py", "--context", 10**6, status=1)
 
 
 def test_digits_reach_97_percent():
