@@ -1,4 +1,7 @@
-"""Replacing a file so that a crash at any moment leaves either the old one or the new one."""
+"""Replacing a file so that a crash at any moment leaves either the old one or the new one.
+
+The lock is on the temporary file itself, where filelock would leave a file of its own beside every checkpoint.
+"""
 
 import contextlib
 import errno

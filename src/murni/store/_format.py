@@ -1,6 +1,7 @@
 """The safetensors container, and Murni's metadata in it. docs/training.md describes both.
 
-The safetensors package is not used here because it cannot say which tensor of a damaged file is at fault.
+The safetensors package is not used here. It cannot give 8-bit floats to NumPy, read into aligned memory, or say which
+tensor of a damaged file is at fault, and of two tensors with one name it silently takes the last.
 """
 
 import contextlib
