@@ -80,7 +80,7 @@ test-torch: .venv-torch/ready
 
 .venv-torch/ready: pyproject.toml
 	micromamba create -q -y -p ./.venv-torch --override-channels -c conda-forge python=3.13 'pytorch=2.14.1=cpu_*' pip
-	.venv-torch/bin/python -m pip install -q -e '.[torch]' pytest safetensors scipy tqdm 'transformers==5.27.*'
+	.venv-torch/bin/python -m pip install -q -e '.[torch]' pytest safetensors scipy 'transformers==5.27.*'
 	touch $@
 
 # An editable install has none, and tests and benchmarks start many processes.

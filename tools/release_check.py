@@ -84,9 +84,7 @@ def try_out(python, url, source, folder, steps):
         blocks = re.findall(r"```python\n(.*?)\n```", (source / page).read_text(), re.DOTALL)
         (folder / "page.py").write_text("\n".join(blocks))
         run("python", "page.py", cwd=folder, env=env | {"MURNI_DEVICES": str(devices)})
-    run(*install, f"murni[examples] @ {url}", cwd=folder, env=env)
-    shutil.copy(source / "examples" / "gpt.py", folder)
-    output = run("python", "gpt.py", "--steps", steps, cwd=folder, env=env)
+    output = run("python", source / "examples" / "gpt.py", "--steps", steps, cwd=folder, env=env)
     losses = [float(loss) for loss in re.findall(r"^step \d+ loss (\S+)", output, re.MULTILINE)]
     if len(losses) < 2 or not losses[-1] < 0.9 * losses[0]:
         sys.exit(f"The example did not learn:\n{output}")

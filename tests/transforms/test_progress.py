@@ -16,7 +16,7 @@ from murni.transforms.control import progress
 @pytest.fixture
 def shown(capsys, monkeypatch):
     monkeypatch.setattr(progress, "_LOG_SECONDS", 0)
-    return lambda: re.findall(r"^(.*) \[[#.]+\] \d+% (\d+/\d+) steps", capsys.readouterr().err, re.MULTILINE)
+    return lambda: re.findall(r"^(.*): +\d+%\|.*\| (\d+/\d+) ", capsys.readouterr().err, re.MULTILINE)
 
 
 def counted(label, total):
@@ -40,8 +40,8 @@ def test_a_batched_gradient_has_one_bar_for_each_pass(shown, reverse):
     def slopes(progress):
         return murni.jit(murni.vmap(murni.grad(lambda x: decay(x, progress, reverse))))(jnp.arange(3.0))
 
-    np.testing.assert_allclose(slopes("ode"), slopes(False), 1e-6)
-    assert shown() == counted("ode", 3) + counted("ode, backward", 3)
+    np.testing.assert_allclose(slopes("{ode}"), slopes(False), 1e-6)
+    assert shown() == counted("{ode}", 3) + counted("{ode}, backward", 3)
 
 
 def test_traced_bounds_show_the_longest_example(shown):
@@ -59,7 +59,7 @@ def test_a_long_loop_seldom_leaves_compiled_code(shown):
 def test_a_terminal_gets_one_line(monkeypatch):
     monkeypatch.setattr(sys, "stderr", type("Terminal", (io.StringIO,), {"isatty": lambda _: True})())
     decay(1.0)
-    assert re.fullmatch(r"\rscan .* 1/3 .*\rscan \[#{20}\] 100% 3/3 .*\n", sys.stderr.getvalue())
+    assert re.fullmatch(r"\rscan: .* 1/3 .*\rscan: 100%\|#+\| 3/3 .*\n", sys.stderr.getvalue())
 
 
 def test_a_bad_option_is_refused():

@@ -1,5 +1,6 @@
 """`progress=True`: a loop tells Python how far it is, about a thousand times at most."""
 
+import importlib
 import sys
 import threading
 import time
@@ -19,7 +20,6 @@ from murni.primitives.shapes import iota
 
 COUNT = ArrayType((), dtypes.int64)
 _REPORTS = 1000
-_WIDTH = 20
 _REDRAW_SECONDS, _LOG_SECONDS = 0.1, 5.0  # On a terminal, where the line is rewritten; elsewhere, where it is added.
 
 
@@ -47,16 +47,9 @@ class Bar(threading.local):
         return Bar(f"{self.label}, backward")
 
     def text(self, seconds: float) -> str:
-        done, total = self.done, self.total
-        filled = _WIDTH * done // total
-        left = f", {_clock(seconds * (total - done) / (done - 1))} left" if 1 < done < total else ""
-        bar = "#" * filled + "." * (_WIDTH - filled)
-        return f"{self.label} [{bar}] {100 * done // total}% {done}/{total} steps, {_clock(seconds)}{left}"
-
-
-def _clock(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
+        # Only its formatting: a tqdm object rewrites its line in a log too, and stays open if the loop is interrupted.
+        meter = importlib.import_module("tqdm").tqdm.format_meter  # Importing it is slow.
+        return meter(self.done, self.total, seconds, prefix=self.label, ascii=True, unit="step", initial=1)
 
 
 def bar_for(name: str, progress: Any) -> Bar | None:
