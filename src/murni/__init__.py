@@ -35,7 +35,7 @@ from murni.transforms.custom.custom_batching import custom_vmap, sequential_vmap
 from murni.transforms.custom.derivatives import custom_jvp, custom_vjp
 from murni.transforms.custom.linear_call import linear_call
 from murni.transforms.jit.jitted import disable_jit, jit
-from murni.transforms.jit.placing import with_sharding_constraint
+from murni.transforms.jit.placement import with_sharding_constraint
 from murni.transforms.jit.stages import Compiled, Lowered
 from murni.transforms.parallel.pmap import pmap
 from murni.transforms.parallel.shard_map import shard_map

@@ -12,7 +12,7 @@ from murni.core.placed import Placed, Shard, assemble, from_local_data, runnable
 from murni.core.sharding import Sharding, as_sharding
 from murni.core.source import at, user_source
 from murni.transforms.arguments import user_facing
-from murni.transforms.jit.placing import place, place_tree
+from murni.transforms.jit.placement import place, place_tree
 
 
 @user_facing

@@ -16,7 +16,7 @@ from murni.primitives.indexing import as_position, scatter
 from murni.primitives.overflow import checked_sum
 from murni.primitives.reductions import identity
 from murni.primitives.shapes import broadcast_to, full
-from murni.transforms.jit.placing import place
+from murni.transforms.jit.placement import place
 
 __all__ = ["segment_max", "segment_min", "segment_prod", "segment_sum"]
 

@@ -8,7 +8,7 @@ import pytest
 import murni
 import murni.numpy as mnp
 from murni import lax, nn, random
-from murni.transforms.jit.placing import places_result
+from murni.transforms.jit.placement import places_result
 
 CALLS = {
     "reshape": lambda x, to: x.reshape(8, 2, out_sharding=to),

@@ -79,7 +79,7 @@ class Primitive:
     # (stage, operands, unknown) -> results: splits an operation that holds graphs into a known and a staged part.
     partial: Rule | None = None
     # (active, *operands) -> results: the operation with its effects confined to where `active` is true.
-    narrow: Rule | None = None
+    predicate: Rule | None = None
     # (*operands) -> result, or NotImplemented: the same meaning in other primitives, for the compiler.
     expand: Rule | None = None
     multiple: bool = False

@@ -207,7 +207,7 @@ from murni.lax._windows import padtype_to_pads, reduce_window, reduce_window_sha
 from murni.transforms.control.cond import cond, switch
 from murni.transforms.control.scan import scan
 from murni.transforms.control.while_loop import fori_loop, while_loop
-from murni.transforms.jit.placing import with_sharding_constraint
+from murni.transforms.jit.placement import with_sharding_constraint
 
 __all__ = [
     "AccuracyMode", "BlockScaling", "ConvDimensionNumbers", "ConvGeneralDilatedDimensionNumbers", "DotAlgorithm",

@@ -10,7 +10,7 @@ from murni.lax._products import DotDimensionNumbers, PrecisionLike, dot_general
 from murni.primitives.elementwise import convert, select
 from murni.primitives.indexing import as_position, gather
 from murni.primitives.shapes import iota, move_axis, reshape
-from murni.transforms.jit.placing import places_result
+from murni.transforms.jit.placement import places_result
 
 
 @dataclasses.dataclass(frozen=True)

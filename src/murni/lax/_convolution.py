@@ -13,7 +13,7 @@ from murni.lax._windows import Padding, dilated, explicit_padding, per_axis, red
 from murni.primitives import products
 from murni.primitives.elementwise import convert
 from murni.primitives.shapes import inverse, move_axis, reshape, reverse, transpose
-from murni.transforms.jit.placing import place
+from murni.transforms.jit.placement import place
 
 
 class ConvDimensionNumbers(NamedTuple):

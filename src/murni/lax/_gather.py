@@ -18,7 +18,7 @@ from murni.primitives.reductions import reduce
 from murni.primitives.shapes import broadcast, broadcast_to, full, inverse, iota, reshape, transpose
 from murni.transforms.batching.vmap import vmap
 from murni.transforms.control.while_loop import fori_loop
-from murni.transforms.jit.placing import places_result
+from murni.transforms.jit.placement import places_result
 
 
 class GatherDimensionNumbers(NamedTuple):

@@ -12,7 +12,7 @@ from murni.lax._shapes import stack
 from murni.primitives.arithmetic import threefry
 from murni.primitives.elementwise import convert
 from murni.primitives.shapes import iota, reshape
-from murni.transforms.jit.placing import places_result
+from murni.transforms.jit.placement import places_result
 
 _LOW = 2**32 - 1
 

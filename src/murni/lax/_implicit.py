@@ -24,7 +24,7 @@ from murni.transforms.autodiff.forward import Tangents, push_forward
 from murni.transforms.autodiff.gradients import linearize
 from murni.transforms.autodiff.partial import split_graph
 from murni.transforms.batching.interpreter import batched_graph, raised, with_flags
-from murni.transforms.batching.narrowing import narrowed
+from murni.transforms.batching.predication import predicated
 from murni.transforms.control.carries import share_captures
 from murni.transforms.custom.custom_calls import CustomCall, Renaming
 from murni.transforms.diagnostics.key_reuse import allowing_reuse
@@ -215,7 +215,7 @@ linear_solve_p: Primitive = Primitive(
     transpose=_transpose,
     batch=_batch,
     factors=whole_factors(_infer),
-    narrow=lambda *operands, **params: _rebound(operands, params, narrowed),
+    predicate=lambda *operands, **params: _rebound(operands, params, predicated),
     expand=lambda *operands, solvers, **_: solvers[0](*operands),
     multiple=True,
 )

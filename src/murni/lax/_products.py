@@ -15,7 +15,7 @@ from murni.primitives.indexing import as_position
 from murni.primitives.reductions import cumulative
 from murni.primitives.shapes import broadcast, inverse, iota, reshape, transpose
 from murni.primitives.small_types import widen_small
-from murni.transforms.jit.placing import place, places_result
+from murni.transforms.jit.placement import place, places_result
 
 DotDimensionNumbers = tuple[tuple[Ints, Ints], tuple[Ints, Ints]]
 

@@ -20,7 +20,7 @@ from murni.primitives.shapes import broadcast_to, reshape, transpose
 from murni.primitives.slicing import concatenate, slice_axis
 from murni.primitives.transcendental import exp, log1p
 from murni.transforms.batching.vmap import vmap
-from murni.transforms.jit.placing import place_tree, places_result
+from murni.transforms.jit.placement import place_tree, places_result
 
 _KIND_OF_PRIMITIVE = {"add": "sum", "mul": "prod", "max": "max", "min": "min", "and": "and", "or": "or", "xor": "xor"}
 

@@ -15,7 +15,7 @@ from murni.lax._bits import convert_element_type
 from murni.lax._common import ArrayLike, Ints, axes_of, like, matched, other_axes, require, sizes_of
 from murni.primitives import shapes, slicing
 from murni.primitives.elementwise import convert
-from murni.transforms.jit.placing import place, places_result
+from murni.transforms.jit.placement import place, places_result
 
 
 def full(shape: Any, fill_value: ArrayLike, dtype: Any = None, *, sharding: Any = None) -> Array:

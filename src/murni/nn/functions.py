@@ -46,7 +46,7 @@ from murni.primitives.shapes import iota, reshape
 from murni.primitives.transcendental import log, rsqrt
 from murni.scipy.special._softmax import logsumexp, masked_softmax
 from murni.transforms.jit.fast_eager import fast_eager
-from murni.transforms.jit.placing import place
+from murni.transforms.jit.placement import place
 
 __all__ = [
     "celu",

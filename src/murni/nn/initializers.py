@@ -16,7 +16,7 @@ from murni.primitives.slicing import pad
 from murni.primitives.transcendental import cos, log1p, sin, sqrt
 from murni.random._draw import parameter
 from murni.random._keys import static_shape
-from murni.transforms.jit.placing import place
+from murni.transforms.jit.placement import place
 
 __all__ = [
     "Initializer",

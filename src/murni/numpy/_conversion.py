@@ -16,7 +16,7 @@ from murni.numpy._promotion import cast, joined_type, kind
 from murni.primitives.elementwise import convert_p
 from murni.primitives.shapes import reshape
 from murni.primitives.slicing import concatenate
-from murni.transforms.jit.placing import places_result
+from murni.transforms.jit.placement import places_result
 
 _NUMBERS = {bool, int, float, complex}
 

@@ -23,7 +23,7 @@ from murni.primitives.base import broadcast_shapes, zero
 from murni.primitives.indexing import gather
 from murni.transforms.batching.vmap import vmap
 from murni.transforms.jit.fast_eager import fast_eager
-from murni.transforms.jit.placing import place, places_result
+from murni.transforms.jit.placement import place, places_result
 
 
 def counting(size: int) -> Array:

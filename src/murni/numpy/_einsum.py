@@ -23,7 +23,7 @@ from murni.primitives import shapes
 from murni.primitives.arithmetic import mul
 from murni.primitives.elementwise import convert
 from murni.primitives.products import dot
-from murni.transforms.jit.placing import places_result
+from murni.transforms.jit.placement import places_result
 
 # A subscript is a string, padded with zeros if it was a number. The axes under an ellipsis count back from -1.
 Labels = tuple[Hashable, ...]

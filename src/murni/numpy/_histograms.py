@@ -16,7 +16,7 @@ from murni.primitives.elementwise import convert, select
 from murni.primitives.indexing import as_position, scatter
 from murni.primitives.overflow import checked_sum
 from murni.primitives.shapes import full
-from murni.transforms.jit.placing import places_result
+from murni.transforms.jit.placement import places_result
 
 
 def _tally(shape: Sequence[int], places: Sequence[Array], weights: Array | None) -> Array:

@@ -23,7 +23,7 @@ from murni.primitives.elementwise import convert
 from murni.primitives.indexing import as_position, dynamic_slice, gather, scatter
 from murni.primitives.reductions import cumulative
 from murni.transforms.jit.fast_eager import fast_eager
-from murni.transforms.jit.placing import places_result
+from murni.transforms.jit.placement import places_result
 
 
 def _pieces(arrays: Any, dtype: Any) -> list[Array]:

@@ -26,7 +26,7 @@ from murni.numpy._array_api import array_namespace
 from murni.numpy._indexing import getitem
 from murni.numpy._promotion import kind
 from murni.numpy._updates import Indexer
-from murni.transforms.jit.placing import place, places_result
+from murni.transforms.jit.placement import place, places_result
 
 Binary = Callable[[Any, Any], Any]
 

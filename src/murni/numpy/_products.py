@@ -20,7 +20,7 @@ from murni.numpy._shapes import moveaxis, ravel
 from murni.primitives import products, shapes
 from murni.primitives.elementwise import conj, convert
 from murni.transforms.jit.fast_eager import fast_eager
-from murni.transforms.jit.placing import places_result
+from murni.transforms.jit.placement import places_result
 
 Labels = Sequence[Hashable]
 

@@ -21,7 +21,7 @@ from murni.primitives.overflow import checked_sum, narrow_integers
 from murni.primitives.reductions import arg_extreme, cumulative, identity, reduce, restore_axes
 from murni.primitives.slicing import pad_axis
 from murni.transforms.jit.fast_eager import fast_eager
-from murni.transforms.jit.placing import places_result
+from murni.transforms.jit.placement import places_result
 
 Axes = tuple[int, ...]
 

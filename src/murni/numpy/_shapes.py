@@ -11,7 +11,7 @@ from murni.core.array import Array, as_array
 from murni.core.types import Shape, canonical_axis
 from murni.numpy._arguments import as_integers, as_shape, canonical_axes, unwrapped
 from murni.primitives import base, shapes
-from murni.transforms.jit.placing import places_result
+from murni.transforms.jit.placement import places_result
 
 
 def shape(a: Any) -> Shape:

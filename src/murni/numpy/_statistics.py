@@ -17,7 +17,7 @@ from murni.primitives.elementwise import convert, select, where
 from murni.primitives.indexing import take_along
 from murni.primitives.shapes import broadcast_to, full, move_axis
 from murni.transforms.jit.fast_eager import fast_eager
-from murni.transforms.jit.placing import places_result
+from murni.transforms.jit.placement import places_result
 
 _METHODS = ("linear", "lower", "higher", "midpoint", "nearest", "inverted_cdf")
 

@@ -19,7 +19,7 @@ from murni.primitives import shapes
 from murni.primitives.indexing import as_position
 from murni.primitives.slicing import slice_axis
 from murni.transforms.jit.fast_eager import fast_eager
-from murni.transforms.jit.placing import places_result
+from murni.transforms.jit.placement import places_result
 
 
 def _position(indices: Any, size: int, axis: int, mode: Any, wrap: bool = True) -> tuple[Position, str]:

@@ -24,7 +24,7 @@ from murni.primitives.indexing import dynamic_update_slice, scatter
 from murni.primitives.reductions import reduce
 from murni.transforms.batching.vmap import vmap
 from murni.transforms.control.while_loop import while_loop
-from murni.transforms.jit.placing import place
+from murni.transforms.jit.placement import place
 
 Terms = list[tuple[int, Any]]
 

@@ -14,7 +14,7 @@ from murni.primitives.elementwise import conj
 from murni.primitives.fourier import FftType
 from murni.primitives.shapes import inverse, iota, transpose
 from murni.primitives.slicing import pad
-from murni.transforms.jit.placing import place
+from murni.transforms.jit.placement import place
 
 __all__ = [
     "fft", "fft2", "fftfreq", "fftn", "fftshift", "hfft", "ifft", "ifft2", "ifftn", "ifftshift", "ihfft", "irfft",

@@ -37,7 +37,7 @@ def _action(name: str, effects: Effect, evaluate: Rule) -> Primitive:
         evaluate=evaluate,
         jvp=lambda primals, tangents, **params: (primitive.bind(*primals, **params), []),
         batch=lambda operands, batched, **params: (primitive.bind(*all_batched(operands, batched), **params), []),
-        narrow=lambda active, fire, *values, **params: primitive.bind(and_(active, fire), *values, **params),
+        predicate=lambda active, fire, *values, **params: primitive.bind(and_(active, fire), *values, **params),
         factors=whole_factors(_infer_action),
         multiple=True,
         effects=effects,

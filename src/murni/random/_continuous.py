@@ -30,7 +30,7 @@ from murni.random._draw import (
 from murni.random._keys import child, random_bits, static_shape, streams
 from murni.transforms.arguments import Function
 from murni.transforms.jit.fast_eager import LARGE, fast_eager
-from murni.transforms.jit.placing import places_result
+from murni.transforms.jit.placement import places_result
 
 _MODES = "low", "high", "highest"
 

@@ -21,7 +21,7 @@ from murni.random._keys import child, children, complaint, single
 from murni.transforms.control.scan import scan
 from murni.transforms.control.while_loop import while_loop
 from murni.transforms.jit.fast_eager import fast_eager
-from murni.transforms.jit.placing import places_result
+from murni.transforms.jit.placement import places_result
 
 
 def _arrivals(

@@ -26,7 +26,7 @@ from murni.random._continuous import gumbel_kernel, random_sign, standard_gumbel
 from murni.random._draw import check_option, draw, epsilon, result_dtype, result_shape, unit
 from murni.random._keys import child, complaint, random_bits, single, static_shape, streams
 from murni.transforms.jit.fast_eager import LARGE, fast_eager
-from murni.transforms.jit.placing import places_result
+from murni.transforms.jit.placement import places_result
 
 
 def floating(value: Any) -> Array:

@@ -21,7 +21,7 @@ from murni.random._keys import child, children, complaint, static_shape
 from murni.transforms.control.while_loop import while_loop
 from murni.transforms.custom.derivatives import custom_jvp
 from murni.transforms.jit.fast_eager import fast_eager
-from murni.transforms.jit.placing import places_result
+from murni.transforms.jit.placement import places_result
 
 
 def _accepted_cube(keys: Array, d: Array) -> Array:

@@ -6,7 +6,7 @@ from murni import numpy as mnp
 from murni.core.array import Array
 from murni.random._draw import draw, result_shape, standard_normal
 from murni.random._keys import complaint, static_shape
-from murni.transforms.jit.placing import places_result
+from murni.transforms.jit.placement import places_result
 
 
 def _square_root(cov: Array, method: str) -> Array:

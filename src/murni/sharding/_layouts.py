@@ -13,7 +13,7 @@ from murni.core.mesh import AbstractMesh, Mesh, make_mesh
 from murni.core.placed import Placed
 from murni.core.sharding import NamedSharding, PartitionSpec
 from murni.transforms.arguments import user_facing
-from murni.transforms.jit.placing import place
+from murni.transforms.jit.placement import place
 from murni.transforms.shapes import ShapeDtypeStruct
 
 _SMALLEST_SPLIT = 256  # Elements. A smaller parameter costs more to gather than to keep.

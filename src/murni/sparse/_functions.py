@@ -21,7 +21,7 @@ from murni.sparse._patterns import folding, patterns_of, takes
 from murni.sparse._products import dot_sampled, product
 from murni.sparse._shapes import sum_over
 from murni.sparse._sparsify import sparsify
-from murni.transforms.jit.placing import place
+from murni.transforms.jit.placement import place
 
 Ints = Sequence[int]
 

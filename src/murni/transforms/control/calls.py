@@ -14,7 +14,7 @@ from murni.transforms.autodiff.backward import Cotangents, forms_of, linear_flag
 from murni.transforms.autodiff.forward import Tangents, jvp_graph
 from murni.transforms.autodiff.partial import PartialTrace, split_graph
 from murni.transforms.batching.interpreter import batched_graph
-from murni.transforms.batching.narrowing import narrowed
+from murni.transforms.batching.predication import predicated
 
 
 def _define_shared_rules(primitive: Primitive) -> None:
@@ -36,10 +36,10 @@ def _define_shared_rules(primitive: Primitive) -> None:
         graph, flags = batched_graph(body, batched)
         return primitive.bind(*operands, body=graph, **params), flags
 
-    def narrow(*operands: Array, body: Graph, **params: Any) -> list[Array]:
-        return primitive.bind(*operands, body=narrowed(body), **params)
+    def predicate(*operands: Array, body: Graph, **params: Any) -> list[Array]:
+        return primitive.bind(*operands, body=predicated(body), **params)
 
-    primitive.define(jvp=jvp, masked_transpose=transpose, batch=batch, narrow=narrow)
+    primitive.define(jvp=jvp, masked_transpose=transpose, batch=batch, predicate=predicate)
 
 
 def _partial_call(trace: PartialTrace, operands: Sequence[Array], unknown: Flags, body: Graph, **params: Any) -> Any:

@@ -24,7 +24,7 @@ from murni.transforms.autodiff.backward import Form
 from murni.transforms.autodiff.forward import Tangents, jvp_graph
 from murni.transforms.autodiff.partial import PartialTrace, split_graph
 from murni.transforms.batching.interpreter import batched_graph, run_batched, with_flags
-from murni.transforms.batching.narrowing import narrowed, run_narrowed
+from murni.transforms.batching.predication import predicated, run_predicated
 from murni.transforms.control.carries import share_captures
 from murni.transforms.diagnostics import key_reuse
 
@@ -174,15 +174,15 @@ def _batch(operands: Sequence[Array], batched: Batched, branches: Branches) -> t
                 select(taken, x, stop_gradient(x)) if flag and dtypes.is_inexact(x.dtype) else x
                 for x, flag in zip(values, batched[1:])
             ]
-            found = run_narrowed(branch, taken, *guarded)
+            found = run_predicated(branch, taken, *guarded)
             results = [where(taken, new, old) for new, old in zip(found, results)] if number else found
         return [result if source is None else values[source] for result, source in zip(results, _passed_on(branches))]
 
     return run_batched(every_branch, operands, batched)
 
 
-def _narrow(active: Array, index: Array, *operands: Array, branches: Branches) -> list[Array]:
-    return cond_p.bind(index, active, *operands, branches=tuple(map(narrowed, branches)))
+def _predicate(active: Array, index: Array, *operands: Array, branches: Branches) -> list[Array]:
+    return cond_p.bind(index, active, *operands, branches=tuple(map(predicated, branches)))
 
 
-cond_p.define(jvp=_jvp, partial=_partial, masked_transpose=_transpose, batch=_batch, narrow=_narrow)
+cond_p.define(jvp=_jvp, partial=_partial, masked_transpose=_transpose, batch=_batch, predicate=_predicate)

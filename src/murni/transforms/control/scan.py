@@ -23,7 +23,7 @@ from murni.transforms.autodiff import backward
 from murni.transforms.autodiff.forward import Tangents, jvp_graph
 from murni.transforms.autodiff.partial import PartialTrace, settle_carries
 from murni.transforms.batching.interpreter import batched_graph, raised, with_flags
-from murni.transforms.batching.narrowing import narrowed
+from murni.transforms.batching.predication import predicated
 from murni.transforms.control import progress as bars
 from murni.transforms.control.carries import regrouped, settle, trace_body
 from murni.transforms.control.reversal import BackwardState
@@ -269,8 +269,8 @@ def _batch(
     return state + swapped(ys, result_flags[carries:]), result_flags
 
 
-def _narrow(*operands: Array, body: Graph, constants: int, **params: Any) -> list[Array]:
-    return scan_p.bind(*operands, body=narrowed(body), constants=constants + 1, **params)
+def _predicate(*operands: Array, body: Graph, constants: int, **params: Any) -> list[Array]:
+    return scan_p.bind(*operands, body=predicated(body), constants=constants + 1, **params)
 
 
-scan_p.define(jvp=_jvp, partial=_partial, masked_transpose=_transpose, batch=_batch, narrow=_narrow)
+scan_p.define(jvp=_jvp, partial=_partial, masked_transpose=_transpose, batch=_batch, predicate=_predicate)

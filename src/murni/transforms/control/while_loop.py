@@ -25,7 +25,7 @@ from murni.transforms.autodiff import backward
 from murni.transforms.autodiff.forward import Tangents, jvp_graph
 from murni.transforms.autodiff.partial import PartialTrace, settle_carries, split_graph
 from murni.transforms.batching.interpreter import batched_graph, raised, run_batched, with_flags
-from murni.transforms.batching.narrowing import PREDICATE, narrowed, run_narrowed
+from murni.transforms.batching.predication import PREDICATE, predicated, run_predicated
 from murni.transforms.control.carries import Counted, settle, share_captures, trace_body
 from murni.transforms.control.progress import bar_for, report
 from murni.transforms.control.reversal import BackwardState
@@ -215,8 +215,8 @@ def _batch(operands: Sequence[Array], batched: Batched, test: Graph, body: Graph
     # Examples stop at different times. The loop runs while any is active, and the others keep their state.
     def step(*values: Array) -> list[Array]:
         fixed, state, (active,) = cut(values, constants, carries)
-        state = [where(active, new, old) for new, old in zip(run_narrowed(body, active, *fixed, *state), state)]
-        return [*state, and_(active, run_narrowed(test, active, *fixed, *state)[0])]
+        state = [where(active, new, old) for new, old in zip(run_predicated(body, active, *fixed, *state), state)]
+        return [*state, and_(active, run_predicated(test, active, *fixed, *state)[0])]
 
     def for_all(function: Callable[..., Any], values: list[Array]) -> list[Array]:
         results, found = run_batched(
@@ -246,12 +246,12 @@ def _batch_with_constant_carries(
     return merge(same, keep(operands[constants:], same), results), merge(same, keep(batched[constants:], same), flags)
 
 
-def _narrow(*operands: Array, test: Graph, body: Graph, constants: int) -> list[Array]:
+def _predicate(*operands: Array, test: Graph, body: Graph, constants: int) -> list[Array]:
     def going(active: Array, *values: Array) -> list[Array]:
-        return [and_(active, run_narrowed(test, active, *values)[0])]
+        return [and_(active, run_predicated(test, active, *values)[0])]
 
-    graph = narrowed(body)
+    graph = predicated(body)
     return while_p.bind(*operands, test=graph_of(going, graph.input_types), body=graph, constants=constants + 1)
 
 
-while_p.define(jvp=_jvp, partial=_partial, masked_transpose=_transpose, batch=_batch, narrow=_narrow)
+while_p.define(jvp=_jvp, partial=_partial, masked_transpose=_transpose, batch=_batch, predicate=_predicate)

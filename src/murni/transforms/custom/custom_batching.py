@@ -26,7 +26,7 @@ from murni.transforms.arguments import Function, like, name_of, user_facing
 from murni.transforms.autodiff.forward import Tangents, jvp_graph
 from murni.transforms.autodiff.partial import PartialTrace
 from murni.transforms.batching.interpreter import batched_graph, raised, with_flags
-from murni.transforms.batching.narrowing import narrowed
+from murni.transforms.batching.predication import predicated
 from murni.transforms.control.scan import scan
 from murni.transforms.custom.custom_calls import RenamingTrace
 from murni.transforms.guards.closures import traced_captures
@@ -79,30 +79,30 @@ def _partial(trace: PartialTrace, operands: Sequence[Array], unknown: Flags, bod
         return body(*operands)
 
 
-def _narrow(*operands: Array, body: Graph, rule: Rule) -> list[Array]:
+def _predicate(*operands: Array, body: Graph, rule: Rule) -> list[Array]:
     """A rule sees the whole batch. So idle examples get the operands of an active one, and fail only if that does."""
 
-    def narrowed_rule(batched: Batched) -> tuple[Graph, list[bool]]:
+    def predicated_rule(batched: Batched) -> tuple[Graph, list[bool]]:
         if not any(batched[1:]) or not batched.size:
-            return batched_graph(narrowed(body), batched)
+            return batched_graph(predicated(body), batched)
         graph, flags = rule(with_flags(batched, batched[1:]))
         if not batched[0]:
-            return narrowed(graph), flags
+            return predicated(graph), flags
         if Effect.IO in graph.effects:  # Its prints would repeat.
-            return batched_graph(narrowed(body), batched)
+            return batched_graph(predicated(body), batched)
 
         def function(active: Array, *values: Array) -> list[Array]:
             own = iota(dtypes.int32, active.shape, 0)
             source = select(active, own, reduce(select(active, own, 0), "max", [0]))
             values = tuple(gather(x, [source], [0]) if flag else x for x, flag in zip(values, batched[1:]))
-            return narrowed(graph)(reduce(active, "or", [0]), *values)
+            return predicated(graph)(reduce(active, "or", [0]), *values)
 
-        return graph_of(function, _batched_types(narrowed(body).input_types, batched, batched.size)), flags
+        return graph_of(function, _batched_types(predicated(body).input_types, batched, batched.size)), flags
 
-    return custom_vmap_p.bind(*operands, body=narrowed(body), rule=narrowed_rule)
+    return custom_vmap_p.bind(*operands, body=predicated(body), rule=predicated_rule)
 
 
-custom_vmap_p.define(batch=_batch, jvp=_jvp, partial=_partial, narrow=_narrow)
+custom_vmap_p.define(batch=_batch, jvp=_jvp, partial=_partial, predicate=_predicate)
 
 
 class custom_vmap:

@@ -24,7 +24,7 @@ from murni.transforms.autodiff.backward import Cotangents, plain, values_of
 from murni.transforms.autodiff.forward import Tangents
 from murni.transforms.autodiff.partial import PartialTrace
 from murni.transforms.batching.interpreter import batched_graph, raised, run_batched, with_flags
-from murni.transforms.batching.narrowing import narrowed
+from murni.transforms.batching.predication import predicated
 
 # A rule runs after the trace that its closure saw has ended. These pairs say what each of those tracers is now.
 Renaming = Sequence[tuple[Array, Array]]
@@ -126,18 +126,18 @@ def rewritten_rule(rule: JvpRule, run: Callable[[Graph, list[Array]], Sequence[A
     return rewritten
 
 
-def _narrow_custom(*operands: Array, body: Graph, rule: JvpRule) -> list[Array]:
-    def narrowed_rule(primals: Sequence[Array], tangents: Tangents) -> Any:
-        return rewritten_rule(rule, lambda graph, xs: narrowed(graph)(primals[0], *xs))(primals[1:], tangents[1:])
+def _predicate_custom(*operands: Array, body: Graph, rule: JvpRule) -> list[Array]:
+    def predicated_rule(primals: Sequence[Array], tangents: Tangents) -> Any:
+        return rewritten_rule(rule, lambda graph, xs: predicated(graph)(primals[0], *xs))(primals[1:], tangents[1:])
 
-    return custom_p.bind(*operands, body=narrowed(body), rule=narrowed_rule)
+    return custom_p.bind(*operands, body=predicated(body), rule=predicated_rule)
 
 
 custom_p.define(
     jvp=lambda primals, tangents, body, rule: rule(primals, tangents),
     batch=_batch_custom,
     partial=_partial_custom,
-    narrow=_narrow_custom,
+    predicate=_predicate_custom,
 )
 
 Backward = Callable[[Sequence[Array], Tangents], Tangents]

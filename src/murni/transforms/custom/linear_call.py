@@ -19,7 +19,7 @@ from murni.transforms.arguments import Function, name_of, user_facing
 from murni.transforms.autodiff.backward import linear_flags
 from murni.transforms.autodiff.forward import Tangents, push_forward
 from murni.transforms.batching.interpreter import batched_graph, raised, with_flags
-from murni.transforms.batching.narrowing import narrowed
+from murni.transforms.batching.predication import predicated
 from murni.transforms.control.carries import share_captures
 
 # Operands: `residuals` values, and then the linear ones. `transposed` takes the same residuals, and then cotangents.
@@ -91,8 +91,10 @@ def _batch(operands: Sequence[Array], batched: Batched, body: Graph, transposed:
     return results, [True] * len(results)
 
 
-def _narrow(*operands: Array, body: Graph, transposed: Graph, residuals: int) -> list[Array]:
-    return linear_call_p.bind(*operands, body=narrowed(body), transposed=narrowed(transposed), residuals=residuals + 1)
+def _predicate(*operands: Array, body: Graph, transposed: Graph, residuals: int) -> list[Array]:
+    return linear_call_p.bind(
+        *operands, body=predicated(body), transposed=predicated(transposed), residuals=residuals + 1
+    )
 
 
-linear_call_p.define(jvp=_jvp, transpose=_transpose, batch=_batch, narrow=_narrow)
+linear_call_p.define(jvp=_jvp, transpose=_transpose, batch=_batch, predicate=_predicate)

@@ -25,6 +25,7 @@ from murni.transforms.guards.reads import GuardsItself
 from murni.transforms.jit import placing, widening
 from murni.transforms.jit.compilation import Compilation
 from murni.transforms.jit.dispatch import MISS, FastCall, fast_call
+from murni.transforms.jit.placement import place_tree
 from murni.transforms.traces import Request, Trace, Traces, trace_with_guards
 
 _FAST_PATHS = 4  # How many recent signatures are tried before the arguments are flattened.
@@ -169,9 +170,9 @@ def _laid_out(function: Function, static: Selection, inputs: Any, outputs: Any) 
     @functools.wraps(function, updated=())
     def constrained(*args: Any, **kwargs: Any) -> Any:
         traced = static.map(lambda _: False, lambda _: True, args, {})[0]
-        placed = placing.place_tree(tuple(keep(args, traced)), inputs, "in_shardings")
+        placed = place_tree(tuple(keep(args, traced)), inputs, "in_shardings")
         results = function(*merge(traced, placed, drop(args, traced)), **kwargs)
-        return placing.place_tree(results, outputs, "out_shardings")
+        return place_tree(results, outputs, "out_shardings")
 
     return constrained
 

@@ -4,21 +4,21 @@ import functools
 import warnings
 import zlib
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from murni.compiler import distributed, stablehlo
 from murni.compiler.closing import constant_p
-from murni.core import settings, tree
-from murni.core.array import Array, Concrete, NumpyArray, as_array, is_array_like
+from murni.core import settings
+from murni.core.array import Array, Concrete, NumpyArray
 from murni.core.devices import platform
 from murni.core.errors import GatherWarning
 from murni.core.graph import Graph, Op, Var, all_ops, effects_of
 from murni.core.mesh import AbstractMesh, Mesh, mesh_of
 from murni.core.placed import Hooks, Placed, distribute, runnable
-from murni.core.primitive import Effect, Primitive, context
-from murni.core.sharding import Layout, Sharding, as_sharding, sharding_of, translated
+from murni.core.primitive import Effect, Primitive
+from murni.core.sharding import Layout, Sharding, sharding_of, translated
 from murni.core.source import at, user_source
 from murni.core.tracing import EAGER, Params, infer, under
 from murni.core.types import ArrayType
@@ -26,7 +26,6 @@ from murni.primitives.control import call_p
 from murni.primitives.placement import constrain, constrain_p
 from murni.runtime.distributed.joining import job
 from murni.runtime.pjrt import uploads
-from murni.transforms.arguments import F, user_facing
 
 _WARNED_BYTES = 16 << 20  # A smaller last resort shows only in `plan` and `explain`.
 
@@ -97,7 +96,7 @@ class Call:
         results: list[Array] = list(map(Placed, shards, self.graph.output_types, self.shardings))
         for position, sharding in self.asked:
             if sharding.mesh.device_list:
-                results[position] = _moved(results[position], sharding)  # type: ignore[arg-type]
+                results[position] = moved(results[position], sharding)  # type: ignore[arg-type]
         for result in results if unchecked else ():
             if type(result) is Placed:
                 result.unchecked = unchecked
@@ -188,7 +187,7 @@ def _replicate(x: Placed) -> Placed:
 Hooks.apply, Hooks.claims, Hooks.replicate = _apply, _claims, _replicate  # type: ignore[method-assign]
 
 
-def _moved(x: Concrete, sharding: Sharding) -> Array:
+def moved(x: Concrete, sharding: Sharding) -> Array:
     mesh, layout = runnable(sharding.mesh), sharding.layout(x.ndim)
     if mesh.empty and mesh.device_list[0] == platform().local_devices[0] and platform().on_host:
         return Concrete(x.buffer, x.type) if type(x) is Placed else x
@@ -201,48 +200,3 @@ def _moved(x: Concrete, sharding: Sharding) -> Array:
         key = f"puts {x.type} data {_checksum(x.buffer):08x} on {sharding}"
         job().agree(key, lambda: key + at(user_source()))  # type: ignore[union-attr]
     return distribute(x, sharding)
-
-
-def place(x: Array, placement: Any, what: str) -> Array:
-    """`x` on a device or in a sharding. Under a transformation, that is a constraint."""
-    if placement is None:
-        return x
-    sharding = as_sharding(placement, what)
-    if sharding.mesh.empty and not sharding.mesh.device_list:  # What a type has where no mesh is known.
-        return x
-    if context.trace is EAGER and isinstance(x, Concrete) and sharding.spec.UNCONSTRAINED not in sharding.spec:
-        return _moved(x, sharding)
-    return x if sharding.mesh.empty and len(platform().devices) == 1 else constrain(x, sharding)
-
-
-def place_tree(values: Any, placements: Any, what: str) -> Any:
-    """`placements` is a prefix of the tree `values`. Leaves that are no arrays or numbers stay as they are."""
-    leaves, structure = tree.flatten(values)
-    try:
-        own = tree.broadcast_prefix(placements, values, lambda node: node is None)
-    except ValueError as error:
-        raise ValueError(f"{what} must be a prefix of the tree that it describes. {error}{at(user_source())}") from None
-    return structure.unflatten([place(as_array(x), p, what) if is_array_like(x) else x for x, p in zip(leaves, own)])
-
-
-@user_facing
-def with_sharding_constraint(x: Any, shardings: Any) -> Any:
-    """The tree `x`, laid out as `shardings` says. Its cotangent is laid out in the same way."""
-    return place_tree(x, shardings, "A sharding constraint")
-
-
-def places_result(function: F) -> F:
-    """Puts the result where the keyword `device` or `out_sharding` says. `function` declares them, and ignores them."""
-
-    @functools.wraps(function)
-    def placed(*args: Any, **kwargs: Any) -> Any:
-        if not kwargs:
-            return function(*args)
-        placements = kwargs.pop("out_sharding", None), kwargs.pop("device", None)
-        result = function(*args, **kwargs)
-        for placement in placements:
-            if placement is not None:
-                result = place_tree(result, placement, "A device or an out_sharding")
-        return result
-
-    return cast(F, placed)

@@ -1,4 +1,4 @@
-"""Running a graph for an example that may not need it, as `vmap` does with branches and loop steps.
+"""Predication: running a graph for an example that may not need it, as `vmap` does with branches and loop steps.
 
 Its checks and prints must then stay silent, and its loops must not run on.
 """
@@ -19,19 +19,21 @@ def _has_loop(graph: Graph) -> bool:
     return graph.derived("has a while loop", lambda: any(op.primitive is while_p for op in all_ops(graph)))
 
 
-def run_narrowed(graph: Graph, active: Array, *arguments: Array) -> list[Array]:
+def run_predicated(graph: Graph, active: Array, *arguments: Array) -> list[Array]:
     """Run `graph`, with effects only if the scalar `active` is true. Otherwise its results mean nothing."""
 
     def apply(op: Op, operands: list[Array]) -> Sequence[Array]:
-        if op.primitive.narrow and (op.ordered or op.primitive is while_p or any(map(_has_loop, subgraphs(op.params)))):
-            return op.primitive.narrow(active, *operands, **op.params)
+        if op.primitive.predicate and (
+            op.ordered or op.primitive is while_p or any(map(_has_loop, subgraphs(op.params)))
+        ):
+            return op.primitive.predicate(active, *operands, **op.params)
         return op.apply(operands)
 
     return graph.run(arguments, apply)
 
 
-def narrowed(graph: Graph) -> Graph:
+def predicated(graph: Graph) -> Graph:
     """`graph` with `active` as an extra first input."""
     return graph.derived(
-        "narrowed", lambda: graph_of(lambda *values: run_narrowed(graph, *values), [PREDICATE, *graph.input_types])
+        "predicated", lambda: graph_of(lambda *values: run_predicated(graph, *values), [PREDICATE, *graph.input_types])
     )
