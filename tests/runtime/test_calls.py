@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-from compiler.harness import array, assert_close, normal, python, run_for, translated
+from compiler.harness import array, assert_close, normal, output_of, python, run_for, start_python, translated
 
 import murni
 import murni.numpy as mnp
@@ -35,6 +35,19 @@ def test_python_threads_may_compile_and_call_at_once():
         found = list(pool.map(calls, inputs))
     assert found == [{shared(x).tobytes()} for x in inputs]
     assert_close(shared(inputs[0]), busy(inputs[0]))
+
+
+def test_callers_that_share_a_pool_of_any_size_get_the_same_bits():
+    code = """
+        import concurrent.futures, hashlib
+        from compiler.harness import normal
+        f, x = jit(lambda x: lax.fori_loop(0, 5, lambda _, x: mnp.tanh(x @ x / 9 - x.mean(0)), x)), normal(200, 200)
+        with concurrent.futures.ThreadPoolExecutor(4) as callers:
+            print(*set(callers.map(lambda _: hashlib.sha256(f(x).tobytes()).hexdigest(), range(40))))
+    """
+    children = [start_python(code, MURNI_NUM_THREADS=count) for count in (1, 2, 5, 64)]
+    digests = [output_of(child).split() for child in children]
+    assert digests == [digests[0][:1]] * 4
 
 
 def test_a_callback_may_call_jit_and_even_its_own_caller():

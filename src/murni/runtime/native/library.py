@@ -1,4 +1,4 @@
-"""Loads `native.ll`, the code that every compiled program shares, and starts its threads.
+"""Loads the code that every compiled program shares, the entry from Python and the thread pool, and starts the pool.
 
 A call's frame is an array of words: Python's thread state, the host function, the cycles spent since signals were
 last handled, the scratch space and its size for each thread, the calling thread, when that should next handle signals,
@@ -8,6 +8,7 @@ whether a handler has raised, then one address for each array of the call, and t
 import ctypes
 import functools
 import hashlib
+import string
 from pathlib import Path
 from typing import Any
 
@@ -27,36 +28,56 @@ DECLARATIONS = (
     "declare void @murni_advance(ptr)",
 )
 _SERVICES = [declaration.partition("@")[2].partition("(")[0] for declaration in DECLARATIONS]
-_GLOBALS = ("array_type", "threads", "sleepers", "busy", "mutex", "wake", "queues")
 _SPINS = 20_000  # About half a millisecond: longer than the gap between two calls in a Python loop.
+_WAKE_FANOUT = 4  # Threads that one thread wakes. Three rounds of it reach 64.
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _CONTIGUOUS_AND_ALIGNED = 0x101
 
 
-def source(processor: loader.Processor) -> str:
-    """`native.ll` and `link.ll` for this processor and for the layout of this Python's objects."""
+def _module(names: tuple[str, ...], values: dict[str, object]) -> str:
+    text = "".join(Path(__file__).with_name(name).read_text() for name in ("system.ll", "frame.ll", *names))
+    return string.Template(text).substitute(values, **system.constants())
+
+
+def pool_source(processor: loader.Processor) -> str:
+    """The thread pool as an LLVM module, which needs only the C library and `murni_interrupted`."""
     on_x86 = processor.triple.startswith("x86_64")
     values = {
         "pause_declaration": "declare void @llvm.x86.sse2.pause()" if on_x86 else "",
         "pause": "call void @llvm.x86.sse2.pause()" if on_x86 else "",
+        "max_threads": MAX_THREADS,
+        "set_words": MAX_THREADS // 64,
+        "job_padding": -(3 + MAX_THREADS // 64) % 16,
+        "spins": _SPINS,
+        "wake_fanout": _WAKE_FANOUT,
+    }
+    return _module(("pool.ll",), values)
+
+
+def entry_source() -> str:
+    """The entry from Python and the collectives as an LLVM module, for the layout of this Python's objects."""
+    values: dict[str, object] = {
         "object_size": object.__basicsize__,
         "object_type": object.__basicsize__ - _WORD,
         "tuple_items": tuple.__basicsize__,
         "array_flags": object.__basicsize__ + 6 * _WORD,
         "usable_flags": _CONTIGUOUS_AND_ALIGNED,
         "first_buffer_less_two": FIRST_BUFFER - 2,
-        "max_threads": MAX_THREADS,
-        "spins": _SPINS,
-        **system.constants(),
         "advance_nanoseconds": 50_000,
         "idle_nanoseconds": 3_000,
         "poll_nanoseconds": 100_000_000,
         "attend_nanoseconds": 50_000_000,
     }
-    text = "".join(Path(__file__).with_name(name).read_text() for name in ("native.ll", "link.ll"))
-    for name, value in values.items():
-        text = text.replace(f"${name}", str(value))
-    return text
+    return _module(("entry.ll", "link.ll"), values)
+
+
+def _object_code(text: str, processor: loader.Processor) -> bytes:
+    key = hashlib.sha256(repr((text, processor, loader.llvm_version())).encode()).hexdigest()
+    if (code := cache.read(key)) is None:
+        with loader.Assembler(processor) as assembler:
+            assembler.add(text)
+            cache.write(key, code := assembler.finish()[0])
+    return code
 
 
 def _check_layouts() -> None:
@@ -74,39 +95,16 @@ class Runtime:
     def __init__(self) -> None:
         _check_layouts()
         self.threads, processor = thread_count(), loader.host_processor()
-        text = source(processor)
-        key = hashlib.sha256(repr((text, processor, loader.llvm_version())).encode()).hexdigest()
-        if (code := cache.read(key)) is None:
-            with loader.Assembler(processor) as assembler:
-                assembler.add(text)
-                cache.write(key, code := assembler.finish()[0])
-        self.library = loader.load(
-            [code], {}, [*_SERVICES, *(f"murni_{name}" for name in ("enter", "worker", *_GLOBALS))]
-        )
+        objects = [_object_code(text, processor) for text in (entry_source(), pool_source(processor))]
+        self.library = loader.load(objects, {}, [*_SERVICES, "murni_enter", "murni_array_type", "murni_start_pool"])
         # Worker threads run this code until the process ends, so it must never be unloaded.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         self.services = {name: self.library[name] for name in _SERVICES}
         self.enter: Any = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object)(self.library["murni_enter"])
-        self._word("array_type").value = id(np.ndarray)
-        self._start_workers()
-        system.at_fork(after_in_child=self._start_workers)
-
-    def _word(self, name: str) -> ctypes.c_int64:
-        return ctypes.c_int64.from_address(self.library[f"murni_{name}"])
-
-    def _start_workers(self) -> None:
-        """A forked child has none of its parent's threads, so it starts the pool afresh."""
-        libc, pointer = ctypes.CDLL(None), ctypes.c_void_p
-        ctypes.memset(self.library["murni_queues"], 0, MAX_THREADS * 128)
-        self._word("sleepers").value = self._word("busy").value = 0
-        libc.pthread_mutex_init(pointer(self.library["murni_mutex"]), None)
-        libc.pthread_cond_init(pointer(self.library["murni_wake"]), None)
-        started, worker = 1, pointer(self.library["murni_worker"])
-        while (
-            started < self.threads and libc.pthread_create(ctypes.byref(pointer()), None, worker, pointer(started)) == 0
-        ):
-            started += 1
-        self._word("threads").value = started
+        ctypes.c_size_t.from_address(self.library["murni_array_type"]).value = id(np.ndarray)
+        start_pool = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(self.library["murni_start_pool"])
+        start_pool(self.threads)
+        system.at_fork(after_in_child=lambda: start_pool(self.threads))
 
 
 @functools.cache

@@ -1,26 +1,11 @@
 ; Collectives, for compiled code. `distributed/link.py` lays out the table that these functions take, and fills in the names
 ; after a dollar sign. MPI's handles are 32-bit integers or pointers; a 64-bit word passes either.
 
-declare i64 @pthread_self()
-declare i32 @usleep(i32)
-declare i32 @clock_gettime(i32, ptr)
-
 ; Rows, the thread that may call MPI, when it next should, whether cores are short, MPI's error code, MPI_Test,
 ; MPI_Irecv, a status, and the rows.
 %Link = type {i64, i64, i64, i64, i64, ptr, ptr, [8 x i64], [0 x %Row]}
 ; Form, function, count, type, operation, communicator, source, destination, whether active, requests, buffers.
 %Row = type {i64, ptr, i64, i64, i64, i64, i64, i64, i64, [2 x i64], ptr, ptr}
-
-define internal i64 @nanoseconds() nounwind {
-  %time = alloca [2 x i64]
-  call i32 @clock_gettime(i32 $monotonic_clock, ptr %time)
-  %parts = load [2 x i64], ptr %time
-  %seconds = extractvalue [2 x i64] %parts, 0
-  %rest = extractvalue [2 x i64] %parts, 1
-  %scaled = mul i64 %seconds, 1000000000
-  %total = add i64 %scaled, %rest
-  ret i64 %total
-}
 
 define internal void @note_error(ptr %link, i32 %code) nounwind {
   %error.at = getelementptr %Link, ptr %link, i64 0, i32 4
@@ -74,7 +59,7 @@ begun:
   %active.at = getelementptr %Row, ptr %at, i64 0, i32 8
   store i64 1, ptr %active.at
   %owner.at = getelementptr %Link, ptr %link, i64 0, i32 1
-  %thread = call i64 @pthread_self()
+  %thread = call i64 @thread_identity()
   store atomic i64 %thread, ptr %owner.at monotonic, align 8
   call i1 @finished_row(ptr %link, ptr %at)
   ret i32 0
@@ -117,7 +102,7 @@ define void @murni_advance(ptr %link) nounwind {
 start:
   %owner.at = getelementptr %Link, ptr %link, i64 0, i32 1
   %owner = load atomic i64, ptr %owner.at monotonic, align 8
-  %thread = call i64 @pthread_self()
+  %thread = call i64 @thread_identity()
   %mine = icmp eq i64 %owner, %thread
   br i1 %mine, label %time, label %done
 time:
@@ -189,10 +174,10 @@ pause:
   %polite = icmp ne i64 %crowded, 0
   br i1 %polite, label %sleep, label %yield
 sleep:
-  call i32 @usleep(i32 20)
+  call void @sleep_microseconds(i32 20)
   br label %yield
 yield:
-  call i32 @sched_yield()
+  call void @yield_core()
   br label %test
 tell:
   %message = inttoptr i64 %waited to ptr
