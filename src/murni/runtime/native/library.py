@@ -47,7 +47,7 @@ def pool_source(processor: loader.Processor) -> str:
         "pause": "call void @llvm.x86.sse2.pause()" if on_x86 else "",
         "max_threads": MAX_THREADS,
         "set_words": MAX_THREADS // 64,
-        "job_padding": -(3 + MAX_THREADS // 64) % 16,
+        "job_padding": -(16 + MAX_THREADS) % 128,
         "spins": _SPINS,
         "wake_fanout": _WAKE_FANOUT,
     }

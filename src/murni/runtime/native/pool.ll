@@ -15,17 +15,18 @@ declare i32 @murni_interrupted(ptr)
 declare ptr @calloc(i64, i64)
 $pause_declaration
 
-; A bit for each thread or queue.
+; A bit for each thread.
 %Set = type [$set_words x i64]
 ; A stack of workers, linked through @below: its size and its top.
 %Crew = type {i64, i64}
-; The next task in the low half of a word and the end in the high half, alone in a pair of cache lines.
-%Queue = type {i64, [15 x i64]}
+; 0: the next task in the low half and the end in the high half. 1 and 2: the job's function and frame, which so come
+; with the same cache miss. Padding gives it a pair of cache lines to itself, as some processors fetch them in pairs.
+%Queue = type {i64, ptr, ptr, [13 x i64]}
 %Job = type {
-  ; For callers. 0: crew. 1: the most workers that it can use. 2: queues dealt. 3: whether in use. 4: the next record.
-  %Crew, i64, i64, i64, ptr, [10 x i64],
-  ; For all. 6: function. 7: frame. 8: tasks finished. 9: the queues that may hold a task. 11: the queues.
-  ptr, ptr, i64, %Set, [$job_padding x i64], [0 x %Queue]
+  ; For callers. 0: crew. 1: the most workers that it can use. 2: whether in use. 3: the next record.
+  %Crew, i64, i64, ptr, [11 x i64],
+  ; For all. 5: tasks finished. 6: queues dealt. 7: for each queue, whether it may hold a task. 9: the queues.
+  i64, i64, [$max_threads x i8], [$job_padding x i8], [0 x %Queue]
 }
 ; The mailbox (0: how many posts it has had, 1: the job, 2: the queue to start with), and 4: where the worker sleeps.
 %Worker = type {i64, ptr, i64, [13 x i64], %Semaphore}
@@ -45,30 +46,24 @@ $pause_declaration
 
 ; Sets
 
-; The least member that is at least `from`, or -1.
-define internal i64 @next_member(ptr %set, i64 %from) nounwind {
+; The least member, or -1.
+define internal i64 @first_member(ptr %set) nounwind {
 start:
-  %threads = load i64, ptr @threads
-  br label %check
-check:
-  %position = phi i64 [%from, %start], [%following, %skip]
-  %inside = icmp ult i64 %position, %threads
-  br i1 %inside, label %read, label %none
+  br label %read
 read:
-  %index = lshr i64 %position, 6
+  %index = phi i64 [0, %start], [%following, %skip]
   %word.at = getelementptr i64, ptr %set, i64 %index
   %word = load atomic i64, ptr %word.at monotonic, align 8
-  %shift = and i64 %position, 63
-  %rest = lshr i64 %word, %shift
-  %empty = icmp eq i64 %rest, 0
+  %empty = icmp eq i64 %word, 0
   br i1 %empty, label %skip, label %found
 skip:
-  %last = or i64 %position, 63
-  %following = add i64 %last, 1
-  br label %check
+  %following = add i64 %index, 1
+  %more = icmp ult i64 %following, $set_words
+  br i1 %more, label %read, label %none
 found:
-  %distance = call i64 @llvm.cttz.i64(i64 %rest, i1 true)
-  %member = add i64 %position, %distance
+  %base = shl i64 %index, 6
+  %offset = call i64 @llvm.cttz.i64(i64 %word, i1 true)
+  %member = add i64 %base, %offset
   ret i64 %member
 none:
   ret i64 -1
@@ -143,7 +138,7 @@ start:
   br label %find
 find:
   %woken = phi i64 [0, %start], [%woken, %take], [%counted, %wake]
-  %thread = call i64 @next_member(ptr @to_wake, i64 0)
+  %thread = call i64 @first_member(ptr @to_wake)
   %none = icmp slt i64 %thread, 0
   br i1 %none, label %done, label %take
 take:
@@ -233,7 +228,7 @@ done:
 ; Runs tasks from one queue until it is empty or the thread has a new post, and returns how many.
 define internal i64 @drain(ptr %job, i64 %number, i64 %thread, i64 %seen) nounwind {
 start:
-  %queue = getelementptr %Job, ptr %job, i64 0, i32 11, i64 %number
+  %queue = getelementptr %Job, ptr %job, i64 0, i32 9, i64 %number
   br label %claim
 claim:
   %batch = phi i64 [1, %start], [%next_batch, %size]
@@ -244,17 +239,18 @@ claim:
   %claimed = icmp ult i64 %first, %end
   br i1 %claimed, label %read, label %done
 read:
-  %function.at = getelementptr %Job, ptr %job, i64 0, i32 6
+  %function.at = getelementptr %Queue, ptr %queue, i64 0, i32 1
   %function = load ptr, ptr %function.at
-  %frame.at = getelementptr %Job, ptr %job, i64 0, i32 7
+  %frame.at = getelementptr %Queue, ptr %queue, i64 0, i32 2
   %frame = load ptr, ptr %frame.at
   %asked = add i64 %first, %batch
   %stop = call i64 @llvm.umin.i64(i64 %asked, i64 %end)
   %emptied = icmp eq i64 %stop, %end
   br i1 %emptied, label %announce, label %run
 announce:
-  %nonempty = getelementptr %Job, ptr %job, i64 0, i32 9
-  call i1 @remove(ptr %nonempty, i64 %number)
+  ; Thieves read these flags, which share a few cache lines, in place of the queues. A byte needs no atomic update.
+  %flag = getelementptr %Job, ptr %job, i64 0, i32 7, i64 %number
+  store atomic i8 0, ptr %flag monotonic, align 1
   br label %run
 run:
   call void @run_tasks(ptr %function, ptr %frame, i64 %first, i64 %stop, i64 %thread)
@@ -280,31 +276,35 @@ done:
   ret i64 %total
 }
 
-; Drains the queue `own`, then the non-empty ones after it, then those before, and returns how many tasks that ran.
+; Drains the queue `own` and then each of the others in turn, and returns how many tasks that ran.
 ; Queues never refill, so after that all tasks have been claimed, unless a new post cut it short.
 define internal i64 @work(ptr %job, i64 %own, i64 %thread, i64 %seen) nounwind {
 start:
-  %nonempty = getelementptr %Job, ptr %job, i64 0, i32 9
+  %queues.at = getelementptr %Job, ptr %job, i64 0, i32 6
   br label %visit
 visit:
-  %number = phi i64 [%own, %start], [%later, %onward], [%lowest, %wrap]
-  %wrapped = phi i1 [false, %start], [%wrapped, %onward], [true, %wrap]
-  %before = phi i64 [0, %start], [%count, %onward], [%count, %wrap]
+  %number = phi i64 [%own, %start], [%victim, %inspect]
+  %passed = phi i64 [0, %start], [%step, %inspect]
+  %before = phi i64 [0, %start], [%count, %inspect]
   %ran = call i64 @drain(ptr %job, i64 %number, i64 %thread, i64 %seen)
   %count = add i64 %before, %ran
+  %queues = load atomic i64, ptr %queues.at monotonic, align 8
   %posted = call i1 @has_post(i64 %thread, i64 %seen)
-  br i1 %posted, label %done, label %onward
-onward:
-  %following = add i64 %number, 1
-  %later = call i64 @next_member(ptr %nonempty, i64 %following)
-  %has_later = icmp sge i64 %later, 0
-  br i1 %has_later, label %visit, label %end
-end:
-  br i1 %wrapped, label %done, label %wrap
-wrap:
-  %lowest = call i64 @next_member(ptr %nonempty, i64 0)
-  %has_any = icmp sge i64 %lowest, 0
-  br i1 %has_any, label %visit, label %done
+  br i1 %posted, label %done, label %advance
+advance:
+  %previous = phi i64 [%number, %visit], [%victim, %inspect]
+  %steps = phi i64 [%passed, %visit], [%step, %inspect]
+  %step = add i64 %steps, 1
+  %more = icmp ult i64 %step, %queues
+  br i1 %more, label %inspect, label %done
+inspect:
+  %following = add i64 %previous, 1
+  %inside = icmp ult i64 %following, %queues
+  %victim = select i1 %inside, i64 %following, i64 0
+  %flag.at = getelementptr %Job, ptr %job, i64 0, i32 7, i64 %victim
+  %flag = load atomic i8, ptr %flag.at monotonic, align 1
+  %promising = icmp ne i8 %flag, 0
+  br i1 %promising, label %visit, label %advance
 done:
   ret i64 %count
 }
@@ -339,7 +339,7 @@ serve:
   %none = icmp eq i64 %count, 0
   br i1 %none, label %spin, label %report
 report:
-  %finished.at = getelementptr %Job, ptr %job, i64 0, i32 8
+  %finished.at = getelementptr %Job, ptr %job, i64 0, i32 5
   atomicrmw add ptr %finished.at, i64 %count release
   br label %spin
 }
@@ -424,14 +424,14 @@ follow:
   %at_end = icmp eq ptr %job, null
   br i1 %at_end, label %allocate, label %check
 check:
-  %next.at = getelementptr %Job, ptr %job, i64 0, i32 4
-  %in_use.at = getelementptr %Job, ptr %job, i64 0, i32 3
+  %next.at = getelementptr %Job, ptr %job, i64 0, i32 3
+  %in_use.at = getelementptr %Job, ptr %job, i64 0, i32 2
   %in_use = load atomic i64, ptr %in_use.at acquire, align 8
   %unused = icmp eq i64 %in_use, 0
   br i1 %unused, label %done, label %follow
 allocate:
   %threads = load i64, ptr @threads
-  %past = getelementptr %Job, ptr null, i64 0, i32 11, i64 %threads
+  %past = getelementptr %Job, ptr null, i64 0, i32 9, i64 %threads
   %size = ptrtoint ptr %past to i64
   %padded = add i64 %size, 128
   %memory = call ptr @calloc(i64 1, i64 %padded)
@@ -459,7 +459,7 @@ follow:
   %at_end = icmp eq ptr %job, null
   br i1 %at_end, label %done, label %compare
 compare:
-  %next.at = getelementptr %Job, ptr %job, i64 0, i32 4
+  %next.at = getelementptr %Job, ptr %job, i64 0, i32 3
   %crew = load i64, ptr %job
   %better = icmp ugt i64 %crew, %most
   %new_best = select i1 %better, ptr %job, ptr %best
@@ -481,7 +481,7 @@ follow:
   %at_end = icmp eq ptr %job, null
   br i1 %at_end, label %done, label %compare
 compare:
-  %next.at = getelementptr %Job, ptr %job, i64 0, i32 4
+  %next.at = getelementptr %Job, ptr %job, i64 0, i32 3
   %crew = load i64, ptr %job
   %demand.at = getelementptr %Job, ptr %job, i64 0, i32 1
   %demand = load i64, ptr %demand.at
@@ -515,48 +515,41 @@ try_others:
   br i1 %fair, label %done, label %take
 take:
   %source = phi ptr [@idle, %try_idle], [%richest, %try_others]
-  call i64 @transfer(ptr %source, ptr %job)
+  %thread = call i64 @transfer(ptr %source, ptr %job)
+  ; These are about to be written. Asking now overlaps the cache misses, which stores in order would not.
+  %queue = getelementptr %Job, ptr %job, i64 0, i32 9, i64 %larger
+  call void @llvm.prefetch.p0(ptr %queue, i32 1, i32 3, i32 1)
+  %mailbox = getelementptr %Worker, ptr @workers, i64 %thread
+  call void @llvm.prefetch.p0(ptr %mailbox, i32 1, i32 3, i32 1)
   br label %check
 done:
   ret i64 %size
 }
 
-; A worker that is late for the record's last job can claim from a queue as soon as it is written, so queues come last.
+; A worker that is late for the record's last job can claim from a queue as soon as its range is written, so that is last.
 define internal void @deal(ptr %job, ptr %function, ptr %frame, i64 %tasks, i64 %queues) nounwind {
 start:
-  %queues.at = getelementptr %Job, ptr %job, i64 0, i32 2
-  store i64 %queues, ptr %queues.at
-  %function.at = getelementptr %Job, ptr %job, i64 0, i32 6
-  store ptr %function, ptr %function.at
-  %frame.at = getelementptr %Job, ptr %job, i64 0, i32 7
-  store ptr %frame, ptr %frame.at
-  %finished.at = getelementptr %Job, ptr %job, i64 0, i32 8
+  %finished.at = getelementptr %Job, ptr %job, i64 0, i32 5
   store atomic i64 0, ptr %finished.at monotonic, align 8
-  br label %mark
-mark:
-  %index = phi i64 [0, %start], [%next_index, %mark]
-  %unmarked = phi i64 [%queues, %start], [%rest, %mark]
-  %absent = call i64 @llvm.usub.sat.i64(i64 64, i64 %unmarked)
-  %bits = lshr i64 -1, %absent
-  %bits.at = getelementptr %Job, ptr %job, i64 0, i32 9, i64 %index
-  store atomic i64 %bits, ptr %bits.at monotonic, align 8
-  %next_index = add i64 %index, 1
-  %rest = sub i64 %unmarked, 64
-  %more_words = icmp sgt i64 %rest, 0
-  br i1 %more_words, label %mark, label %publish
-publish:
-  fence release
+  %queues.at = getelementptr %Job, ptr %job, i64 0, i32 6
+  store atomic i64 %queues, ptr %queues.at monotonic, align 8
   br label %fill
 fill:
-  %number = phi i64 [0, %publish], [%following, %fill]
-  %first = phi i64 [0, %publish], [%end, %fill]
+  %number = phi i64 [0, %start], [%following, %fill]
+  %first = phi i64 [0, %start], [%end, %fill]
+  %flag = getelementptr %Job, ptr %job, i64 0, i32 7, i64 %number
+  store atomic i8 1, ptr %flag monotonic, align 1
+  %queue = getelementptr %Job, ptr %job, i64 0, i32 9, i64 %number
+  %function.at = getelementptr %Queue, ptr %queue, i64 0, i32 1
+  store ptr %function, ptr %function.at
+  %frame.at = getelementptr %Queue, ptr %queue, i64 0, i32 2
+  store ptr %frame, ptr %frame.at
   %following = add i64 %number, 1
   %share = mul i64 %following, %tasks
   %end = udiv i64 %share, %queues
   %high = shl i64 %end, 32
   %word = or i64 %high, %first
-  %queue = getelementptr %Job, ptr %job, i64 0, i32 11, i64 %number
-  store atomic i64 %word, ptr %queue monotonic, align 8
+  store atomic i64 %word, ptr %queue release, align 8
   %more = icmp ult i64 %following, %queues
   br i1 %more, label %fill, label %done
 done:
@@ -573,7 +566,7 @@ start:
   %refused = icmp eq ptr %job, null
   br i1 %refused, label %done, label %prepare
 prepare:
-  %in_use.at = getelementptr %Job, ptr %job, i64 0, i32 3
+  %in_use.at = getelementptr %Job, ptr %job, i64 0, i32 2
   store atomic i64 1, ptr %in_use.at monotonic, align 8
   %size = call i64 @hire(ptr %job, i64 %demand)
   %queues = add i64 %size, 1
@@ -619,8 +612,8 @@ hand_over:
   ; A latecomer has no queue of its own. These start at different ones.
   %thread = call i64 @transfer(ptr %job, ptr %poorest)
   %place = load i64, ptr %poorest
-  %queues.at = getelementptr %Job, ptr %poorest, i64 0, i32 2
-  %queues = load i64, ptr %queues.at
+  %queues.at = getelementptr %Job, ptr %poorest, i64 0, i32 6
+  %queues = load atomic i64, ptr %queues.at monotonic, align 8
   %own = urem i64 %place, %queues
   call void @post(i64 %thread, ptr %poorest, i64 %own, ptr %posted)
   br label %check
@@ -661,7 +654,7 @@ work:
   %own = call i64 @work(ptr %job, i64 0, i64 0, i64 0)
   call void @release_crew(ptr %job)
   %others = sub i64 %tasks, %own
-  %finished.at = getelementptr %Job, ptr %job, i64 0, i32 8
+  %finished.at = getelementptr %Job, ptr %job, i64 0, i32 5
   br label %wait
 wait:
   %turn = phi i64 [0, %work], [%following, %pause], [%following, %look]
@@ -677,7 +670,7 @@ look:
   call i32 @murni_interrupted(ptr %frame)
   br label %wait
 close:
-  %in_use.at = getelementptr %Job, ptr %job, i64 0, i32 3
+  %in_use.at = getelementptr %Job, ptr %job, i64 0, i32 2
   store atomic i64 0, ptr %in_use.at release, align 8
   br label %done
 done:
