@@ -9,6 +9,7 @@ import ctypes
 import functools
 import hashlib
 import string
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ _WORD = ctypes.sizeof(ctypes.c_void_p)
 _CONTIGUOUS_AND_ALIGNED = 0x101
 
 
-def _module(names: tuple[str, ...], values: dict[str, object]) -> str:
+def _module(names: tuple[str, ...], values: Mapping[str, object]) -> str:
     text = "".join(Path(__file__).with_name(name).read_text() for name in ("system.ll", "frame.ll", *names))
     return string.Template(text).substitute(values, **system.constants())
 
@@ -56,7 +57,7 @@ def pool_source(processor: loader.Processor) -> str:
 
 def entry_source() -> str:
     """The entry from Python and the collectives as an LLVM module, for the layout of this Python's objects."""
-    values: dict[str, object] = {
+    values = {
         "object_size": object.__basicsize__,
         "object_type": object.__basicsize__ - _WORD,
         "tuple_items": tuple.__basicsize__,
@@ -71,13 +72,17 @@ def entry_source() -> str:
     return _module(("entry.ll", "link.ll"), values)
 
 
-def _object_code(text: str, processor: loader.Processor) -> bytes:
-    key = hashlib.sha256(repr((text, processor, loader.llvm_version())).encode()).hexdigest()
-    if (code := cache.read(key)) is None:
+def _object_files(texts: Sequence[str], processor: loader.Processor) -> list[bytes]:
+    keys = [hashlib.sha256(repr((text, processor, loader.llvm_version())).encode()).hexdigest() for text in texts]
+    objects = [code for key in keys if (code := cache.read(key))]
+    if len(objects) < len(texts):
         with loader.Assembler(processor) as assembler:
-            assembler.add(text)
-            cache.write(key, code := assembler.finish()[0])
-    return code
+            for text in texts:
+                assembler.add(text)
+            objects = assembler.finish()
+        for key, code in zip(keys, objects):
+            cache.write(key, code)
+    return objects
 
 
 def _check_layouts() -> None:
@@ -95,7 +100,7 @@ class Runtime:
     def __init__(self) -> None:
         _check_layouts()
         self.threads, processor = thread_count(), loader.host_processor()
-        objects = [_object_code(text, processor) for text in (entry_source(), pool_source(processor))]
+        objects = _object_files([entry_source(), pool_source(processor)], processor)
         self.library = loader.load(objects, {}, [*_SERVICES, "murni_enter", "murni_array_type", "murni_start_pool"])
         # Worker threads run this code until the process ends, so it must never be unloaded.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
