@@ -8,6 +8,7 @@ _PLUMBING = {*sys.stdlib_module_names, "llvmlite", "ml_dtypes", "numpy", "scipy"
     "__main__",
     "configparser",
 }
+_HAVE_GLOBALS = (types.FunctionType, types.FrameType, types.ModuleType)
 _COMPILED = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE, which no class written in Python has.
 # These keep their own state in step with `jit`, and call back the user's functions. They also reuse keys and
 # compile for many shapes on purpose.
@@ -49,7 +50,7 @@ def is_framework(value: Any) -> bool:
 
 def is_followed(value: Any) -> bool:
     cls = value if isinstance(value, type) else type(value)
-    if cls.__flags__ & _COMPILED and not isinstance(value, types.FunctionType | types.FrameType | types.ModuleType):
+    if cls.__flags__ & _COMPILED and not isinstance(value, _HAVE_GLOBALS):
         return False
     package = package_of(value)
     return package not in _PLUMBING and package not in _FRAMEWORKS

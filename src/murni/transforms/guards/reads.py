@@ -66,6 +66,7 @@ class _Transformed(NamedTuple):
 _SCALARS = (int, float, complex, str, bytes, type(None), np.generic)
 _INERT = (*_SCALARS, Marker, Array, ArrayType, Graph, Primitive, Trace, GuardsItself, np.dtype, np.ufunc, range, slice)
 _CONTAINERS: tuple[type[Any], ...] = (*MAPPINGS, *SEQUENCES, set, tuple, frozenset)
+_BUFFERS = (bytearray, array.array)
 _GENERATORS = (Generator, RandomState, BitGenerator, random.Random)
 _BUILTIN_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
 _CACHED = type(functools.cache(id))
@@ -89,7 +90,7 @@ _SEEING_FOR_THEMSELVES = {"callback", "io_callback", "jit", "pure_callback"}  # 
 def _is_data(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return not value.dtype.hasobject
-    return isinstance(value, bytearray | array.array) or is_foreign_array(value)
+    return isinstance(value, _BUFFERS) or is_foreign_array(value)
 
 
 def _is_immutable(holder: Any) -> bool:
@@ -420,7 +421,7 @@ class Reads(Flow):
             self.used_at_home.add((id(source), WHOLE))
 
     def escape(self, value: Any) -> None:
-        if isinstance(value, _INERT):
+        if id(value) in self.escaped or isinstance(value, _INERT):
             return
         # A container is looked through at each expression, as the arrays in it are used there.
         key = (id(value), self.site) if isinstance(value, _CONTAINERS) or _is_data(value) else id(value)
@@ -504,7 +505,7 @@ def _computes(definition: Any) -> bool:
 
 
 def _is_compiled_method(value: Any) -> bool:
-    return callable(value) and not is_followed(value) and "__self__" in dir(type(value))
+    return callable(value) and not is_followed(value) and any("__self__" in vars(base) for base in type(value).__mro__)
 
 
 def _is_position(key: Any) -> bool:

@@ -61,6 +61,8 @@ class Watch:
             importing.watches, self.frame = importing.watches[:-1], None
         refuse_draws(before, states)
         changed = {g.place: g for g in (*noted, *self.inherited) if not (g.holds() or isinstance(g, Entropy))}
+        # A second pass, even if no guard has changed: tracing may have imported a module, or filled a cache or a
+        # framework's object, and no guard sees those.
         after, is_strict = Reads(function, args, kwargs, fresh, self.was_imported), settings.current().strict
         inherited = {guard.place: guard for guard in self.inherited}
         own = [guard for guard in after.guards.values() if guard.place in after.used or not is_constant(guard.value)]
