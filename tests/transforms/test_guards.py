@@ -495,4 +495,4 @@ def test_the_replays_of_a_library_function_add_no_guards():
     for _ in range(2 * FREQUENT):
         murni.random.normal(murni.random.key(0), (3, 1, 2))
     assert guards() == before
-    assert not before[1]
+    assert before == (len(Reads(lambda x: [*map(murni.numpy.shape, [x])], [0], {}, (), lambda *_: False).guards), 0)

@@ -19,6 +19,7 @@ LARGE = 2**17  # Elements. Below this, a composite function costs NumPy much les
 FREQUENT = 64  # Calls with one signature. By then NumPy's overhead has cost about as much as a compilation.
 _DTYPES = (type, np.dtype)
 _SIGNATURES = 512  # How many one function remembers.
+_JITTED = 4096  # Pairs of a function and its options that keep their compiled code.
 
 
 @overload
@@ -38,16 +39,12 @@ def fast_eager(function: Function | None = None, /, *, jit_from: int | None = No
         return functools.partial(fast_eager, jit_from=jit_from)
     known: dict[tuple[Any, ...], Any] = {}  # By signature: the calls so far, then the replay or None.
 
-    @functools.lru_cache(_SIGNATURES)
-    def jitted(**options: Any) -> Function:
-        return library_jit(functools.partial(function, **options))
-
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if context.trace is not EAGER and jit_from != 0:
             return function(*args, **kwargs)
         if jit_from is not None and (jit_from == 0 or _reaches(jit_from, args, kwargs.get("shape", ()))):
-            return jitted(**kwargs)(*args)
+            return _jitted(function, **kwargs)(*args)
         parts, buffers = [settings.current(), *kwargs], []
         for value in (*args, *kwargs.values()) if kwargs else args:
             cls = type(value)
@@ -73,6 +70,11 @@ def fast_eager(function: Function | None = None, /, *, jit_from: int | None = No
         return function(*args, **kwargs) if state is None else state(*buffers)
 
     return call
+
+
+@functools.lru_cache(_JITTED)
+def _jitted(function: Function, /, **options: Any) -> Function:
+    return library_jit(functools.partial(function, **options))
 
 
 def _reaches(size: int, arrays: Sequence[Any], shape: tuple[int, ...]) -> bool:
