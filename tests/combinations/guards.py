@@ -65,8 +65,8 @@ class _Guards:
     def __init__(self, at_start):
         self.at_start, self.runs, self.plain_run = at_start, 0, Executable.run
 
-    def plan(self, steps):
-        plain = plan_arena(steps)
+    def plan(self, program):
+        plain = plan_arena(program)
         offsets, size, fences = spread(plain.offsets, 0, self.at_start)
         # Sorting works at the start of a thread's scratch space, so tiles lie behind that.
         tile_offsets, scratch, tile_fences = spread(plain.tile_offsets, whole_pages(plain.scratch), self.at_start)

@@ -14,7 +14,7 @@ import pytest
 import murni
 from murni.compiler.closing import Closed, close
 from murni.compiler.cpu import pipeline, target
-from murni.compiler.cpu.ir.nest import Program, all_steps
+from murni.compiler.cpu.ir.program import Program, all_steps
 from murni.compiler.cpu.llvm.module import Module
 from murni.core.array import from_numpy
 from murni.core.staging import graph_of
@@ -72,16 +72,8 @@ class Translation(NamedTuple):
 
 def translated(function, *arguments, donated=(), cpu=None):
     """The program after the last stage, and its LLVM IR."""
-    closed, stages, texts = close(traced(function, *arguments)), [], []
-    module, _ = pipeline.translate(
-        closed.graph,
-        len(closed.constants),
-        donated,
-        cpu or target.host(),
-        texts.append,
-        observe=lambda _, program: stages.append(program),
-    )
-    return Translation(closed, stages[-1], module, texts)
+    closed = pipeline.close_for(traced(function, *arguments), cpu := cpu or target.host())
+    return Translation(closed, *pipeline.translate(closed.graph, len(closed.constants), donated, cpu))
 
 
 def run_for(cpu, function, *arguments):

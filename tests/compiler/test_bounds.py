@@ -40,8 +40,8 @@ def test_the_guards_catch_a_temporary_that_is_one_element_out(spoilt):
             y = mnp.tanh(x @ x[:64]) @ x[64:128]
             return y - y.mean(0)
 
-        def shifted(steps):
-            arena = plan(steps)
+        def shifted(program):
+            arena = plan(program)
             return arena._replace({spoilt}={{buffer: offset + 4 for buffer, offset in arena.{spoilt}.items()}})
 
         with guard_pages(at_start=False):

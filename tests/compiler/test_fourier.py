@@ -6,7 +6,7 @@ from compiler.harness import array, translated
 
 import murni
 import murni.numpy as mnp
-from murni.compiler.cpu.ir.nest import Routine
+from murni.compiler.cpu.ir.program import Routine
 
 SHAPES = [(1,), (2,), (3, 7), (17, 1), (33, 60), (2, 3, 122), (256,), (5, 2310), (4096,), (18, 61, 6), (2, 67)]
 

@@ -8,7 +8,8 @@ import murni
 import murni.numpy as mnp
 from murni import lax
 from murni.compiler.cpu.ir import expr as ex
-from murni.compiler.cpu.ir.nest import Kernel, Loop
+from murni.compiler.cpu.ir.nodes import Load
+from murni.compiler.cpu.ir.program import Kernel, Loop
 
 
 def stream(f):
@@ -64,9 +65,7 @@ def test_vectors_follow_the_points_of_a_field_and_no_step_copies_it():
     kernels = translation.steps(Kernel, translation.steps(Loop))
     for nest in (nest for kernel in kernels for nest in kernel.nests):
         assert any(axis.extent >= 100 and ex.stride(nest.outputs[0].offset, axis) == 1 for axis in nest.axes)
-    moved = [
-        k.task.extent * n.points for k in kernels for n in k.nests if n.outputs[0].value.op == "load" and not n.serial
-    ]
+    moved = [k.tasks * n.points for k in kernels for n in k.nests if type(n.outputs[0].value) is Load and not n.serial]
     assert sum(moved) < 64 * 100 * 9
 
 

@@ -6,7 +6,7 @@ import pytest
 from compiler.harness import array, assert_close, normal, translated
 
 import murni
-from murni.compiler.cpu.ir.nest import Kernel, Loop
+from murni.compiler.cpu.ir.program import Kernel, Loop
 from murni.core import settings
 
 TOKENS = np.int32([[3, 0, 7, 3], [1, -1, 2, 3], [5, 5, 0, 6]])
@@ -14,7 +14,7 @@ TOKENS = np.int32([[3, 0, 7, 3], [1, -1, 2, 3], [5, 5, 0, 6]])
 
 def largest_in_loops(translation):
     kernels = translation.steps(Kernel, translation.steps(Loop))
-    return max(kernel.task.extent * nest.points for kernel in kernels for nest in kernel.nests)
+    return max(kernel.tasks * nest.points for kernel in kernels for nest in kernel.nests)
 
 
 def losses(m):

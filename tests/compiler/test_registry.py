@@ -30,7 +30,7 @@ def own_primitives():
 
 PRIMITIVES = own_primitives()  # Taken now, as other tests define primitives of their own while they run.
 
-INTERNAL = {"constant", "host", "host_effect", "network", "pair_dot", "collective", "start", "wait"}
+INTERNAL = {"constant", "host", "host_effect", "network", "word_dot", "masked_test", "collective", "start", "wait"}
 _MADE_LATE = "Only the compiler makes it, after every transformation."
 _NO_OPERANDS = "It has no operands, so it never meets a tangent or a batch."
 EXEMPT = {

@@ -11,7 +11,9 @@ import murni.nn
 import murni.numpy as mnp
 import murni.random
 from murni import lax
-from murni.compiler.cpu.ir.nest import Branch, Kernel, Loop, Routine
+from murni.compiler.cpu.ir import expr as ex
+from murni.compiler.cpu.ir.opcodes import Opcode
+from murni.compiler.cpu.ir.program import Branch, Kernel, Loop, Routine
 from murni.core import dtypes
 
 
@@ -29,7 +31,7 @@ def loop_nests(translation):
 
 def work(translation, block=None):
     """The points that each kernel visits."""
-    return [max(nest.points for nest in k.nests) * k.task.extent for k in translation.steps(Kernel, block)]
+    return [max(nest.points for nest in k.nests) * k.tasks for k in translation.steps(Kernel, block)]
 
 
 def layer_norm(x):
@@ -114,7 +116,7 @@ RECURRENT = (floats(256, 256), floats(8, 256), floats(50, 8, 256))
 def largest_write(translation):
     """The most elements that one kernel in a loop writes to one buffer in one step."""
     return max(
-        min(out.buffer.size, nest.points // np.prod([1, *(a.extent for a in nest.serial)])) * kernel.task.extent
+        min(out.buffer.size, nest.points // np.prod([1, *(a.extent for a in nest.serial)])) * kernel.tasks
         for kernel in translation.steps(Kernel, translation.steps(Loop))
         for nest in kernel.nests
         for out in nest.outputs
@@ -123,7 +125,7 @@ def largest_write(translation):
 
 def test_invariants_and_packed_weights_leave_loops():
     translation = translated(lambda *xs: recurrent(*xs, mnp.exp), *RECURRENT)
-    assert not any(x.op == "exp" for nest in loop_nests(translation) for x in nest.nodes)
+    assert not any(ex.is_a(x, Opcode.EXP) for nest in loop_nests(translation) for x in nest.nodes)
     assert largest_write(translation) < 256 * 256
 
 
@@ -145,7 +147,7 @@ def test_clipping_each_gradient_needs_no_gradient_for_each_example():
     translation = translated(clipped_sum, floats(300, 200), floats(200, 100), floats(128, 300))
     assert translation.module.arena.size < 128 * 200 * 100 * 4 / 4
     for kernel in translation.steps(Kernel):
-        assert all(nest.factors or nest.points * kernel.task.extent < 128 * 200 * 100 for nest in kernel.nests)
+        assert all(nest.factors or nest.points * kernel.tasks < 128 * 200 * 100 for nest in kernel.nests)
 
 
 @pytest.mark.parametrize(("steps", "checked"), [(99, False), (100, True)])
@@ -219,7 +221,7 @@ def test_equal_layers_share_their_functions():
             return (x**2).sum()
 
         texts = translated(loss, floats(256, 128), *[floats(128, 128)] * depth).texts
-        return sum(len(re.findall(r"define \w+ @f\d+\(ptr noalias", text)) for text in texts)
+        return sum(len(re.findall(r"define .* @f\w+\(ptr noalias", text)) for text in texts)
 
     # Where a run of fused layers is cut may differ with the depth, and that makes a few more.
     assert functions(32) < 3 * functions(4)
@@ -259,7 +261,7 @@ def test_a_parallel_scan_does_not_recompute_its_elements_at_every_level():
     def exponentials(length):
         translation = translated(lambda x: lax.associative_scan(mnp.multiply, mnp.exp(x)), floats(length, 2048))
         kernels = translation.steps(Kernel)
-        count = sum(k.task.extent * n.points * sum(x.op == "exp" for x in n.nodes) for k in kernels for n in k.nests)
+        count = sum(k.tasks * n.points * sum(ex.is_a(x, Opcode.EXP) for x in n.nodes) for k in kernels for n in k.nests)
         return count / (length * 2048)
 
     assert exponentials(4096) <= 3
@@ -274,7 +276,7 @@ def test_a_scatter_with_several_indices_runs_in_parts():
     arguments = normal(40, 30, 3), i, j, normal(4000, 16, 3)
     kernels = translated(function, *arguments).steps(Kernel)
     scatters = [k for k in kernels if any(n.outputs[0].guard and n.outputs[0].value.dtype.kind == "f" for n in k.nests)]
-    assert scatters and all(k.task.extent > 1 for k in scatters)
+    assert scatters and all(k.tasks > 1 for k in scatters)
     assert_close(murni.jit(function)(*arguments), eagerly(function, *arguments))
 
 

@@ -15,7 +15,7 @@ import murni
 import murni.numpy as jnp
 from murni import P, lax, sharding
 from murni.compiler.cpu import pipeline, target
-from murni.compiler.cpu.ir.nest import Kernel, Routine, all_steps
+from murni.compiler.cpu.ir.program import Kernel, Routine, all_steps
 
 
 def planned(name):

@@ -1,8 +1,8 @@
 """The first pass: a traced graph becomes a plain one, which names nothing that lives in this process.
 
-Calls are inlined, composite primitives are expanded and weak types are forgotten. Large constants and operations
-that run in Python are replaced by their numbers in two tables, so that equal programs share their machine code.
-Small types become bytes.
+Calls are inlined unless they are to be shared, composite primitives are expanded and weak types are forgotten. Large
+constants and operations that run in Python are replaced by their numbers in two tables, so that equal programs share
+their machine code. Small types become bytes.
 """
 
 import hashlib
@@ -20,7 +20,7 @@ from murni.core.primitive import Effect, Primitive
 from murni.core.staging import StagingTrace
 from murni.core.tracing import Params
 from murni.primitives import small_types
-from murni.primitives.control import cond_p
+from murni.primitives.control import call_p, checkpoint_p, cond_p
 from murni.primitives.effects import check_p
 from murni.primitives.elementwise import convert, convert_p
 from murni.primitives.reductions import reduce
@@ -48,13 +48,15 @@ class Closed(NamedTuple):
 
 
 class _Closer(StagingTrace):
-    def __init__(self, tables: Closed, numbers: dict[Any, Any], whole: Collection[Primitive]) -> None:
+    def __init__(
+        self, tables: Closed, numbers: dict[Any, Any], whole: Collection[Primitive], shared: Collection[Graph] = ()
+    ) -> None:
         super().__init__("the compiler")
-        self.tables, self.numbers, self.whole = tables, numbers, whole
+        self.tables, self.numbers, self.whole, self.shared = tables, numbers, whole, shared
 
-    def close(self, graph: Graph) -> Graph:
+    def close(self, graph: Graph, shared: Collection[Graph] = ()) -> Graph:
         if graph not in self.numbers:
-            with _Closer(self.tables, self.numbers, self.whole) as inner:
+            with _Closer(self.tables, self.numbers, self.whole, shared) as inner:
                 results = pruned(graph)(*(inner.new_input(type.strong) for type in graph.input_types))
                 self.numbers[graph] = inner.finish([inner.plain(result) for result in results])[0]
         return self.numbers[graph]
@@ -76,6 +78,10 @@ class _Closer(StagingTrace):
         return self.record(constant_p, (), {"number": self.numbers[place][0], "type": value.type.strong})
 
     def process(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
+        if primitive in (call_p, checkpoint_p) and params["body"] in self.shared:
+            body = self.close(params["body"])
+            body = self.numbers.setdefault(fingerprint(body), body)
+            return self.record(call_p, [self.plain(operand) for operand in operands], {"body": body})
         if small_types.is_computed(primitive, [operand.type for operand in operands], params):
             return small_types.compute(primitive, operands, params)
         expand = None if primitive in self.whole else primitive.expand
@@ -115,10 +121,10 @@ class _Closer(StagingTrace):
         return self.record(cond_p, [failed, *operands], {"branches": (Graph(failure.inputs, [], []), failure)})
 
 
-def close(graph: Graph, whole: Collection[Primitive] = ()) -> Closed:
-    """The primitives in `whole` are not expanded."""
+def close(graph: Graph, whole: Collection[Primitive] = (), shared: Collection[Graph] = ()) -> Closed:
+    """The primitives in `whole` are not expanded, and calls of the graphs in `shared` are not inlined."""
     tables = Closed(graph, [], [])
-    return tables._replace(graph=store_as_bytes(_Closer(tables, {}, whole).close(graph)))
+    return tables._replace(graph=store_as_bytes(_Closer(tables, {}, whole).close(graph, shared)))
 
 
 def fingerprint(graph: Graph) -> str:

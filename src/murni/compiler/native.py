@@ -5,9 +5,9 @@ import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from murni.compiler.closing import Closed, close, fingerprint
+from murni.compiler.closing import Closed, fingerprint
 from murni.compiler.cpu import pipeline, target
-from murni.compiler.cpu.ir.buffers import Allocation, allocations
+from murni.compiler.cpu.ir.allocations import Allocation, allocations
 from murni.core import settings
 from murni.core.graph import Graph
 from murni.core.source import PACKAGE
@@ -26,7 +26,7 @@ def executable(graph: Graph, donated: tuple[bool, ...] = ()) -> Executable:
 
     def make() -> Executable:
         with under(EAGER), settings.using(disable_jit=False):
-            return linker(close(graph), donated, graph.output_types)(None)
+            return linker(pipeline.close_for(graph, target.host()), donated, graph.output_types)(None)
 
     return graph.derived(("executable", donated), make)
 
@@ -42,7 +42,8 @@ def linker(
         loaded = Loaded(Image.from_bytes(stored))
     elif loaded is None:
         with under(EAGER), settings.using(disable_jit=False):
-            loaded = Loaded(pipeline.build(closed.graph, len(closed.constants), donated, target.host()))
+            image = pipeline.build(closed.graph, len(closed.constants), donated, target.host(), identity=parts[-1])
+        loaded = Loaded(image)
         cache.write(key, loaded.image.to_bytes())
     _recent[key] = loaded
     if len(_recent) > _KEPT_PROGRAMS:
@@ -53,7 +54,7 @@ def linker(
 
 def _allocations(graph: Graph, constants: int, donated: tuple[bool, ...]) -> list[Allocation]:
     with under(EAGER), settings.using(disable_jit=False):
-        return allocations(*pipeline.plan_steps(graph, constants, donated, target.host()))
+        return allocations(pipeline.plan(graph, constants, donated, target.host()))
 
 
 @functools.cache

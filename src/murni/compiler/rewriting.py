@@ -1,5 +1,6 @@
 """The engine of graph passes: replay a graph through named rules, folding constants and sharing equal operations."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -51,6 +52,11 @@ class Rules:
             return result.derived(self, lambda: result)
 
         return graph.derived(self, make)
+
+
+def once_a_graph(run: Callable[[Graph], Graph]) -> Callable[[Graph], Graph]:
+    """A pass that does its work once for a graph that several operations hold, which then still share it."""
+    return functools.wraps(run)(lambda graph: graph.derived(run, lambda: run(graph)))
 
 
 class Made(NamedTuple):

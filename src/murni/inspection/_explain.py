@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from murni.compiler.cpu import pipeline, target
-from murni.compiler.cpu.ir.buffers import allocations
-from murni.compiler.cpu.ir.print import step_lines
+from murni.compiler.cpu import cost_model, pipeline, target
+from murni.compiler.cpu.ir.allocations import allocations
+from murni.compiler.cpu.ir.print import program_lines
 from murni.compiler.partition.traffic import collectives
 from murni.core import settings
 from murni.core.devices import platform
@@ -19,11 +19,11 @@ from murni.core.tracing import EAGER, under
 from murni.inspection import _listings, _page, _work
 from murni.inspection._subject import Subject
 from murni.inspection._tables import Table, count, places
-from murni.runtime.native import loader
 from murni.runtime.native.threads import thread_count
 from murni.transforms.arguments import Function, user_facing
 
 _LISTED_BUFFERS = 5
+_CORES = (16, 64)
 
 
 class _Stages(Mapping[str, str]):
@@ -56,30 +56,32 @@ class Explanation:
     """What `murni.explain` found. It prints as its summary, and a notebook shows it as its page.
 
     `stages` maps each stage's name to the program after it. `kernels`, `copies`, `buffers` and `collectives` are lists
-    of named tuples. `flops`, `bytes` and `peak_bytes` are for one call, on one device.
+    of named tuples. `flops`, `bytes` and `peak_bytes` are for one call, on one device. `speed_ups` maps 16 and 64
+    cores to an estimate of the most that they could gain over one.
     """
 
     def __init__(self, program: Subject) -> None:
         self.name, self.stages, self._subject = program.name, _Stages(), program
-        self._unpacked = 0
         for name, graph in program.graphs.items():
             self._observe(name, graph)
-        closed, modules, host = program.closed, list[str](), target.host()
-        with loader.lock, under(EAGER), settings.using(disable_jit=False):
-            module, reused = pipeline.translate(
-                closed.graph, len(closed.constants), program.donated, host, modules.append, self._observe
+        closed, host = program.closed, target.host()
+        with under(EAGER), settings.using(disable_jit=False):
+            planned, module, modules = pipeline.translate(
+                closed.graph, len(closed.constants), program.donated, host, self._observe
             )
-            self.stages.add("loop IR", lambda: _listings.loop_lines(module), now=True)
+        self.stages.add("loop IR", lambda: _listings.loop_lines(planned, module))
         self.stages.add("LLVM IR", lambda: _listings.llvm_lines(modules, module.sources))
         self.stages.add("assembly", lambda: _listings.assembly_lines(modules, module.sources, host.processor))
         self.collectives = list(collectives(closed.graph))
-        self.buffers = allocations(self._program, reused)
+        self.buffers = allocations(planned)
+        self.kernels = list(_work.kernels(planned).values())
+        self.speed_ups = {cores: cost_model.speed_up(planned.steps, cores) for cores in _CORES}
         self.flops = sum(kernel.flops * kernel.runs for kernel in self.kernels)
         self.bytes = sum(kernel.bytes * kernel.runs for kernel in self.kernels)
         self._memory = {
-            "arguments": sum(buffer.nbytes for buffer in self._program.inputs),
+            "arguments": sum(buffer.nbytes for buffer in planned.inputs),
             "constants": sum(constant.nbytes for constant in closed.constants),
-            "results": sum(b.nbytes for number, b in enumerate(self._program.outputs) if number not in reused),
+            "results": sum(b.nbytes for number, b in enumerate(planned.outputs) if number not in planned.reused),
             "intermediates": module.arena.size + thread_count() * module.arena.scratch,
         }
         self.peak_bytes = sum(self._memory.values())
@@ -88,14 +90,9 @@ class Explanation:
         if isinstance(program, Graph):
             self.stages.add(name, lambda: graph_lines(program))
             return
-        self._program = program
-        self.stages.add(name, lambda: step_lines(program.steps), now=True)  # The next pass changes it.
-        if name == "merge nests":
-            self._unpacked = program.buffers
-        elif name == "pack operands":
-            self.copies = _work.copies(program, self._unpacked, self._subject.donated)
-        elif name == "form kernels":
-            self.kernels = list(_work.kernels(program).values())
+        self.stages.add(name, lambda: program_lines(program), now=True)  # The next pass changes it.
+        if name == "pack operands":
+            self.copies = _work.copies(program, self._subject.donated)
 
     def lines_for(self, stage: str, line: int, file: str = "") -> list[str]:
         """The lines of a stage that come from this line of the source, in any file whose path ends in `file`."""
@@ -114,11 +111,13 @@ class Explanation:
         inexact = "" if all(k.exact for k in self.kernels) else "with every branch, and one step of each while_loop"
         memory = ", ".join(f"{format_bytes(size)} {name}" for name, size in self._memory.items() if size)
         copied, sent = sum(copy.bytes * copy.runs for copy in self.copies), sum(c.bytes for c in self.collectives)
+        gains = ", ".join(f"{gain:.1f}x on {cores} cores" for cores, gain in self.speed_ups.items())
         return [
             ("kernels", str(len(self.kernels)), ""),
             ("arithmetic", count(self.flops, "FLOP"), inexact),
             ("bytes moved", format_bytes(self.bytes), inexact),
             ("peak memory", format_bytes(self.peak_bytes), memory),
+            ("speed-up", f"at most {gains}", "an estimate, from its tasks, forks and serial kernels"),
             ("copies", str(len(self.copies)), f"{format_bytes(copied)} in a call" * bool(copied)),
             ("collectives", str(len(self.collectives)), f"{format_bytes(sent)} sent by each device" * bool(sent)),
         ]

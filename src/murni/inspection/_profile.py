@@ -12,8 +12,9 @@ import numpy as np
 
 from murni.compiler.byte_storage import restored
 from murni.compiler.cpu import pipeline, target
-from murni.compiler.cpu.ir.nest import Buffer, Program, Step, everywhere
-from murni.compiler.cpu.llvm.timers import Stamp
+from murni.compiler.cpu.ir.buffer import Buffer
+from murni.compiler.cpu.ir.nest import Step
+from murni.compiler.cpu.ir.program import Program, Stamp, expanding
 from murni.compiler.native import linker
 from murni.core import dtypes, settings
 from murni.core.array import Concrete, NumpyArray
@@ -55,18 +56,19 @@ class _Stamper:
         self.kernels: list[_work.KernelReport] = []
 
     def __call__(self, stage: str, program: Program) -> None:
-        if stage != "form kernels":
+        if stage != "run concurrently":
             return
         reports = _work.kernels(program)
         self.kernels, numbers = list(reports.values()), len(reports) + 1
         self.log = np.zeros((1 + numbers + _BLANKS + _EVENTS, 2), np.int64)
         log = Buffer(dtypes.int64, self.log.size, "log", len(program.inputs) + self.constants)
 
-        def stamped(block: list[Step]) -> list[Step]:
-            after = {step: [Stamp(log, reports[step].number, numbers)] for step in block if step in reports}
-            return [new for step in block for new in (step, *after.get(step, ()))]
+        def stamped(step: Step) -> list[Step]:
+            return [step, Stamp(log, reports[step].number, numbers)] if step in reports else [step]
 
-        program.steps = [*(Stamp(log, 0, numbers) for _ in range(_BLANKS)), *everywhere(stamped, program.steps)]
+        for part in program.parts:
+            part.steps = expanding(stamped, part.steps)
+        program.steps[:0] = [Stamp(log, 0, numbers) for _ in range(_BLANKS)]
 
 
 def _fastest(program: Subject, make: Callable[[Link | None], Executable], log: NumpyArray) -> tuple[float, NumpyArray]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from murni.compiler.byte_storage import restored
-from murni.compiler.closing import close
+from murni.compiler.cpu import pipeline, target
 from murni.core import settings
 from murni.core.array import Array, Concrete
 from murni.core.mesh import AbstractMesh
@@ -28,7 +28,7 @@ class Subject(DescribedCall):
             self.closed = local.closed
         else:
             with under(EAGER), settings.using(disable_jit=False):
-                self.closed = close(self.graph)
+                self.closed = pipeline.close_for(self.graph, target.host())
         self.graphs = {"trace": self.graph, "close" if self.mesh is None else "partition": self.closed.graph}
 
     def caller(self, make: Callable[[Link | None], Executable]) -> Callable[[Sequence[Any]], Any]:

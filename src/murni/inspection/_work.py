@@ -8,14 +8,30 @@ from typing import NamedTuple
 from murni.compiler.cpu import cost_model
 from murni.compiler.cpu.ir import expr as ex
 from murni.compiler.cpu.ir.axes import footprint
-from murni.compiler.cpu.ir.nest import Buffer, Control, Kernel, Loop, Mode, Nest, Output, Program, Routine, Step
+from murni.compiler.cpu.ir.buffer import Buffer
+from murni.compiler.cpu.ir.nest import Mode, Nest, Output, Step
+from murni.compiler.cpu.ir.nodes import Apply, Dot, Load, Node, Value
+from murni.compiler.cpu.ir.opcodes import CASTS, Opcode
+from murni.compiler.cpu.ir.program import (
+    AwaitTransfer,
+    Call,
+    Control,
+    HostCall,
+    Kernel,
+    Loop,
+    Program,
+    Sort,
+    StartTransfer,
+    Within,
+    all_steps,
+)
+from murni.compiler.cpu.passes.pack import PACKED
 from murni.core import dtypes
 from murni.core.source import Source
 
-_FREE = {"across", "bitcast", "const", "convert", "load", "select", "value", "widen_float16", "narrow_float16"}
-_FLOPS = {"fma": 2, "multiply_add": 2, "pair_product": 3}  # Any other operation, `exp` too, counts as one.
-_ROUTINES = {"argsort": "sort", "network": "sort", "host": "call of Python"}
-_ROUTINES |= {"start": "start of a collective", "wait": "wait for a collective"}
+_FLOPS = {Opcode.FMA: 2, Opcode.SELECT: 0} | dict.fromkeys(CASTS, 0)  # Any other operation, `exp` too, counts as one.
+_ROUTINES = {Sort: "sort", HostCall: "call of Python"}
+_ROUTINES |= {StartTransfer: "start of a collective", AwaitTransfer: "wait for a collective"}
 _SMALL_COPY = 256  # Bytes. Less stays in registers or a few cache lines, and is not worth a report.
 
 
@@ -57,27 +73,39 @@ class CopyReport(NamedTuple):
     sources: frozenset[Source]
 
 
-def _walk(steps: Sequence[Step], runs: int = 1, exact: bool = True) -> Iterator[tuple[Step, int, bool]]:
+def _walk(steps: Sequence[Step], runs: float = 1, exact: bool = True) -> Iterator[tuple[Step, int, bool]]:
     for step in steps:
-        counted = isinstance(step, Loop) and step.counter is not None
-        yield step, runs, exact
+        yield step, round(runs), exact
         for block in step.blocks:
-            yield from _walk(block, runs * step.trips if counted else runs, exact and counted)  # type: ignore[attr-defined]
+            if isinstance(step, Within):
+                yield from _walk(block, runs * step.position.extent / (step.index.high - step.index.low + 1), exact)
+            elif isinstance(step, Loop) and step.counter:
+                yield from _walk(block, runs * step.counter.extent, exact)
+            else:
+                yield from _walk(block, runs, False)
+
+
+def _steps(program: Program) -> Iterator[tuple[Step, int, bool]]:
+    """Each step, how often it runs in a call, and whether that is exact."""
+    calls = Counter(step.callee for step in all_steps(program.steps) if isinstance(step, Call))
+    return (found for part in program.parts for found in _walk(part.steps, calls.get(part, 1)))
 
 
 def kernels(program: Program) -> dict[Step, KernelReport]:
     found: dict[Step, KernelReport] = {}
-    for step, runs, exact in _walk(program.steps):
+    for step, runs, exact in _steps(program):
         if isinstance(step, Kernel):
-            kind = " + ".join(
-                f"{n} {k.replace('copy', 'copie')}s" if n > 1 else k for k, n in Counter(map(_kind, step.nests)).items()
-            )
-            double = any(x.dtype is not None and x.dtype == dtypes.float64 for nest in step.nests for x in nest.nodes)
-            parts, tasks = _parts(step), step.task.extent
-        elif isinstance(step, Routine):
-            moved = sum(buffer.nbytes for buffer in step.reads | step.writes) * (step.name != "start")
-            parts = [Part(step.sources, 0, moved, 1)]
-            kind, tasks, double = _ROUTINES.get(step.name, step.name), 1, False
+            ragged = (inner for inner in all_steps(step.body) if isinstance(inner, Within) and inner.index.low < 0)
+            repeated = {nest for inner in ragged for nest in all_steps(inner.bodies[0])}
+            kinds = Counter(_kind(nest) for nest in step.nests if nest not in repeated)
+            kind = " + ".join(f"{n} {k.replace('copy', 'copie')}s" if n > 1 else k for k, n in kinds.items())
+            double = any(isinstance(x, Value) and x.dtype == dtypes.float64 for n in step.nests for x in n.nodes)
+            parts, tasks = _parts(step), step.tasks
+            exact = exact and all(inner for _, _, inner in _walk(step.body))
+        elif type(step) in _ROUTINES:
+            moved = 0 if isinstance(step, StartTransfer) else sum(buffer.nbytes for buffer in step.reads | step.writes)
+            tasks = -(-step.rows // cost_model.sort_height(step)) if isinstance(step, Sort) else 1
+            kind, parts, double = _ROUTINES[type(step)], [Part(step.sources, 0, moved, 1)], False
         else:
             continue
         found[step] = KernelReport(len(found) + 1, kind, step.sources, tasks, runs, exact, double, parts)
@@ -92,37 +120,40 @@ def _kind(nest: Nest) -> str:
 
 
 def _is_copy(out: Output) -> bool:
-    return out.mode is Mode.STORE and [x for x in ex.walk([out.value]) if x.op == "load"] == [out.value]
+    return out.mode is Mode.STORE and ex.loads_in(out.value) == [out.value]
+
+
+def _node_flops(x: Node) -> int:
+    if not isinstance(x, Apply | Dot) or not dtypes.is_inexact(x.dtype):
+        return 0
+    return _FLOPS.get(x.op, 1) if isinstance(x, Apply) else 2 * x.instruction.group - 1
 
 
 def _flops(nest: Nest) -> int:
-    work = (x for x in nest.nodes if x.dtype is not None and dtypes.is_inexact(x.dtype) and x.op not in _FREE)
     sums = sum(out.combine is not None and dtypes.is_inexact(out.buffer.dtype) for out in nest.outputs)
-    return sum(_FLOPS.get(x.op, 1) * footprint(x, nest.axes) for x in work) + sums * nest.points
+    return sum(_node_flops(x) * footprint(x, nest.axes) for x in nest.nodes) + sums * nest.points
 
 
 def _parts(kernel: Kernel) -> list[Part]:
-    parts, usual = [], kernel.task.extent - bool(kernel.last)
-    counted = {(buffer, writes): buffer.nbytes for buffer in kernel.scratch for writes in (False, True)}
-    for position, nest in enumerate(kernel.nests):
-        tiles = [(nest, usual), *([(kernel.last[position], 1)] if kernel.last else [])]
-        moved = 0
-        for tile, repeats in tiles:
-            for buffer, offset, writes in tile.accesses:
-                own = repeats if any(axis.data[0] == "task" for axis in offset.axes if axis.op == "axis") else 1
-                touched = footprint(offset, tile.axes) * buffer.dtype.itemsize * own
-                touched = min(touched, buffer.nbytes - counted.get((buffer, writes), 0))
-                counted[buffer, writes], moved = counted.get((buffer, writes), 0) + touched, moved + touched
-        counted |= {(buffer, False): buffer.nbytes for buffer in nest.writes}  # Later parts find these in the cache.
-        cost = 1 if nest.factors else sum(map(cost_model.of_node, nest.nodes)) + len(nest.accesses)
-        flops, points = sum(_flops(tile) * n for tile, n in tiles), sum(tile.points * n for tile, n in tiles)
-        parts.append(Part(nest.sources, flops, moved, points * cost + moved))
+    parts, counted = [], {(buffer, writes): buffer.nbytes for buffer in kernel.scratch for writes in (False, True)}
+    nests = [(step, runs) for step, runs, _ in _walk(kernel.body, kernel.tasks) if isinstance(step, Nest)]
+    for nest, runs in nests:
+        runs, moved = 1 if nest.span else runs, 0  # The spans of all tasks make one whole.
+        for buffer, offset, writes, _ in nest.accesses:
+            touched = footprint(offset, nest.axes) * buffer.dtype.itemsize
+            touched *= runs if any(counter in offset.axes for counter in nest.counters) else 1
+            # What an earlier part has written comes from the cache.
+            seen = max(counted.get((buffer, writes), 0), 0 if writes else counted.get((buffer, True), 0))
+            touched = min(touched, buffer.nbytes - seen)
+            counted[buffer, writes], moved = counted.get((buffer, writes), 0) + touched, moved + touched
+        weight = nest.points * runs * cost_model.instructions(nest) + moved
+        parts.append(Part(nest.sources, _flops(nest) * runs, moved, weight))
     return parts
 
 
-def copies(program: Program, unpacked: int, donated: Sequence[bool]) -> list[CopyReport]:
-    """Before kernels are formed. The first `unpacked` temporary buffers are older than the packing of operands."""
-    steps = list(_walk(program.steps))
+def copies(program: Program, donated: Sequence[bool]) -> list[CopyReport]:
+    """Before kernels are formed."""
+    steps = list(_steps(program))
     carries = {buffer for step, _, _ in steps if isinstance(step, Loop) for buffer in step.carries}
     writers = Counter(buffer for step, _, _ in steps if not isinstance(step, Control) for buffer in step.writes)
     kept = {buffer for buffer, flag in itertools.zip_longest(program.inputs, donated) if not flag}
@@ -130,15 +161,16 @@ def copies(program: Program, unpacked: int, donated: Sequence[bool]) -> list[Cop
     for nest, runs in ((step, runs) for step, runs, _ in steps if isinstance(step, Nest)):
         for out in filter(_is_copy, nest.outputs):
             if (size := nest.points * out.buffer.dtype.itemsize) >= _SMALL_COPY:
-                packs = out.buffer.temporary and int(out.buffer.name[1:]) > unpacked
                 changed = out.buffer in carries or writers[out.buffer] > 1
-                reason = "puts an operand in the order of its reads" if packs else _reason(nest, out, kept, changed)
-                found.append(CopyReport(size, runs, reason, nest.sources))
+                found.append(CopyReport(size, runs, _reason(nest, out, kept, changed), nest.sources))
     return sorted(found, key=lambda copy: -copy.bytes * copy.runs)
 
 
 def _reason(nest: Nest, out: Output, kept: set[Buffer], changed: bool) -> str:
-    origin: Buffer = out.value.data
+    assert isinstance(out.value, Load)
+    origin = out.value.buffer
+    if out.buffer.name.startswith(PACKED):
+        return "puts an operand in the order of its reads"
     if nest.points < out.buffer.size:
         return "writes one part of a stacked, joined or updated array"
     if origin.size != out.buffer.size or out.value.args != (out.offset,):

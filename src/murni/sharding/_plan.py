@@ -31,8 +31,8 @@ class Plan:
     def temporary_bytes(self) -> int:
         """The most that intermediate values take at once, as planned for this machine's CPU."""
         with under(EAGER):
-            program, _ = pipeline.plan_steps(self._closed.graph, len(self._closed.constants), (), target.host())
-        return plan_arena(program.steps).size
+            program = pipeline.plan(self._closed.graph, len(self._closed.constants), (), target.host())
+        return plan_arena(program).size
 
     @property
     def memory_per_device(self) -> int:

@@ -1,18 +1,30 @@
 """The ordered list of passes, from a closed graph to machine code."""
 
+import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from murni.compiler.cpu.graph import legalize
-from murni.compiler.cpu.graph.dot_instructions import pair_products
-from murni.compiler.cpu.graph.long_scatters import widen_long_scatters
+from murni.compiler.closing import Closed, close
+from murni.compiler.cpu.graph.dot_instructions import use_dot_instructions
+from murni.compiler.cpu.graph.legalize import legalize
+from murni.compiler.cpu.graph.masked_loops import mark_masked_loops
+from murni.compiler.cpu.graph.multiply_adds import choose_multiply_adds
 from murni.compiler.cpu.graph.reorder_reads import read_before_updating
-from murni.compiler.cpu.ir import expr
-from murni.compiler.cpu.ir.nest import Program
+from murni.compiler.cpu.graph.shared_calls import shared_bodies
+from murni.compiler.cpu.graph.wide_scatters import widen_long_scatters
+from murni.compiler.cpu.ir.nodes import interning
+from murni.compiler.cpu.ir.program import Program
+from murni.compiler.cpu.ir.verify import Verifier
 from murni.compiler.cpu.llvm.module import Module, emit
 from murni.compiler.cpu.lower.bufferize import lower
-from murni.compiler.cpu.passes.copy_elision import remove_copies
+from murni.compiler.cpu.object_files import Listing, ObjectFiles
+from murni.compiler.cpu.passes.binned_scatters import bin_scatters
+from murni.compiler.cpu.passes.blocked_scans import block_scans
+from murni.compiler.cpu.passes.concurrent import run_concurrently
+from murni.compiler.cpu.passes.copy_elision import elide_copies
+from murni.compiler.cpu.passes.distribute import distribute_loops
+from murni.compiler.cpu.passes.long_sorts import split_sorts
 from murni.compiler.cpu.passes.merge import merge_nests
 from murni.compiler.cpu.passes.pack import pack_operands
 from murni.compiler.cpu.passes.reorder import advance_results
@@ -29,73 +41,103 @@ from murni.core.verify import verify
 from murni.runtime.native import loader
 from murni.runtime.native.executable import Image
 
-_GIL_CYCLES = 20_000  # A shorter call keeps the GIL: taking it back could cost more than the call.
-
 Observer = Callable[[str, Any], None]
+
+
+def close_for(graph: Graph, target: Target) -> Closed:
+    """`graph` closed for one CPU, on which a function that gains nothing from inlining stays a call."""
+    return close(graph, shared=shared_bodies(graph, target))
 
 
 def graph_passes(target: Target) -> list[tuple[str, Callable[[Graph], Graph]]]:
     passes: list[tuple[str, Callable[[Graph], Graph]]] = [
         ("prune", prune),
         ("split complex numbers", split_complex),
+        ("mark masked loops", mark_masked_loops),
         ("simplify", simplify),
         ("prune again", prune),
         ("widen long scatters", widen_long_scatters),
-        ("suit the CPU", legalize.suit_cpu),
+        ("legalize", legalize),
         ("read before updating", read_before_updating),
     ]
-    passes += [("pair bfloat16 products", pair_products)] * target.multiplies_pairs
-    passes += [("choose multiply-adds", legalize.choose_multiply_adds)] * target.has_fma
-    return passes + [("hide latency", overlap)]
+    if target.dot_instructions:
+        passes.append(("use dot instructions", functools.partial(use_dot_instructions, target=target)))
+    if target.has_fma:
+        passes.append(("choose multiply-adds", choose_multiply_adds))
+    return [*passes, ("hide latency", overlap)]
 
 
-def plan_steps(
+def nest_passes(target: Target, donated: Sequence[bool]) -> list[tuple[str, Callable[[Program], None]]]:
+    """Each changes a program, or one of the functions that it calls, in place."""
+    return [
+        ("elide copies", lambda program: elide_copies(program, donated if program.slots else ())),
+        ("advance results", advance_results),
+        ("merge nests", merge_nests),
+        ("block scans", lambda program: block_scans(program, target)),
+        ("bin scatters", lambda program: bin_scatters(program, target)),
+        ("split sorts", split_sorts),
+        ("pack operands", lambda program: pack_operands(program, target)),
+        ("distribute loops", lambda program: distribute_loops(program, target)),
+        ("form kernels", lambda program: form_kernels(program, target)),
+        ("run concurrently", run_concurrently),
+    ]
+
+
+def _verifier() -> Verifier | None:
+    return Verifier() if os.environ.get("MURNI_VERIFY") else None
+
+
+def plan(
     graph: Graph, constants: int, donated: Sequence[bool], target: Target, observe: Observer = lambda *_: None
-) -> tuple[Program, dict[int, int]]:
-    """Every stage but the last; `observe` gets the program after each. Also says which outputs reuse which inputs."""
-    sizes = [type.nbytes for type in graph.output_types]
-    for name, run in graph_passes(target):
-        graph = run(graph)
+) -> Program:
+    """Every stage before LLVM. `observe` gets the graph or the program after each."""
+    sizes, verifier = [type.nbytes for type in graph.output_types], _verifier()
+    for name, rewrite in graph_passes(target):
+        graph = rewrite(graph)
         if sizes != [type.nbytes for type in graph.output_types]:  # Native code would write outside its results.
             raise VerificationError(f"The pass {name!r} changed the results to {graph.output_types}.")
-        if os.environ.get("MURNI_VERIFY"):
+        if verifier:
             verify(graph)
         observe(name, graph)
-    with loader.lock:
-        expr.forget()
-        program = lower(graph, constants)
-        observe("lower", program)
-        reused = remove_copies(program, donated)
-        observe("remove copies", program)
-        advance_results(program)
-        merge_nests(program)
-        observe("merge nests", program)
-        pack_operands(program, target)
-        observe("pack operands", program)
-        form_kernels(program, target)
-        observe("form kernels", program)
-        return program, reused
+    with interning({}):
+        program = lower(graph, constants, target)
+        for name, run in [("lower", lambda _: None), *nest_passes(target, donated)]:
+            for part in program.parts:
+                run(part)
+            if verifier:
+                verifier.after(name, program)
+            observe(name, program)
+    return program
+
+
+class Translation(NamedTuple):
+    program: Program
+    module: Module
+    texts: list[str]  # Of its LLVM modules.
 
 
 def translate(
+    graph: Graph, constants: int, donated: Sequence[bool], target: Target, observe: Observer = lambda *_: None
+) -> Translation:
+    """As far as LLVM IR, for reading."""
+    program, listing = plan(graph, constants, donated, target, observe), Listing()
+    with interning(program.expressions):
+        return Translation(program, emit(program, target, listing, _verifier()), listing.texts)
+
+
+def build(
     graph: Graph,
     constants: int,
     donated: Sequence[bool],
     target: Target,
-    publish: Callable[[str], None],
     observe: Observer = lambda *_: None,
-) -> tuple[Module, dict[int, int]]:
-    """`plan_steps`, and then the program's LLVM modules, which go to `publish`."""
-    with loader.lock:
-        program, reused = plan_steps(graph, constants, donated, target, observe)
-        return emit(program, target, publish), reused
-
-
-def build(
-    graph: Graph, constants: int, donated: Sequence[bool], target: Target, observe: Observer = lambda *_: None
+    identity: str | None = None,
 ) -> Image:
-    with collecting_rarely(), loader.Assembler(target.processor) as assembler:
-        module, reused = translate(graph, constants, donated, target, assembler.add, observe)
-        objects, arena = assembler.finish(), module.arena
-    long = module.cycles > _GIL_CYCLES
-    return Image(objects, module.frame_slots, arena.size, arena.scratch, long, [*reused.items()], module.transfers)
+    """With the `identity` of the compiler and the target, nests use and fill the disk cache."""
+    with collecting_rarely():
+        program = plan(graph, constants, donated, target, observe)
+        with interning(program.expressions), loader.Assembler(target.processor) as assembler:
+            module = emit(program, target, files := ObjectFiles(assembler, identity), _verifier())
+            objects = files.finish()
+    arena, reused = module.arena, [*program.reused.items()]
+    return Image(objects, module.frame_slots, arena.size, arena.scratch, module.is_long, reused, program.transfers)

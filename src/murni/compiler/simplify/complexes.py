@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from murni.compiler.closing import constant_p, host_effect_p, host_p
+from murni.compiler.rewriting import once_a_graph
 from murni.compiler.simplify.complex_functions import FUNCTIONS, Pair, times
 from murni.core import dtypes
 from murni.core.array import Array, Concrete, adopt
@@ -32,6 +33,7 @@ def real_type(type: ArrayType) -> ArrayType:
     return ArrayType((*type.shape, 2), dtypes.real_part(type.dtype)) if _is_complex(type) else type
 
 
+@once_a_graph
 def split_complex(graph: Graph) -> Graph:
     types = [*graph.input_types, *graph.output_types]
     types += [atom.type for op in all_ops(graph) for atom in (*op.inputs, *op.outputs)]

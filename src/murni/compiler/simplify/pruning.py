@@ -2,7 +2,7 @@
 
 from murni.core.graph import Graph, Op, used_inputs, variables
 from murni.core.lists import Flags, either, keep
-from murni.primitives.control import barrier_p, cond_p, scan_p, while_p
+from murni.primitives.control import barrier_p, call_p, cond_p, scan_p, while_p
 
 
 def prune(graph: Graph, wanted: Flags | None = None) -> Graph:
@@ -50,8 +50,15 @@ def _trim_cond(op: Op, live: list[bool]) -> Op:
     return Op(op.primitive, keep(op.inputs, [True, *used]), params, keep(op.outputs, live), op.source)
 
 
+def _trim_call(op: Op, live: list[bool]) -> Op:
+    body = prune(op.params["body"], live)
+    used = used_inputs(body)
+    params = {"body": body.derived(_trim_call, lambda: _with_inputs(body, used))}
+    return Op(op.primitive, keep(op.inputs, used), params, keep(op.outputs, live), op.source)
+
+
 def _trim_barrier(op: Op, live: list[bool]) -> Op:
     return Op(op.primitive, keep(op.inputs, live), op.params, keep(op.outputs, live), op.source)
 
 
-_TRIMMERS = {scan_p: _trim_loop, while_p: _trim_loop, cond_p: _trim_cond, barrier_p: _trim_barrier}
+_TRIMMERS = {scan_p: _trim_loop, while_p: _trim_loop, cond_p: _trim_cond, call_p: _trim_call, barrier_p: _trim_barrier}

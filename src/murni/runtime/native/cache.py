@@ -10,6 +10,7 @@ from murni.runtime.native import system
 
 _MAX_BYTES = 512 << 20
 _SUFFIX = ".murni"
+_BLOCK_BYTES = 4096  # What the smallest file takes on disk.
 
 
 def folder() -> Path | None:
@@ -56,7 +57,7 @@ def write(key: str, data: bytes) -> None:
         with contextlib.suppress(OSError):
             os.unlink(temporary or "")
     # Listing the folder is slow, so it is done once in about every 1/64 of the limit written.
-    if int(key[:8], 16) < 2**32 * 64 * len(data) / _MAX_BYTES:
+    if int(key[:8], 16) < 2**32 * 64 * max(len(data), _BLOCK_BYTES) / _MAX_BYTES:
         trim(directory, _MAX_BYTES)
 
 
@@ -64,7 +65,7 @@ def trim(directory: Path, limit: int) -> None:
     entries = []
     for path in directory.glob("*" + _SUFFIX):
         with contextlib.suppress(OSError):
-            entries.append(((status := path.stat()).st_mtime, status.st_size, path))
+            entries.append(((status := path.stat()).st_mtime, max(status.st_size, _BLOCK_BYTES), path))
     for _, size, path in sorted(entries, reverse=True):
         if (limit := limit - size) < 0:
             with contextlib.suppress(OSError):

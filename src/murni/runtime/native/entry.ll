@@ -146,3 +146,9 @@ define i32 @murni_host(ptr %frame, i64 %number, ptr %addresses) nounwind {
   ret i32 %status
 }
 
+
+; The clock that `murni.profile` reads.
+define i64 @murni_nanoseconds() nounwind {
+  %now = call i64 @nanoseconds()
+  ret i64 %now
+}

@@ -19,16 +19,9 @@ from murni.runtime.native import cache, loader, system
 from murni.runtime.native.threads import MAX_THREADS, thread_count
 
 SPENT, FIRST_BUFFER = 2, 8
-DECLARATIONS = (
-    "declare i32 @murni_parallel(ptr, ptr, i64)",
-    "declare i32 @murni_poll(ptr)",
-    "declare i32 @murni_interrupted(ptr)",
-    "declare i32 @murni_host(ptr, i64, ptr)",
-    "declare i32 @murni_start(ptr, ptr, i64, ptr, ptr)",
-    "declare i32 @murni_wait(ptr, ptr, i64)",
-    "declare void @murni_advance(ptr)",
-)
-_SERVICES = [declaration.partition("@")[2].partition("(")[0] for declaration in DECLARATIONS]
+_SERVICES = [
+    f"murni_{name}" for name in ("parallel", "poll", "interrupted", "host", "start", "wait", "advance", "nanoseconds")
+]
 _SPINS = 20_000  # About half a millisecond: longer than the gap between two calls in a Python loop.
 _WAKE_FANOUT = 4  # Threads that one thread wakes. Three rounds of it reach 64.
 _WORD = ctypes.sizeof(ctypes.c_void_p)

@@ -15,10 +15,19 @@ from llvmlite.binding import ffi
 from murni.runtime.native import system
 from murni.runtime.native.threads import thread_count
 
-lock = threading.RLock()  # One compilation at a time, as the compiler's tables are shared.
+lock = threading.RLock()  # For linking, and for counting the assemblers that are open.
+_all_closed = threading.Condition(lock)
+_open_assemblers = 0
 _names = (f"murni{number}" for number in itertools.count())
-# A child process must not inherit a compilation that is half done.
-system.at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+def _hold_llvm() -> None:
+    """A child process must not inherit LLVM in the middle of its work."""
+    lock.acquire()
+    _all_closed.wait_for(lambda: not _open_assemblers)
+
+
+system.at_fork(before=_hold_llvm, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 class Processor(NamedTuple):
@@ -76,7 +85,7 @@ def _object_code(text: str, processor: Processor) -> bytes:
 
 
 def assembly(text: str, processor: Processor) -> str:
-    with lock, _parsed(text, processor) as (machine, module):
+    with Assembler(processor), _parsed(text, processor) as (machine, module):
         return machine.emit_assembly(module)
 
 
@@ -89,22 +98,27 @@ class Assembler:
         self.threads = concurrent.futures.ThreadPoolExecutor(max(1, min(thread_count() - 1, 8)))
 
     def __enter__(self) -> Self:
-        lock.acquire()
-        self._skip_passes("true")
+        self._count(1)
         return self
 
     def __exit__(self, *_: object) -> None:
         try:
             self.threads.shutdown(cancel_futures=True)
-            self._skip_passes("false")
         finally:
-            lock.release()
+            self._count(-1)
 
     @staticmethod
-    def _skip_passes(value: str) -> None:
-        """These take a third of LLVM's time and do nothing for our loops. They are settings of the whole process."""
-        for option in ("disable-lsr", "disable-post-ra"):
-            llvm.set_option("murni", f"-{option}={value}")
+    def _count(change: int) -> None:
+        """Two passes take a third of LLVM's time and do nothing for our loops. They are settings of the whole process,
+        so they are off while any assembler is open.
+        """
+        global _open_assemblers
+        with lock:
+            was_open, _open_assemblers = bool(_open_assemblers), _open_assemblers + change
+            if was_open != bool(_open_assemblers):
+                for option in ("disable-lsr", "disable-post-ra"):
+                    llvm.set_option("murni", f"-{option}={'false' if was_open else 'true'}")
+                _all_closed.notify_all()
 
     def add(self, text: str) -> None:
         try:

@@ -1,14 +1,22 @@
-"""Graph rewrites that suit a CPU: half types compute in float32, and multiply-adds are chosen once."""
+"""Rewrites of operations that the CPU lacks, or does badly as they stand.
+
+add(x: float16, y: float16)   ->  float16(add(float32(x), float32(y)))
+sort(keys: uint32[1000])      ->  network(pad(keys): uint32[1024], used=1000)[:1000]
+zeros(10).at[i].add(u)        ->  sum(zeros((8, 10)).at[part, i].add(u), axis=0), for many updates
+"""
 
 import math
 from typing import Any
 
-from murni.compiler.cpu.ir.sorts import network_p, selects_few
-from murni.compiler.rewriting import Rewriter, Rules, use_counts
+import numpy as np
+
+from murni.compiler.cpu import cost_model
+from murni.compiler.rewriting import Rewriter, Rules
 from murni.core import dtypes
 from murni.core.array import Array, Concrete
-from murni.core.graph import Graph, Op, Var, all_ops, map_subgraphs, pruned
-from murni.primitives.arithmetic import add, fma, mul, neg, shift_left, sub
+from murni.core.graph import Graph, Op, all_ops
+from murni.core.primitive import Primitive
+from murni.primitives.arithmetic import add, mul, shift_left
 from murni.primitives.base import shifted, zero
 from murni.primitives.elementwise import ELEMENTWISE, bitcast_p, convert, convert_p, or_, select, select_p
 from murni.primitives.indexing import dynamic_update_slice_p, scatter, scatter_p, take_along
@@ -19,8 +27,8 @@ from murni.primitives.slicing import pad, pad_axis, slice_axis
 
 RULES = Rules()
 
-_UPDATES_A_PLACE, _SPLIT_UPDATES, _WIDE_ROW_BYTES = 4, 1 << 17, 256
-_LONGEST_NETWORK = 1 << 20  # A network takes n log² n steps, so beyond this a radix sort wins.
+# Sorts rows whose length is a power of two, of which all but the first `used` elements are padding.
+network_p = Primitive("network", lambda keys, used: keys, lambda keys, used: np.sort(keys))
 
 
 @RULES.on(*(ELEMENTWISE - {select_p, bitcast_p, convert_p}), reduce_p, cumulative_p, dot_p)
@@ -47,21 +55,28 @@ def scatter_in_parts(
     rewriter: Rewriter, x: Array, updates: Array, *indices: Array, axes: Any, combine: str, unique: bool
 ) -> Array | None:
     """Where many updates fall on few places, runs of them fill tables of their own in parallel, to be summed."""
-    count = updates.shape[0] if updates.ndim else 0
-    parts = next((n for n in (8, 4, 2) if updates.size >= max(_UPDATES_A_PLACE * n * x.size, _SPLIT_UPDATES)), 0)
     selection = updates.shape[: updates.ndim - x.ndim + len(axes)]
-    if combine != "add" or not parts or not selection or count % parts:
+    if combine != "add" or not selection or updates.size < cost_model.TABLE_SCATTER:
         return None
-    if updates.nbytes >= _WIDE_ROW_BYTES * math.prod(selection):  # Threads can share out such rows' columns instead.
+    if updates.nbytes >= cost_model.WIDE_ROW_BYTES * math.prod(selection):
         return None
-    if any(_counts_rows(rewriter, index, len(selection)) for index in indices):  # So can they the rows of a batch.
+    if any(_counts_rows(rewriter, index, len(selection)) for index in indices):  # Threads share out a batch instead.
         return None
-    grid = (parts, count // parts)
-    places = [iota(dtypes.int32, (parts, *[1] * len(selection)), 0)]
-    places += [reshape(broadcast_to(index, selection), grid + selection[1:]) for index in indices]
-    runs = reshape(updates, grid + updates.shape[1:])
+    count = selection[0]
+    most = min(updates.size // (cost_model.TABLE_UPDATES * x.size), count, cost_model.MANY_TASKS)
+    if most < cost_model.FEW_TASKS:
+        return None
+    parts = 1 << most.bit_length() - 1
+    whole, grid = count - count % parts, (parts, count // parts)
+    operands = [updates, *(broadcast_to(index, selection) for index in indices)]
+    runs, *places = (reshape(slice_axis(own, 0, 0, whole), grid + own.shape[1:]) for own in operands)
+    places.insert(0, iota(dtypes.int32, (parts, *[1] * len(selection)), 0))
     tables = scatter(full((parts, *x.shape), 0, x.dtype), runs, places, (0, *shifted(axes)), "add")
-    return add(x, reduce(tables, "sum", [0]))
+    total = add(x, reduce(tables, "sum", [0]))
+    if whole == count:
+        return total
+    rest, *places = (slice_axis(own, 0, whole, count) for own in operands)
+    return scatter(total, rest, places, axes, "add")
 
 
 def _counts_rows(rewriter: Rewriter, index: Array, ndim: int) -> bool:
@@ -98,7 +113,7 @@ def large_static_update(rewriter: Rewriter, x: Array, update: Array, *starts: An
 @RULES.on(sort_p)
 def sort_by_network(rewriter: Rewriter, keys: Array) -> Array:
     length, last = keys.shape[-1], keys.ndim - 1
-    if length > _LONGEST_NETWORK:
+    if length > cost_model.NETWORK_KEYS:
         return take_along(keys, argsort(keys), last)
     padded = pad_axis(keys, dtypes.highest(keys.dtype), last, 0, (1 << max(length - 1, 1).bit_length()) - length)
     return slice_axis(network_p.bind(padded, used=length), last, 0, length)
@@ -108,40 +123,13 @@ def sort_by_network(rewriter: Rewriter, keys: Array) -> Array:
 def sort_with_positions(rewriter: Rewriter, keys: Array, count: int) -> Array | None:
     """A narrow key and its position fit in one word, and sorting those is stable."""
     length, last = keys.shape[-1], keys.ndim - 1
-    if keys.dtype != dtypes.uint32 or length > _LONGEST_NETWORK // 8 or selects_few(length, count):
+    if keys.dtype != dtypes.uint32 or length > cost_model.NETWORK_PAIRS or cost_model.selects_few(length, count):
         return None
     words = or_(shift_left(convert(keys, dtypes.uint64), 32), iota(dtypes.uint64, (length,), 0))
     return convert(slice_axis(sort(words), last, 0, count), dtypes.int32)
 
 
-def choose_multiply_adds(graph: Graph) -> Graph:
-    """`a * b + c` becomes one operation where nothing else needs `a * b`."""
-    uses, ops = use_counts(graph.ops, graph.outputs), []
-    products = {op.output: op for op in graph.ops if op.primitive is mul and uses[op.output] == 1}
-
-    def negated(atom: Any, op: Op) -> Var:
-        ops.append(Op(neg, [atom], {}, [Var(atom.type)], op.source))
-        return ops[-1].output
-
-    for op in graph.ops:
-        if op.primitive.multiple:
-            op = Op(op.primitive, op.inputs, map_subgraphs(op.params, choose_multiply_adds), op.outputs, op.source)
-        elif op.primitive in (add, sub) and dtypes.kind(op.output.type.dtype) == "f":
-            sides = [
-                i
-                for i, atom in enumerate(op.inputs)
-                if atom.type is op.output.type and type(atom) is Var and atom in products
-            ]
-            if sides:
-                (x, y), other = products[op.inputs[sides[-1]]].inputs, op.inputs[1 - sides[-1]]  # type: ignore[index]
-                if op.primitive is sub:
-                    y, other = (negated(y, op), other) if sides[-1] else (y, negated(other, op))
-                op = Op(fma, [x, y, other], {}, op.outputs, op.source)
-        ops.append(op)
-    return pruned(Graph(graph.inputs, ops, graph.outputs))
-
-
-def suit_cpu(graph: Graph) -> Graph:
+def legalize(graph: Graph) -> Graph:
     """Apply these rules, unless a glance shows that none can fire."""
 
     def may_fire(op: Op) -> bool:

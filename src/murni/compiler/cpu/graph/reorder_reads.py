@@ -6,21 +6,23 @@ y = x.at[i].set(0); u = x[i]   ->   u = x[i]; y = x.at[i].set(0)
 from collections import defaultdict
 from collections.abc import Container, Mapping
 
+from murni.compiler.cpu import cost_model
+from murni.compiler.rewriting import once_a_graph
 from murni.core.graph import Graph, Op, Var, all_ops, map_subgraphs, variables
 from murni.core.primitive import Effect
 from murni.primitives.indexing import dynamic_slice_p, dynamic_update_slice_p, gather_p, scatter_p
 from murni.primitives.slicing import slice_p
 
 UPDATES = (dynamic_update_slice_p, scatter_p)
-_MOST_MOVED = 64
 
 
 def is_small_piece(op: Op) -> bool:
     if op.primitive not in (slice_p, dynamic_slice_p, gather_p) or type(op.inputs[0]) is not Var:
         return False
-    return 4 * op.output.type.size <= op.inputs[0].type.size
+    return cost_model.SMALL_PIECE_SHARE * op.output.type.size <= op.inputs[0].type.size
 
 
+@once_a_graph
 def read_before_updating(graph: Graph) -> Graph:
     if not any(op.primitive in UPDATES for op in all_ops(graph)):
         return graph
@@ -51,7 +53,7 @@ def _movable(reader: Op, producers: Mapping[Var, Op], placed: Container[Op]) -> 
             continue
         if op.primitive in UPDATES or op.primitive.multiple or op.effects is not Effect.NONE:
             return set()
-        if len(found) == _MOST_MOVED:
+        if len(found) == cost_model.MOVED_READS:
             return set()
         found.add(op)
         pending += [producers[var] for var in variables(op.inputs) if var in producers]

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 from murni.compiler.cpu.ir import expr as ex
-from murni.compiler.cpu.ir.expr import Node
 from murni.compiler.cpu.ir.nest import Nest
+from murni.compiler.cpu.ir.nodes import Affine, Axis, Division, Index, Node, affine
+
+A = TypeVar("A", bound=Index)
 
 
-def numbered(extents: Sequence[int]) -> list[Node]:
+def numbered(extents: Sequence[int]) -> list[Index]:
     """Axes with these extents, named by their position among those that are longer than one."""
     axes, count = [], 0
     for extent in extents:
@@ -17,15 +20,15 @@ def numbered(extents: Sequence[int]) -> list[Node]:
     return axes
 
 
-def flat_index(indices: Sequence[Node], extents: Sequence[int]) -> Node:
-    return ex.affine(zip(indices, row_major(extents)))
+def flat_index(indices: Sequence[Index], extents: Sequence[int]) -> Index:
+    return affine(zip(indices, row_major(extents)))
 
 
 def row_major(extents: Sequence[int]) -> list[int]:
     return [math.prod(extents[position + 1 :]) for position in range(len(extents))]
 
 
-def unflattened(flat: Node, extents: Sequence[int]) -> list[Node]:
+def unflattened(flat: Index, extents: Sequence[int]) -> list[Index]:
     """The inverse of `flat_index`. The first index is left unreduced, as it is in range wherever `flat` is."""
     indices = []
     for extent in extents[:0:-1]:
@@ -34,18 +37,19 @@ def unflattened(flat: Node, extents: Sequence[int]) -> list[Node]:
     return [flat, *indices[::-1]] if extents else []
 
 
-def regrouped(nest: Nest, pieces: Sequence[tuple[Node, Sequence[int]]]) -> Nest:
+def regrouped(nest: Nest, pieces: Sequence[tuple[Axis, Sequence[int]]]) -> Nest:
     """`nest` with its axes in the order of `pieces`, each split into the given extents."""
     fresh, old, serial = numbered([extent for _, extents in pieces for extent in extents]), {}, []
     axes = list(fresh)
     for axis, extents in pieces:
         own, fresh = fresh[: len(extents)], fresh[len(extents) :]
         old[axis] = flat_index(own, extents)
-        serial += own * (axis in nest.serial)
+        if axis in nest.serial:
+            serial += own
     return nest if all(new is axis for axis, new in old.items()) else nest.reindexed(axes, serial, old)
 
 
-def reordered(nest: Nest, order: Sequence[Node]) -> Nest:
+def reordered(nest: Nest, order: Sequence[Axis]) -> Nest:
     return regrouped(nest, [(axis, [axis.extent]) for axis in order])
 
 
@@ -56,28 +60,29 @@ def split_at_divisions(nest: Nest) -> Nest:
     return nest
 
 
-def _cuts(nest: Nest) -> list[tuple[Node, int]]:
+def _cuts(nest: Nest) -> list[tuple[Index, int]]:
     return [
         (axis, inner)
         for x in nest.nodes
-        if x.op in ("floordiv", "mod")
-        for axis, scale in ex.terms(x.args[0])
-        if axis in nest.axes and x.data % scale == 0
-        for inner in [x.data // abs(scale)]
+        if isinstance(x, Division)
+        for axis, scale in x.dividend.terms
+        if axis in nest.axes and x.divisor % scale == 0 and not (nest.span and axis in nest.serial)
+        for inner in [x.divisor // abs(scale)]
         if 1 < inner < axis.extent and axis.extent % inner == 0
     ]
 
 
 def coalesced(nest: Nest) -> Nest:
     """Merge neighbouring axes that every index walks as one."""
-    sums = {x for x in nest.nodes if x.op == "affine"}
-    sums |= {arg for x in nest.nodes if x.op != "affine" for arg in x.args if arg.op == "axis"}
-    scales = [dict(ex.terms(x)) for x in (*sums, *(out.offset for out in nest.outputs))]
-    runs: list[list[Node]] = []
-    for axis in nest.axes:
-        outer = runs[-1][-1] if runs else None
-        alike = outer is not None and (outer in nest.serial) == (axis in nest.serial)
-        if alike and all(own.get(outer, 0) == own.get(axis, 0) * axis.extent for own in scales):  # type: ignore[arg-type]
+    if len(nest.axes) < 2:
+        return reordered(nest, nest.axes)
+    sums: set[Index] = {x for x in nest.nodes if type(x) is Affine}
+    sums |= {arg for x in nest.nodes if type(x) is not Affine for arg in x.args if type(arg) is Axis}
+    scales = [dict(x.terms) for x in (*sums, *(out.offset for out in nest.outputs))]
+    runs = [[nest.axes[0]]]
+    for outer, axis in zip(nest.axes, nest.axes[1:]):
+        alike = (outer in nest.serial) == (axis in nest.serial)
+        if alike and all(own.get(outer, 0) == own.get(axis, 0) * axis.extent for own in scales):
             runs[-1].append(axis)
         else:
             runs.append([axis])
@@ -92,18 +97,18 @@ def normalised(nest: Nest) -> Nest:
     return coalesced(split_at_divisions(nest))
 
 
-def typical_stride(offset: Node, axis: Node) -> int:
+def typical_stride(offset: Index, axis: Index) -> int:
     """The size of a step along `axis`. Where that varies, a guess from the largest scale that it is under."""
     exact = ex.stride(offset, axis)
-    return abs(exact) if exact is not None else max(abs(scale) for atom, scale in ex.terms(offset) if axis in atom.axes)
+    return abs(exact) if exact is not None else max(abs(scale) for atom, scale in offset.terms if axis in atom.axes)
 
 
-def by_stride(axes: Sequence[Node], offset: Node) -> list[Node]:
+def by_stride(axes: Sequence[A], offset: Index) -> list[A]:
     """`axes`, with those that `offset` walks put in its order, outermost first. The others stay in place."""
     walked = iter(sorted((a for a in axes if a in offset.axes), key=lambda axis: -typical_stride(offset, axis)))
     return [next(walked) if axis in offset.axes else axis for axis in axes]
 
 
-def footprint(x: Node, axes: Sequence[Node]) -> int:
+def footprint(x: Node, axes: Sequence[Index]) -> int:
     """At how many points of `axes` the value of `x` can differ."""
     return math.prod([axis.high + 1 for axis in axes if axis in x.axes])

@@ -5,6 +5,7 @@ Each is within 4 ULP over its whole range. What has no entry for a dtype is left
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
@@ -12,9 +13,12 @@ from typing import Any
 import numpy as np
 
 from murni.compiler.cpu.ir import expr as ex
-from murni.compiler.cpu.ir.expr import Node
+from murni.compiler.cpu.ir.loop import UnlessRare
+from murni.compiler.cpu.ir.nodes import Apply, Dot, Value
+from murni.compiler.cpu.ir.opcodes import Opcode
 from murni.compiler.cpu.target import Target
 from murni.core import dtypes
+from murni.core.dtypes import DType
 from murni.primitives.arithmetic import THREEFRY_PARITY, THREEFRY_ROTATIONS
 
 _LN2 = Fraction("0.693147180559945309417232121458176568075500134360255")
@@ -22,27 +26,28 @@ _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487
 _LARGEST_REDUCED_ANGLE = 2.0**20  # Its quadrant number times a 30-bit piece of pi/2 is exact in float64.
 
 
-class X:
-    """A node with operators. Python numbers take its dtype."""
+def _method(op: Opcode) -> Callable[..., "X"]:
+    return lambda self, *others: X(ex.apply(op, self.node, *map(self.like, others)))
 
-    def __init__(self, node: Node) -> None:
+
+class X:
+    """A value with operators. Python numbers take its dtype."""
+
+    def __init__(self, node: Value) -> None:
         self.node, self.dtype = node, node.dtype
 
-    def like(self, other: Any) -> Node:
+    def like(self, other: Any) -> Value:
         return other.node if isinstance(other, X) else ex.constant(other, self.dtype)
 
-    def op(self, name: str, *others: Any) -> "X":
-        return X(ex.apply(name, self.node, *map(self.like, others)))
+    def to(self, dtype: DType) -> "X":
+        return X(ex.convert(self.node, dtype))
 
-    def to(self, dtype: Any) -> "X":
-        return X(ex.apply("convert", self.node, dtype=dtype))
-
-    def read_as(self, dtype: Any) -> "X":
-        return X(ex.apply("bitcast", self.node, dtype=dtype))
+    def read_as(self, dtype: DType) -> "X":
+        return X(ex.apply(Opcode.BITCAST, self.node, dtype=dtype))
 
     def choose(self, on_true: Any, on_false: Any) -> "X":
         like = (on_true if isinstance(on_true, X) else on_false).like
-        return X(ex.apply("select", self.node, like(on_true), like(on_false)))
+        return X(ex.select(self.node, like(on_true), like(on_false)))
 
     @property
     def single(self) -> bool:
@@ -52,41 +57,18 @@ class X:
     def bits(self) -> "X":
         return self.read_as(dtypes.unsigned(self.dtype))
 
-    def __getattr__(self, name: str) -> Callable[..., "X"]:
-        return functools.partial(self.op, name)
-
-    def __neg__(self) -> "X":
-        return self.op("neg")
-
-    def __add__(self, other: Any) -> "X":
-        return self.op("add", other)
-
-    def __sub__(self, other: Any) -> "X":
-        return self.op("sub", other)
-
-    def __mul__(self, other: Any) -> "X":
-        return self.op("mul", other)
-
-    def __truediv__(self, other: Any) -> "X":
-        return self.op("div", other)
-
-    def __and__(self, other: Any) -> "X":
-        return self.op("and", other)
-
-    def __or__(self, other: Any) -> "X":
-        return self.op("or", other)
-
-    def __lshift__(self, count: int) -> "X":
-        return self.op("shift_left", count)
-
-    def __rshift__(self, count: int) -> "X":
-        return self.op("shift_right_logical", count)
-
-    def __lt__(self, other: Any) -> "X":
-        return self.op("lt", other)
+    __neg__, __invert__, __lt__ = _method(Opcode.NEG), _method(Opcode.NOT), _method(Opcode.LT)
+    __add__, __sub__ = _method(Opcode.ADD), _method(Opcode.SUB)
+    __mul__, __truediv__ = _method(Opcode.MUL), _method(Opcode.DIV)
+    __and__, __or__, xor = _method(Opcode.AND), _method(Opcode.OR), _method(Opcode.XOR)
+    __lshift__, __rshift__ = _method(Opcode.SHIFT_LEFT), _method(Opcode.SHIFT_RIGHT_LOGICAL)
+    eq, ne, min, max = _method(Opcode.EQ), _method(Opcode.NE), _method(Opcode.MIN), _method(Opcode.MAX)
+    abs, sqrt, floor = _method(Opcode.ABS), _method(Opcode.SQRT), _method(Opcode.FLOOR)
+    copysign, multiply_add = _method(Opcode.COPYSIGN), _method(Opcode.MULTIPLY_ADD)
+    scaled, scalef = _method(Opcode.SCALE), _method(Opcode.SCALEF)
 
     def __gt__(self, other: Any) -> "X":
-        return X(self.like(other)).op("lt", self)
+        return X(self.like(other)) < self
 
     def __rsub__(self, other: Any) -> "X":
         return X(self.like(other)) - self
@@ -138,23 +120,19 @@ def _exp_parts(x: X) -> tuple[X, X]:
     return (r * r).multiply_add(series, r), n
 
 
-def _scaled(value: X, n: X) -> X:
-    return X(ex.node("scale", (value.node, n.node), value.dtype))
-
-
 def _scale_in_two_steps(value: X, n: X) -> X:
     """value * 2**n, such that results near overflow and below the normal range are right."""
     return value * _power_of_two(n >> 1, value.dtype) * _power_of_two(n - (n >> 1), value.dtype)
 
 
 def _scale_by_instruction(value: X, n: X) -> X:
-    return value.op("scalef", n.read_as(value.dtype) - _shifter(value.dtype))
+    return value.scalef(n.read_as(value.dtype) - _shifter(value.dtype))
 
 
 def exp(x: X) -> X:
     vanishes = x < (-104 if x.single else -746)  # Scaling that underflows is many times slower.
     p, n = _exp_parts(vanishes.choose(0, x).min(89 if x.single else 710))
-    return vanishes.choose(0, _scaled(p + 1, n))
+    return vanishes.choose(0, (p + 1).scaled(n))
 
 
 def _moderate_expm1(x: X) -> X:
@@ -166,7 +144,7 @@ def _moderate_expm1(x: X) -> X:
 def expm1(x: X) -> X:
     p, n = _exp_parts(x.max(-40).min(89 if x.single else 710))
     scale = _power_of_two(n, x.dtype)
-    return x.eq(0).choose(x, (x > 40).choose(_scaled(p + 1, n), scale.multiply_add(p, scale - 1)))
+    return x.eq(0).choose(x, (x > 40).choose((p + 1).scaled(n), scale.multiply_add(p, scale - 1)))
 
 
 def tanh(x: X) -> X:
@@ -223,10 +201,14 @@ def _sine_and_cosine(x: X) -> tuple[X, X]:
     return x.eq(0).choose(x, in_quadrant(n)), in_quadrant(n + 1)
 
 
-def _trigonometric(name: str, x: X) -> X:
+def _unless_rare(op: Opcode, rare: X, usual: X, *operands: X) -> X:
+    return X(UnlessRare(op, rare.node, usual.node, tuple(x.node for x in operands)))
+
+
+def _trigonometric(op: Opcode, x: X) -> X:
     sine, cosine = _sine_and_cosine(x)
-    usual = {"sin": sine, "cos": cosine, "tan": sine / cosine}[name]
-    return X(ex.node("unless_rare", ((x.abs() > _LARGEST_REDUCED_ANGLE).node, usual.node, x.node), x.dtype, name))
+    usual = {Opcode.SIN: sine, Opcode.COS: cosine, Opcode.TAN: sine / cosine}[op]
+    return _unless_rare(op, x.abs() > _LARGEST_REDUCED_ANGLE, usual, x)
 
 
 def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
@@ -261,7 +243,7 @@ def erfc(x: X) -> X:
     r = (high - a).multiply_add(high + a, r)
     p = (r * r).multiply_add(_horner(r, [1 / math.factorial(k) for k in range(2, 8)]), r)
     q = _horner((a - 2) / (a + 2), _erfc_series())
-    result = _scaled((p.multiply_add(q, p + q) + 1) / a.multiply_add(2, 1), n)
+    result = ((p.multiply_add(q, p + q) + 1) / a.multiply_add(2, 1)).scaled(n)
     return x.ne(x).choose(x, (x < 0).choose(2 - result, result))
 
 
@@ -287,7 +269,7 @@ def power(x: X, y: X) -> X:
     result = (size.eq(1) | y.eq(0)).choose(1, exp(y * log(size)))
     whole = y.floor().eq(y)
     odd = whole & (y * 0.5).floor().ne(y * 0.5)
-    undefined = (x < 0) & (x > -math.inf) & whole.op("not")
+    undefined = (x < 0) & (x > -math.inf) & ~whole
     return undefined.choose(math.nan, odd.choose(result.copysign(x), result))
 
 
@@ -296,16 +278,15 @@ def remainder(x: X, y: X) -> X:
     wide_x, wide_y = x.abs().to(dtypes.float64), y.abs().to(dtypes.float64)
     quotient = wide_x / wide_y
     usual = (wide_x - quotient.floor() * wide_y).to(x.dtype).copysign(x)
-    rare = ((quotient < 2.0**28) & (wide_y < math.inf)).op("not")
-    return X(ex.node("unless_rare", (rare.node, usual.node, x.node, y.node), x.dtype, "rem"))
+    return _unless_rare(Opcode.REM, ~((quotient < 2.0**28) & (wide_y < math.inf)), usual, x, y)
 
 
 def _fused_remainder(x: X, y: X) -> X:
     """A multiply-add gives the exact rest of the true quotient, and a negative one if that was rounded up."""
     quotient = (x.abs() / y.abs()).floor()
     rest = (-quotient).multiply_add(y.abs(), x.abs())
-    rare = ((quotient < 2.0**52) & (y.abs() < math.inf) & (rest < 0).op("not")).op("not")
-    return X(ex.node("unless_rare", (rare.node, rest.copysign(x).node, x.node, y.node), x.dtype, "rem"))
+    rare = ~((quotient < 2.0**52) & (y.abs() < math.inf) & ~(rest < 0))
+    return _unless_rare(Opcode.REM, rare, rest.copysign(x), x, y)
 
 
 def _in_double(function: Callable[..., X]) -> Callable[..., X]:
@@ -332,7 +313,7 @@ def _widen_half(x: X, natively: bool) -> X:
     if x.dtype == dtypes.bfloat16:
         return (bits << 16).read_as(dtypes.float32)
     if natively:
-        return X(ex.node("widen_float16", (x.node,), dtypes.float32))
+        return X(ex.apply(Opcode.WIDEN_FLOAT16, x.node, dtype=dtypes.float32))
     moved = (bits & 0x7FFF) << 13
     size = (moved < 0x7C00 << 13).choose((moved.read_as(dtypes.float32) * 2.0**112).bits, moved | 0x7F800000)
     return (size | ((bits & 0x8000) << 16)).read_as(dtypes.float32)
@@ -344,7 +325,7 @@ def _narrow_to_half(x: X, dtype: Any, natively: bool) -> X:
         rounded = (x.bits + ((x.bits >> 16) & 1) + 0x7FFF) >> 16
         return x.ne(x).choose(0x7FC0, rounded).to(dtypes.uint16).read_as(dtype)
     if natively:
-        return X(ex.node("narrow_float16", (x.node,), dtype))
+        return X(ex.apply(Opcode.NARROW_FLOAT16, x.node, dtype=dtype))
     size = x.abs()
     normal = (size.bits - (112 << 23) + ((size.bits >> 13) & 1) + 0xFFF) >> 13
     subnormal = (size + 0.5).bits - 0x3F000000  # Adding 1/2 leaves exactly the ten digits that are kept.
@@ -352,9 +333,15 @@ def _narrow_to_half(x: X, dtype: Any, natively: bool) -> X:
     return (x.ne(x).choose(0x7E00, finite) | ((x.bits >> 16) & 0x8000)).to(dtypes.uint16).read_as(dtype)
 
 
-def _pair_product(x: X, y: X) -> X:
-    first, second = ([part.read_as(dtypes.float32) for part in (word << 16, word & 0xFFFF0000)] for word in (x, y))
-    return first[0].multiply_add(second[0], first[1] * second[1])
+def _unpacked_dot(dot: Dot) -> X:
+    """For vectors of a width that the instruction does not have."""
+    operand, result = dot.instruction.operand, dot.instruction.result
+
+    def element(word: Value, number: int) -> X:
+        return (X(word) >> 8 * operand.itemsize * number).to(dtypes.unsigned(operand)).read_as(operand).to(result)
+
+    products = [element(dot.operands[0], n) * element(dot.operands[1], n) for n in range(dot.instruction.group)]
+    return functools.reduce(operator.add, [*products, *map(X, dot.operands[2:])])
 
 
 def _rounded_to_odd(x: X) -> X:
@@ -364,56 +351,60 @@ def _rounded_to_odd(x: X) -> X:
     return (toward_zero | near.to(x.dtype).ne(x).to(dtypes.uint32)).read_as(dtypes.float32)
 
 
-_ANY_FLOAT: dict[str, Callable[..., X]] = {
-    "exp": exp,
-    "expm1": expm1,
-    "tanh": tanh,
-    "logistic": logistic,
-    "log": log,
-    "log1p": log1p,
-    "sinh": lambda x: _hyperbolic(x, -1),
-    "cosh": lambda x: _hyperbolic(x, 1),
-    "rsqrt": lambda x: 1 / x.sqrt(),
-    **{name: functools.partial(_trigonometric, name) for name in ("sin", "cos", "tan")},
+_ANY_TYPE: dict[Opcode, Callable[..., X]] = {
+    Opcode.THREEFRY: threefry,
+    Opcode.EXP: exp,
+    Opcode.EXPM1: expm1,
+    Opcode.TANH: tanh,
+    Opcode.LOGISTIC: logistic,
+    Opcode.LOG: log,
+    Opcode.LOG1P: log1p,
+    Opcode.SINH: lambda x: _hyperbolic(x, -1),
+    Opcode.COSH: lambda x: _hyperbolic(x, 1),
+    Opcode.RSQRT: lambda x: 1 / x.sqrt(),
+    **{op: functools.partial(_trigonometric, op) for op in (Opcode.SIN, Opcode.COS, Opcode.TAN)},
 }
-_FLOAT32: dict[str, Callable[..., X]] = {
-    "rem": remainder,
-    "pair_product": _pair_product,
-    "erf": erf,
-    "erfc": erfc,
-    "pow": _in_double(power),
-    "atan2": atan2,
-    "atan": lambda x: atan2(x, X(x.like(1))),
-    "asin": lambda x: atan2(x, ((1 - x) * (x + 1)).sqrt()),
-    "acos": lambda x: atan2(((1 - x) * (x + 1)).sqrt(), x),
-    "atanh": _in_double(lambda x: (log1p(x) - log1p(-x)) * 0.5),
-    "asinh": _in_double(
+_FLOAT32: dict[Opcode, Callable[..., X]] = {
+    Opcode.REM: remainder,
+    Opcode.ERF: erf,
+    Opcode.ERFC: erfc,
+    Opcode.POW: _in_double(power),
+    Opcode.ATAN2: atan2,
+    Opcode.ATAN: lambda x: atan2(x, X(x.like(1))),
+    Opcode.ASIN: lambda x: atan2(x, ((1 - x) * (x + 1)).sqrt()),
+    Opcode.ACOS: lambda x: atan2(((1 - x) * (x + 1)).sqrt(), x),
+    Opcode.ATANH: _in_double(lambda x: (log1p(x) - log1p(-x)) * 0.5),
+    Opcode.ASINH: _in_double(
         lambda x: (x.abs() < math.inf).choose(log1p(x.abs() + x * x / ((x * x + 1).sqrt() + 1)), x).copysign(x)
     ),
-    "acosh": _in_double(lambda x: (x < 1).choose(math.nan, log(x + ((x - 1) * (x + 1)).sqrt()))),
-    "cbrt": _in_double(lambda x: exp(log(x.abs()) / 3).copysign(x)),
+    Opcode.ACOSH: _in_double(lambda x: (x < 1).choose(math.nan, log(x + ((x - 1) * (x + 1)).sqrt()))),
+    Opcode.CBRT: _in_double(lambda x: exp(log(x.abs()) / 3).copysign(x)),
 }
 
 
-def expanded(x: Node, target: Target, lanes: int) -> Node | None:
-    """`x` in simpler operations, if it is not one that LLVM has."""
-    function = _ANY_FLOAT.get(x.op) or (_FLOAT32.get(x.op) if x.dtype == dtypes.float32 else None)
-    if function or x.op == "threefry":
-        return (function or threefry)(*map(X, x.args)).node
-    if x.op == "rem" and x.dtype == dtypes.float64 and target.has_fma:
-        return _fused_remainder(*map(X, x.args)).node
-    if x.op == "scale":
-        whole_registers = target.vector_bytes == 64 and x.vector and lanes * x.dtype.itemsize >= 64
-        return (_scale_by_instruction if whole_registers else _scale_in_two_steps)(*map(X, x.args)).node
-    if x.op != "convert":
-        return None
-    converts_float16 = target.converts_float16
-    source = X(x.args[0])
+def _converted(source: X, dtype: DType, target: Target) -> X | None:
     if source.dtype in dtypes.HALVES:
-        return _widen_half(source, converts_float16).to(x.dtype).node
-    if x.dtype in dtypes.HALVES:
-        is_double = source.dtype == dtypes.float64 and x.dtype == dtypes.float16
-        return _narrow_to_half(
-            _rounded_to_odd(source) if is_double else source.to(dtypes.float32), x.dtype, converts_float16
-        ).node
-    return None
+        return _widen_half(source, target.converts_float16).to(dtype)
+    if dtype not in dtypes.HALVES:
+        return None
+    is_double = source.dtype == dtypes.float64 and dtype == dtypes.float16
+    single = _rounded_to_odd(source) if is_double else source.to(dtypes.float32)
+    return _narrow_to_half(single, dtype, target.converts_float16)
+
+
+def expanded(x: Value, target: Target, lanes: int) -> Value | None:
+    """`x` in simpler operations, if it is not one that LLVM has for vectors of this many lanes."""
+    bits = 8 * lanes * x.dtype.itemsize if x.vector else 0
+    if type(x) is Dot:
+        return None if bits in x.instruction.widths and len(x.operands) == 3 else _unpacked_dot(x).node
+    if type(x) is not Apply:
+        return None
+    if x.op is Opcode.CONVERT:
+        converted = _converted(X(x.operands[0]), x.dtype, target)
+        return converted.node if converted else None
+    function = _ANY_TYPE.get(x.op) or (_FLOAT32.get(x.op) if x.dtype == dtypes.float32 else None)
+    if x.op is Opcode.REM and x.dtype == dtypes.float64 and target.has_fma:
+        function = _fused_remainder
+    elif x.op is Opcode.SCALE:
+        function = _scale_by_instruction if target.has_avx512 and bits >= 512 else _scale_in_two_steps
+    return function(*map(X, x.operands)).node if function else None

@@ -1,19 +1,39 @@
-"""A program of steps, and the loop IR of one nest, as text."""
+"""A program, and the loop IR of one nest, as text."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from murni.compiler.cpu.ir import expr as ex
-from murni.compiler.cpu.ir.expr import Node
-from murni.compiler.cpu.ir.loop import Assign, For, Prefetch, Statement
-from murni.compiler.cpu.ir.nest import Branch, Copy, Kernel, Loop, Mode, Nest, Routine, Step
+from murni.compiler.cpu.ir.loop import Assign, For, Prefetch, Register, Statement
+from murni.compiler.cpu.ir.nest import Mode, Nest, Step
+from murni.compiler.cpu.ir.nodes import AsValue, Axis, Constant, Index, Load, Node, Value
+from murni.compiler.cpu.ir.program import (
+    AwaitTransfer,
+    Branch,
+    Call,
+    Copy,
+    Kernel,
+    Loop,
+    Program,
+    Routine,
+    Sort,
+    StartTransfer,
+    Within,
+)
 from murni.core.printing import Line, indented
 
 _WIDEST = 72  # A longer expression gets a name, and a line of its own.
 
 
-def format_steps(steps: Sequence[Step]) -> str:
-    return "\n".join(line.text for line in step_lines(steps))
+def format_program(program: Program) -> str:
+    return "\n".join(line.text for line in program_lines(program))
+
+
+def program_lines(program: Program) -> Iterator[Line]:
+    for callee in program.callees:
+        yield Line(f"{callee.name}({_listed(callee.inputs)}) gives {_listed(callee.outputs)}:", frozenset())
+        yield from _inner(callee.steps)
+    yield from step_lines(program.steps)
 
 
 def step_lines(steps: Sequence[Step]) -> Iterator[Line]:
@@ -37,8 +57,8 @@ class _Names:
             if missing := [arg for arg in waiting[-1].args if arg not in self.texts]:
                 waiting += missing[::-1]
             elif (x := waiting.pop()) not in self.texts:
-                self.texts[x] = text = _spelt(x, [self.texts[arg] for arg in x.args])
-                is_work = x.dtype is not None and x.op not in ("const", "register", "load")
+                self.texts[x] = text = x.spelt([self.texts[arg] for arg in x.args])
+                is_work = isinstance(x, Value) and not isinstance(x, AsValue | Constant | Register | Load)
                 if (is_work and self.uses[x] > 1) or (len(text) > _WIDEST and x is not root):
                     self.texts[x], self.count = f"v{self.count}", self.count + 1
                     self.pending.append(f"{self.texts[x]} = {text}")
@@ -49,25 +69,23 @@ class _Names:
         return lines
 
 
-def _spelt(x: Node, args: Sequence[str]) -> str:
-    if not x.args or x.op == "register":
-        return repr(x)
-    if x.op == "affine":
-        terms = [arg if scale == 1 else f"{scale}*{arg}" for arg, scale in zip(args, x.data[0])]
-        return f"({' + '.join(terms + [str(x.data[1])] * (x.data[1] != 0))})"
-    if x.op in ("load", "reload"):
-        return f"{x.data}[{' if '.join(args) if x.op == 'load' else args[0]}]"
-    return f"{x.op}({', '.join([*args, *([] if x.data is None else [str(x.data)])])})"
+def _listed(items: Iterable[object]) -> str:
+    return ", ".join(map(str, items))
+
+
+def _range(axis: Axis, span: tuple[Index, Index] | None = None) -> str:
+    return f"{span[0]} <= {axis} < {span[1]}" if span else f"{axis} < {axis.extent}"
 
 
 def _nest_lines(nest: Nest) -> Iterator[str]:
-    axes = ", ".join(f"{axis} < {axis.extent}{' in order' * (axis in nest.serial)}" for axis in nest.axes)
-    yield f"for {axes}:" if axes else "once:"
-    text = _Names(x for out in nest.outputs for x in (out.offset, out.value, out.guard) if x)
+    axes = (f"{_range(axis, nest.span)} in order" if axis in nest.serial else _range(axis) for axis in nest.axes)
+    yield f"for {_listed(axes)}:" if nest.axes else "once:"
+    text = _Names(x for out in nest.outputs for x in out.roots)
     for out in nest.outputs:
-        how = f"{out.combine}=" if out.combine and out.mode is not Mode.RUNNING else "="
-        value = f"running {out.combine} of " * (out.mode is Mode.RUNNING) + text(out.value)
-        statement = f"{out.buffer}[{text(out.offset)}] {how} {value}{f' if {text(out.guard)}' if out.guard else ''}"
+        how = f"= running {out.combine} of" if out.mode is Mode.RUNNING else f"{out.combine or ''}="
+        statement = f"{out.buffer}[{text(out.offset)}] {how} {text(out.value)}"
+        statement += f" if {text(out.guard)}" if out.guard else ""
+        statement += f", after {text(out.carried)}" if out.carried else ""
         yield from (f"  {line}" for line in text.after_definitions(statement))
 
 
@@ -75,36 +93,59 @@ def _inner(steps: Sequence[Step]) -> Iterator[Line]:
     return indented(step_lines(steps))
 
 
+def _routine_name(step: Routine) -> str:
+    match step:
+        case Call():
+            return step.callee.name
+        case Sort():
+            return f"sort_by_{step.method.name.lower()}<{step.rows} x {step.length}>"
+        case StartTransfer():
+            return "start"
+        case AwaitTransfer():
+            return "wait"
+    return "host"
+
+
 def _lines(step: Step) -> Iterator[str | Line]:
     """A bare string belongs to the step's own lines."""
-    if isinstance(step, Nest):
-        yield from _nest_lines(step)
-    elif isinstance(step, Kernel) and step.task.op != "axis":
-        yield from step_lines(step.nests)
-    elif isinstance(step, Kernel):
-        yield f"in parallel, task < {step.task.extent}{f', with tiles {step.scratch}' if step.scratch else ''}:"
-        yield from _inner(step.nests)
-    elif isinstance(step, Loop):
-        yield f"loop {step.counter} < {step.trips}:" if step.counter else "loop:"
-        for block in step.bodies[:-1]:
-            yield from _inner(block)
-            yield f"  stop unless {step.selector}"
-        yield from _inner(step.bodies[-1])
-        yield from (f"  swap {carry}, {new}" for carry, new in step.swaps)
-    elif isinstance(step, Branch):
-        for number, block in enumerate(step.bodies):
-            yield f"if {step.selector} is {number}:"
-            yield from _inner(block)
-    elif isinstance(step, Routine):
-        yield f"{step.results} = {step.name}({step.inputs})"
-    else:
-        yield f"{step.target} = copy of {step.source}" if isinstance(step, Copy) else "fence"
+    match step:
+        case Nest():
+            yield from _nest_lines(step)
+        case Kernel(grid=()):
+            yield from step_lines(step.body)
+        case Kernel():
+            scratch = f", with private {_listed(step.scratch)}" if step.scratch else ""
+            yield f"in parallel, {_listed(map(_range, step.grid))}{scratch}:"
+            yield from _inner(step.body)
+        case Within():
+            is_axis = isinstance(step.position, Axis)
+            yield (
+                f"if {step.position} = {step.index} < {step.position.extent}:" if is_axis else f"if {step.index} is 0:"
+            )
+            yield from _inner(step.bodies[0])
+        case Loop():
+            yield f"loop {_range(step.counter)}:" if step.counter else "loop:"
+            for block in step.bodies[:-1]:
+                yield from _inner(block)
+                yield f"  stop unless {step.selector}"
+            yield from _inner(step.bodies[-1])
+            yield from (f"  swap {carry}, {new}" for carry, new in step.swaps)
+        case Branch():
+            for number, block in enumerate(step.bodies):
+                yield f"if {step.selector} is {number}:"
+                yield from _inner(block)
+        case Routine():
+            yield f"{step.results} = {_routine_name(step)}({_listed(step.inputs)})"
+        case Copy():
+            yield f"{step.target} = copy of {step.source}"
+        case _:
+            yield type(step).__name__.lower()
 
 
 def statement_lines(statements: Sequence[Statement]) -> Iterator[str]:
     for statement in statements:
         if isinstance(statement, For):
-            yield f"for {statement.counter} < {statement.counter.extent}:"
+            yield f"for {_range(statement.counter, statement.span)}:"
             yield from (f"  {line}" for line in statement_lines(statement.body))
         elif isinstance(statement, Assign):
             text = _Names([statement.value])

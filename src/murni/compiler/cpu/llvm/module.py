@@ -1,366 +1,420 @@
-"""The whole program as LLVM IR: a function for each distinct nest, one for each kernel's task, and `main`.
+"""The functions that order the work: `main`, the functions that it calls, and the task of each kernel.
 
-Every function reaches its buffers through the call's frame (`runtime/native/library.py`), so the code holds no address.
+They reach buffers through the call's frame (`runtime/native/library.py`), so the code holds no address. A task reads
+the places of its buffers from a table, so kernels that differ only in those share one function.
 """
 
 import itertools
-import math
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import struct
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
-from murni.compiler.cpu.ir.expr import Node
-from murni.compiler.cpu.ir.nest import Branch, Buffer, Kernel, Loop, Nest, Program, Routine, Step
-from murni.compiler.cpu.llvm.interrupts import LOOK_CYCLES, steps_between_looks
-from murni.compiler.cpu.llvm.kernel import FunctionWriter
-from murni.compiler.cpu.llvm.sort import sort_rows
-from murni.compiler.cpu.llvm.sort_network import sort_network
-from murni.compiler.cpu.llvm.timers import CLOCK, Stamp, stamp_body
+from murni.compiler.cpu import cost_model
+from murni.compiler.cpu.ir.buffer import Buffer
+from murni.compiler.cpu.ir.nest import Nest, Step
+from murni.compiler.cpu.ir.nodes import Axis, Index
+from murni.compiler.cpu.ir.program import (
+    AwaitTransfer,
+    Branch,
+    Call,
+    Fence,
+    HostCall,
+    Kernel,
+    Loop,
+    Program,
+    Sort,
+    Stamp,
+    StartTransfer,
+    Within,
+    all_steps,
+)
+from murni.compiler.cpu.ir.verify import Verifier
+from murni.compiler.cpu.llvm.builder import Builder, Typed
+from murni.compiler.cpu.llvm.leaves import Leaf, LeafWriter, Sink, module_text
+from murni.compiler.cpu.llvm.timers import write_stamp
 from murni.compiler.cpu.passes.arena import Arena, plan_arena
-from murni.compiler.cpu.schedule.choices import Schedule, schedule
-from murni.compiler.cpu.schedule.to_loops import LoopBuilder
+from murni.compiler.cpu.schedule.plan import Schedule
 from murni.compiler.cpu.target import Target
-from murni.core.dtypes import DType
 from murni.core.source import Source
-from murni.runtime.distributed.link import Transfer
 from murni.runtime.native import library
 
-_POLL_CYCLES = 50_000_000  # About how long a loop may run before it looks for Ctrl-C.
-_CALLS_PER_FUNCTION = 256  # LLVM's time grows faster than the length of a function.
-_MODULE_CHARACTERS = 20_000
-_EXCHANGE_CYCLES = 50_000
-_SORT_TASK = 8192  # Keys
+Place = tuple[int, int]  # An address or a counter: the word in this slot of the frame, plus this much.
+_FRAME: Typed = "ptr", "%frame"
 
 
 class Module(NamedTuple):
     frame_slots: int
     arena: Arena
-    cycles: float
-    transfers: list[Transfer]
+    is_long: bool  # Whether a call may take long enough to release the GIL for.
     sources: dict[str, set[Source]]  # For reports: the lines that each function works for,
     schedules: dict[str, tuple[Nest, Schedule]]  # and how those that run a nest do so.
 
 
-class Parameter(NamedTuple):
-    """Stands for a buffer, so that nests which differ only in their buffers are equal."""
+def emit(program: Program, target: Target, sink: Sink, verifier: Verifier | None = None) -> Module:
+    module = _ModuleWriter(program, leaves := LeafWriter(target, sink, verifier))
+    main = _Caller(module)
+    main.keep(module.data_slot, main.w("ptrtoint ptr @data to i64"))
+    main.block(program.steps, runs=1)
+    leaves.flush()
+    data = "".join(f"\\{byte:02X}" for byte in module.data)
+    definitions = [
+        *module.definitions,
+        "\n".join(["define i32 @murni_main(ptr %frame) #0 {", *main.w.lines, "ret i32 0", "}"]),
+        f'@data = private constant [{len(module.data)} x i8] c"{data}", align 64',
+    ]
+    sink.add(module_text(definitions, module.declarations, target), [])
+    is_long = _most_cycles(program.steps) > cost_model.GIL_CYCLES
+    return Module(module.frame_slots, module.arena, is_long, leaves.sources, leaves.schedules)
 
-    number: int
-    dtype: DType
-    size: int
 
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+def _most_cycles(steps: Sequence[Step]) -> float:
+    """On one core, by the longest branch. A while loop may take any time."""
 
-    def __repr__(self) -> str:
-        return f"p{self.number}"
+    def of(step: Step) -> float:
+        if isinstance(step, Loop):
+            return (
+                step.counter.extent * (_most_cycles(step.bodies[0]) + cost_model.CALL_CYCLES)
+                if step.counter
+                else cost_model.POLL_CYCLES
+            )
+        return max(map(_most_cycles, step.bodies)) if isinstance(step, Branch) else cost_model.step_cycles(step)
 
-
-def emit(program: Program, target: Target, publish: Callable[[str], None]) -> Module:
-    """Gives `publish` the text of one LLVM module after another, so that each can compile while the next is written."""
-    writer = _ModuleWriter(program, target, publish)
-    main = _Caller(writer)
-    cycles = main.block(program.steps, runs=1)
-    writer.define("i32 @murni_main(ptr %frame)", [*main.lines, "ret i32 0", "failed:", "ret i32 1"], leaf=False)
-    writer.publish([*writer.callers, *writer.leaves, *writer.published, *writer.literals])
-    return Module(writer.frame_slots, writer.arena, cycles, program.transfers, writer.sources, writer.schedules)
+    return sum(map(of, steps))
 
 
 class _ModuleWriter:
-    def __init__(self, program: Program, target: Target, sink: Callable[[str], None]) -> None:
-        self.target, self.sink, self.arena = target, sink, plan_arena(program.steps)
-        self.link_slot = library.FIRST_BUFFER + program.slots if program.transfers else None
-        self.arena_slot = library.FIRST_BUFFER + program.slots + bool(program.transfers)
-        self.unlooked_cycles = 0.0  # Of the steps since the last look for Ctrl-C.
-        self.in_flight = 0  # How many exchanges have started and not ended.
+    def __init__(self, program: Program, leaves: LeafWriter) -> None:
+        self.leaves, self.arena = leaves, plan_arena(program)
+        self.link_slot = library.FIRST_BUFFER + program.slots  # If there are transfers.
+        self.arena_slot = self.link_slot + bool(program.transfers)
         self.frame_slots = self.arena_slot + 1
-        self.callers: list[str] = []
-        self.leaves: list[str] = []  # Functions that call no other of ours, and so can go in any module.
-        self.published: list[str] = []  # The declarations of those that have gone.
-        self.literals: dict[str, None] = {}
-        self.declarations = set(library.DECLARATIONS)
-        self.functions: dict[Any, str] = {}
-        self.sources: dict[str, set[Source]] = defaultdict(set)
-        self.schedules: dict[str, tuple[Nest, Schedule]] = {}
-        self.moving: dict[Buffer, int] = {}  # The frame slots of buffers that the enclosing loops swap.
-        self.counters: dict[str, int] = {}  # The frame slots of those loops' counters.
+        self.data_slot, self.table_slot = self.new_slots(), self.new_slots()
+        self.data = bytearray()  # Literals, and the tables of the tasks.
+        self.offsets: dict[bytes, int] = {}
+        self.definitions: list[str] = []
+        self.declarations: set[str] = set()
+        self.functions: dict[Hashable, str] = {}
+        self.slots: dict[Buffer | Axis, int] = {}  # Of counters, swapped buffers and the arguments of calls.
+        self.calls = Counter(step.callee for step in all_steps(program.steps) if isinstance(step, Call))
+        self.unlooked_cycles = 0.0  # Of the steps since the last look for Ctrl-C.
+        self.in_flight = 0  # How many transfers have started and not ended.
 
     def new_slots(self, count: int = 1) -> int:
         self.frame_slots += count
         return self.frame_slots - count
 
-    def publish(self, definitions: Sequence[str]) -> None:
-        wide = self.target.vector_bytes * 8
-        footer = [
-            f'attributes #0 = {{ nounwind "min-legal-vector-width"="{wide}" "prefer-vector-width"="{wide}" }}',
-            '!0 = !{!"branch_weights", i32 1, i32 1000}',
-        ]
-        self.sink("\n".join([*definitions, *sorted(self.declarations), *footer]))
+    def constant(self, contents: bytes, alignment: int) -> Place:
+        if contents not in self.offsets:
+            self.data += bytes(-len(self.data) % alignment)
+            self.offsets[contents] = len(self.data)
+            self.data += contents
+        return self.data_slot, self.offsets[contents]
 
-    def define(self, signature: str, lines: Sequence[str], leaf: bool) -> None:
-        if sum(map(len, self.leaves)) > _MODULE_CHARACTERS:
-            self.publish(self.leaves)
-            self.published += [text[: text.index(" {")].replace("define", "declare", 1) for text in self.leaves]
-            self.leaves = []
-        text = "\n".join([f"define {signature} #0 {{", *lines, "}"])
-        (self.leaves if leaf else self.callers).append(text)
+    def place(self, x: Buffer | Axis) -> Place:
+        if x in self.slots or isinstance(x, Axis):
+            return self.slots[x], 0
+        if x.contents is not None:
+            return self.constant(x.contents, 64)
+        return (self.arena_slot, self.arena.offsets[x]) if x.slot is None else (library.FIRST_BUFFER + x.slot, 0)
 
-    def function(self, key: Any, parameters: str, body: Callable[[], Sequence[str]], result: str = "void") -> str:
-        """The name of the function for `key`, which is defined from `body()` the first time."""
-        if key not in self.functions:
-            self.functions[key] = name = f"@f{len(self.functions)}"
-            self.define(f"{result} {name}({parameters})", body(), leaf="%frame" not in parameters)
+    def function(self, kind: str, parameters: str, lines: Sequence[str]) -> str:
+        """The name of a function with this body, whose last line returns."""
+        if (key := "\n".join(lines)) not in self.functions:
+            self.functions[key] = name = f"{kind}{len(self.functions)}"
+            self.definitions.append(f"define internal {lines[-1].split()[1]} @{name}({parameters}) #0 {{\n{key}\n}}")
         return self.functions[key]
 
-    def literal(self, buffer: Buffer) -> str:
-        data = "".join(f"\\{byte:02X}" for byte in buffer.contents or b"")
-        self.literals[f'@{buffer} = private constant [{buffer.nbytes} x i8] c"{data}", align 64'] = None
-        return f"@{buffer}"
 
-    def nest_function(self, nest: Nest, runs: int) -> tuple[str, list[Buffer], list[Node], bool]:
-        """A function that runs `nest`, the buffers and outer counters to pass, and whether it looks for Ctrl-C."""
-        buffers = list(dict.fromkeys(access.buffer for access in nest.accesses))
-        counters = [x for x in nest.nodes if x.op == "axis" and x not in nest.axes]
-        stand_ins = {b: Parameter(number, b.dtype, b.size) for number, b in enumerate(buffers)}
-        general, look_steps = nest.renamed(stand_ins.__getitem__), steps_between_looks(nest)
+class _Writer:
+    """Writes control flow and the calls of nests, which are alike inside and outside a task."""
 
-        def body() -> list[str]:
-            plan = schedule(general, self.target, runs)
-            self.schedules[self.functions[key]] = general, plan
-            writer = FunctionWriter(self.target, plan.lanes, counters, self.declarations, look_steps)
-            return [*writer.body(LoopBuilder(general, plan).build()), "ret i32 0" if look_steps else "ret void"]
+    def __init__(self, module: _ModuleWriter, failure: str) -> None:
+        self.module, self.w = module, Builder(module.declarations, failure)
 
-        parameters = [f"ptr noalias %p{n}" for n in range(len(buffers))] + [f"i64 %c{n}" for n in range(len(counters))]
-        key = (general.axes, general.serial, general.outputs, tuple(counters))
-        if look_steps:
-            return self.function(key, ", ".join([*parameters, "ptr %call"]), body, "i32"), buffers, counters, True
-        return self.function(key, ", ".join(parameters), body), buffers, counters, False
+    def word(self, x: Buffer | Axis) -> str:
+        """A counter, or a buffer's address, as an i64."""
+        raise NotImplementedError
 
+    def bind(self, x: Buffer | Axis, value: str) -> None:
+        """Give `x` a value that may change, until `release`."""
+        raise NotImplementedError
 
-class _Caller:
-    """Writes a function that calls others: `main`, a part of it, or the task of a kernel."""
+    def release(self, x: Buffer | Axis) -> None:
+        raise NotImplementedError
 
-    def __init__(self, module: _ModuleWriter) -> None:
-        self.module, self.numbers = module, itertools.count()
-        self.lines: list[str] = []
-        self.arena = self.read(module.arena_slot)
+    def tick(self, loop: Loop) -> None:
+        """End a step of a loop, and now and then look for Ctrl-C."""
+        raise NotImplementedError
 
-    def write(self, text: str) -> str:
-        self.lines.append(f"{(name := f'%v{next(self.numbers)}')} = {text}")
-        return name
-
-    def slot(self, number: int) -> str:
-        return self.write(f"getelementptr i64, ptr %frame, i64 {number}")
-
-    def read(self, slot: int, type: str = "ptr") -> str:
-        return self.write(f"load {type}, ptr {self.slot(slot)}")
-
-    def keep(self, slot: int, value: str, type: str = "ptr") -> None:
-        self.lines.append(f"store {type} {value}, ptr {self.slot(slot)}")
+    def other(self, step: Step, runs: int) -> None:
+        raise NotImplementedError
 
     def address(self, buffer: Buffer) -> str:
-        module = self.module
-        if buffer in module.moving:
-            return self.read(module.moving[buffer])
-        if buffer in module.arena.tile_offsets:
-            return self.write(f"getelementptr i8, ptr %scratch, i64 {module.arena.tile_offsets[buffer]}")
-        if buffer.temporary:
-            return self.write(f"getelementptr i8, ptr {self.arena}, i64 {module.arena.offsets[buffer]}")
-        return module.literal(buffer) if buffer.slot is None else self.read(library.FIRST_BUFFER + buffer.slot)
+        return self.w(f"inttoptr i64 {self.word(buffer)} to ptr")
 
-    def leave_if_failed(self, call: str) -> None:
-        failed, label = self.write(f"icmp ne i32 {self.write(call)}, 0"), f"B{next(self.numbers)}"
-        self.lines += [f"br i1 {failed}, label %failed, label %{label}, !prof !0", f"{label}:"]
+    def call(self, leaf: Leaf, arguments: list[Typed]) -> None:
+        if leaf.looks:
+            self.w.check(self.w.call("i32", leaf.name, [*arguments, _FRAME]))
+        else:
+            self.w.call("void", leaf.name, arguments)
 
-    def block(self, steps: Sequence[Step], runs: int) -> float:
-        """Write `steps`, which run `runs` times in a call. Gives a guess of the cycles that they take once."""
-        if len(steps) > _CALLS_PER_FUNCTION:
-            return sum(
-                self.outlined(steps[n : n + _CALLS_PER_FUNCTION], runs)
-                for n in range(0, len(steps), _CALLS_PER_FUNCTION)
-            )
-        cycles = 0.0
+    def block(self, steps: Sequence[Step], runs: int) -> None:
+        """Write `steps`, which run `runs` times in a call."""
         for step in steps:
-            if isinstance(step, Kernel):
-                self.kernel(step, runs)
-                cycles += step.cycles + 10
+            if isinstance(step, Nest):
+                leaf, buffers, counters = self.module.leaves.nest(step, runs)
+                self.call(leaf, [("ptr", self.address(b)) for b in buffers] + [("i64", self.word(c)) for c in counters])
             elif isinstance(step, Loop):
-                cycles += self.loop(step, runs)
+                self.loop(step, runs)
             elif isinstance(step, Branch):
-                cycles += self.branch(step, runs)
-            elif isinstance(step, Routine) and step.name in ("start", "wait"):
-                cycles += self.exchange(step)
-            elif isinstance(step, Stamp):
-                self.stamp(step)
-            elif isinstance(step, Routine):
-                cycles += self.host(step) if step.name == "host" else self.sort(step)
-        return cycles
-
-    def outlined(self, steps: Sequence[Step], runs: int) -> float:
-        part = _Caller(self.module)
-        cycles = part.block(steps, runs)
-        name = self.module.function(
-            part, "ptr %frame", lambda: [*part.lines, "ret i32 0", "failed:", "ret i32 1"], "i32"
-        )
-        self.leave_if_failed(f"call i32 {name}(ptr %frame)")
-        return cycles
-
-    def call_nests(self, nests: Sequence[Nest], runs: int) -> None:
-        for nest in nests:
-            name, buffers, counters, looks = self.module.nest_function(nest, runs)
-            self.module.sources[name] |= nest.sources
-            values = [
-                "%task" if x.data[0] == "task" else self.read(self.module.counters[x.data[0]], "i64") for x in counters
-            ]
-            arguments = [f"ptr {self.address(buffer)}" for buffer in buffers] + [f"i64 {value}" for value in values]
-            if looks:
-                self.leave_if_failed(f"call i32 {name}({', '.join(arguments)}, ptr %frame)")
+                assert step.selector
+                for number in self.w.cases(self.w.load("i32", self.address(step.selector), 0), len(step.bodies)):
+                    self.block(step.bodies[number], runs)
             else:
-                self.lines.append(f"call void {name}({', '.join(arguments)})")
+                self.other(step, runs)
 
-    def look(self) -> None:
-        self.leave_if_failed("call i32 @murni_interrupted(ptr %frame)")
+    def loop(self, loop: Loop, runs: int) -> None:
+        w, runs = self.w, runs * cost_model.trips(loop)
+        homes = {buffer: self.word(buffer) for pair in loop.swaps for buffer in pair}
+        for buffer, home in homes.items():
+            self.bind(buffer, home)
+        with w.counted(loop.counter.extent) if loop.counter else w.loop() as opened:
+            if loop.counter:
+                self.bind(loop.counter, opened.index)
+            if loop.selector:
+                self.block(loop.bodies[0], runs)
+                opened.leave_unless(w(f"icmp ne i8 {w.load('i8', self.address(loop.selector), 0, 1)}, 0"))
+            self.block(loop.bodies[-1], runs)
+            for carry, new in loop.swaps:
+                self.swap(carry, new)
+            self.tick(loop)
+        for carry, _ in loop.swaps:  # After an odd number of steps the carry is away from home.
+            with w.when(w(f"icmp ne i64 {self.word(carry)}, {homes[carry]}")):
+                ends = f"ptr {w(f'inttoptr i64 {homes[carry]} to ptr')}, ptr {self.address(carry)}"
+                w.do(f"call void @llvm.memmove.p0.p0.i64({ends}, i64 {carry.nbytes}, i1 0)")
+        for buffer in homes:
+            self.release(buffer)
+        if loop.counter:
+            self.release(loop.counter)
 
-    def new_task(self, cycles: float) -> "_Caller":
-        """The task of a kernel that takes this long in all."""
-        task = _Caller(self.module)
-        if cycles > LOOK_CYCLES:
-            task.look()
-        return task
+    def swap(self, carry: Buffer, new: Buffer) -> None:
+        raise NotImplementedError
+
+
+class _Caller(_Writer):
+    """Writes a function that runs on the calling thread. What changes lives in the frame, where tasks can see it."""
+
+    def __init__(self, module: _ModuleWriter) -> None:
+        super().__init__(module, "ret i32 1")
+        self.arena = self.read(module.arena_slot)
+        self.shadowed: dict[Buffer | Axis, list[int | None]] = {}
+
+    def read(self, slot: int) -> str:
+        return self.w.load("i64", "%frame", slot, 8)
+
+    def keep(self, slot: int, value: str) -> None:
+        self.w.store("i64", "%frame", slot, value, 8)
+
+    def at(self, place: Place) -> str:
+        base = self.arena if place[0] == self.module.arena_slot else self.read(place[0])
+        return self.w(f"add i64 {base}, {place[1]}") if place[1] else base
+
+    def word(self, x: Buffer | Axis) -> str:
+        return self.at(self.module.place(x))
+
+    def bind(self, x: Buffer | Axis, value: str) -> None:
+        self.shadowed.setdefault(x, []).append(self.module.slots.get(x))
+        self.module.slots[x] = self.module.new_slots()
+        self.keep(self.module.slots[x], value)
+
+    def release(self, x: Buffer | Axis) -> None:
+        if (outer := self.shadowed[x].pop()) is None:
+            del self.module.slots[x]
+        else:
+            self.module.slots[x] = outer
+
+    def swap(self, carry: Buffer, new: Buffer) -> None:
+        for buffer, word in zip((new, carry), [self.word(carry), self.word(new)]):
+            self.keep(self.module.slots[buffer], word)
+
+    def tick(self, loop: Loop) -> None:
+        cycles = sum(map(_most_cycles, loop.bodies)) + cost_model.CALL_CYCLES
+        spent = self.w(f"add i64 {self.read(library.SPENT)}, {int(min(cycles, cost_model.POLL_CYCLES / 4))}")
+        self.keep(library.SPENT, spent)
+        with self.w.when(self.w(f"icmp sgt i64 {spent}, {cost_model.POLL_CYCLES}"), unlikely=True):
+            self.w.check(self.w.call("i32", "murni_poll", [_FRAME]))
+
+    def block(self, steps: Sequence[Step], runs: int) -> None:
+        if len(steps) <= (most := cost_model.CALLS_PER_FUNCTION):
+            return super().block(steps, runs)
+        for start in range(0, len(steps), most):
+            self.call_function(self.outlined(steps[start : start + most], runs))
+        return None
+
+    def outlined(self, steps: Sequence[Step], runs: int) -> str:
+        (part := _Caller(self.module)).block(steps, runs)
+        return self.module.function("part", "ptr %frame", [*part.w.lines, "ret i32 0"])
+
+    def call_function(self, name: str) -> None:
+        self.w.check(self.w(f"call i32 @{name}(ptr %frame)"))
+
+    def other(self, step: Step, runs: int) -> None:
+        w, module = self.w, self.module
+        match step:
+            case Kernel(grid=()):
+                self.count_work(step.cycles)
+                self.block(step.body, runs)
+                if module.in_flight:
+                    w.call("void", "murni_advance", [("ptr", w.load("ptr", "%frame", module.link_slot, 8))])
+            case Kernel():
+                (task := _Task(module, step.cycles, step.tasks)).kernel(step, runs)
+                self.fork(task)
+            case Sort():
+                height = cost_model.sort_height(step)
+                (task := _Task(module, cost_model.sort_cycles(step), -(-step.rows // height))).sort(step, height)
+                self.fork(task)
+            case Call():
+                self.invoke(step)
+            case HostCall():
+                first = module.new_slots(len(buffers := [*step.inputs, *step.results]))
+                for slot, buffer in enumerate(buffers, first):
+                    self.keep(slot, self.word(buffer))
+                addresses = w.element("i64", "%frame", first)
+                w.check(w.call("i32", "murni_host", [_FRAME, ("i64", str(step.site)), ("ptr", addresses)]))
+            case StartTransfer() | AwaitTransfer():
+                arguments = [_FRAME, ("ptr", w.load("ptr", "%frame", module.link_slot, 8)), ("i64", str(step.number))]
+                if starts := isinstance(step, StartTransfer):
+                    arguments += [("ptr", self.address(buffer)) for buffer in (*step.inputs, *step.results)]
+                w.check(w.call("i32", "murni_start" if starts else "murni_wait", arguments))
+                module.in_flight += 1 if starts else -1
+            case Stamp():
+                write_stamp(body := Builder(module.declarations), step)
+                name = module.function("stamp", "ptr %log, i64 %number", [*body.lines, "ret void"])
+                w.do(f"call void @{name}(ptr {self.address(step.log)}, i64 {step.number})")
+            case _:
+                assert isinstance(step, Fence), step
 
     def count_work(self, cycles: float) -> None:
         """Look for Ctrl-C now and then in a long run of short kernels."""
         self.module.unlooked_cycles += cycles
-        if self.module.unlooked_cycles > LOOK_CYCLES:
+        if self.module.unlooked_cycles > cost_model.LOOK_CYCLES:
             self.module.unlooked_cycles = 0
-            self.look()
+            self.w.look()
 
-    def in_parallel(self, task: "_Caller", count: int) -> None:
-        task.advance_transfers()
-        lines = [*task.lines, "ret void", "failed:", "ret void"]
-        name = self.module.function(tuple(lines), "ptr %frame, i64 %task, ptr %scratch", lambda: lines)
-        self.leave_if_failed(f"call i32 @murni_parallel(ptr {name}, ptr %frame, i64 {count})")
+    def fork(self, task: "_Task") -> None:
+        self.count_work(task.cycles)
+        name, table = task.finish()
+        self.keep(self.module.table_slot, self.at(table))
+        self.w.check(self.w.call("i32", "murni_parallel", [("ptr", f"@{name}"), _FRAME, ("i64", str(task.count))]))
+
+    def invoke(self, call: Call) -> None:
+        module, callee = self.module, call.callee
+        parameters = [*callee.inputs, *callee.outputs]
+        if callee not in module.functions:
+            module.slots.update(zip(parameters, itertools.count(module.new_slots(len(parameters)))))
+            module.functions[callee] = self.outlined(callee.steps, module.calls[callee])
+        for parameter, argument in zip(parameters, [*call.inputs, *call.results]):
+            self.keep(module.slots[parameter], self.word(argument))
+        self.count_work(cost_model.step_cycles(call))
+        self.call_function(module.functions[callee])
+
+
+class _Task(_Writer):
+    """Writes the function that each of `count` tasks runs, which take `cycles` in all."""
+
+    def __init__(self, module: _ModuleWriter, cycles: float, count: int) -> None:
+        super().__init__(module, "ret void")
+        self.cycles, self.count = cycles, count
+        self.entry, self.table = self.w.here(), self.w.load("ptr", "%frame", module.table_slot, 8)
+        self.w.lines = []  # All that is loaded from the table goes ahead of these.
+        self.places: list[Place] = []
+        self.words: dict[Buffer | Axis, str] = {}
+        self.cells: dict[Buffer | Axis, list[str]] = {}
+        self.spent = self.cell("0")
+        if cycles > cost_model.LOOK_CYCLES:
+            self.w.look()
+
+    def cell(self, value: str) -> str:
+        self.w.do(f"store i64 {value}, ptr {(cell := self.entry('alloca i64'))}")
+        return cell
+
+    def word(self, x: Buffer | Axis) -> str:
+        if self.cells.get(x):
+            return self.w(f"load i64, ptr {self.cells[x][-1]}")
+        if x not in self.words:
+            entry, tiles = self.entry, self.module.arena.tile_offsets
+            if isinstance(x, Buffer) and x in tiles:
+                base, offset = entry("ptrtoint ptr %scratch to i64"), str(tiles[x])
+            else:
+                slot, offset = (entry.load("i64", self.table, 2 * len(self.places) + n, 8) for n in (0, 1))
+                base = entry.load("i64", "%frame", slot, 8)
+                self.places.append(self.module.place(x))
+            self.words[x] = entry(f"add i64 {base}, {offset}")
+        return self.words[x]
+
+    def bind(self, x: Buffer | Axis, value: str) -> None:
+        if isinstance(x, Axis):
+            self.words[x] = value
+        else:
+            self.cells.setdefault(x, []).append(self.cell(value))
+
+    def release(self, x: Buffer | Axis) -> None:
+        if isinstance(x, Axis):
+            del self.words[x]
+        else:
+            self.cells[x].pop()
+
+    def swap(self, carry: Buffer, new: Buffer) -> None:
+        for buffer, word in zip((new, carry), [self.word(carry), self.word(new)]):
+            self.w.do(f"store i64 {word}, ptr {self.cells[buffer][-1]}")
+
+    def tick(self, loop: Loop) -> None:
+        w, nests = self.w, (step for block in loop.bodies for step in block if isinstance(step, Nest))
+        cycles = sum(cost_model.nest_cycles(nest, self.module.leaves.target) for nest in nests)
+        is_over_tiles = any(isinstance(step, Within) for step in loop.bodies[-1])
+        cycles = self.cycles / self.count / cost_model.trips(loop) if is_over_tiles else cycles + cost_model.CALL_CYCLES
+        spent = w(f"add i64 {w(f'load i64, ptr {self.spent}')}, {int(cycles)}")
+        w.do(f"store i64 {spent}, ptr {self.spent}")
+        with w.when(w(f"icmp sgt i64 {spent}, {cost_model.LOOK_CYCLES}"), unlikely=True):
+            w.do(f"store i64 0, ptr {self.spent}")
+            w.look()
+
+    def evaluated(self, index: Index) -> str:
+        total = str(index.constant)
+        for axis, scale in index.terms:
+            assert isinstance(axis, Axis)
+            total = self.w(f"add i64 {total}, {self.w(f'mul i64 {self.word(axis)}, {scale}')}")
+        return total
+
+    def other(self, step: Step, runs: int) -> None:
+        assert isinstance(step, Within)
+        value, count = self.evaluated(step.index), step.position.extent
+        with self.w.when(self.w(f"icmp ult i64 {value}, {count}")):
+            if isinstance(step.position, Axis):
+                self.bind(step.position, value)
+            self.block(step.bodies[0], max(1, runs * count // (step.index.high - step.index.low + 1)))
 
     def kernel(self, kernel: Kernel, runs: int) -> None:
-        self.count_work(kernel.cycles)
-        if kernel.task.op != "axis":
-            self.call_nests(kernel.nests, runs)
-            return self.advance_transfers()
-        task = self.new_task(kernel.cycles)
-        if kernel.last:
-            is_last = task.write(f"icmp eq i64 %task, {kernel.task.high}")
-            task.lines += [f"br i1 {is_last}, label %last, label %usual", "last:"]
-            task.call_nests(kernel.last, runs)
-            task.lines += ["ret void", "usual:"]
-        task.call_nests(kernel.nests, runs * kernel.task.extent)
-        return self.in_parallel(task, kernel.task.extent)
+        number = "%task"
+        for axis in kernel.grid[:0:-1]:
+            self.bind(axis, self.w(f"urem i64 {number}, {axis.extent}"))
+            number = self.w(f"udiv i64 {number}, {axis.extent}")
+        self.bind(kernel.grid[0], number)
+        self.block(kernel.body, runs * kernel.tasks)
 
-    def branch(self, branch: Branch, runs: int) -> float:
-        assert branch.selector
-        name, chosen = f"B{next(self.numbers)}", self.write(f"load i32, ptr {self.address(branch.selector)}")
-        cases = " ".join(f"i32 {number}, label %{name}.{number}" for number in range(1, len(branch.bodies)))
-        self.lines.append(f"switch i32 {chosen}, label %{name}.0 [{cases}]")
-        cycles = 0.0
-        for number, block in enumerate(branch.bodies):
-            self.lines.append(f"{name}.{number}:")
-            cycles = max(cycles, self.block(block, runs))
-            self.lines.append(f"br label %{name}.end")
-        self.lines.append(f"{name}.end:")
-        return cycles
+    def sort(self, sort: Sort, height: int) -> None:
+        first = self.w(f"mul i64 %task, {height}")
+        rows = [("i64", first), ("i64", self.w.least(self.w(f"add i64 {first}, {height}"), sort.rows))]
+        buffers = [("ptr", self.address(buffer)) for buffer in (*sort.inputs, *sort.results)]
+        self.call(self.module.leaves.sort(sort), [*buffers, ("ptr", "%scratch"), *rows])
 
-    def loop(self, loop: Loop, runs: int) -> float:
-        module, name, outer = self.module, f"B{next(self.numbers)}", self.module.moving
-        homes = {buffer: self.address(buffer) for pair in loop.swaps for buffer in pair}
-        module.moving = outer | {buffer: module.new_slots() for buffer in homes}
-        for buffer, home in homes.items():
-            self.keep(module.moving[buffer], home)
-        if loop.counter:
-            module.counters[loop.counter.data[0]] = counter = module.new_slots()
-            self.keep(counter, "0", "i64")
-        self.lines += [f"br label %{name}", f"{name}:"]
-        cycles = 0.0
-        if loop.selector:
-            cycles = self.block(loop.bodies[0], runs * loop.trips)
-            going = self.write(f"icmp ne i8 {self.write(f'load i8, ptr {self.address(loop.selector)}')}, 0")
-        else:
-            going = self.write(f"icmp slt i64 {self.read(counter, 'i64')}, {loop.trips}")
-        self.lines += [f"br i1 {going}, label %{name}.body, label %{name}.end", f"{name}.body:"]
-        cycles += self.block(loop.bodies[-1], runs * loop.trips) + 10
-        for carry, new in loop.swaps:
-            addresses = self.address(carry), self.address(new)
-            self.keep(module.moving[new], addresses[0])
-            self.keep(module.moving[carry], addresses[1])
-        if loop.counter:
-            self.keep(counter, self.write(f"add i64 {self.read(counter, 'i64')}, 1"), "i64")
-        self.poll(name, cycles)
-        self.lines += [f"br label %{name}", f"{name}.end:"]
-        for carry, _ in loop.swaps:  # After an odd number of steps the carry is away from home.
-            at_home = self.write(f"icmp eq ptr {self.address(carry)}, {homes[carry]}")
-            size = self.write(f"select i1 {at_home}, i64 0, i64 {carry.nbytes}")
-            self.lines.append(
-                f"call void @llvm.memmove.p0.p0.i64(ptr {homes[carry]}, ptr {self.address(carry)}, i64 {size}, i1 0)"
-            )
-        module.moving = outer
-        return cycles * loop.trips if loop.counter else _POLL_CYCLES
-
-    def poll(self, name: str, cycles: float) -> None:
-        spent = self.write(f"add i64 {self.read(library.SPENT, 'i64')}, {int(min(cycles, _POLL_CYCLES / 4))}")
-        self.keep(library.SPENT, spent, "i64")
-        self.lines += [
-            f"br i1 {self.write(f'icmp sgt i64 {spent}, {_POLL_CYCLES}')}, label %{name}.poll, label %{name}, !prof !0",
-            f"{name}.poll:",
-        ]
-        self.leave_if_failed("call i32 @murni_poll(ptr %frame)")
-
-    def exchange(self, step: Routine) -> float:
-        assert self.module.link_slot
-        arguments = f"ptr %frame, ptr {self.read(self.module.link_slot)}, i64 {step.number}"
-        if step.name == "start":
-            arguments += f", ptr {self.address(step.inputs[0])}, ptr {self.address(step.results[0])}"
-        self.leave_if_failed(f"call i32 @murni_{step.name}({arguments})")
-        self.module.in_flight += 1 if step.name == "start" else -1
-        return _EXCHANGE_CYCLES
-
-    def advance_transfers(self) -> None:
-        if self.module.in_flight and self.module.link_slot:
-            self.lines.append(f"call void @murni_advance(ptr {self.read(self.module.link_slot)})")
-
-    def stamp(self, step: Stamp) -> None:
-        self.module.declarations.add(CLOCK)
-        name = self.module.function(Stamp, "ptr %log, i64 %number", lambda: stamp_body(step))
-        self.lines.append(f"call void {name}(ptr {self.address(step.log)}, i64 {step.number})")
-
-    def host(self, step: Routine) -> float:
-        buffers = [*step.inputs, *step.results]
-        first = self.module.new_slots(len(buffers))
-        for slot, buffer in enumerate(buffers, first):
-            self.keep(slot, self.address(buffer))
-        self.leave_if_failed(f"call i32 @murni_host(ptr %frame, i64 {step.number}, ptr {self.slot(first)})")
-        return 1000
-
-    def sort(self, step: Routine) -> float:
-        keys, result = step.types
-        self.count_work(cycles := 20.0 * keys.size)
-        task = self.new_task(cycles)
-        length, count, rows = keys.shape[-1], result.shape[-1], math.prod(keys.shape[:-1])
-        width, height = keys.dtype.itemsize, -(-_SORT_TASK // length)
-
-        def body() -> list[str]:
-            if step.name == "argsort":
-                return [*sort_rows(width, length, count), "ret i32 0"]
-            return [*sort_network(width, length, step.number, self.module.target), "ret i32 0"]
-
-        parameters = "ptr %keys, ptr %result, ptr %scratch, i64 %rows, ptr %call"
-        name = self.module.function((step.name, width, length, count, step.number), parameters, body, "i32")
-        self.module.sources[name] |= step.sources
-        first = task.write(f"mul i64 %task, {height}")
-        own = task.write(f"call i64 @llvm.umin.i64(i64 {task.write(f'sub i64 {rows}, {first}')}, i64 {height})")
-        source = task.write(
-            f"getelementptr [{length * keys.dtype.itemsize} x i8], ptr {task.address(step.inputs[0])}, i64 {first}"
+    def finish(self) -> tuple[str, Place]:
+        """The function's name, and the place of its table."""
+        if self.module.in_flight:
+            self.w.call("void", "murni_advance", [("ptr", self.w.load("ptr", "%frame", self.module.link_slot, 8))])
+        lines = [*self.entry.lines, *self.w.lines, "ret void"]
+        table = b"".join(struct.pack("<qq", *place) for place in self.places)
+        return self.module.function("task", "ptr %frame, i64 %task, ptr %scratch", lines), self.module.constant(
+            table, 8
         )
-        target = task.write(
-            f"getelementptr [{count * result.dtype.itemsize} x i8], ptr {task.address(step.results[0])}, i64 {first}"
-        )
-        task.leave_if_failed(f"call i32 {name}(ptr {source}, ptr {target}, ptr %scratch, i64 {own}, ptr %frame)")
-        self.in_parallel(task, -(-rows // height))
-        return cycles

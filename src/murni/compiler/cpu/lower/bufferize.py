@@ -1,86 +1,126 @@
-"""From a graph to steps: each stored value becomes a loop nest, with everything unstored fused into it.
+"""From a graph to steps: each stored value becomes a loop nest over a new buffer, with all else fused into it.
 
-Updates and carries are written as copies here; `planning` removes those that it can.
+Updates and carries are written as copies here, and `passes/copy_elision.py` removes those that it can:
+
+    y = x.at[k].set(0.0); s = sum(y * y)
+    ->  t1 = copy of in0
+        once: t1[k] = 0.0
+        for i in order: t2[0] add= mul(t1[i], t1[i])
 """
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from murni.compiler.cpu import cost_model
+from murni.compiler.cpu.graph.masked_loops import masked_test_p
 from murni.compiler.cpu.ir import expr as ex
-from murni.compiler.cpu.ir.axes import by_stride, flat_index, numbered, reordered, row_major, split_at_divisions
-from murni.compiler.cpu.ir.expr import Node
-from murni.compiler.cpu.ir.nest import Branch, Buffer, Copy, Fence, Loop, Mode, Nest, Output, Program, Routine, Step
-from murni.compiler.cpu.lower.fusion import fusible_ops, stored_values
-from murni.compiler.cpu.lower.index_maps import (
-    COMBINERS,
-    Index,
-    Value,
-    block_starts,
-    fused,
-    selected,
-    stored,
-    summation,
+from murni.compiler.cpu.ir.axes import by_stride, numbered, reordered, row_major, split_at_divisions
+from murni.compiler.cpu.ir.buffer import Buffer
+from murni.compiler.cpu.ir.nest import Mode, Output, Sources, Step, nest_of
+from murni.compiler.cpu.ir.nodes import Axis, Constant, Index, Load, Value, affine, current_table
+from murni.compiler.cpu.ir.opcodes import COMBINERS, Opcode
+from murni.compiler.cpu.ir.program import (
+    AwaitTransfer,
+    Branch,
+    Call,
+    Copy,
+    Fence,
+    HostCall,
+    Loop,
+    Program,
+    Routine,
+    Sort,
+    SortMethod,
+    StartTransfer,
 )
-from murni.compiler.cpu.lower.layout import field_strides, fields, reading_order, runs_across_rows
+from murni.compiler.cpu.lower.fusion import fusible_ops, stored_values
+from murni.compiler.cpu.lower.index_maps import Point, Tensor, block_starts, fused, selected, stored, summation
+from murni.compiler.cpu.lower.layout import assign_layouts, reading_order, runs_across_rows, strides_with_innermost
+from murni.compiler.cpu.target import Target
 from murni.core import dtypes
 from murni.core.array import Concrete
 from murni.core.graph import Atom, Graph, Op, Var
 from murni.core.lists import cut
 from murni.core.source import Source, at
-from murni.core.types import ArrayType, Shape
+from murni.core.types import ArrayType
 from murni.primitives.collectives import Exchange
 from murni.runtime.distributed.link import Transfer
 
+Strides = Sequence[int]
 
-def lower(graph: Graph, constants: int) -> Program:
-    """The caller passes the inputs, then the large constants, then the outputs."""
-    first_output = len(graph.inputs) + constants
-    outputs = [Buffer(t.dtype, t.size, f"out{i}", first_output + i) for i, t in enumerate(graph.output_types)]
-    program = Program([], outputs, first_output + len(outputs))
-    program.inputs = [Buffer(t.dtype, t.size, f"in{i}", i) for i, t in enumerate(graph.input_types)]
-    block = _Block(program, {}, depth=0)
-    results = block.run(graph, list(map(stored, graph.input_types, program.inputs)))
-    made_at = {id(var): op.source for op in graph.ops for var in op.outputs}
-    for atom, result, buffer in zip(graph.outputs, results, outputs):
-        buffer.origin = atom.type, made_at.get(id(atom))
-        block.sources = _only(buffer.origin[1])
-        block.assign(buffer, result)
-    program.steps = block.steps
+
+def lower(graph: Graph, constants: int, target: Target) -> Program:
+    """Python passes the inputs, then the large constants, then the outputs."""
+    program = _signature("main", graph, constants)
+    program.slots = len(program.inputs) + constants + len(program.outputs)
+    _Lowering(program, target).fill(program, graph)
     return program
+
+
+def _signature(name: str, graph: Graph, constants: int = 0) -> Program:
+    first_output = len(graph.inputs) + constants
+    inputs = [Buffer(t.dtype, t.size, f"in{i}", i) for i, t in enumerate(graph.input_types)]
+    outputs = [Buffer(t.dtype, t.size, f"out{i}", first_output + i) for i, t in enumerate(graph.output_types)]
+    return Program(name, inputs, outputs, current_table.get())
+
+
+class _Lowering:
+    """What all the blocks of a program share."""
+
+    def __init__(self, program: Program, target: Target) -> None:
+        self.program, self.target = program, target
+        self.constants: dict[Any, Buffer] = {}
+        self.callees: dict[Graph, Program] = {}
+
+    def fill(self, program: Program, graph: Graph) -> None:
+        block = _Block(self, assign_layouts(graph, self.target), depth=0)
+        results = block.run(graph, list(map(stored, graph.input_types, program.inputs)))
+        made_at = {id(var): op.source for op in graph.ops for var in op.outputs}
+        for atom, result, buffer in zip(graph.outputs, results, program.outputs):
+            buffer.origin = atom.type, made_at.get(id(atom))
+            block.sources = _only(buffer.origin[1])
+            block.assign(buffer, result)
+        program.steps = block.steps
+
+    def callee(self, body: Graph) -> Program:
+        if body not in self.callees:
+            self.callees[body] = callee = _signature(f"function{len(self.callees)}", body)
+            callee.numbers = self.program.numbers
+            self.program.callees.append(callee)
+            self.fill(callee, body)
+        return self.callees[body]
 
 
 class _Block:
     """Lowers one graph into a list of steps."""
 
-    def __init__(self, program: Program, constants: dict[Any, Buffer], depth: int) -> None:
-        self.program, self.constants, self.depth = program, constants, depth
+    def __init__(self, shared: _Lowering, innermost: dict[Var, int], depth: int) -> None:
+        self.shared, self.program, self.innermost, self.depth = shared, shared.program, innermost, depth
         self.steps: list[Step] = []
         self.source: Source | None = None  # Of the operation that is being lowered,
-        self.sources: frozenset[Source] = frozenset()  # and of all that is fused into it.
+        self.sources: Sources = frozenset()  # and of all that is fused into it.
         self.exchanges: dict[Buffer, int] = {}  # The number of the one that fills each buffer.
-        self.fields: set[Shape] = set()
 
-    def inner(self, new_fields: Iterable[Shape] = ()) -> "_Block":
-        block = _Block(self.program, self.constants, self.depth + 1)
-        block.fields = self.fields.union(new_fields)
+    def inner(self) -> "_Block":
+        block = _Block(self.shared, self.innermost, self.depth + 1)
         block.source, block.sources = self.source, _only(self.source)
         return block
 
     def run(
-        self, graph: Graph, arguments: Sequence[Value], defined: Callable[[Var, Value], None] | None = None
-    ) -> list[Value]:
+        self, graph: Graph, arguments: Sequence[Tensor], defined: Callable[[Var, Tensor], None] = lambda *_: None
+    ) -> list[Tensor]:
         """Lower `graph`. `defined` is told of each variable as soon as it can be read."""
         values, leaving = dict(zip(graph.inputs, arguments)), set(map(id, graph.outputs))
         keep = stored_values(graph, fusible := fusible_ops(graph))
-        lines: dict[Var, frozenset[Source]] = {}
+        lines: dict[Var, Sources] = {}
         outer = self.source, self.sources
 
-        def read(atom: Atom) -> Value:
+        def read(atom: Atom) -> Tensor:
             return values[atom] if isinstance(atom, Var) else self.literal(atom)
 
-        for var in graph.inputs if defined else ():
-            defined(var, values[var])  # type: ignore[misc]
+        for var in graph.inputs:
+            defined(var, values[var])
         for op in graph.ops:
             self.sources = _only(op.source).union(*(lines.get(a, ()) for a in op.inputs if type(a) is Var))
             self.source = op.source
@@ -93,11 +133,10 @@ class _Block:
             elif id(op.output) in leaving and op.primitive.name == "broadcast":
                 results = [value]  # Written once, where it leaves.
             else:
-                results = [self.store(value.type, value.at, row_order=id(op.output) in leaving)]
+                results = [self.store(value, self.layout(op.output), row_order=id(op.output) in leaving)]
             for var, value in zip(op.outputs, results):
                 values[var] = value
-                if defined:
-                    defined(var, value)
+                defined(var, value)
         self.source, self.sources = outer
         return [read(atom) for atom in graph.outputs]
 
@@ -106,55 +145,68 @@ class _Block:
             f"{op.primitive.name} cannot be compiled. Give it `expand` or `on_host`.{at(op.source)}"
         )
 
-    def literal(self, array: Concrete) -> Value:
+    def literal(self, array: Concrete) -> Tensor:
         if array.size == 1:
             value = ex.constant(array.buffer.reshape(()), array.type.dtype)
-            return Value(array.type, lambda _: value)
-        key = (array.type.dtype, array.buffer.tobytes())
-        if key not in self.constants:
-            self.constants[key] = Buffer(key[0], array.size, f"literal{len(self.constants)}", contents=key[1])
-        return stored(array.type, self.constants[key])
+            return Tensor(array.type, lambda _: value)
+        key, constants = (array.type.dtype, array.buffer.tobytes()), self.shared.constants
+        if key not in constants:
+            constants[key] = Buffer(key[0], array.size, f"literal{len(constants)}", contents=key[1])
+        return stored(array.type, constants[key])
 
     def new(self, type: ArrayType) -> Buffer:
         buffer = self.program.new_buffer(type.dtype, type.size)
         buffer.origin = type, self.source
         return buffer
 
-    def emit(self, axes: Iterable[Node], output: Output, serial: Iterable[Node] = ()) -> None:
-        real = tuple(axis for axis in axes if axis.op == "axis")
-        nest = Nest(real, (output,), frozenset(serial).intersection(real), self.sources)
-        self.steps.append(split_at_divisions(reordered(nest, real)))
+    def layout(self, var: Var) -> Strides | None:
+        """The strides that layout assignment has given `var`, if any."""
+        return strides_with_innermost(var.type.shape, self.innermost[var]) if var in self.innermost else None
 
-    def store(self, type: ArrayType, element: Callable[[Index], Node], row_order: bool = False) -> Value:
-        index = numbered(type.shape)
-        value = element(index)
-        if value.op == "const":
-            return Value(type, lambda _: value)
+    def strides(self, var: Var) -> Strides:
+        """Those of an array that passes from one step or block to another, and so inherits no layout."""
+        return self.layout(var) or row_major(var.type.shape)
+
+    def emit(self, axes: Iterable[Index], output: Output, serial: Iterable[Index] = ()) -> None:
+        nest = nest_of(axes, output, serial=serial, sources=self.sources)
+        self.steps.append(split_at_divisions(reordered(nest, nest.axes)))
+
+    def store(self, x: Tensor, strides: Strides | None = None, row_order: bool = False) -> Tensor:
+        index = numbered(x.type.shape)
+        value = x.at(index)
+        if type(value) is Constant:
+            return Tensor(x.type, lambda _: value)
         order = index if row_order else reading_order(index, value)
-        return self._into_new_buffer(type, index, order, lambda buffer, offset: Output(buffer, offset, value))
+        return self._into_new_buffer(
+            x.type, strides, index, order, lambda buffer, offset: Output(buffer, offset, value)
+        )
 
     def _into_new_buffer(
-        self, type: ArrayType, index: Index, order: Index, output: Callable[[Buffer, Node], Output], serial: Index = ()
-    ) -> Value:
-        kept = [axis for axis in order if axis in index]
-        steps = dict(zip(kept, row_major([axis.extent for axis in kept])))
-        buffer, strides = self.new(type), [steps[axis] for axis in index]
-        if apart := field_strides(type.shape, self.fields):
-            strides, order = apart, by_stride(order, _strided(apart, 0, index))
-        self.emit(order, output(buffer, ex.affine(zip(index, strides))), serial)
+        self,
+        type: ArrayType,
+        strides: Strides | None,
+        index: Point,
+        order: Point,
+        output: Callable[[Buffer, Index], Output],
+        serial: Point = (),
+    ) -> Tensor:
+        """Without `strides`, the buffer's axes come in the `order` of the nest's."""
+        if strides:
+            order = by_stride(order, _strided(strides, 0, index))
+        else:
+            kept = [axis for axis in order if axis in index]
+            steps = dict(zip(kept, row_major([axis.extent for axis in kept])))
+            strides = [steps[axis] for axis in index]
+        self.emit(order, output(buffer := self.new(type), _strided(strides, 0, index)), serial)
         return stored(type, buffer, strides)
 
-    def write(self, buffer: Buffer, value: Value, place: Callable[[Index], Node]) -> None:
+    def write(self, buffer: Buffer, value: Tensor, place: Callable[[Point], Index]) -> None:
         """Store every element of `value` in `buffer`, at the offset that `place` gives for its index."""
         if value.type.size:
             index = numbered(value.type.shape)
             self.emit(by_stride(index, place(index)), Output(buffer, place(index), value.at(index)))
 
-    def strides(self, type: ArrayType) -> Sequence[int]:
-        """The layout of an array that passes from one step or block to another."""
-        return field_strides(type.shape, self.fields) or row_major(type.shape)
-
-    def assign(self, buffer: Buffer, value: Value, strides: Sequence[int] | None = None) -> None:
+    def assign(self, buffer: Buffer, value: Tensor, strides: Strides | None = None) -> None:
         """Make `buffer` hold `value`, by default in row-major order."""
         strides = strides or row_major(value.type.shape)
         if value.buffer and value.has_strides(strides) and buffer.size:
@@ -162,157 +214,177 @@ class _Block:
         else:
             self.write(buffer, value, functools.partial(_strided, strides, 0))
 
-    def copy_of(self, value: Value, strides: Sequence[int] | None = None) -> Buffer:
+    def copy_of(self, value: Tensor, strides: Strides | None = None) -> Buffer:
         self.assign(buffer := self.new(value.type), value, strides)
         return buffer
 
-    def in_memory(self, value: Value, strides: Sequence[int] | None = None) -> Buffer:
+    def in_memory(self, value: Tensor, strides: Strides | None = None) -> Buffer:
         is_ready = value.has_strides(strides or row_major(value.type.shape))
         return value.buffer if value.buffer and is_ready else self.copy_of(value, strides)
 
-    def _lower_constant(self, op: Op, number: int, type: ArrayType) -> list[Value]:
-        slot = len(self.program.inputs) + number
-        return [stored(type, self.constants.setdefault(number, Buffer(type.dtype, type.size, f"const{number}", slot)))]
+    def _lower_constant(self, op: Op, number: int, type: ArrayType) -> list[Tensor]:
+        buffer = Buffer(type.dtype, type.size, f"const{number}", len(self.program.inputs) + number)
+        return [stored(type, self.shared.constants.setdefault(number, buffer))]
 
-    def _lower_reduce(self, op: Op, *operands: Value, **_: Any) -> list[Value]:
-        type, (extents, term, combine) = op.output.type, summation(op, operands)
-        index, position = cut(numbered([*type.shape, *extents]), type.ndim)
+    def _lower_masked_test(self, op: Op, going: Tensor) -> list[Tensor]:
+        return [going]
+
+    def _lower_reduce(self, op: Op, *operands: Tensor, **_: Any) -> list[Tensor]:
+        result, (extents, term, combine) = op.output.type, summation(op, operands)
+        index, position = cut(numbered([*result.shape, *extents]), result.ndim)
         value = term(index, position)
-        if value.op == "const" and combine in ("and", "or", "max", "min"):
-            return [Value(type, lambda _: value)]
+        if type(value) is Constant and combine in (Opcode.AND, Opcode.OR, Opcode.MAX, Opcode.MIN):
+            return [Tensor(result, lambda _: value)]
         order = reading_order(index + position, value)
         # A product's result keeps the order of its labels, unless both operands are contiguous along one of them.
         if op.primitive.name != "reduce" and not any(_is_contiguous_in_all(value, axis) for axis in index[:-1]):
             order = index + [axis for axis in order if axis in position]
-        return [
-            self._into_new_buffer(
-                type, index, order, lambda b, offset: Output(b, offset, value, Mode.REDUCE, combine), position
-            )
-        ]
 
-    _lower_dot = _lower_pair_dot = _lower_reduce
+        def output(buffer: Buffer, offset: Index) -> Output:
+            return Output(buffer, offset, value, Mode.REDUCE, combine)
 
-    def _lower_cumulative(self, op: Op, x: Value, kind: str, axis: int, reverse: bool) -> list[Value]:
-        index, buffer = numbered(x.type.shape), self.new(x.type)
+        return [self._into_new_buffer(result, self.layout(op.output), index, order, output, position)]
+
+    _lower_dot = _lower_word_dot = _lower_reduce
+
+    def _lower_cumulative(self, op: Op, x: Tensor, kind: str, axis: int, reverse: bool) -> list[Tensor]:
+        index, buffer, strides = numbered(x.type.shape), self.new(x.type), self.strides(op.output)
         place = [i * -1 + i.high if reverse and a == axis else i for a, i in enumerate(index)]
-        mode = Mode.RUNNING if x.type.shape[axis] > 1 else Mode.STORE
-        output = Output(buffer, flat_index(place, x.type.shape), x.at(place), mode, COMBINERS.get(kind, kind))
-        self.emit(index, output if mode is Mode.RUNNING else output._replace(combine=None), [index[axis]])
-        return [stored(x.type, buffer)]
+        output = Output(buffer, _strided(strides, 0, place), x.at(place))
+        if x.type.shape[axis] > 1:
+            output = output._replace(mode=Mode.RUNNING, combine=COMBINERS[kind])
+        self.emit(by_stride(index, output.offset), output, [index[axis]])
+        return [stored(x.type, buffer, strides)]
 
-    def _lower_concatenate(self, op: Op, *pieces: Value, axis: int) -> list[Value]:
-        type, start = op.output.type, 0
+    def _lower_concatenate(self, op: Op, *pieces: Tensor, axis: int) -> list[Tensor]:
+        result, start = op.output.type, 0
         largest = max(pieces, key=lambda piece: piece.type.size)
         probe = [ex.axis(f"i{a}", size) for a, size in enumerate(largest.type.shape)]
-        walked = iter([probe.index(x) for x in reading_order(probe, largest.at(probe)) if x.op == "axis"])
-        order = [next(walked) if x.op == "axis" else a for a, x in enumerate(probe)]
-        steps = dict(zip(order, row_major([type.shape[a] for a in order])))  # type: ignore[call-overload]
-        buffer, strides = self.new(type), [steps[a] for a in range(type.ndim)]  # type: ignore[index]
-        strides = field_strides(type.shape, self.fields) or strides
+        walked = iter([probe.index(x) for x in ex.real_axes(reading_order(probe, largest.at(probe)))])
+        order = [next(walked) if type(x) is Axis else a for a, x in enumerate(probe)]
+        steps = dict(zip(order, row_major([result.shape[a] for a in order])))
+        buffer, strides = self.new(result), self.layout(op.output) or [steps[a] for a in range(result.ndim)]
         for piece in pieces:
             self.write(buffer, piece, functools.partial(_strided, strides, start * strides[axis]))
             start += piece.type.shape[axis]
-        return [stored(type, buffer, strides)]
+        return [stored(result, buffer, strides)]
 
-    def _updatable(self, x: Value, operands: Sequence[Value]) -> tuple[Value, list[Value]]:
+    def _updatable(self, op: Op, x: Tensor, operands: Sequence[Tensor]) -> tuple[Buffer, Strides, list[Tensor]]:
         """A copy of `x` to update. Operands that read `x` are stored first, so that the copy may be `x` itself."""
 
-        def apart(operand: Value) -> Value:
-            reads = (n.data for n in ex.walk([operand.at(numbered(operand.type.shape))]) if n.op == "load")
-            return self.store(operand.type, operand.at) if x.buffer and x.buffer in reads else operand
+        def apart(operand: Tensor, atom: Atom) -> Tensor:
+            reads = (load.buffer for load in ex.loads_in(operand.at(numbered(operand.type.shape))))
+            strides = self.layout(atom) if type(atom) is Var else None
+            return self.store(operand, strides) if x.buffer and x.buffer in reads else operand
 
-        operands = [apart(operand) for operand in operands]
+        operands = [*map(apart, operands, op.inputs[1:])]
         if x.buffer is None:
-            return stored(x.type, self.copy_of(x, strides := self.strides(x.type)), strides), operands
+            return self.copy_of(x, strides := self.strides(op.output)), strides, operands
         self.steps.append(Copy(x.buffer, buffer := self.new(x.type), _only(self.source)))
-        return stored(x.type, buffer, x.strides), operands
+        return buffer, x.strides, operands
 
-    def _lower_dynamic_update_slice(self, op: Op, x: Value, *operands: Value) -> list[Value]:
-        result, (update, *starts) = self._updatable(x, operands)
-        corner = ex.affine(zip(block_starts(x.type.shape, update.type.shape, starts), result.strides))
-        self.write(result.buffer, update, lambda index: corner + _strided(result.strides, 0, index))  # type: ignore[arg-type]
-        return [result]
+    def _lower_dynamic_update_slice(self, op: Op, x: Tensor, *operands: Tensor) -> list[Tensor]:
+        buffer, strides, (update, *starts) = self._updatable(op, x, operands)
+        corner = _strided(strides, 0, block_starts(x.type.shape, update.type.shape, starts))
+        self.write(buffer, update, lambda index: corner + _strided(strides, 0, index))
+        return [stored(x.type, buffer, strides)]
 
     def _lower_scatter(
-        self, op: Op, x: Value, *operands: Value, axes: Sequence[int], combine: str, unique: bool
-    ) -> list[Value]:
-        result, (updates, *indices) = self._updatable(x, operands)
+        self, op: Op, x: Tensor, *operands: Tensor, axes: Sequence[int], combine: str, unique: bool
+    ) -> list[Tensor]:
+        buffer, strides, (updates, *indices) = self._updatable(op, x, operands)
         index = numbered(updates.type.shape)
         place = selected(index, x.type.ndim, indices, axes)
-        inside = functools.reduce(
-            functools.partial(ex.apply, "and"), (ex.within(i, 0, n) for i, n in zip(place, x.type.shape))
-        )
-        offset = _strided(result.strides, 0, [ex.confined(i, size) for i, size in zip(place, x.type.shape)])
-        output = Output(
-            result.buffer, offset, updates.at(index), Mode.UPDATE, None if combine == "set" else combine, inside
-        )
+        inside = functools.reduce(ex.both, (ex.within(i, 0, n) for i, n in zip(place, x.type.shape)))
+        offset = _strided(strides, 0, [ex.confined(i, size) for i, size in zip(place, x.type.shape)])
+        output = Output(buffer, offset, updates.at(index), Mode.UPDATE, COMBINERS.get(combine), inside)
         # Two points that differ along an axis which is itself a coordinate of the place cannot collide.
-        self.emit(
-            index, output, [a for a in index if not any(a is i and a.extent <= n for i, n in zip(place, x.type.shape))]
-        )
-        return [result]
+        serial = [a for a in index if not any(a is i and a.extent <= n for i, n in zip(place, x.type.shape))]
+        self.emit(index, output, serial)
+        return [stored(x.type, buffer, strides)]
 
-    def _routine(self, name: str, op: Op, operands: Sequence[Value], number: int = 0) -> list[Value]:
+    def _routine(self, op: Op, operands: Sequence[Tensor], kind: Callable[..., Routine], *fields: Any) -> list[Tensor]:
         types = [var.type for var in op.outputs]
         inputs, results = [self.in_memory(operand) for operand in operands], [self.new(type) for type in types]
-        every = [x.type for x in operands] + types
-        self.steps.append(Routine(name, inputs, results, every, number, op.ordered, sources=_only(op.source)))
+        self.steps.append(kind(inputs, results, *fields, sources=_only(op.source)))
         return list(map(stored, types, results))
 
-    def _lower_argsort(self, op: Op, keys: Value, count: int) -> list[Value]:
-        return self._routine("argsort", op, [keys])
+    def _sort(self, op: Op, keys: Tensor, method: SortMethod, count: int) -> list[Tensor]:
+        length = keys.type.shape[-1]
+        return self._routine(op, [keys], Sort, method, keys.type.size // length, length, count)
 
-    def _lower_network(self, op: Op, keys: Value, used: int) -> list[Value]:
-        return self._routine("network", op, [keys], used)
+    def _lower_argsort(self, op: Op, keys: Tensor, count: int) -> list[Tensor]:
+        length = keys.type.shape[-1]
+        inserts = length <= cost_model.INSERTED_KEYS or cost_model.selects_few(length, count)
+        return self._sort(op, keys, SortMethod.INSERTION if inserts else SortMethod.RADIX, count)
 
-    def _lower_host(self, op: Op, *operands: Value, site: int, types: Any) -> list[Value]:
-        return self._routine("host", op, operands, site)
+    def _lower_network(self, op: Op, keys: Tensor, used: int) -> list[Tensor]:
+        return self._sort(op, keys, SortMethod.NETWORK, used)
+
+    def _lower_host(self, op: Op, *operands: Tensor, site: int, types: Any) -> list[Tensor]:
+        return self._routine(op, operands, HostCall, site, op.ordered)
 
     _lower_host_effect = _lower_host
 
-    def _lower_start(self, op: Op, x: Value, exchange: Exchange, **_: Any) -> list[Value]:
+    def _lower_call(self, op: Op, *operands: Tensor, body: Graph) -> list[Tensor]:
+        return self._routine(op, operands, Call, self.shared.callee(body))
+
+    def _lower_start(self, op: Op, x: Tensor, exchange: Exchange, **_: Any) -> list[Tensor]:
         sent, received, number = self.in_memory(x), self.new(op.output.type), len(self.program.transfers)
         width = x.type.dtype.itemsize
         code = x.type.dtype.str[1:] if exchange.kind in ("sum", "max", "sum_scatter") else f"i{width}"
         self.program.transfers.append(Transfer(exchange, code, x.type.size))
-        self.steps.append(
-            Routine("start", [sent], [received], [x.type, op.output.type], number, sources=_only(op.source))
-        )
+        self.steps.append(StartTransfer([sent], [received], number, sources=_only(op.source)))
         self.exchanges[received] = number
         return [stored(op.output.type, received), stored(x.type, sent)]
 
-    def _lower_wait(self, op: Op, received: Value, sent: Value) -> list[Value]:
+    def _lower_wait(self, op: Op, received: Tensor, sent: Tensor) -> list[Tensor]:
         assert received.buffer and sent.buffer
-        buffers, types = [received.buffer, sent.buffer], [received.type, sent.type, received.type]
-        self.steps.append(
-            Routine("wait", buffers, buffers[:1], types, self.exchanges[received.buffer], sources=_only(op.source))
-        )
+        buffers, number = [received.buffer, sent.buffer], self.exchanges[received.buffer]
+        self.steps.append(AwaitTransfer(buffers, buffers[:1], number, sources=_only(op.source)))
         return [received]
 
-    def _lower_barrier(self, op: Op, *operands: Value) -> list[Value]:
-        results = [x if x.buffer or not x.type.size else self.store(x.type, x.at) for x in operands]
+    def _lower_barrier(self, op: Op, *operands: Tensor) -> list[Tensor]:
+        results = [x if x.buffer or not x.type.size else self.store(x) for x in operands]
         self.steps.append(Fence())
         return results
 
-    def _lower_cond(self, op: Op, index: Value, *operands: Value, branches: Sequence[Graph]) -> list[Value]:
-        if (known := index.at(())).op == "const":
+    def _lower_cond(self, op: Op, index: Tensor, *operands: Tensor, branches: Sequence[Graph]) -> list[Tensor]:
+        if type(known := index.at(())) is Constant:
             return self.run(branches[known.low], operands)
         selector, results, blocks = self.in_memory(index), [self.new(var.type) for var in op.outputs], []
         for branch in branches:
             block = self.inner()
-            for buffer, value in zip(results, block.run(branch, operands)):
-                block.assign(buffer, value, self.strides(value.type))
+            for var, buffer, value in zip(op.outputs, results, block.run(branch, operands)):
+                block.assign(buffer, value, self.strides(var))
             blocks.append(block.steps)
         self.steps.append(Branch(blocks, selector, sources=_only(op.source)))
-        return [stored(var.type, buffer, self.strides(var.type)) for var, buffer in zip(op.outputs, results)]
+        return [stored(var.type, buffer, self.strides(var)) for var, buffer in zip(op.outputs, results)]
 
-    def _enter(self, body: Graph, initial: Sequence[Value]) -> tuple["_Block", list[Value]]:
-        """The block for a loop's body, and its carries."""
-        block = self.inner(fields(body, [value.type for value in initial]))
-        layouts = [block.strides(value.type) for value in initial]
-        return block, [stored(x.type, self.copy_of(x, own), own) for x, own in zip(initial, layouts)]
+    def _laid_out(self, x: Tensor, strides: Strides | None) -> Tensor:
+        """`x` for a loop that reads it at every step: converted, if it is in memory but not with these strides."""
+        index = numbered(x.type.shape)
+        if not strides or not any(
+            load.offset.axes.issuperset(ex.real_axes(index)) for load in ex.loads_in(x.at(index))
+        ):
+            return x
+        inner, value = next(i for i, stride in zip(index, strides) if stride == 1 and i.extent > 1), x.at(index)
+        if type(value) is Load and ex.stride(value.offset, inner) == 1:
+            return x
+        return stored(x.type, self.copy_of(x, strides), strides)
 
-    def _advance(self, state: Sequence[Value], results: Sequence[Value]) -> None:
+    def _enter(self, body: Graph, fixed: Sequence[Tensor], initial: Sequence[Tensor]) -> list[list[Tensor]]:
+        """The constants and the carries of a loop, in the layouts of its body."""
+        constants = [self._laid_out(x, self.layout(var)) for x, var in zip(fixed, body.inputs)]
+        layouts = [self.strides(var) for var in body.inputs[len(fixed) :]]
+        return [constants, [stored(x.type, self.copy_of(x, own), own) for x, own in zip(initial, layouts)]]
+
+    def _sequence(self, x: Tensor, row: Var) -> Tensor:
+        if strides := self.layout(row):
+            return self._laid_out(x, [row.type.size, *strides])
+        return stored(x.type, self.copy_of(x)) if x.type.size and runs_across_rows(x.type.shape, x.at) else x
+
+    def _advance(self, state: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         """End a step. Every new value is complete before any carry changes, as carries may trade places."""
         carried = {value.buffer for value in state}
         ready = [
@@ -322,28 +394,26 @@ class _Block:
         self.steps += [Copy(new, old.buffer, self.sources) for old, new in zip(state, ready) if old.buffer and new.size]
 
     def _lower_scan(
-        self, op: Op, *operands: Value, body: Graph, constants: int, carries: int, length: int, reverse: bool
-    ) -> list[Value]:
+        self, op: Op, *operands: Tensor, body: Graph, constants: int, carries: int, length: int, reverse: bool
+    ) -> list[Tensor]:
         fixed, initial, sequences = cut(operands, constants, carries)
-        sequences = [
-            stored(x.type, self.copy_of(x)) if x.type.size and runs_across_rows(x.type.shape, x.at) else x
-            for x in sequences
-        ]
-        (block, state), counter = self._enter(body, initial), ex.axis(f"step{self.depth}", length)
+        sequences = [*map(self._sequence, sequences, body.inputs[constants + carries :])]
+        (fixed, state), block = self._enter(body, fixed, initial), self.inner()
+        counter = Axis(f"step{self.depth}", length)
         step = counter * -1 + (length - 1) if reverse else counter
-        stacks = [
-            stored(var.type, self.new(var.type), [atom.type.size, *block.strides(atom.type)])
-            for var, atom in zip(op.outputs[carries:], body.outputs[carries:])
-        ]
-        destinations: dict[int, list[Value]] = {}
-        for atom, stack in zip(body.outputs[carries:], stacks):
-            destinations.setdefault(id(atom), []).append(stack)
+        stacks = []
+        destinations: dict[int, list[tuple[Buffer, Strides]]] = {}
+        for var, atom in zip(op.outputs[carries:], body.outputs[carries:]):
+            # Each step writes one run of a stack, whatever its later readers would like.
+            strides = self.strides(var) if self.innermost.get(var) else row_major(var.type.shape)
+            stacks.append(stored(var.type, buffer := self.new(var.type), strides))
+            destinations.setdefault(id(atom), []).append((buffer, strides))
 
-        def stack_up(atom: Atom, value: Value) -> None:
-            for stack in destinations.pop(id(atom), ()):
-                block.write(stack.buffer, value, lambda index: _strided(stack.strides, 0, [step, *index]))  # type: ignore[arg-type]  # noqa: B023
+        def stack_up(atom: Atom, value: Tensor) -> None:
+            for buffer, strides in destinations.pop(id(atom), ()):
+                block.write(buffer, value, functools.partial(_in_row, strides, step))
 
-        slices = [Value(x.type.with_shape(x.type.shape[1:]), functools.partial(_row, x, step)) for x in sequences]
+        slices = [Tensor(x.type.with_shape(x.type.shape[1:]), functools.partial(_row, x, step)) for x in sequences]
         results = block.run(body, [*fixed, *state, *slices], stack_up)
         for atom, value in zip(body.outputs, results):
             stack_up(atom, value)
@@ -351,30 +421,36 @@ class _Block:
         self.steps.append(Loop([block.steps], None, _buffers(state), counter, sources=_only(op.source)))
         return state + stacks
 
-    def _lower_while(self, op: Op, *operands: Value, test: Graph, body: Graph, constants: int) -> list[Value]:
-        fixed, initial = cut(operands, constants)
-        (block, state), header = self._enter(body, initial), self.inner()
+    def _lower_while(self, op: Op, *operands: Tensor, test: Graph, body: Graph, constants: int) -> list[Tensor]:
+        (fixed, state), header, block = self._enter(body, *cut(operands, constants)), self.inner(), self.inner()
         header.assign(going := self.program.new_buffer(dtypes.bool_, 1), header.run(test, fixed + state)[0])
         block._advance(state, block.run(body, fixed + state))
-        self.steps.append(Loop([header.steps, block.steps], going, _buffers(state), sources=_only(op.source)))
+        masked = any(own.primitive is masked_test_p for own in test.ops)
+        blocks = [header.steps, block.steps]
+        self.steps.append(Loop(blocks, going, _buffers(state), masked=masked, sources=_only(op.source)))
         return state
 
 
-def _only(source: Source | None) -> frozenset[Source]:
+def _only(source: Source | None) -> Sources:
     return frozenset([source] if source else [])
 
 
-def _buffers(values: Sequence[Value]) -> list[Buffer]:
+def _buffers(values: Sequence[Tensor]) -> list[Buffer]:
     return [value.buffer for value in values if value.buffer]
 
 
-def _is_contiguous_in_all(value: Node, axis: Node) -> bool:
-    return axis.extent >= 8 and all(x.op == "load" and ex.stride(x.args[0], axis) == 1 for x in value.args)
+def _is_contiguous_in_all(value: Value, axis: Index) -> bool:
+    is_contiguous = all(type(x) is Load and ex.stride(x.offset, axis) == 1 for x in value.args)
+    return axis.extent >= cost_model.CONTIGUOUS_RUN and is_contiguous
 
 
-def _row(x: Value, step: Node, index: Index) -> Node:
+def _row(x: Tensor, step: Index, index: Point) -> Value:
     return x.at([step, *index])
 
 
-def _strided(strides: Sequence[int], start: int, index: Index) -> Node:
-    return ex.affine(zip(index, strides), start)
+def _in_row(strides: Strides, step: Index, index: Point) -> Index:
+    return _strided(strides, 0, [step, *index])
+
+
+def _strided(strides: Strides, start: int, index: Point) -> Index:
+    return affine(zip(index, strides), start)

@@ -1,6 +1,10 @@
-"""Fusion, first half: which values get memory. All others are computed inside the kernels that use them.
+"""Fusion into expressions: which values get memory. All others are computed inside the nests that use them.
 
-A value is stored if it must be, or if it would be evaluated more than once and is not cheap.
+A value is stored if it must be, or if it would be evaluated more than once and is not cheap. Here only `b` and `d` are:
+
+    a = x * 2; b = exp(a); c = b + 1; d = b / c[::-1]
+    ->  for i: b[i] = exp(x[i] * 2)
+        for i: d[i] = b[i] / (b[n - 1 - i] + 1)
 """
 
 import math
@@ -8,7 +12,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from murni.compiler.cpu import cost_model
-from murni.compiler.cpu.graph.dot_instructions import pair_dot_p
+from murni.compiler.cpu.graph.dot_instructions import word_dot_p
 from murni.compiler.cpu.graph.reorder_reads import UPDATES, is_small_piece
 from murni.core.graph import Graph, Op, Var, variables
 from murni.primitives.control import cond_p, scan_p, while_p
@@ -21,12 +25,6 @@ from murni.primitives.slicing import concatenate_p, pad_p, slice_p, window_p
 
 VIEWS = (broadcast_p, reshape_p, transpose_p, reverse_p, slice_p, window_p, dynamic_slice_p, iota_p)
 _INDEX_MAPS = (*VIEWS, gather_p, pad_p)
-_UNROLLED_TERMS = 4  # A sum of this few terms is an elementwise expression.
-_MAX_DEPTH, _MAX_OPERATIONS = 48, 128  # Of one fused expression. They bound recursion and compile time.
-_CACHED_BYTES = 256 << 10  # A larger array costs a trip to memory, which is worth more arithmetic.
-_SLIVER, _MOST_USES = 32, 3
-_NEARBY = 6  # In unfusible operations.
-_CHEAP_IN_CACHE, _CHEAP_IN_MEMORY, _CHEAP_REPEATED = 4, 36, 1
 
 
 def summed_terms(op: Op) -> int:
@@ -46,14 +44,16 @@ def fusible_ops(graph: Graph) -> set[Op]:
         if op.primitive in VIEWS and len(sources) == 1:
             bases[op.output] = sources.pop()
         # Joining a few views of one array, as a roll or padding with its edges does, is an index map too.
-        if _can_fuse(op) or (op.primitive is concatenate_p and len(op.inputs) <= 3 and len(sources) == 1):
+        if _can_fuse(op) or (
+            op.primitive is concatenate_p and len(op.inputs) <= cost_model.FUSED_PIECES and len(sources) == 1
+        ):
             fusible.add(op)
     return fusible
 
 
 def _can_fuse(op: Op) -> bool:
     if op.primitive in (reduce_p, dot_p):
-        return summed_terms(op) <= _UNROLLED_TERMS
+        return summed_terms(op) <= cost_model.UNROLLED_TERMS
     return op.primitive in ELEMENTWISE or op.primitive in _INDEX_MAPS
 
 
@@ -64,10 +64,10 @@ class _Use(NamedTuple):
     repeated: bool = False  # Each element is evaluated several times.
     hot: bool = False  # In the innermost loop of a product, or in every step of a loop.
     when: int = 0  # How many unfusible operations come after it.
-    slight: bool = False  # Of a sliver, such as the edge of a grid, which costs little to compute again.
+    of_edge: bool = False  # Of a thin piece, such as the edge of a grid, which costs little to compute again.
 
 
-class _Cone(NamedTuple):
+class _ProducerTree(NamedTuple):
     """What evaluating one element takes, back to stored values.
 
     Each operation and leaf comes with the slices that lead to it: two slices of a value evaluate it twice.
@@ -77,23 +77,26 @@ class _Cone(NamedTuple):
     leaves: frozenset[tuple[Var, int]]
     depth: int
 
-    def sliced(self, op: Op, paths: dict[Any, int]) -> "_Cone":
+    def sliced(self, op: Op, paths: dict[Any, int]) -> "_ProducerTree":
         def further(path: int) -> int:
             return paths.setdefault((path, op.params["starts"], op.params["strides"]), len(paths) + 1)
 
         operations = {(own, further(path)): cost for (own, path), cost in self.operations.items()}
-        return _Cone(operations, frozenset((var, further(path)) for var, path in self.leaves), self.depth)
+        return _ProducerTree(operations, frozenset((var, further(path)) for var, path in self.leaves), self.depth)
 
 
 def stored_values(graph: Graph, fusible: set[Op]) -> set[Var]:
     """The results of fusible operations that get a buffer all the same."""
     required, shared = _needed_twice(graph, fusible)
-    cones: dict[Var, _Cone] = {}
+    trees: dict[Var, _ProducerTree] = {}
     stored, paths = set(), dict[Any, int]()
     # What enters a loop or a branch is fused further in there, so it must leave room.
     entering = {var for op in graph.ops if op.primitive in (scan_p, while_p, cond_p) for var in variables(op.inputs)}
     for op in filter(fusible.__contains__, graph.ops):
-        var, parts = op.output, [cones.get(v) or _Cone({}, frozenset([(v, 0)]), 0) for v in variables(op.inputs)]
+        var, parts = (
+            op.output,
+            [trees.get(v) or _ProducerTree({}, frozenset([(v, 0)]), 0) for v in variables(op.inputs)],
+        )
         if op.primitive is slice_p:
             parts = [part.sliced(op, paths) for part in parts]
         operations, terms = {(op, 0): _own_cost(op)}, summed_terms(op) if op.primitive in (reduce_p, dot_p) else 1
@@ -102,16 +105,16 @@ def stored_values(graph: Graph, fusible: set[Op]) -> set[Var]:
         leaves = frozenset().union(*(part.leaves for part in parts))
         if op.primitive is concatenate_p:  # Each element reads one piece.
             leaves = frozenset((leaf, 0) for leaf, _ in leaves)
-        cone = _Cone(operations, leaves, 1 + max((p.depth for p in parts), default=0))
+        tree = _ProducerTree(operations, leaves, 1 + max((p.depth for p in parts), default=0))
         large = (
-            cone.depth > (_MAX_DEPTH // 8 if var in entering else _MAX_DEPTH)
-            or len(operations) > _MAX_OPERATIONS
-            or (terms > 1 and sum(operations.values()) > 400)
+            tree.depth > (cost_model.FUSED_DEPTH // 8 if var in entering else cost_model.FUSED_DEPTH)
+            or len(operations) > cost_model.FUSED_OPERATIONS
+            or (terms > 1 and sum(operations.values()) > cost_model.UNROLLED_SUM_COST)
         )
-        if var in required or large or (var in shared and not _is_cheap(var, cone, shared[var])):
+        if var in required or large or (var in shared and not _is_cheap(var, tree, shared[var])):
             stored.add(var)
         else:
-            cones[var] = cone
+            trees[var] = tree
     return stored
 
 
@@ -120,23 +123,27 @@ def _own_cost(op: Op) -> int:
         return 0
     if op.primitive in (reduce_p, dot_p):
         return summed_terms(op)
-    return 3 if op.primitive in _INDEX_MAPS else max(1, cost_model.of_operation(op.primitive.name))
+    return (
+        cost_model.INDEX_MAP_COST if op.primitive in _INDEX_MAPS else max(1, cost_model.of_operation(op.primitive.name))
+    )
 
 
-def _is_cheap(var: Var, cone: _Cone, use: _Use) -> bool:
-    cost, size = sum(cone.operations.values()), var.type.size
+def _is_cheap(var: Var, tree: _ProducerTree, use: _Use) -> bool:
+    cost, size = sum(tree.operations.values()), var.type.size
     if use.hot:
-        return not cone.leaves and size == 1
+        return not tree.leaves and size == 1
     if size == 1:
-        return cost <= _CHEAP_IN_CACHE
+        return cost <= cost_model.RECOMPUTED_IN_CACHE
     if use.repeated:
-        return cost <= _CHEAP_REPEATED
-    if not cone.leaves:
-        return cost <= 2 * _CHEAP_IN_CACHE
+        return cost <= cost_model.RECOMPUTED_REPEATEDLY
+    if not tree.leaves:
+        return cost <= 2 * cost_model.RECOMPUTED_IN_CACHE
     # A value that is used again soon stays in a tile; only a distant use would fetch it from memory.
-    from_memory = size * 4 > _CACHED_BYTES and use.when > _NEARBY
-    read = sum(min(leaf.type.size, n * size) for leaf, n in Counter(leaf for leaf, _ in cone.leaves).items())
-    return read < 2 * size and cost <= (_CHEAP_IN_MEMORY if from_memory else _CHEAP_IN_CACHE)
+    from_memory = size * 4 > cost_model.CACHED_BYTES and use.when > cost_model.NEARBY_USES
+    read = sum(min(leaf.type.size, n * size) for leaf, n in Counter(leaf for leaf, _ in tree.leaves).items())
+    return read < 2 * size and cost <= (
+        cost_model.RECOMPUTED_IN_MEMORY if from_memory else cost_model.RECOMPUTED_IN_CACHE
+    )
 
 
 def _needed_twice(graph: Graph, fusible: set[Op]) -> tuple[set[Var], dict[Var, _Use]]:
@@ -162,7 +169,7 @@ def _needed_twice(graph: Graph, fusible: set[Op]) -> tuple[set[Var], dict[Var, _
                 pass
             elif op.primitive in VIEWS:
                 own = found if len(found) <= 2 else {summary._replace(path=(op, 0)), summary._replace(path=(op, 1))}
-            elif summary.repeated or (len(found) > 1 and not _is_one_and_slivers(found)):
+            elif summary.repeated or (len(found) > 1 and not _is_one_and_edges(found)):
                 shared[var] = summary._replace(when=clock - last)
                 own = own if summary.hot or summary.repeated else {_Use(op, when=last)}
             else:
@@ -175,8 +182,8 @@ def _needed_twice(graph: Graph, fusible: set[Op]) -> tuple[set[Var], dict[Var, _
     return required, shared
 
 
-def _is_one_and_slivers(uses: set[_Use]) -> bool:
-    return len(uses) <= _MOST_USES and sum(not use.slight for use in uses) == 1
+def _is_one_and_edges(uses: set[_Use]) -> bool:
+    return len(uses) <= cost_model.EDGE_USES and sum(not use.of_edge for use in uses) == 1
 
 
 def _is_scattered_once(graph: Graph, position: int) -> bool:
@@ -200,7 +207,7 @@ def _through(op: Op, position: int, use: _Use, fusible: bool) -> _Use:
         # Only one branch runs, but it may read an operand in any way.
         reads = any(inner.primitive.name != "host_effect" for branch in op.params["branches"] for inner in branch.ops)
         return _Use((op, position), reads, reads) if reads else _Use(None)
-    if primitive in (dot_p, pair_dot_p):
+    if primitive in (dot_p, word_dot_p):
         repeated = op.output.type.size * summed_terms(op) > size
         return _Use((use.path, op, position), use.repeated or repeated, use.hot or not fusible)
     if not fusible:
@@ -208,6 +215,10 @@ def _through(op: Op, position: int, use: _Use, fusible: bool) -> _Use:
     grows = op.output.type.size > size and primitive not in (pad_p, concatenate_p)
     if primitive in ELEMENTWISE and not grows:
         return use
-    slight = use.slight or (size >= _SLIVER * op.output.type.size and size * 4 > _CACHED_BYTES and is_small_piece(op))
+    of_edge = use.of_edge or (
+        size >= cost_model.EDGE_SHARE * op.output.type.size
+        and size * 4 > cost_model.CACHED_BYTES
+        and is_small_piece(op)
+    )
     repeated, hot = use.repeated or (grows and size > 1), use.hot and primitive in VIEWS
-    return _Use((use.path, op, position), repeated, hot, slight=slight and position == 0)
+    return _Use((use.path, op, position), repeated, hot, of_edge=of_edge and position == 0)

@@ -1,4 +1,8 @@
-"""How one element of an operation's result follows from elements of its operands."""
+"""How one element of an operation's result follows from elements of its operands.
+
+transpose(x)[i, j]  ->  x[j, i]
+pad(x, 2, 0.0)[i]   ->  select(2 <= i < n + 2, x[i - 2], 0.0)
+"""
 
 import functools
 import itertools
@@ -6,10 +10,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from murni.compiler.cpu import cost_model
 from murni.compiler.cpu.ir import expr as ex
 from murni.compiler.cpu.ir.axes import flat_index, row_major, typical_stride, unflattened
-from murni.compiler.cpu.ir.expr import Node
-from murni.compiler.cpu.ir.nest import Buffer
+from murni.compiler.cpu.ir.buffer import Buffer
+from murni.compiler.cpu.ir.nodes import Constant, Dot, Index, Value, affine
+from murni.compiler.cpu.ir.opcodes import COMBINERS, Opcode
 from murni.core import dtypes
 from murni.core.graph import Op
 from murni.core.types import ArrayType, Shape
@@ -17,20 +23,17 @@ from murni.primitives.arithmetic import rounded
 from murni.primitives.elementwise import ELEMENTWISE
 from murni.primitives.slicing import surviving
 
-Index = Sequence[Node]
-
-_ROW = 8  # With elements this far apart, vectors will run along some other axis.
-COMBINERS = {"sum": "add", "prod": "mul"}  # The other kinds of reduction have the name of their operation.
+Point = Sequence[Index]
 
 
-class Value(NamedTuple):
+class Tensor(NamedTuple):
     """An array during lowering: a function from an index to an expression, and its buffer if it is stored."""
 
     type: ArrayType
-    at: Callable[[Index], Node]
+    at: Callable[[Point], Value]
     buffer: Buffer | None = None
     strides: Sequence[int] = ()
-    cut_from: tuple["Value", Sequence[int]] | None = None  # For a block of another value: that, and where it starts.
+    cut_from: tuple["Tensor", Sequence[int]] | None = None  # For a block of another value: that, and where it starts.
 
     @property
     def is_row_major(self) -> bool:
@@ -42,16 +45,16 @@ class Value(NamedTuple):
         )
 
 
-def stored(type: ArrayType, buffer: Buffer, strides: Sequence[int] | None = None) -> Value:
+def stored(type: ArrayType, buffer: Buffer, strides: Sequence[int] | None = None) -> Tensor:
     steps = row_major(type.shape) if strides is None else strides
-    return Value(type, lambda index: ex.load(buffer, ex.affine(zip(index, steps))), buffer, steps)
+    return Tensor(type, lambda index: ex.load(buffer, affine(zip(index, steps))), buffer, steps)
 
 
-def fused(op: Op, operands: Sequence[Value]) -> Value:
+def fused(op: Op, operands: Sequence[Tensor]) -> Tensor:
     """The result of `op`, computed wherever it is read."""
     rule = _elementwise if op.primitive in ELEMENTWISE else _RULES[op.primitive.name]
     cached = functools.cache(lambda index: rule(op, index, *operands, **op.params))
-    value = Value(op.output.type, lambda index: cached(tuple(index)))
+    value = Tensor(op.output.type, lambda index: cached(tuple(index)))
     if op.primitive.name == "reshape" and operands[0].is_row_major:
         return stored(op.output.type, operands[0].buffer)  # type: ignore[arg-type]
     if op.primitive.name == "slice" and set(op.params["strides"]) == {1}:
@@ -59,27 +62,29 @@ def fused(op: Op, operands: Sequence[Value]) -> Value:
     return value
 
 
-def broadcast_read(x: Value, index: Index) -> Node:
+def broadcast_read(x: Tensor, index: Point) -> Value:
     own = index[len(index) - x.type.ndim :]
     return x.at([i if size > 1 else ex.index(0) for i, size in zip(own, x.type.shape)])
 
 
-def _elementwise(op: Op, index: Index, *operands: Value, **_: Any) -> Node:
+def _elementwise(op: Op, index: Point, *operands: Tensor, **_: Any) -> Value:
     if op.primitive is rounded:
         return broadcast_read(operands[0], index)
-    return ex.apply(op.primitive.name, *[broadcast_read(x, index) for x in operands], dtype=op.output.type.dtype)
+    return ex.apply(
+        Opcode(op.primitive.name), *[broadcast_read(x, index) for x in operands], dtype=op.output.type.dtype
+    )
 
 
-def _iota(op: Op, index: Index, dtype: Any, size: int) -> Node:
-    return ex.apply("convert", ex.as_value(index[0], ex.holder(index[0].low, index[0].high)), dtype=dtype)
+def _iota(op: Op, index: Point, dtype: Any, size: int) -> Value:
+    return ex.convert(ex.as_value(index[0], ex.holder(index[0].low, index[0].high)), dtype)
 
 
-def _reshape(op: Op, index: Index, x: Value, shape: Shape) -> Node:
+def _reshape(op: Op, index: Point, x: Tensor, shape: Shape) -> Value:
     """Only runs of axes that really merge or split go through a flat position."""
     old, new, result = list(x.type.shape), list(zip(index, shape)), []
     while old:
         sizes = [old.pop(0)]
-        run: list[tuple[Node, int]] = []
+        run: list[tuple[Index, int]] = []
         while (have := math.prod(size for _, size in run)) != math.prod(sizes):
             if have < math.prod(sizes):
                 run.append(new.pop(0))
@@ -89,28 +94,29 @@ def _reshape(op: Op, index: Index, x: Value, shape: Shape) -> Node:
     return x.at(result)
 
 
-def _pad(op: Op, index: Index, x: Value, value: Value, padding: Any) -> Node:
-    inside, inner = ex.constant(True, dtypes.bool_), []
+def _pad(op: Op, index: Point, x: Tensor, value: Tensor, padding: Any) -> Value:
+    inside: Value = ex.constant(True, dtypes.bool_)
+    inner = []
     for i, size, (before, after, between) in zip(index, x.type.shape, padding):
         places = surviving(size, before, after, between)[1]
         if not places:
             return value.at(())
         if before or after or between:
-            inside = ex.apply("and", inside, ex.within(i, places[0], places[-1] + 1))
-            inside = ex.apply("and", inside, ex.within((i - before) % (between + 1), 0, 1))
+            inside = ex.both(inside, ex.within(i, places[0], places[-1] + 1))
+            inside = ex.both(inside, ex.within((i - before) % (between + 1), 0, 1))
         inner.append((i - before) // (between + 1))
-    return ex.apply("select", inside, ex.guarded(x.at(inner), inside), value.at(()))
+    return ex.select(inside, ex.guarded(x.at(inner), inside), value.at(()))
 
 
-def _rearranged_rows(index: Index, pieces: Sequence[Value], axis: int) -> Node | None:
+def _rearranged_rows(index: Point, pieces: Sequence[Tensor], axis: int) -> Value | None:
     """Blocks of one array, as in a roll, are one read at a computed row. Vectors need a choice of two reads instead."""
     wholes, corners = zip(*(piece.cut_from or (piece, [0] * piece.type.ndim) for piece in pieces))
     others = {(*corner[:axis], *corner[axis + 1 :]) for corner in corners}
     if len(others) > 1 or any(whole is not wholes[0] for whole in wholes):
         return None
     probe = [ex.axis(f"probe{a}", size) for a, size in enumerate(wholes[0].type.shape)]
-    offsets = [x.args[0] for x in ex.walk([wholes[0].at(probe)]) if x.op == "load" and probe[axis] in x.axes]
-    if not offsets or any(typical_stride(offset, probe[axis]) < _ROW for offset in offsets):
+    offsets = [x.offset for x in ex.loads_in(wholes[0].at(probe)) if probe[axis] in x.offset.axes]
+    if not offsets or any(typical_stride(offset, probe[axis]) < cost_model.CONTIGUOUS_RUN for offset in offsets):
         return None
     row, start, shift = index[axis], 0, 0
     for piece, corner in zip(pieces, corners):
@@ -121,33 +127,33 @@ def _rearranged_rows(index: Index, pieces: Sequence[Value], axis: int) -> Node |
     return wholes[0].at([row if a == axis else i + n for a, (i, n) in enumerate(zip(index, corners[0]))])
 
 
-def _concatenate(op: Op, index: Index, *pieces: Value, axis: int) -> Node:
+def _concatenate(op: Op, index: Point, *pieces: Tensor, axis: int) -> Value:
     if (found := _rearranged_rows(index, pieces, axis)) is not None:
         return found
     start, result = 0, None
     for piece in pieces:
         inside = ex.within(index[axis], start, start + piece.type.shape[axis])
-        if inside.op != "const" or inside.low or (result is None and piece is pieces[-1]):
+        if type(inside) is not Constant or inside.low or (result is None and piece is pieces[-1]):
             value = ex.guarded(piece.at([i - start if a == axis else i for a, i in enumerate(index)]), inside)
-            result = value if result is None else ex.apply("select", inside, value, result)
+            result = value if result is None else ex.select(inside, value, result)
         start += piece.type.shape[axis]
     assert result is not None
     return result
 
 
-def _window(op: Op, index: Index, x: Value, axis: int, size: int, stride: int, dilation: int) -> Node:
+def _window(op: Op, index: Point, x: Tensor, axis: int, size: int, stride: int, dilation: int) -> Value:
     return x.at([i * stride + index[-1] * dilation if a == axis else i for a, i in enumerate(index[:-1])])
 
 
-def block_starts(shape: Shape, sizes: Shape, starts: Sequence[Value]) -> list[Node]:
+def block_starts(shape: Shape, sizes: Shape, starts: Sequence[Tensor]) -> list[Index]:
     return [ex.clamp(ex.as_index(start.at(())), 0, whole - size) for start, whole, size in zip(starts, shape, sizes)]
 
 
-def _dynamic_slice(op: Op, index: Index, x: Value, *starts: Value, sizes: Shape) -> Node:
+def _dynamic_slice(op: Op, index: Point, x: Tensor, *starts: Tensor, sizes: Shape) -> Value:
     return x.at([start + i for start, i in zip(block_starts(x.type.shape, sizes, starts), index)])
 
 
-def selected(index: Index, ndim: int, indices: Sequence[Value], axes: Sequence[int]) -> list[Node]:
+def selected(index: Point, ndim: int, indices: Sequence[Tensor], axes: Sequence[int]) -> list[Index]:
     """The place, before clamping, that a gather reads or a scatter writes for this index of its selection."""
     count = len(index) - (ndim - len(axes))
     chosen, rest = (
@@ -157,39 +163,40 @@ def selected(index: Index, ndim: int, indices: Sequence[Value], axes: Sequence[i
     return [chosen[axis] if axis in chosen else next(rest) for axis in range(ndim)]
 
 
-def _gather(op: Op, index: Index, x: Value, *indices: Value, axes: Sequence[int]) -> Node:
+def _gather(op: Op, index: Point, x: Tensor, *indices: Tensor, axes: Sequence[int]) -> Value:
     place = selected(index, x.type.ndim, indices, axes)
     return x.at([ex.clamp(i, 0, size - 1) if a in axes else i for a, (i, size) in enumerate(zip(place, x.type.shape))])
 
 
-def summation(op: Op, operands: Sequence[Value]) -> tuple[list[int], Callable[[Index, Index], Node], str]:
+def summation(op: Op, operands: Sequence[Tensor]) -> tuple[list[int], Callable[[Point, Point], Value], Opcode]:
     """For a reduction or a product: the extents that it runs over, its term at (index, position), and its combiner."""
     if op.primitive.name == "reduce":
         (x,), axes, kind = operands, op.params["axes"], op.params["kind"]
 
-        def element(index: Index, position: Index) -> Node:
+        def element(index: Point, position: Point) -> Value:
             sources = iter(index), iter(position)
             return x.at([next(sources[axis in axes]) for axis in range(x.type.ndim)])
 
-        return [x.type.shape[axis] for axis in axes], element, COMBINERS.get(kind, kind)
+        return [x.type.shape[axis] for axis in axes], element, COMBINERS[kind]
     *sides, result = op.params["labels"]
     summed = {label: size for label, size in zip(sides[0], operands[0].type.shape) if label not in result}
 
-    def product(index: Index, position: Index) -> Node:
+    def product(index: Point, position: Point) -> Value:
         place = dict(zip([*result, *summed], [*index, *position]))
         factors = [x.at([place[label] for label in own]) for x, own in zip(operands, sides)]
-        return ex.apply("mul" if op.primitive.name == "dot" else "pair_product", *factors, dtype=op.output.type.dtype)
+        instruction = op.params.get("instruction")
+        return Dot(instruction, tuple(factors)) if instruction else ex.apply(Opcode.MUL, *factors)
 
-    return list(summed.values()), product, "add"
+    return list(summed.values()), product, Opcode.ADD
 
 
-def _unrolled(op: Op, index: Index, *operands: Value, **_: Any) -> Node:
+def _unrolled(op: Op, index: Point, *operands: Tensor, **_: Any) -> Value:
     extents, term, combine = summation(op, operands)
     terms = [term(index, [*map(ex.index, position)]) for position in itertools.product(*map(range, extents))]
     return functools.reduce(lambda total, x: ex.apply(combine, total, x), terms)
 
 
-_RULES: dict[str, Callable[..., Node]] = {
+_RULES: dict[str, Callable[..., Value]] = {
     "iota": _iota,
     "broadcast": lambda op, index, x, shape, axes: broadcast_read(x, [index[axis] for axis in axes]),
     "reshape": _reshape,

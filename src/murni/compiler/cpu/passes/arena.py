@@ -1,15 +1,18 @@
-"""Where each temporary buffer lives: one arena for a call, in which buffers that are never live together overlap."""
+"""Where each temporary buffer lives: one arena for a call, in which buffers that are never live together overlap.
+
+t1 = f(in0); t2 = g(t1); t3 = h(t2); out0 = k(t3)   ->   t1 and t3 at offset 0, and t2 behind them
+"""
 
 import bisect
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from murni.compiler.cpu.ir.nest import Buffer, Control, Kernel, Loop, Routine, Step, all_steps
-from murni.compiler.cpu.ir.sorts import scratch_bytes
+from murni.compiler.cpu import cost_model
+from murni.compiler.cpu.ir.buffer import Buffer
+from murni.compiler.cpu.ir.nest import Step
+from murni.compiler.cpu.ir.program import Control, Kernel, Loop, Program, Sort, all_steps
 from murni.core.array import LINE_BYTES
-
-_PAGE = 4096
 
 
 class Arena(NamedTuple):
@@ -19,7 +22,26 @@ class Arena(NamedTuple):
     scratch: int
 
 
-def plan_arena(steps: Sequence[Step]) -> Arena:
+def plan_arena(program: Program) -> Arena:
+    """The functions that `program` calls share one region behind its own buffers."""
+    offsets, own = _place(_lifetimes(program.steps))
+    size, scratch, tile_offsets = own, 0, dict[Buffer, int]()
+    for callee in program.callees:
+        placed, needed = _place(_lifetimes(callee.steps))
+        offsets |= {buffer: own + offset for buffer, offset in placed.items()}
+        size = max(size, own + needed)
+    for step in (step for part in program.parts for step in all_steps(part.steps)):
+        if isinstance(step, Kernel) and step.scratch:
+            lifetimes = _lifetimes(step.body)
+            placed, needed = _place({buffer: lifetimes[buffer] for buffer in step.scratch})
+            tile_offsets |= placed
+            scratch = max(scratch, needed)
+        elif isinstance(step, Sort):
+            scratch = max(scratch, _rounded(step.scratch_bytes))
+    return Arena(offsets, size, tile_offsets, scratch)
+
+
+def _lifetimes(steps: Sequence[Step]) -> dict[Buffer, list[int]]:
     lifetimes: dict[Buffer, list[int]] = {}
     loops: list[tuple[int, int, set[Buffer]]] = []
     _walk(steps, itertools.count(), lifetimes, loops)
@@ -27,20 +49,7 @@ def plan_arena(steps: Sequence[Step]) -> Arena:
         for life in (lifetimes[buffer] for buffer in buffers if buffer.temporary):
             if life[0] <= start or life[1] > end:
                 life[:] = min(life[0], start), max(life[1], end)
-    offsets, size = _place(lifetimes)
-    tile_offsets: dict[Buffer, int] = {}
-    scratch = 0
-    for step in all_steps(steps):
-        if isinstance(step, Kernel) and step.scratch:
-            within: dict[Buffer, list[int]] = {}
-            for time, nest in (*enumerate(step.nests), *enumerate(step.last or ())):
-                _touch(within, [buffer for buffer in step.scratch if buffer in nest.reads | nest.writes], time)
-            placed, needed = _place(within)
-            tile_offsets |= placed
-            scratch = max(scratch, needed)
-        elif isinstance(step, Routine) and step.name == "argsort":
-            scratch = max(scratch, _rounded(scratch_bytes(step)))
-    return Arena(offsets, size, tile_offsets, scratch)
+    return lifetimes
 
 
 def _touch(lifetimes: dict[Buffer, list[int]], buffers: Iterable[Buffer], time: int) -> None:
@@ -67,7 +76,7 @@ def _walk(
 
 def _rounded(size: int) -> int:
     # An odd line keeps large buffers from starting in the same cache set.
-    return -(-size // LINE_BYTES) * LINE_BYTES + LINE_BYTES * 3 * (size >= 4 * _PAGE)
+    return -(-size // LINE_BYTES) * LINE_BYTES + LINE_BYTES * 3 * (size >= 4 * cost_model.PAGE_BYTES)
 
 
 def _place(lifetimes: dict[Buffer, list[int]]) -> tuple[dict[Buffer, int], int]:

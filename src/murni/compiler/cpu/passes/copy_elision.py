@@ -1,29 +1,21 @@
-"""In-place updates: a copy disappears if its source and target can be one buffer. Large carries that cannot, swap."""
+"""Copy elision: a copy disappears if its source and target can be one buffer. Large carries that cannot, swap.
+
+t2 = copy of t1; once: t2[k] = 0.0; out0 = copy of t2   ->   once: out0[k] = 0.0, with t1 made in out0
+"""
 
 import bisect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from murni.compiler.cpu.ir.nest import (
-    Branch,
-    Buffer,
-    Control,
-    Copy,
-    Loop,
-    Mode,
-    Nest,
-    Program,
-    Step,
-    all_steps,
-    everywhere,
-)
-
-_SWAPPED_BYTES = 1024  # Copying a smaller carry is cheaper than reaching it through a pointer.
+from murni.compiler.cpu import cost_model
+from murni.compiler.cpu.ir.buffer import Buffer
+from murni.compiler.cpu.ir.nest import Mode, Nest, Step
+from murni.compiler.cpu.ir.program import Branch, Copy, Loop, Program, all_steps, everywhere, own_buffers
 
 
-def remove_copies(program: Program, donated: Sequence[bool]) -> dict[int, int]:
-    """Gives, for each output that can be computed in the memory of a donated input, that input."""
+def elide_copies(program: Program, donated: Sequence[bool]) -> None:
+    """An output is also computed in the memory of a donated input, if it can be."""
     merged: dict[Buffer, Buffer] = {}
 
     def name(buffer: Buffer) -> Buffer:
@@ -31,27 +23,20 @@ def remove_copies(program: Program, donated: Sequence[bool]) -> dict[int, int]:
             buffer = merged[buffer]
         return buffer
 
-    touches = Counter(buffer for step in all_steps(program.steps) for buffer in _own_buffers(step))
+    touches = Counter(buffer for step in all_steps(program.steps) for buffer in own_buffers(step))
     program.steps = everywhere(lambda block: _Coalescer(block, merged, name, touches).run(), program.steps)
-    top, reused = _Coalescer(program.steps, merged, name, touches), {}
+    top = _Coalescer(program.steps, merged, name, touches)
     free = [buffer for buffer, flag in zip(program.inputs, donated) if flag and buffer.size]
     for position, output in enumerate(program.outputs):
         for buffer in free:
             if (buffer.dtype, buffer.size) == (output.dtype, output.size) and top.try_merge(
                 output, buffer, len(top.block)
             ):
-                reused[position] = program.inputs.index(buffer)
+                program.reused[position] = program.inputs.index(buffer)
                 free.remove(buffer)
                 break
     steps = everywhere(_finish, [step.renamed(name) for step in program.steps])
     program.steps = everywhere(_copies_as_nests, steps)
-    return reused
-
-
-def _own_buffers(step: Step) -> set[Buffer]:
-    if isinstance(step, Control):
-        return set(step.held)
-    return step.reads | step.writes
 
 
 class _Coalescer:
@@ -67,7 +52,7 @@ class _Coalescer:
         self.block, self.merged, self.name, self.touches = block, merged, name, touches
         self.accesses: dict[Buffer, list[int]] = defaultdict(list)
         self.written: dict[Buffer, list[int]] = defaultdict(list)
-        self.inside: Counter[Buffer] = Counter(name(b) for step in all_steps(block) for b in _own_buffers(step))
+        self.inside: Counter[Buffer] = Counter(name(b) for step in all_steps(block) for b in own_buffers(step))
         for position, step in enumerate(block):
             for buffer in set(map(name, step.reads | step.writes)):
                 self.accesses[buffer].append(position)
@@ -126,7 +111,7 @@ class _Coalescer:
         if not isinstance(step, Nest):
             return isinstance(step, Copy)
         (output,) = step.outputs
-        same_place = all(x.args[0] is output.offset for x in step.loads if self.name(x.data) is old)
+        same_place = all(x.offset is output.offset for x in step.loads if self.name(x.buffer) is old)
         return same_place and output.mode is Mode.STORE
 
     def _hands_over_within(self, block: list[Step], new: Buffer, old: Buffer) -> bool:
@@ -148,7 +133,7 @@ def _finish(block: list[Step]) -> list[Step]:
 def _with_swaps(loop: Loop) -> Loop:
     *header, body = loop.bodies
     kept, swaps = list(body), []
-    local = set().union(*(step.writes for step in body)).difference(loop.carries)
+    local = set[Buffer]().union(*(step.writes for step in body)).difference(loop.carries)
     later: set[Buffer] = set()
     for step in reversed(body):
         if not isinstance(step, Copy):
@@ -156,7 +141,7 @@ def _with_swaps(loop: Loop) -> Loop:
         if (
             step.source in local
             and step.target in loop.carries
-            and step.source.nbytes >= _SWAPPED_BYTES
+            and step.source.nbytes >= cost_model.SWAPPED_BYTES
             and later.isdisjoint((step.source, step.target))
         ):
             kept.remove(step)

@@ -1,4 +1,10 @@
-"""Fusion, second half: nests over the same points become one with several outputs, and pass values in registers."""
+"""Loop fusion: nests over the same points become one with several outputs, and pass values in registers.
+
+for i: t1[i] = exp(x[i])
+for i in order: s[0] add= t1[i]
+->
+for i in order: v0 = exp(x[i]); t1[i] = v0; s[0] add= v0
+"""
 
 import functools
 import itertools
@@ -6,12 +12,9 @@ import itertools
 from murni.compiler.cpu import cost_model
 from murni.compiler.cpu.ir import expr as ex
 from murni.compiler.cpu.ir.axes import normalised
-from murni.compiler.cpu.ir.nest import Buffer, Control, Mode, Nest, Program, Step, all_steps, everywhere
-
-_WINDOW = 16  # How many steps back a nest looks for a partner.
-_MAX_NODES, _MAX_OUTPUTS = 200, 8
-_UNROLLED_POINTS, _UNROLLED_COST, _MAX_SCALAR_NODES, _MAX_DEPTH = 4, 24, 400, 100
-_TINY = 64  # Nests of this few points merge even if they share nothing, as each costs a call.
+from murni.compiler.cpu.ir.buffer import Buffer
+from murni.compiler.cpu.ir.nest import Mode, Nest, Step
+from murni.compiler.cpu.ir.program import Control, Program, all_steps, everywhere
 
 
 def merge_nests(program: Program) -> None:
@@ -50,9 +53,9 @@ def _merge_block(block: list[Step]) -> list[Step]:
 
 def _unrolled(step: Step) -> Step:
     """A nest over a few points becomes scalar code, which merges with such neighbours whatever their shapes."""
-    if not isinstance(step, Nest) or step.serial or step.points > _UNROLLED_POINTS:
+    if not isinstance(step, Nest) or step.serial or step.points > cost_model.SCALAR_POINTS:
         return step
-    if step.outputs[0].mode is not Mode.STORE or sum(map(cost_model.of_node, step.nodes)) > _UNROLLED_COST:
+    if step.outputs[0].mode is not Mode.STORE or cost_model.arithmetic(step) > cost_model.SCALAR_COST:
         return step
     points = itertools.product(*(map(ex.index, range(axis.extent)) for axis in step.axes))
     copies = (step.mapped(ex.substituter(dict(zip(step.axes, point)))) for point in points)
@@ -61,22 +64,22 @@ def _unrolled(step: Step) -> Step:
 
 def _merged_scalars(first: Nest, second: Nest) -> Nest | None:
     """Here each access is to one place, so two of them meet exactly if their offsets are equal."""
-    if len(first.nodes) + len(second.nodes) > _MAX_SCALAR_NODES or any(
+    if len(first.nodes) + len(second.nodes) > cost_model.SCALAR_NODES or any(
         out.mode is not Mode.STORE for out in first.outputs + second.outputs
     ):
         return None
     written = {(out.buffer, out.offset): out for out in first.outputs}
-    for buffer, offset, _ in second.accesses:
+    for buffer, offset, _, _ in second.accesses:
         if buffer in first.writes and any(b is buffer and (place - offset).args for b, place in written):
             return None
-    forwarded = {x: written[x.data, x.args[0]].value for x in second.loads if (x.data, x.args[0]) in written}
+    forwarded = {x: written[x.buffer, x.offset].value for x in second.loads if (x.buffer, x.offset) in written}
     later = second.mapped(ex.substituter(forwarded)).outputs
     merged = Nest(
         (),
         tuple((written | {(out.buffer, out.offset): out for out in later}).values()),
         sources=first.sources | second.sources,
     )
-    return merged if max(out.value.depth for out in later) <= _MAX_DEPTH else None
+    return merged if max(out.value.depth for out in later) <= cost_model.SCALAR_DEPTH else None
 
 
 def _is_mergeable(nest: Nest) -> bool:
@@ -84,7 +87,7 @@ def _is_mergeable(nest: Nest) -> bool:
 
 
 def _merge_upward(steps: list[Step], nest: Nest) -> bool:
-    for position in range(len(steps) - 1, max(len(steps) - _WINDOW, 0) - 1, -1):
+    for position in range(len(steps) - 1, max(len(steps) - cost_model.MERGE_WINDOW, 0) - 1, -1):
         earlier = steps[position]
         if isinstance(earlier, Nest) and (merged := _merged(earlier, nest)):
             steps[position] = merged
@@ -101,18 +104,21 @@ def _merged(first: Nest, second: Nest) -> Nest | None:
         return None
     if (
         not _is_mergeable(first)
-        or len(first.outputs) >= _MAX_OUTPUTS
-        or len(first.nodes) + len(second.nodes) > _MAX_NODES
+        or len(first.outputs) >= cost_model.MERGED_OUTPUTS
+        or len(first.nodes) + len(second.nodes) > cost_model.MERGED_NODES
     ):
         return None
-    shares = any(x.args[0].axes.issuperset(first.axes) for x in set(first.loads).intersection(second.loads))
-    if not (first.conflicts(second) or shares or first.points <= _TINY) or first.writes & second.writes:
+    shares = any(x.offset.axes.issuperset(first.axes) for x in set(first.loads).intersection(second.loads))
+    if (
+        not (first.conflicts(second) or shares or first.points <= cost_model.TINY_POINTS)
+        or first.writes & second.writes
+    ):
         return None
     forwarded = {}
     for writer, reader in ((first, second), (second, first)):
         for out in writer.outputs:
-            for x in (x for x in reader.loads if x.data is out.buffer):
-                if out.mode is not Mode.STORE or x.args != (out.offset,):
+            for x in (x for x in reader.loads if x.buffer is out.buffer):
+                if out.mode is not Mode.STORE or x.guard or x.offset is not out.offset:
                     return None
                 if writer is first:
                     forwarded[x] = out.value

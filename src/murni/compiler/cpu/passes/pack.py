@@ -2,24 +2,28 @@
 
 The copy is an ordinary nest, so it reads through any index map, fuses with its neighbours, and leaves a loop that
 does not change the operand.
+
+    for i, j < 128, k in order: y[128*i + j] add= mul(x[K*i + k], w[K*j + k])
+    ->
+    for k, p < 2, j < 64: packed1[64*K*p + 64*k + j] = w[64*K*p + K*j + k]
+    for i, p < 2, j < 64, k in order: y[128*i + 64*p + j] add= mul(x[K*i + k], packed1[64*K*p + 64*k + j])
 """
 
 import math
 from dataclasses import dataclass, field, replace
 
+from murni.compiler.cpu import cost_model
+from murni.compiler.cpu.cost_model import full_width
 from murni.compiler.cpu.ir import expr as ex
 from murni.compiler.cpu.ir.axes import flat_index, footprint, normalised, split_at_divisions, typical_stride
-from murni.compiler.cpu.ir.expr import Node
-from murni.compiler.cpu.ir.nest import Buffer, Control, Loop, Nest, Output, Program, Step
-from murni.compiler.cpu.schedule.choices import choose_vector, full_width, lane_stride, lanes_for
+from murni.compiler.cpu.ir.buffer import Buffer
+from murni.compiler.cpu.ir.nest import Nest, Output, Step
+from murni.compiler.cpu.ir.nodes import Axis, Index, Load, Value
+from murni.compiler.cpu.ir.program import Control, Loop, Program
+from murni.compiler.cpu.schedule.vectorize import choose_vector, lane_stride, lanes_for
 from murni.compiler.cpu.target import Target
 
-_REUSE_TO_GATHER = 4  # Reads of each element that repay making it contiguous.
-_REUSE_TO_COMPACT = 48  # Reads that repay packing what is contiguous already, but in distant rows.
-_REUSE_TO_TRANSPOSE = 256
-_CROWDING_BYTES, _APART_BYTES = 2048, 128
-_VAST = 8  # Times a core's cache.
-_SPREAD_BYTES = 32 << 10
+PACKED = "packed"  # The names of the copies start with this.
 
 
 @dataclass
@@ -28,7 +32,7 @@ class _Scope:
 
     owner: Control | None
     steps: list[Step] = field(default_factory=list)
-    copies: dict[tuple[Node, Node], tuple[Buffer, set[Buffer]]] = field(default_factory=dict)
+    copies: dict[tuple[Load, Index], tuple[Buffer, set[Buffer]]] = field(default_factory=dict)
 
 
 def pack_operands(program: Program, target: Target) -> None:
@@ -58,52 +62,52 @@ class _Packer:
             }
         return self.scopes.pop().steps
 
-    def home(self, x: Node) -> tuple[int, int]:
+    def home(self, x: Load) -> tuple[int, int]:
         """The outermost scope in which `x` is what it is here, and how many times this place runs for once there."""
         reads, depth, home, trips = _buffers(x), len(self.scopes) - 1, len(self.scopes) - 1, 1
         while (
             (owner := self.scopes[depth].owner)
             and reads.isdisjoint(owner.writes)
-            and getattr(owner, "counter", None) not in x.axes
+            and not (isinstance(owner, Loop) and owner.counter in x.axes)
         ):
             depth -= 1
             if isinstance(owner, Loop):
-                home, trips = depth, trips * owner.trips
+                home, trips = depth, trips * cost_model.trips(owner)
         return home, trips
 
-    def is_vast(self, nest: Nest, x: Node) -> bool:
+    def exceeds_cache(self, nest: Nest, x: Load) -> bool:
         """Whether `x` is the operand of one plain product that no cache holds."""
         is_batched = any(axis not in nest.serial and all(axis in y.axes for y in nest.factors) for axis in nest.axes)
-        return not is_batched and footprint(x, nest.axes) * x.dtype.itemsize > _VAST * self.target.l2_bytes
+        return (
+            not is_batched
+            and footprint(x, nest.axes) * x.dtype.itemsize > cost_model.SHARED_CACHE * self.target.l2_bytes
+        )
 
     def in_whole_panels(self, nest: Nest) -> list[Nest]:
-        """A product with a vast operand leaves its ragged end to a second nest. Then the first can go panel by panel,
-        and pack each one in the cache.
+        """A product with an uncached operand leaves its ragged end to a second nest. Then the first can go panel by
+        panel, and pack each one in the cache.
         """
-        vast = [x for x in nest.factors if self.is_vast(nest, x)]
-        if not vast or nest.outputs[0].buffer.nbytes <= _VAST * self.target.l2_bytes:
+        uncached = [x for x in nest.factors if self.exceeds_cache(nest, x)]
+        if not uncached or nest.outputs[0].buffer.nbytes <= cost_model.SHARED_CACHE * self.target.l2_bytes:
             return [nest]
         vector = choose_vector(nest, self.target, lambda _: 1.0)
-        if vector is None or vector in nest.serial or vector not in vast[0].axes:
+        if vector is None or vector in nest.serial or vector not in uncached[0].axes:
             return [nest]
-        rest = vector.extent % self.panel(nest, vast[0], full_width(nest, self.target))
-        if not rest or vector.extent < 16 * rest:
+        rest = vector.extent % self.panel(nest, uncached[0], full_width(nest, self.target))
+        if not rest or vector.extent < cost_model.RAGGED_SHARE * rest:
             return [nest]
-
-        def part(start: int, extent: int) -> Nest:
-            own = ex.axis(vector.data[0], extent)
-            axes = [own if axis is vector else axis for axis in nest.axes]
-            return nest.reindexed(axes, [*nest.serial], {vector: own + start})
-
-        return [part(vector.extent - rest, rest), part(0, vector.extent - rest)]
+        whole = vector.extent - rest
+        return [nest.restricted(vector, ex.index(whole), rest), nest.restricted(vector, ex.index(0), whole)]
 
     def nest(self, nest: Nest) -> Nest:
-        reuse = {x: nest.points // footprint(x, nest.axes) * self.home(x)[1] for x in nest.loads if len(x.args) == 1}
+        reuse = {x: nest.points // footprint(x, nest.axes) * self.home(x)[1] for x in nest.loads if not x.guard}
         reuse = {
-            x: count for x, count in reuse.items() if count >= _REUSE_TO_GATHER and _buffers(x).isdisjoint(nest.writes)
+            x: count
+            for x, count in reuse.items()
+            if count >= cost_model.REUSE_TO_GATHER and _buffers(x).isdisjoint(nest.writes)
         }
         for x in nest.factors:  # A matrix that streams from memory comes faster as several rows than as one panel.
-            if footprint(x, nest.axes) == nest.points and x.data.nbytes > self.target.l2_bytes:
+            if footprint(x, nest.axes) == nest.points and x.buffer.nbytes > self.target.l2_bytes:
                 reuse.pop(x, None)
         if not any(x.axes.intersection(nest.axes) for x in reuse):
             return nest
@@ -117,62 +121,71 @@ class _Packer:
             if vector in x.axes and self.pays(nest, x, vector, lanes, reuse[x])
         }
         for x in nest.factors:
-            if vector not in x.axes and (across := _better_rows(nest, x, reuse.get(x, 0))):
+            if vector not in x.axes and (across := _contiguous_axis(nest, x, reuse.get(x, 0))):
                 packed[x] = self.copy(nest, x, across, lanes_for(across, full_width(nest, self.target)))
         return split_at_divisions(nest.mapped(ex.substituter(packed))) if packed else nest
 
-    def panel(self, nest: Nest, x: Node, lanes: int) -> int:
+    def panel(self, nest: Nest, x: Load, lanes: int) -> int:
         """The width of the register tile that will read `x`."""
         return lanes * (8 if footprint(x, nest.axes) == nest.points else self.target.registers // 8)
 
-    def pays(self, nest: Nest, x: Node, vector: Node, lanes: int, reuse: int) -> bool:
-        if footprint(x, nest.axes) > 4 * x.data.size and not nest.factors:
+    def pays(self, nest: Nest, x: Load, vector: Axis, lanes: int, reuse: int) -> bool:
+        if footprint(x, nest.axes) > cost_model.PACKED_GROWTH * x.buffer.size and not nest.factors:
             return False
-        if lane_stride(x.args[0], vector, lanes) != 1:
+        if lane_stride(x.offset, vector, lanes) != 1:
             return True
         summed = [axis for axis in nest.axes if axis in nest.serial and axis in x.axes]
-        if x not in nest.factors or not summed or vector in nest.serial or reuse < _REUSE_TO_COMPACT:
+        if x not in nest.factors or not summed or vector in nest.serial or reuse < cost_model.REUSE_TO_COMPACT:
             return False
-        apart = typical_stride(x.args[0], summed[-1])
-        near = _SPREAD_BYTES if reuse >= _REUSE_TO_TRANSPOSE else self.target.l2_bytes // 4
+        apart = typical_stride(x.offset, summed[-1])
+        near = (
+            self.target.l1_bytes
+            if reuse >= cost_model.REUSE_TO_TRANSPOSE
+            else self.target.l2_bytes // cost_model.TILE_CACHE_SHARE
+        )
         return apart > 2 * self.panel(nest, x, lanes) and apart * footprint(x, summed) * x.dtype.itemsize > near
 
-    def copy(self, nest: Nest, x: Node, vector: Node, lanes: int) -> Node:
+    def copy(self, nest: Nest, x: Load, vector: Axis, lanes: int) -> Value:
         """A load of the same value from a copy laid out as [independent axes, panel, serial axes, within the panel]."""
         own = [axis for axis in nest.axes if axis in x.axes and axis is not vector]
         outer, inner = [a for a in own if a not in nest.serial], [a for a in own if a in nest.serial]
         width = -(-vector.extent // lanes) * lanes
         if x in nest.factors and vector not in nest.serial:
             width = min(width, self.panel(nest, x, lanes))
-        elif outer and not inner and width * x.dtype.itemsize % _CROWDING_BYTES == 0:
+        elif outer and not inner and width * x.dtype.itemsize % cost_model.CONFLICT_BYTES == 0:
             width += lanes  # Otherwise all its rows would start in a few cache sets.
         extents = [*(a.extent for a in outer), -(-vector.extent // width), *(a.extent for a in inner), width]
         offset = flat_index([*outer, vector // width, *inner, vector % width], extents)
         scope = self.scopes[self.home(x)[0]]
         if (x, offset) not in scope.copies:
-            buffer = self.program.new_buffer(x.dtype, math.prod(extents))
-            # A vast operand is packed panel by panel, so that each can be used at once.
-            by_panel = self.is_vast(nest, x) and vector not in nest.serial and vector.extent % width == 0
+            buffer = self.program.new_buffer(x.dtype, math.prod(extents), x.buffer.bounds, PACKED)
+            # An uncached operand is packed panel by panel, so that each can be used at once.
+            by_panel = self.exceeds_cache(nest, x) and vector not in nest.serial and vector.extent % width == 0
             axes = (*outer, vector, *inner) if by_panel else (*outer, *inner, vector)
             scope.steps.append(normalised(Nest(axes, (Output(buffer, offset, x),), sources=nest.sources)))
             scope.copies[x, offset] = buffer, _buffers(x)
         return ex.load(scope.copies[x, offset][0], offset)
 
 
-def _better_rows(nest: Nest, x: Node, reuse: int) -> Node | None:
-    """If each step of a sum takes its scalar `x` from another row: the axis that a copy should have innermost.
+def _contiguous_axis(nest: Nest, x: Load, reuse: int) -> Axis | None:
+    """The axis to pack innermost so that a product reads its broadcast operand `x` contiguously, or None.
 
     That is the sum's own if `x` is read often enough. Otherwise only rows that share a few cache sets are moved.
     """
     inner = [axis for axis in nest.axes if axis in nest.serial][-1]
-    apart = (ex.stride(x.args[0], inner) or 0) * x.dtype.itemsize
-    along = next((axis for axis in nest.axes if axis not in nest.serial and ex.stride(x.args[0], axis) == 1), None)
-    if along is None or apart < _APART_BYTES or inner.extent < 128 or reuse < _REUSE_TO_COMPACT:
+    apart = (ex.stride(x.offset, inner) or 0) * x.dtype.itemsize
+    along = next((axis for axis in nest.axes if axis not in nest.serial and ex.stride(x.offset, axis) == 1), None)
+    if (
+        along is None
+        or apart < cost_model.FALSE_SHARING_BYTES
+        or inner.extent < cost_model.TRANSPOSED_TERMS
+        or reuse < cost_model.REUSE_TO_COMPACT
+    ):
         return None
-    if reuse >= _REUSE_TO_TRANSPOSE and footprint(x, nest.axes) <= x.data.size:
+    if reuse >= cost_model.REUSE_TO_TRANSPOSE and footprint(x, nest.axes) <= x.buffer.size:
         return inner
-    return None if apart % _CROWDING_BYTES else along
+    return None if apart % cost_model.CONFLICT_BYTES else along
 
 
-def _buffers(x: Node) -> set[Buffer]:
-    return {inner.data for inner in ex.walk([x]) if inner.op == "load"}
+def _buffers(x: Load) -> set[Buffer]:
+    return {inner.buffer for inner in ex.loads_in(x)}

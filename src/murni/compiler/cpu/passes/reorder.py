@@ -1,12 +1,17 @@
 """Results are computed as soon as their operands exist, beside the last step that reads the same data.
 
-An optimiser written as one `tree.map` for each moment then visits each parameter once, and frees its gradient early.
+An optimiser written as one `tree.map` for each moment then visits each parameter once, and frees its gradient early:
+
+    g0 = ...; g1 = ...; out0 = f(g0); out1 = f(g1)   ->   g0 = ...; out0 = f(g0); g1 = ...; out1 = f(g1)
 """
 
 from collections.abc import Collection
 from dataclasses import replace
 
-from murni.compiler.cpu.ir.nest import Buffer, Control, Nest, Program, Step
+from murni.compiler.cpu import cost_model
+from murni.compiler.cpu.ir.buffer import Buffer
+from murni.compiler.cpu.ir.nest import Nest, Step
+from murni.compiler.cpu.ir.program import Control, Loop, Program
 
 
 def advance_results(program: Program) -> None:
@@ -21,7 +26,8 @@ def _ordered(block: list[Step], carries: Collection[Buffer]) -> list[Step]:
     fence: tuple[int, ...] = (-1,)
     for position, step in enumerate(block):
         if isinstance(step, Control):
-            step = replace(step, bodies=[_ordered(body, set(getattr(step, "carries", ()))) for body in step.bodies])
+            own = set(step.carries) if isinstance(step, Loop) else set()
+            step = replace(step, bodies=[_ordered(body, own) for body in step.bodies])
         key: tuple[int, ...] = (position,)
         # These buffers exist all along, or are scalars such as a learning rate, so writing them early costs no memory.
         if isinstance(step, Nest) and all(
@@ -29,8 +35,8 @@ def _ordered(block: list[Step], carries: Collection[Buffer]) -> list[Step]:
         ):
             size = max(buffer.size for buffer in step.writes)
             anchors = [(touched if buffer.size >= size else written).get(buffer, fence) for buffer in step.reads]
-            key = (*max([fence, *anchors, *(touched.get(buffer, fence) for buffer in step.writes)])[:8], position)
-            key = key if len(key) <= 8 else (position,)
+            key = (*max([fence, *anchors, *(touched.get(buffer, fence) for buffer in step.writes)]), position)
+            key = key if len(key) <= cost_model.ADVANCED_CHAIN else (position,)
         keys[step] = key
         fence = key if step.ordered else fence
         written.update(dict.fromkeys(step.writes, key))

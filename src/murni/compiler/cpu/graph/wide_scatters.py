@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from murni.compiler.cpu.cost_model import FLOAT32_TERMS, SAMPLE_BITS
 from murni.compiler.rewriting import Rewriter, Rules
 from murni.compiler.simplify.masks import evaluated
 from murni.compiler.simplify.views import unbroadcast
@@ -28,8 +29,6 @@ from murni.primitives.shapes import broadcast_to, full, iota, reshape
 
 RULES = Rules()
 
-_FLOAT32_TERMS = 4096  # A running float32 sum of this many equal terms is off by about 4e-5.
-_SAMPLE_BITS = 6  # One update in 2**6 is looked at.
 _GOLDEN = 0x9E3779B1  # Multiples of it spread evenly over 32 bits, whatever their period.
 
 
@@ -50,16 +49,16 @@ def _hashed(x: Array, bits: int) -> Array:
 def _is_crowded(indices: Sequence[Array], selection: Shape) -> Array:
     """Places are counted by a hash, so the cost follows the updates and not the table."""
     count = math.prod(selection)
-    runs = iota(dtypes.uint32, (count >> _SAMPLE_BITS,), 0)
-    offsets = _hashed(runs, _SAMPLE_BITS)
-    sample = add(mul(convert(runs, dtypes.int64), 1 << _SAMPLE_BITS), convert(offsets, dtypes.int64))
+    runs = iota(dtypes.uint32, (count >> SAMPLE_BITS,), 0)
+    offsets = _hashed(runs, SAMPLE_BITS)
+    sample = add(mul(convert(runs, dtypes.int64), 1 << SAMPLE_BITS), convert(offsets, dtypes.int64))
     place, bits = full((), 0, dtypes.uint32), runs.size.bit_length() - 2
     for index in indices:
         found = gather(reshape(broadcast_to(index, selection), (count,)), [sample], [0])
         place = add(mul(place, _GOLDEN), bitcast(convert(found, dtypes.int32), dtypes.uint32))
     buckets = bitcast(_hashed(place, bits), dtypes.int32)
     counts = scatter(full((1 << bits,), 0, dtypes.int32), full(runs.shape, 1, dtypes.int32), [buckets], [0], "add")
-    return gt(reduce(counts, "max", [0]), _FLOAT32_TERMS >> _SAMPLE_BITS)
+    return gt(reduce(counts, "max", [0]), FLOAT32_TERMS >> SAMPLE_BITS)
 
 
 @RULES.on(scatter_p)
@@ -68,7 +67,7 @@ def widen_if_crowded(rewriter: Rewriter, x: Array, updates: Array, *indices: Arr
     selection = updates.shape[: updates.ndim - x.ndim + len(axes)]
     if params["combine"] != "add" or params["unique"] or dtypes.computed_in(x.dtype) != dtypes.float32:
         return None
-    if math.prod(selection) <= _FLOAT32_TERMS or _most_collisions(rewriter, indices, selection) <= _FLOAT32_TERMS:
+    if math.prod(selection) <= FLOAT32_TERMS or _most_collisions(rewriter, indices, selection) <= FLOAT32_TERMS:
         return None
 
     def plain(*operands: Array) -> list[Array]:
@@ -77,7 +76,7 @@ def widen_if_crowded(rewriter: Rewriter, x: Array, updates: Array, *indices: Arr
     def wide(table: Array, terms: Array, *places: Array) -> list[Array]:
         return [convert(plain(convert(table, dtypes.float64), convert(terms, dtypes.float64), *places)[0], x.dtype)]
 
-    if math.prod(selection) > _FLOAT32_TERMS * math.prod(x.shape[axis] for axis in axes):
+    if math.prod(selection) > FLOAT32_TERMS * math.prod(x.shape[axis] for axis in axes):
         return wide(*operands)[0]
     branches = tuple(graph_of(branch, [operand.type for operand in operands]) for branch in (plain, wide))
     choice = convert(_is_crowded(indices, selection), dtypes.int32)
@@ -85,5 +84,5 @@ def widen_if_crowded(rewriter: Rewriter, x: Array, updates: Array, *indices: Arr
 
 
 def widen_long_scatters(graph: Graph) -> Graph:
-    is_long = (op.primitive is scatter_p and op.inputs[1].type.size > _FLOAT32_TERMS for op in all_ops(graph))
+    is_long = (op.primitive is scatter_p and op.inputs[1].type.size > FLOAT32_TERMS for op in all_ops(graph))
     return RULES(graph) if any(is_long) else graph

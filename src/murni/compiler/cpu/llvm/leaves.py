@@ -1,0 +1,158 @@
+"""The functions that do the work: one for each distinct nest or sort.
+
+Each is named by a digest of all that decides its code, so that another program can use the same machine code.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, Protocol
+
+from murni.compiler.cpu import cost_model
+from murni.compiler.cpu.ir.buffer import Buffer
+from murni.compiler.cpu.ir.nest import Nest
+from murni.compiler.cpu.ir.nodes import Axis, Constant, Load, Node, Value
+from murni.compiler.cpu.ir.program import Sort, SortMethod
+from murni.compiler.cpu.ir.verify import Verifier
+from murni.compiler.cpu.llvm.builder import UNLIKELY, Builder
+from murni.compiler.cpu.llvm.kernel import NestWriter
+from murni.compiler.cpu.llvm.sort import sort_by_insertion, sort_by_radix
+from murni.compiler.cpu.llvm.sort_network import Network
+from murni.compiler.cpu.schedule.plan import Schedule, schedule
+from murni.compiler.cpu.schedule.to_loops import to_loops
+from murni.compiler.cpu.target import Target
+from murni.core.source import Source
+
+
+class Sink(Protocol):
+    """Where LLVM modules go."""
+
+    def has(self, name: str) -> bool:
+        """Whether it has found machine code for this function, which then need not be written."""
+
+    def add(self, text: str, names: list[str]) -> None:
+        """Take a module, and the names of its functions that other programs may use."""
+
+
+class Leaf(NamedTuple):
+    name: str
+    looks: bool  # For Ctrl-C. It then takes the frame last, and gives a status.
+
+
+def module_text(definitions: list[str], declarations: set[str], target: Target) -> str:
+    bits = target.vector_bytes * 8
+    attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}" }}'
+    return "\n".join([*definitions, *sorted(declarations), attributes, UNLIKELY])
+
+
+def _spelling(nest: Nest, buffers: list[Buffer]) -> str:
+    """Equal for nests that differ only in which buffers they use."""
+    numbers: dict[Node | Buffer | None, str] = {x: str(n) for n, x in enumerate([None, *buffers, *nest.nodes])}
+    parts = [f"{buffer.dtype.num} {buffer.size} {buffer.bounds}" for buffer in buffers]
+    for x in nest.nodes:
+        args = [numbers[arg] for arg in x.args]
+        if type(x) is Load:
+            parts.append(f"{numbers[x.buffer]}{args}")
+        elif isinstance(x, Value):
+            parts.append(f"{x.bits.hex() if type(x) is Constant else x.spelt(args)} {x.dtype.type} {x.low} {x.high}")
+        else:
+            parts.append(f"{x.spelt(args)} {x.high}")
+    parts += [f"{axis} {axis.high} {axis in nest.serial}" for axis in nest.axes]
+    for out in nest.outputs:
+        roles = (out.buffer, out.offset, out.value, out.guard, out.carried)
+        parts.append(f"{[numbers[x] for x in roles]} {out.mode} {out.combine}")
+    parts += [numbers[x] for x in nest.span or ()]
+    return "\n".join([*(str(buffer.dtype.type) for buffer in buffers), *parts])
+
+
+def _look_steps(nest: Nest) -> int | None:
+    """How many statements of `nest` may run between two looks, or None if all of it is too short to need one."""
+    each = cost_model.instructions(nest) + (0 if nest.factors else cost_model.LATENCY * len(nest.accesses))
+    return max(1, cost_model.LOOK_CYCLES // each) if nest.points * each > 8 * cost_model.LOOK_CYCLES else None
+
+
+class LeafWriter:
+    """Gives `sink` one module after another, so that each can compile while the next is written."""
+
+    def __init__(self, target: Target, sink: Sink, verifier: Verifier | None) -> None:
+        self.target, self.sink, self.verifier = target, sink, verifier
+        self.known: dict[Hashable, Leaf] = {}
+        self.pending: dict[str, str] = {}  # Definitions, by name, that have not gone to the sink.
+        self.declarations: set[str] = set()  # That they need.
+        self.sources: dict[str, set[Source]] = defaultdict(set)
+        self.schedules: dict[str, tuple[Nest, Schedule]] = {}
+
+    def flush(self) -> None:
+        if self.pending:
+            self.sink.add(module_text([*self.pending.values()], self.declarations, self.target), [*self.pending])
+        self.pending, self.declarations = {}, set()
+
+    def _define(self, key: Hashable, parameters: list[str], looks: bool, write: Callable[[Builder, str], None]) -> Leaf:
+        name = f"f{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}"
+        if not self.sink.has(name):
+            if sum(map(len, self.pending.values())) > cost_model.MODULE_CHARACTERS:
+                self.flush()
+            write(builder := Builder(self.declarations), name)
+            result, last = ("i32", ["ptr %frame"]) if looks else ("void", [])
+            signature = f"{result} @{name}({', '.join([*parameters, *last])})"
+            # Object files from the cache may hold the same function twice.
+            lines = [
+                f"define weak_odr hidden {signature} #0 {{",
+                *builder.lines,
+                "ret i32 0" if looks else "ret void",
+                "}",
+            ]
+            self.pending[name] = "\n".join(lines)
+        return Leaf(name, looks)
+
+    def nest(self, nest: Nest, runs: int) -> tuple[Leaf, list[Buffer], list[Axis]]:
+        """The function for a nest that runs this often in a call, and the buffers and counters to pass it."""
+        buffers = list(dict.fromkeys([access.buffer for access in nest.accesses]))
+        if (key := _spelling(nest, buffers)) not in self.known:
+            look_steps = _look_steps(nest)
+
+            def write(builder: Builder, name: str) -> None:
+                own = {b: Buffer(b.dtype, b.size, f"p{n}", n, bounds=b.bounds) for n, b in enumerate(buffers)}
+                general = nest.renamed(own.__getitem__)
+                self.schedules[name] = general, (plan := schedule(general, self.target, runs))
+                statements = to_loops(general, plan)
+                if self.verifier:
+                    self.verifier.statements(statements, frozenset(nest.counters))
+                NestWriter(builder, self.target, plan.lanes, nest.counters, look_steps).run(statements)
+
+            parameters = [f"ptr noalias %p{n}" for n in range(len(buffers))]
+            parameters += [f"i64 %c{n}" for n in range(len(nest.counters))]
+            self.known[key] = self._define((key, runs, look_steps), parameters, bool(look_steps), write)
+        self.sources[self.known[key].name] |= nest.sources
+        return self.known[key], buffers, nest.counters
+
+    def sort(self, sort: Sort) -> Leaf:
+        """A function of the keys, the results, scratch space, the first row and the row to stop at."""
+        key_bytes, (taken, period) = sort.inputs[0].dtype.itemsize, sort.pitch
+
+        def write(w: Builder, _: str) -> None:
+            with w.each("%stop", start="%first") as number:
+                skipped = w(f"mul i64 {w(f'udiv i64 {number}, {taken}')}, {period - taken}")
+                row = w(f"add i64 {number}, {skipped}")
+                keys = w.element(f"[{sort.length * key_bytes} x i8]", "%keys", row)
+                if sort.method in (SortMethod.INSERTION, SortMethod.RADIX):
+                    method = sort_by_radix if sort.method is SortMethod.RADIX else sort_by_insertion
+                    method(
+                        w, keys, w.element(f"[{sort.count} x i32]", "%results", row), key_bytes, sort.length, sort.count
+                    )
+                else:
+                    network = Network(w, key_bytes, sort.length, sort.count, self.target)
+                    result = w.element(f"[{sort.length * key_bytes} x i8]", "%results", row)
+                    network.sort(keys, result) if sort.method is SortMethod.NETWORK else network.merge(result)
+                if sort.length * cost_model.sort_height(sort) > cost_model.LOOK_STEPS << 4:
+                    with w.when(
+                        w(f"icmp eq i64 {w(f'urem i64 {number}, {-(-cost_model.LOOK_STEPS // sort.length)}')}, 0")
+                    ):
+                        w.look()
+
+        key = (sort.method, key_bytes, sort.length, sort.count, sort.pitch, cost_model.sort_height(sort))
+        if key not in self.known:
+            parameters = ["ptr %keys", "ptr %results", "ptr %scratch", "i64 %first", "i64 %stop"]
+            self.known[key] = self._define(key, parameters, True, write)
+        self.sources[self.known[key].name] |= sort.sources
+        return self.known[key]

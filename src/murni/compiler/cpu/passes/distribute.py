@@ -1,0 +1,178 @@
+"""Loop distribution: a loop over independent examples becomes one kernel, whose tasks each run all of it for a block.
+
+It then forks once, a block's state stays in one core's cache, and a block of a masked loop stops when its own
+examples are done. Work that is the same for all examples, such as a counter, is repeated by every task.
+
+    loop step < 1000:
+      for i < 4096: x[i] = f(x[i], in0[4096*step + i])
+    ->
+    in parallel, task < 64, with private t1:
+      for i < 64: t1[i] = x[64*task + i]
+      loop step < 1000:
+        for i < 64: t1[i] = f(t1[i], in0[4096*step + 64*task + i])
+      for i < 64: x[64*task + i] = t1[i]
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from murni.compiler.cpu import cost_model
+from murni.compiler.cpu.ir import expr as ex
+from murni.compiler.cpu.ir.axes import flat_index, normalised, numbered
+from murni.compiler.cpu.ir.buffer import Buffer
+from murni.compiler.cpu.ir.nest import Nest, Output, Step, nest_of
+from murni.compiler.cpu.ir.nodes import Axis, Index
+from murni.compiler.cpu.ir.program import Control, Copy, Kernel, Loop, Program, all_steps, own_buffers, within
+from murni.compiler.cpu.passes.rows import divisors, rows_of
+from murni.compiler.cpu.passes.slices import Slices
+from murni.compiler.cpu.target import Target
+
+
+def distribute_loops(program: Program, target: Target) -> None:
+    users = Counter(buffer for step in all_steps(program.steps) for buffer in own_buffers(step))
+
+    def outermost_first(block: list[Step]) -> list[Step]:
+        result: list[Step] = []
+        for step in block:
+            if isinstance(step, Loop) and (distributed := _Distribution(program, step, users, target).steps()):
+                result += distributed
+            else:
+                result.append(step.transformed(outermost_first) if isinstance(step, Control) else step)
+        return result
+
+    program.steps = outermost_first(program.steps)
+
+
+def _runs(steps: Sequence[Step], runs: int = 1) -> Iterator[tuple[Step, int]]:
+    for step in steps:
+        yield step, runs
+        for block in step.blocks:
+            yield from _runs(block, runs * cost_model.trips(step) if isinstance(step, Loop) else runs)
+
+
+class _Distribution:
+    def __init__(self, program: Program, loop: Loop, users: Mapping[Buffer, int], target: Target) -> None:
+        self.program, self.loop, self.users, self.target = program, loop, users, target
+        self.inside = dict(_runs([loop]))
+        self.runs = {step: runs for step, runs in self.inside.items() if isinstance(step, Nest)}
+        loops = [step for step in self.inside if isinstance(step, Loop)]
+        self.swaps = [pair for own in loops for pair in own.swaps]
+        self.flags = {own.selector for own in loops if own.masked and own.selector}
+        self.cycles: dict[Nest, float] = {}
+
+    def steps(self) -> list[Step] | None:
+        if not all(isinstance(step, Nest | Control) for step in self.inside):
+            return None
+        self.cycles = {nest: cost_model.nest_cycles(nest, self.target) * runs for nest, runs in self.runs.items()}
+        if sum(self.cycles.values()) < cost_model.PARALLEL_CYCLES:
+            return None
+        forking = sum(
+            runs * cost_model.parallel_cycles(each, cost_model.wanted_tasks(each), cost_model.PLANNED_CORES)
+            for nest, runs in self.runs.items()
+            for each in [self.cycles[nest] / runs]
+        )
+        for slices in self.candidates():
+            if (height := self.height(slices)) and self.time(slices, height) <= cost_model.FUSION_SLACK * forking:
+                return self.kernel(slices, height)
+        return None
+
+    def candidates(self) -> Iterator[Slices]:
+        """The ways to slice the loop, from the axes of its costliest nests."""
+        costliest = sorted(self.cycles, key=lambda nest: -self.cycles[nest])
+        seeds: dict[int, tuple[Nest, Axis]] = {}
+        for nest in costliest:
+            seeds |= {axis.extent: (nest, axis) for axis in nest.parallel_axes[::-1] if axis.extent not in seeds}
+        for count in sorted(seeds, reverse=True)[: cost_model.DISTRIBUTED_AXES + 1]:
+            slices = Slices(costliest, count, self.swaps, self.flags)
+            works = slices.follow(*seeds[count])
+            for nest in costliest:  # A part that shares no memory with the rest has its examples too.
+                axis = next((axis for axis in nest.parallel_axes if axis.extent == count), None)
+                if works and axis and nest not in slices.axes and self.is_substantial(nest):
+                    works = slices.follow(nest, axis)
+            if works and slices.is_sound():
+                yield slices
+
+    def is_substantial(self, nest: Nest) -> bool:
+        return self.cycles[nest] > cost_model.BLOCK_STEP_CYCLES * self.runs[nest]
+
+    def height(self, slices: Slices) -> int | None:
+        """The examples in a block, or None if no number suits."""
+        count, sliced = slices.count, sum(self.cycles[nest] for nest in slices.axes)
+        rows = [rows_of(nest, [axis], self.target) for nest, axis in slices.axes.values() if axis not in nest.serial]
+        multiple = max(own.multiple for own in rows)
+        repeated = (sum(self.cycles.values()) - sliced) / cost_model.REPEATED_SHARE
+        calls = cost_model.BLOCK_STEP_CYCLES * sum(self.runs.values())
+        blocks = min(cost_model.wanted_tasks(sliced), max(sliced / max(repeated, calls), 1))
+        least = max(multiple, *(own.least // cost_model.BLOCK_ROWS_SHARE for own in rows))
+        room = cost_model.BLOCK_CACHES * self.target.l2_bytes
+        held = sum(buffer.nbytes for buffer in self.local() | {b for pair in self.swaps for b in pair})
+        ideal = max(least, math.ceil(count / max(blocks, held / room)))
+        even = [d for d in divisors(count) if ideal <= d < 2 * ideal and d % multiple == 0]
+        height = even[0] if even else -(-ideal // multiple) * multiple
+        tasks = -(-count // height)
+        kept = sum(slices.compact_size(b, height) * b.dtype.itemsize for b in self.private(slices, height))
+        return height if tasks > 1 and kept <= 2 * room and repeated * tasks <= 2 * sliced else None
+
+    def time(self, slices: Slices, height: int) -> float:
+        tasks = -(-slices.count // height)
+        work = sum(cycles if nest in slices.axes else cycles * tasks for nest, cycles in self.cycles.items())
+        return cost_model.parallel_cycles(work, tasks, cost_model.PLANNED_CORES)
+
+    def local(self) -> set[Buffer]:
+        """The buffers that nothing outside the loop uses."""
+        inside = Counter(buffer for step in self.inside for buffer in own_buffers(step))
+        return {buffer for buffer, count in inside.items() if buffer.temporary and count == self.users[buffer]}
+
+    def private(self, slices: Slices, height: int) -> list[Buffer]:
+        """The buffers of which each task has its own. Stacked results and large carries stay where they are."""
+        local, swapped = self.local(), {buffer for pair in self.swaps for buffer in pair}
+        room = self.target.l2_bytes // cost_model.TILE_CACHE_SHARE
+
+        def is_private(buffer: Buffer) -> bool:
+            is_small = slices.compact_size(buffer, height) * buffer.dtype.itemsize <= room
+            is_shared_out = buffer in slices.strides and buffer not in local and buffer not in swapped
+            return not is_shared_out or (buffer in self.loop.carries and is_small)
+
+        return sorted(filter(is_private, slices.written), key=lambda buffer: (len(buffer.name), buffer.name))
+
+    def kernel(self, slices: Slices, height: int) -> list[Step]:
+        new, sources = self.program.new_buffer, self.loop.sources
+        private = {b: new(b.dtype, slices.compact_size(b, height)) for b in self.private(slices, height)}
+        outliving = [buffer for buffer in private if buffer not in self.local()]
+        entering = [buffer for buffer in outliving if buffer in self.loop.carries]
+        # The first task writes back what is the same for all, so the others start from a copy.
+        initial = {buffer: new(buffer.dtype, buffer.size) for buffer in entering if buffer not in slices.strides}
+        (whole, rest), task = divmod(slices.count, height), Axis("task", -(-slices.count // height))
+
+        def block(number: Index, length: int) -> list[Step]:
+            def copy(buffer: Buffer, inward: bool) -> Nest:
+                if buffer not in slices.strides:
+                    ends = (initial[buffer], private[buffer]) if inward else (private[buffer], buffer)
+                    return Copy(*ends, sources).as_nest()
+                stride = slices.strides[buffer]
+                axes = outer, own, inner = numbered([outers := buffer.size // (stride * slices.count), length, stride])
+                far = buffer, flat_index([outer, number * height + own, inner], [outers, slices.count, stride])
+                near = private[buffer], flat_index(axes, [outers, height, stride])
+                source, target = (far, near) if inward else (near, far)
+                return normalised(nest_of(axes, Output(*target, ex.load(*source)), sources=sources))
+
+            def part(step: Step) -> Step:
+                if isinstance(step, Nest):
+                    return slices.part(step, number * height, length, height, private)
+                assert isinstance(step, Control)
+                return step.holding(lambda b: private.get(b, b)).transformed(lambda steps: [*map(part, steps)])
+
+            steps = [*(copy(buffer, True) for buffer in entering), part(self.loop)]
+            steps += [copy(buffer, False) for buffer in outliving if buffer in slices.strides]
+            if shared := list[Step](copy(buffer, False) for buffer in outliving if buffer not in slices.strides):
+                steps += within(ex.index(0), task, shared)
+            return steps
+
+        number = ex.axis("block", whole) if rest else task
+        body = within(number, task, block(number, height))
+        if rest:
+            body += within(ex.index(0), task - whole, block(ex.index(whole), rest))
+        work = sum(cycles if nest in slices.axes else cycles * task.extent for nest, cycles in self.cycles.items())
+        snapshots = [Copy(buffer, snapshot, sources).as_nest() for buffer, snapshot in initial.items()]
+        return [*snapshots, Kernel((task,), body, work, [*private.values()])]

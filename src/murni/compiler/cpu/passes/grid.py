@@ -1,0 +1,208 @@
+"""From a group of nests to a kernel: a grid of tasks in up to two dimensions, each round a sequential loop of tiles.
+
+The first dimension shares out rows. If they are too few, the second shares out the columns of a tile. If they are too
+many, a task takes several tiles, and carries its sums from one to the next. All this follows from shapes alone, and so
+does the order of every sum, whatever the number of threads.
+
+    for i < 100000000 in order: s[0] add= x[i]
+    ->
+    in parallel, task < 256:
+      loop turn < 5:
+        if tile = (5*task + turn) < 1280:
+          for i < 78125 in order: t1[task] add= x[78125*tile + i], after select(turn < 1, 0.0, t1[task])
+    for i < 256 in order: s[0] add= t1[i]
+"""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from murni.compiler.cpu import cost_model
+from murni.compiler.cpu.ir import expr as ex
+from murni.compiler.cpu.ir.axes import normalised, numbered, unflattened
+from murni.compiler.cpu.ir.buffer import Buffer
+from murni.compiler.cpu.ir.nest import Mode, Nest, Output, Step, nest_of
+from murni.compiler.cpu.ir.nodes import Axis, Index, Value
+from murni.compiler.cpu.ir.program import Kernel, Loop, Program, within
+from murni.compiler.cpu.passes.rows import Rows, divisors, rows_of
+from murni.compiler.cpu.passes.slices import Slices
+from murni.compiler.cpu.target import Target
+
+_divisors = functools.lru_cache(maxsize=256)(divisors)
+
+
+class Group(Step):
+    """Nests that share their `rows`. Each has a whole number of its own to one of those."""
+
+    def __init__(self, members: list[Rows], costs: list[float], rows: int, target: Target) -> None:
+        self.members, self.costs, self.rows = members, costs, rows
+        self.cycles = sum(costs)
+        self.wanted = cost_model.wanted_tasks(self.cycles)
+        self.height = self._height(target) if self.wanted > 1 else rows
+        self.tiles = -(-rows // self.height)
+        partial_bytes = max(1, *(member.partial_bytes for member in members))
+        self.turns = -(-self.tiles // max(2, min(cost_model.MOST_TASKS, cost_model.PARTIAL_BYTES // partial_bytes)))
+        self.row_tasks = -(-self.tiles // self.turns)
+        self.tasks = self.row_tasks * max(1, min(self.wanted // self.row_tasks, self._likely_columns(target)))
+        self.time = cost_model.parallel_cycles(self.cycles, self.tasks, cost_model.PLANNED_CORES)
+
+    @functools.cached_property
+    def reads(self) -> set[Buffer]:
+        return set[Buffer]().union(*[member.nest.reads for member in self.members])
+
+    @functools.cached_property
+    def writes(self) -> set[Buffer]:
+        return set[Buffer]().union(*[member.nest.writes for member in self.members])
+
+    def _height(self, target: Target) -> int:
+        """The rows of one tile."""
+        rows, members = self.rows, self.members
+        by_cache = max([member.touched for member in members]) * cost_model.TILE_CACHE_SHARE / target.l2_bytes
+        least = max([-(-member.least // (member.total // rows)) for member in members])
+        multiple = max([member.multiple // math.gcd(member.multiple, member.total // rows) for member in members])
+        ideal = max(least, math.ceil(rows / max(self.wanted, by_cache)))
+        if 2 * least > rows or ideal >= rows:
+            return rows
+        close = [d for d in _divisors(rows) if max(least, ideal / 3) <= d <= min(3.2 * ideal, rows / 2)]
+        for height in sorted(
+            close, key=lambda d: abs(math.log(d / ideal)) + 2 * cost_model.idleness(rows // d, self.wanted)
+        ):
+            if height % multiple == 0 and all(m.cuts_cleanly(height * m.total // rows) for m in members):
+                return height
+        for member in members:  # A ragged tile is made of whole inner axes, so that vectors never straddle two rows.
+            scale, sizes = member.total // rows, member.inner_sizes
+            whole = max((n for n in sizes if n <= 2 * ideal * scale), default=min(sizes, default=1))
+            multiple = math.lcm(multiple, whole // math.gcd(whole, scale))
+        return min(rows, -(-ideal // multiple) * multiple)
+
+    def _likely_columns(self, target: Target) -> int:
+        """A guess of the tasks in the second dimension. A tile is likely to split if its later nests sum nothing."""
+        if not 1 < self.row_tasks <= self.wanted // 2 or any(member.nest.serial for member in self.members[1:]):
+            return 1
+        points = min(math.prod(a.extent for a in m.nest.parallel_axes if a not in m.axes) for m in self.members)
+        return (
+            1
+            if self.members[-1].nest.serial and self.members[1:]
+            else points * 4 // (cost_model.TILE_VECTORS * target.vector_bytes)
+        )
+
+
+class GridBuilder:
+    def __init__(self, program: Program, target: Target, users: Mapping[Buffer, int]) -> None:
+        self.program, self.target, self.users = program, target, users
+
+    def build(self, group: Group) -> tuple[list[Step], list[Nest]]:
+        """The group's kernels, and the nests that then combine its partial sums."""
+        if group.tiles == 1:
+            return self.untiled(group), []
+        inside = Counter(buffer for member in group.members for buffer in member.nest.reads | member.nest.writes)
+        local, partials, combinations = {}, {}, []
+        for member in group.members:
+            for out in member.nest.outputs:
+                buffer = out.buffer
+                if out.mode is Mode.REDUCE and member.axes[0] in member.nest.serial:
+                    partials[buffer] = self.program.new_buffer(buffer.dtype, buffer.size * group.row_tasks)
+                    combinations.append(_combination(partials[buffer], out, member.nest))
+                elif buffer.temporary and inside[buffer] == self.users[buffer] > 1:
+                    local[buffer] = buffer.size // group.rows
+        (whole, rest), task, turn = (
+            divmod(group.rows, group.height),
+            ex.axis("task", group.row_tasks),
+            ex.axis("turn", group.turns),
+        )
+        number = task * group.turns + turn
+        usual = ex.axis("tile", whole) if rest or group.turns > 1 else task
+        shapes = [(usual, group.height), (ex.index(whole), rest)] if rest else [(usual, group.height)]
+        tiles, scratch, grid = [], list[Buffer](), ex.real_axes([task])
+        for position, height in shapes:
+            private = {buffer: self.program.new_buffer(buffer.dtype, row * height) for buffer, row in local.items()}
+            tiles.append([_tile(m, group, position, height, task, turn, private, partials) for m in group.members])
+            scratch += private.values()
+        if columns := self.in_columns(tiles, scratch, group.wanted // group.row_tasks, group.costs):
+            column, tiles, scratch = columns
+            grid += (column,)
+        body = within(usual, number, [*tiles[0]])
+        if rest:
+            body += within(ex.index(0), number - whole, [*tiles[1]])
+        if type(turn) is Axis:
+            body = [Loop([body], None, [], turn)]
+        return [Kernel(grid, body, group.cycles, scratch)], combinations
+
+    def untiled(self, group: Group) -> list[Step]:
+        nests = [member.nest for member in group.members]
+        if columns := self.in_columns([nests], [], group.wanted, group.costs):
+            return [Kernel((columns[0],), [*columns[1][0]], group.cycles)]
+        return [Kernel((), [nest], cycles) for nest, cycles in zip(nests, group.costs)]
+
+    def in_columns(
+        self, tiles: list[list[Nest]], scratch: list[Buffer], wanted: int, costs: Sequence[float]
+    ) -> tuple[Axis, list[list[Nest]], list[Buffer]] | None:
+        """An axis of up to `wanted` tasks, and the nests and private buffers of one column of each kind of tile."""
+        if wanted < 2:
+            return None
+        costliest, best = costs.index(max(costs)), None
+        for anchor in tiles[0][costliest].parallel_axes:
+            found = [_sliced(nests, nests[costliest], anchor) for nests in tiles]
+            sliced = [slices for slices in found if slices]
+            if len(sliced) < len(tiles) or any(sliced[0].strides.get(b, n) != n for b, n in sliced[-1].strides.items()):
+                continue
+            rows = [rows_of(nest, [axis], self.target) for nest, axis in sliced[0].axes.values()]
+            least = max(anchor.extent / wanted, *(own.least for own in rows))
+            widths = (d for d in _divisors(anchor.extent) if d >= least and all(d % own.multiple == 0 for own in rows))
+            if (count := anchor.extent // next(widths, anchor.extent)) > (best[0] if best else 1):
+                best = count, sliced
+        if best is None:
+            return None
+        column, width = Axis("column", best[0]), best[1][0].count // best[0]
+        private = {b: self.program.new_buffer(b.dtype, b.size // best[0]) for b in scratch}
+        tiles = [
+            [own.part(n, column * width, width, width, private) for n in nests] for own, nests in zip(best[1], tiles)
+        ]
+        return column, tiles, [*private.values()]
+
+
+def _sliced(nests: Sequence[Nest], anchor: Nest, like: Axis) -> Slices | None:
+    slices = Slices(nests, like.extent)
+    is_whole = like in anchor.parallel_axes and slices.follow(anchor, like) and len(slices.axes) == len(nests)
+    return slices if is_whole and slices.is_sound() else None
+
+
+def _combination(partials: Buffer, out: Output, nest: Nest) -> Nest:
+    task, place = numbered([partials.size // out.buffer.size, out.buffer.size])
+    total = out._replace(offset=place, value=ex.load(partials, task * out.buffer.size + place))
+    return nest_of([task, place], total, serial=[task], sources=nest.sources)
+
+
+def _tile(
+    member: Rows,
+    group: Group,
+    number: Index,
+    height: int,
+    task: Index,
+    turn: Index,
+    private: Mapping[Buffer, Buffer],
+    partials: Mapping[Buffer, Buffer],
+) -> Nest:
+    """What one member does for the tile of this `number`, which is a `turn` of a `task`."""
+    nest, scale, first = member.nest, member.total // group.rows, member.axes[0]
+    row = ex.axis("row", height * scale)
+    old = dict(zip(member.axes, unflattened(number * (group.height * scale) + row, [a.extent for a in member.axes])))
+    axes = [row if axis is first else axis for axis in nest.axes if axis is first or axis not in old]
+    nest = nest.reindexed(axes, [*nest.serial, row] if first in nest.serial else nest.serial, old)
+
+    def move(buffer: Buffer, offset: Index, _: Value | None) -> tuple[Buffer, Index]:
+        if buffer in partials:
+            return partials[buffer], offset + task * buffer.size
+        if buffer in private:
+            return private[buffer], offset - number * (buffer.size // group.rows * group.height)
+        return buffer, offset
+
+    def resumed(out: Output) -> Output:
+        if type(turn) is not Axis or out.buffer not in partials.values():
+            return out
+        return out._replace(carried=ex.select(ex.within(turn, 0, 1), out.neutral, ex.load(out.buffer, out.offset)))
+
+    if any(access.buffer in private or access.buffer in partials for access in member.nest.accesses):
+        nest = nest.moved(move)
+    return normalised(Nest(nest.axes, tuple(map(resumed, nest.outputs)), nest.serial, nest.sources))

@@ -1,0 +1,99 @@
+"""A nest seen as rows that can be shared out, and how many of them make an efficient tile."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from murni.compiler.cpu import cost_model
+from murni.compiler.cpu.ir import expr as ex
+from murni.compiler.cpu.ir.axes import footprint, row_major, typical_stride
+from murni.compiler.cpu.ir.nest import Mode, Nest
+from murni.compiler.cpu.ir.nodes import Axis, Index
+from murni.compiler.cpu.target import Target
+
+
+class Rows(NamedTuple):
+    nest: Nest
+    axes: tuple[Axis, ...]  # Flattened, these count the rows. They are all independent or all summed.
+    total: int
+    least: int  # The fewest rows that make an efficient tile,
+    multiple: int  # and what their number should be a multiple of.
+    touched: int  # Bytes, by all the rows together.
+    partial_bytes: int  # If the rows are summed: of the sums that each task leaves.
+
+    @property
+    def inner_sizes(self) -> list[int]:
+        """How many rows one step along each axis but the last spans."""
+        return row_major([axis.extent for axis in self.axes])[:-1]
+
+    def cuts_cleanly(self, height: int) -> bool:
+        """Whether tiles of this many rows are boxes, whose indices need no division inside them."""
+        return all(height % size == 0 or size % height == 0 for size in self.inner_sizes)
+
+
+def rows_of(nest: Nest, candidates: Sequence[Axis], target: Target) -> Rows:
+    """`nest` with rows along as many of `candidates` as are of one kind."""
+    summed = bool(candidates) and candidates[0] in nest.serial
+    count = next((i for i, axis in enumerate(candidates) if (axis in nest.serial) != summed), len(candidates))
+    results = sum(out.buffer.nbytes for out in nest.outputs if out.mode is Mode.REDUCE) if summed else 0
+    if summed and (not results or (nest.factors and results > cost_model.SPLIT_SUM_BYTES)):
+        count = results = 0
+    axes = tuple(candidates[:count])
+    total, (least, multiple) = math.prod([axis.extent for axis in axes]), _whole_vectors(nest, axes, target)
+    own = [a for a in nest.accesses if axes and axes[0] in a.offset.axes]
+    touched = sum([min(a.buffer.size, footprint(a.offset, nest.axes)) * a.buffer.dtype.itemsize for a in own])
+    if results and nest.factors:
+        cached = max(target.l2_bytes // cost_model.TILE_CACHE_SHARE, 4 * results) * total // max(touched, 1)
+        fewest, most = cost_model.SPLIT_SUM_TERMS
+        least = max(least, fewest, min(total // cost_model.SPLIT_SUM_TILES, cached, most))
+    elif results:
+        least = max(least, cost_model.PARTIAL_WORK * results // 4 * total // nest.points)
+    elif axes and nest.factors:
+        least = max(least, _product_rows(nest, axes, target))
+    return Rows(nest, axes, total, least, multiple, touched, results)
+
+
+def _whole_vectors(nest: Nest, axes: Sequence[Axis], target: Target) -> tuple[int, int]:
+    """The least rows and their multiple, such that a tile keeps whole vectors along an axis that is contiguous."""
+    large = [
+        a.offset
+        for a in nest.accesses
+        if a.writes or cost_model.MINOR_SHARE * footprint(a.offset, nest.axes) > nest.points
+    ]
+    for position, axis in enumerate(axes):
+        if any(_is_contiguous(offset, axis) for offset in large):
+            width = min(cost_model.full_width(nest, target), axis.extent)
+            is_long = axis.extent >= cost_model.MANY_TASKS * width
+            vectors = cost_model.TILE_VECTORS if nest.factors or is_long else 1
+            if nest.outputs[0].mode is Mode.UPDATE:
+                vectors = max(vectors, cost_model.FALSE_SHARING_BYTES // target.vector_bytes)
+            multiple = width * math.prod(inner.extent for inner in axes[position + 1 :])
+            return multiple * min(vectors, axis.extent // width), multiple
+    return 1, 1
+
+
+def _is_contiguous(offset: Index, axis: Axis) -> bool:
+    """Also in pieces, as in a packed panel, but not through an index in memory."""
+    if axis not in offset.axes or typical_stride(offset, axis) != 1:
+        return False
+    return ex.stride(offset, axis) is not None or not any(axis in x.axes for x in ex.loads_in(offset))
+
+
+def _product_rows(nest: Nest, axes: tuple[Axis, ...], target: Target) -> int:
+    """A tile must be tall enough to repay streaming the operand that all its rows share."""
+    need = 1
+    for x in nest.factors:
+        if own := [axis for axis in axes if axis not in x.axes]:
+            shared = footprint(x, nest.axes) // footprint(x, axes[: axes.index(own[0])]) * x.dtype.itemsize
+            wanted = cost_model.TILE_ROWS_FROM_AFAR if 2 * shared > target.l2_bytes else cost_model.TILE_ROWS
+            # Axes within a row that the shared operand also ignores already repay it.
+            reuse = math.prod(a.extent for a in nest.axes if a not in x.axes and a not in axes)
+            within = math.prod(a.extent for a in axes[axes.index(own[-1]) + 1 :])
+            need = max(need, -(-min(wanted, math.prod(a.extent for a in own) * reuse) // reuse) * within)
+    return need
+
+
+def divisors(count: int) -> list[int]:
+    """Of a huge number, only those that are small or large."""
+    found = [n for n in range(1, min(math.isqrt(count), 1 << 16) + 1) if count % n == 0]
+    return sorted({*found, *(count // n for n in found)})
