@@ -28,6 +28,7 @@ from murni.compiler.cpu.target import Target
 ISSUE = 2  # Vector instructions, and also loads, that start in one cycle.
 LATENCY = 4  # Cycles until the result of an addition can be added to.
 BYTES_PER_CYCLE = 24  # From beyond a core's own caches.
+CROSSING_BYTES_PER_CYCLE = 8  # From another core's cache.
 SHARED_CACHE = 8  # Times a core's L2: about the part of the shared cache that it can count on.
 FALSE_SHARING_BYTES = 128  # Cache lines are fetched in pairs, so cores that write to one pair take it from each other.
 CONFLICT_BYTES = 2048  # Rows that lie a multiple of this apart fall into a few sets of the L1 cache.
@@ -45,8 +46,8 @@ GUESSED_TRIPS = 100  # Steps of a while loop.
 # Tasks.
 FORK_CYCLES = 1500  # To hand tasks to one other thread that is awake, and to see it finish,
 FORK_CYCLES_PER_DOUBLING = 750  # and more for each doubling of the threads.
-PARALLEL_CYCLES = 24_000  # Less work runs on one thread, since its data would also move between caches.
-TASK_CYCLES = 3000  # The least work in a task: a hundred times what claiming one costs.
+PARALLEL_CYCLES = 12_000  # Less work runs on one thread, since its data would also move between caches.
+TASK_CYCLES = 1500  # The least work in a task: fifty times what claiming one costs.
 MANY_TASKS = 64  # Tasks, one for each core of a large machine. More only even out the load,
 SPARE_TASK_CYCLES = 200_000  # so each further one must be this long,
 MOST_TASKS = 256  # and beyond this many, a task loops over its tiles.
@@ -124,7 +125,7 @@ BLOCK_STEP_CYCLES = 40  # The least work of a block in each nest of a step, whic
 BLOCK_ROWS_SHARE = 2  # A block's products may have this many times fewer rows than a tile's, as it never forks.
 BLOCK_CACHES = 2  # Times the L2 cache: the most that a block keeps to itself, as its nests are not tiled.
 REPEATED_SHARE = 0.1  # Of a block's work: the most that may be the same in every block.
-DISTRIBUTED_AXES = 3  # Axes that are tried, which bounds the time to plan.
+DISTRIBUTED_AXES = 6  # Axes that are tried, which bounds the time to plan.
 
 # Serial work (passes/blocked_scans.py, binned_scatters.py, long_sorts.py, graph/split_scatters.py).
 SPLIT_CYCLES = 200_000  # A shorter scan or scatter does not repay its extra passes and forks.
@@ -161,6 +162,8 @@ PREFETCH_BYTES = 512  # Between the rows that a sum steps through: the hardware 
 PREFETCH_STEPS = 24  # Of such a sum, and
 LOOKUP_STEPS = 16  # of a scatter, that take about as long as a miss,
 PREFETCHED_TERMS = 64  # in loops of at least this many steps.
+LOOP_STEPS_AHEAD = 4  # The same, in steps of a loop that each take a short run from a large array,
+GAP_SHARE = 2  # if those runs start this many times their length apart.
 PANEL_SWEEPS = 4  # Over one panel, during which the next can be fetched unnoticed.
 MASKED_REACH = 1024  # Elements outside its buffer at which a masked load could meet an unmapped page, and be slow.
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from murni.compiler.closing import Closed, close
+from murni.compiler.cpu.graph.carried_sums import sum_after_loops
 from murni.compiler.cpu.graph.dot_instructions import use_dot_instructions
 from murni.compiler.cpu.graph.legalize import legalize
 from murni.compiler.cpu.graph.masked_loops import mark_masked_loops
@@ -56,6 +57,7 @@ def graph_passes(target: Target) -> list[tuple[str, Callable[[Graph], Graph]]]:
         ("mark masked loops", mark_masked_loops),
         ("simplify", simplify),
         ("prune again", prune),
+        ("sum after loops", sum_after_loops),
         ("widen long scatters", widen_long_scatters),
         ("legalize", legalize),
         ("read before updating", read_before_updating),

@@ -1,7 +1,7 @@
 """A graph as layout assignment sees it: places where arrays meet, with one label for axes that are walked together."""
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from murni.compiler.cpu import cost_model
@@ -75,7 +75,7 @@ def _lookup(op: Op, table: Atom, selection: Atom, indices: Sequence[Atom], runs:
     )
 
 
-def _operation(op: Op, runs: int) -> Iterator[Site]:
+def _operation(op: Op, runs: int, invariant: Collection[Var]) -> Iterator[Site]:
     primitive, x, result, busy = op.primitive, op.inputs[0], _plain(op.output), cost_model.FUSED_NEIGHBOURS
     if primitive in ELEMENTWISE:  # Arrays of one shape and layout are walked as one long row.
         repeats = any(1 < atom.type.size < op.output.type.size for atom in op.inputs)
@@ -101,7 +101,10 @@ def _operation(op: Op, runs: int) -> Iterator[Site]:
         arrays = [*zip([*op.inputs, op.output], op.params["labels"])]
         extents = {label: size for atom, labels in arrays for label, size in zip(labels, atom.type.shape)}
         summed = [label for label in extents if label not in arrays[-1][1]]
-        site = _site(arrays, arrays[-1], runs, 1)
+        # What a loop leaves unchanged is packed before it, in any layout that suits.
+        site = _site(
+            [array for array in arrays if type(array[0]) is Var and array[0] not in invariant], arrays[-1], runs, 1
+        )
         yield site._replace(extents=extents, points=math.prod(extents.values()), summed=summed, inherits=False)
     elif primitive is gather_p:
         yield _lookup(op, x, op.output, op.inputs[1:], runs)
@@ -133,7 +136,7 @@ def _loop(op: Op, runs: int) -> Iterator[Site]:
         for own, tested in zip(body.inputs, test.inputs):
             yield _copy(_plain(own), _plain(tested), steps)._replace(inherits=True)
         yield from _inside(test, steps)
-    yield from _inside(body, steps)
+    yield from _inside(body, steps, set(body.inputs[:constants]))
     for number, (inner, outer) in enumerate(zip(body.outputs, op.outputs)):
         if number < carries:
             carry = _plain(body.inputs[constants + number])
@@ -151,7 +154,7 @@ def _branches(op: Op, runs: int) -> Iterator[Site]:
         yield from (_copy(_plain(inner), _plain(outer), runs) for inner, outer in zip(branch.outputs, op.outputs))
 
 
-def _inside(graph: Graph, runs: int) -> Iterator[Site]:
+def _inside(graph: Graph, runs: int, invariant: Collection[Var] = ()) -> Iterator[Site]:
     for op in graph.ops:
         if op.primitive in (scan_p, while_p):
             yield from _loop(op, runs)
@@ -160,7 +163,7 @@ def _inside(graph: Graph, runs: int) -> Iterator[Site]:
         elif op.primitive.multiple:
             yield from (_in_row_major(atom, runs) for atom in op.inputs)
         elif op.inputs and any(atom.type.ndim > 1 for atom in (*op.inputs, op.output)):
-            yield from _operation(op, runs)
+            yield from _operation(op, runs, invariant)
 
 
 def sites(graph: Graph) -> Iterator[Site]:

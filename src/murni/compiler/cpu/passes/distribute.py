@@ -82,8 +82,8 @@ class _Distribution:
         costliest = sorted(self.cycles, key=lambda nest: -self.cycles[nest])
         seeds: dict[int, tuple[Nest, Axis]] = {}
         for nest in costliest:
-            seeds |= {axis.extent: (nest, axis) for axis in nest.parallel_axes[::-1] if axis.extent not in seeds}
-        for count in sorted(seeds, reverse=True)[: cost_model.DISTRIBUTED_AXES + 1]:
+            seeds |= {axis.extent: (nest, axis) for axis in nest.parallel_axes if axis.extent not in seeds}
+        for count in [*seeds][: cost_model.DISTRIBUTED_AXES]:
             slices = Slices(costliest, count, self.swaps, self.flags)
             works = slices.follow(*seeds[count])
             for nest in costliest:  # A part that shares no memory with the rest has its examples too.
@@ -103,16 +103,18 @@ class _Distribution:
         multiple = max(own.multiple for own in rows)
         repeated = (sum(self.cycles.values()) - sliced) / cost_model.REPEATED_SHARE
         calls = cost_model.BLOCK_STEP_CYCLES * sum(self.runs.values())
-        blocks = min(cost_model.wanted_tasks(sliced), max(sliced / max(repeated, calls), 1))
+        blocks = max(sliced / max(repeated, calls), 1)
+        if not self.flags:  # Otherwise the smallest block is the best, as it waits for the fewest examples.
+            blocks = min(blocks, cost_model.wanted_tasks(sliced))
         least = max(multiple, *(own.least // cost_model.BLOCK_ROWS_SHARE for own in rows))
         room = cost_model.BLOCK_CACHES * self.target.l2_bytes
         held = sum(buffer.nbytes for buffer in self.local() | {b for pair in self.swaps for b in pair})
         ideal = max(least, math.ceil(count / max(blocks, held / room)))
         even = [d for d in divisors(count) if ideal <= d < 2 * ideal and d % multiple == 0]
         height = even[0] if even else -(-ideal // multiple) * multiple
-        tasks = -(-count // height)
+        blocks = -(-count // height)
         kept = sum(slices.compact_size(b, height) * b.dtype.itemsize for b in self.private(slices, height))
-        return height if tasks > 1 and kept <= 2 * room and repeated * tasks <= 2 * sliced else None
+        return height if blocks > 1 and kept <= 2 * room and repeated * blocks <= 2 * sliced else None
 
     def time(self, slices: Slices, height: int) -> float:
         tasks = -(-slices.count // height)
@@ -143,7 +145,10 @@ class _Distribution:
         entering = [buffer for buffer in outliving if buffer in self.loop.carries]
         # The first task writes back what is the same for all, so the others start from a copy.
         initial = {buffer: new(buffer.dtype, buffer.size) for buffer in entering if buffer not in slices.strides}
-        (whole, rest), task = divmod(slices.count, height), Axis("task", -(-slices.count // height))
+        (whole, rest), blocks = divmod(slices.count, height), -(-slices.count // height)
+        turn = ex.axis("turn", -(-blocks // cost_model.MOST_TASKS))
+        task = Axis("task", -(-blocks // turn.extent))
+        current = task * turn.extent + turn
 
         def block(number: Index, length: int) -> list[Step]:
             def copy(buffer: Buffer, inward: bool) -> Nest:
@@ -166,13 +171,15 @@ class _Distribution:
             steps = [*(copy(buffer, True) for buffer in entering), part(self.loop)]
             steps += [copy(buffer, False) for buffer in outliving if buffer in slices.strides]
             if shared := list[Step](copy(buffer, False) for buffer in outliving if buffer not in slices.strides):
-                steps += within(ex.index(0), task, shared)
+                steps += within(ex.index(0), current, shared)
             return steps
 
-        number = ex.axis("block", whole) if rest else task
-        body = within(number, task, block(number, height))
+        number = ex.axis("block", whole) if rest or type(turn) is Axis else task
+        body = within(number, current, block(number, height))
         if rest:
-            body += within(ex.index(0), task - whole, block(ex.index(whole), rest))
-        work = sum(cycles if nest in slices.axes else cycles * task.extent for nest, cycles in self.cycles.items())
+            body += within(ex.index(0), current - whole, block(ex.index(whole), rest))
+        if type(turn) is Axis:
+            body = [Loop([body], None, [], turn)]
+        work = sum(cycles if nest in slices.axes else cycles * blocks for nest, cycles in self.cycles.items())
         snapshots = [Copy(buffer, snapshot, sources).as_nest() for buffer, snapshot in initial.items()]
         return [*snapshots, Kernel((task,), body, work, [*private.values()])]

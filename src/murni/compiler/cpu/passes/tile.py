@@ -128,7 +128,10 @@ class _Tiler:
         if minor and alone.tiles > 1 and member.axes[0] is not own.axes[0] and own.axes[0] not in link.offset.axes:
             return None  # A nest does not turn from its rows to its columns just to follow one operand.
         result = Group([*group.members, member], [*group.costs, *alone.costs], rows, self.target)
-        return result if result.time <= cost_model.FUSION_SLACK * (group.time + alone.time) else None
+        # Apart, what the two share may have to cross between cores.
+        readers = min(alone.tasks, cost_model.PLANNED_CORES)
+        crossing = link.buffer.nbytes / cost_model.CROSSING_BYTES_PER_CYCLE / readers
+        return result if result.time <= cost_model.FUSION_SLACK * (group.time + alone.time) + crossing else None
 
 
 def _common_rows(members: Sequence[Rows], shared: set[Buffer], rows: int) -> int:

@@ -23,6 +23,7 @@ class Schedule(NamedTuple):
     panels: prefetch.Panels | None = None
     prefetches_results: bool = False  # A register tile asks for the lines that it will write before it starts.
     looked_up: Sequence[Access] = ()  # Rows that indices in memory choose. Each is asked for some steps ahead.
+    stepped: Sequence[tuple[Access, Axis]] = ()  # Each is asked for some steps of an enclosing loop ahead.
     has_edges: bool = False  # The first and last vectors get code of their own, so that those between test no bounds.
 
 
@@ -43,7 +44,8 @@ def schedule(nest: Nest, target: Target, runs: int) -> Schedule:
         if ex.stride(x.offset, vector) not in (None, 0, 1) and (across := vectorize.transposing_axis(nest, x, lanes)):
             return Schedule(vector, lanes, {across: lanes}, order, transposed=across)
     unroll = vectorize.unrolled_alternatives(nest, vector, runs)
-    return Schedule(vector, lanes, unroll, order, has_edges=vectorize.has_edges(nest, vector, lanes, runs))
+    stepped, has_edges = prefetch.later_steps(nest, vector, target), vectorize.has_edges(nest, vector, lanes, runs)
+    return Schedule(vector, lanes, unroll, order, stepped=stepped, has_edges=has_edges)
 
 
 def _of_sums(nest: Nest, vector: Axis | None, lanes: int, target: Target, runs: int) -> Schedule:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from murni.compiler.cpu import cost_model
 from murni.compiler.cpu.ir import expr as ex
+from murni.compiler.cpu.ir.axes import footprint
 from murni.compiler.cpu.ir.nest import Access, Nest
 from murni.compiler.cpu.ir.nodes import Axis, Load
 from murni.compiler.cpu.schedule.register_tile import held_operand
@@ -46,6 +47,19 @@ def looked_up_rows(nest: Nest, vector: Axis | None, target: Target) -> list[Acce
         return []
     large = [a for a in nest.accesses if 2 * a.buffer.nbytes > target.l2_bytes and ex.stride(a.offset, vector) == 1]
     return [a for a in large if any(inner in x.axes for x in ex.loads_in(a.offset))]
+
+
+def later_steps(nest: Nest, vector: Axis, target: Target) -> list[tuple[Access, Axis]]:
+    """Short runs of a large array, each far from the one that the last step of an enclosing loop took, and that loop."""
+    found = []
+    for access in nest.accesses:
+        strides = {counter: abs(ex.stride(access.offset, counter) or 0) for counter in nest.counters}
+        if strides and access.buffer.nbytes > target.l2_bytes and ex.stride(access.offset, vector) == 1:
+            counter, run = max(strides, key=strides.__getitem__), footprint(access.offset, nest.axes)
+            is_short = run * access.buffer.dtype.itemsize <= cost_model.STREAM_BYTES
+            if is_short and strides[counter] >= cost_model.GAP_SHARE * run:
+                found.append((access, counter))
+    return found
 
 
 def panels(

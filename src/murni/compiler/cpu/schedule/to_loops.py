@@ -124,6 +124,7 @@ class _LoopBuilder:
     def step(self, sums: Sums, start: Index | None, copies: Copies) -> list[Statement]:
         vector = self.schedule.vector
         statements: list[Statement] = [*self.distant(copies), *self.later_rows(copies), *self.next_panel(copies, start)]
+        statements += self.later_steps(copies)
         for chain, inner in self.points(self.serial, copies):
             for place, values in self.points(self.sides, copies):
                 change, writes = ex.substituter(self.transposed(copies, values) | values | inner), []
@@ -162,6 +163,13 @@ class _LoopBuilder:
             for _, values in itertools.islice(self.points([*copies], copies), 0, None, each):
                 place = ex.substituter(values | later)(offset)
                 yield Prefetch(buffer, place - lane_of(place))
+
+    def later_steps(self, copies: Copies) -> Iterator[Prefetch]:
+        for (buffer, offset, _, _), counter in self.schedule.stepped:
+            for _, values in self.points([*copies], copies):
+                place = ex.substituter(values | {counter: counter + cost_model.LOOP_STEPS_AHEAD})(offset)
+                for start in range(0, lane_of(place).extent, LINE_BYTES // buffer.dtype.itemsize):
+                    yield Prefetch(buffer, place - lane_of(place) + start, level=2)
 
     def next_panel(self, copies: Copies, start: Index | None) -> Iterator[Prefetch]:
         if self.schedule.panels is None or (vector := self.schedule.vector) is None:
