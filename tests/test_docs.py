@@ -12,7 +12,10 @@ import pytest
 import murni
 from murni.compiler.closing import close
 from murni.compiler.cpu import pipeline
-from murni.compiler.cpu.ir.print import format_steps
+from murni.compiler.cpu.ir.nodes import interning
+from murni.compiler.cpu.ir.print import format_program, statement_lines
+from murni.compiler.cpu.ir.program import Program
+from murni.compiler.cpu.schedule.to_loops import to_loops
 from murni.compiler.cpu.target import describe
 from murni.runtime.native.loader import Processor
 
@@ -40,8 +43,15 @@ def run(page):
 def listings():
     shapes = (murni.ShapeDtypeStruct(shape, "float32") for shape in [(512, 64), (64, 64)])
     traced, stages = murni.make_jaxpr(run("docs/compiler.md")["layer"])(*shapes), {}
-    pipeline.translate(close(traced.graph).graph, 0, (), AVX_512, lambda text: None, stages.__setitem__)
-    return [str(traced), format_steps(stages["form kernels"].steps)]
+
+    def observe(name, program):
+        stages[name] = format_program(program) if isinstance(program, Program) else None
+
+    program, module, _ = pipeline.translate(close(traced.graph).graph, 0, (), AVX_512, observe)
+    nest, plan = [*module.schedules.values()][-1]
+    with interning(program.expressions):
+        loops = "\n".join(statement_lines(to_loops(nest, plan)))
+    return [str(traced), stages["lower"], stages["merge nests"], stages["form kernels"], loops]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page not in OWN_TESTS])

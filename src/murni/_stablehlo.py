@@ -3,7 +3,7 @@
 from typing import Any
 
 from murni.transforms.arguments import Function, user_facing
-from murni.transforms.jit.described import stablehlo_text
+from murni.transforms.jit.abstract_call import stablehlo_text
 
 
 @user_facing

@@ -111,7 +111,7 @@ def guard_pages(at_start):
     with (
         mock.patch.object(module, "plan_arena", guards.plan),
         mock.patch.multiple(native, Loaded=guards.load, _recent={}),
-        mock.patch.multiple(cache, read=lambda key: None, write=lambda key, data: None),
+        mock.patch.object(cache, "folder", lambda: None),
         mock.patch.object(memory, "arenas", collections.deque(maxlen=0)),
         mock.patch.object(Executable, "run", lambda *args, **kwargs: guards.run(*args, **kwargs)),
     ):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import murni
-from murni.compiler.closing import Closed, close
+from murni.compiler.closing import Closed
 from murni.compiler.cpu import pipeline, target
 from murni.compiler.cpu.ir.program import Program, all_steps
 from murni.compiler.cpu.llvm.module import Module
@@ -79,7 +79,7 @@ def translated(function, *arguments, donated=(), cpu=None):
 def run_for(cpu, function, *arguments):
     """The results, as NumPy arrays, of code that is made for `cpu` and runs here."""
     graph = traced(function, *arguments)
-    closed = close(graph)
+    closed = pipeline.close_for(graph, cpu)
     loaded = Loaded(pipeline.build(closed.graph, len(closed.constants), (), cpu))
     return Executable(loaded, closed.constants, closed.sites, graph.output_types, ()).run([x.buffer for x in arguments])
 

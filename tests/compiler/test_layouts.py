@@ -8,6 +8,7 @@ import murni
 import murni.numpy as mnp
 from murni import lax
 from murni.compiler.cpu.ir import expr as ex
+from murni.compiler.cpu.ir.nest import Nest
 from murni.compiler.cpu.ir.nodes import Load
 from murni.compiler.cpu.ir.program import Kernel, Loop
 
@@ -109,3 +110,39 @@ def test_rows_that_are_rearranged_equal_eager(name):
 def test_a_roll_of_rows_reads_once():
     (kernel,) = translated(lambda x: mnp.roll(x, 1, 0) * 2, normal(50, 70)).steps(Kernel)
     assert len(kernel.nests[0].loads) == 1
+
+
+def innermost_extents(function, *arguments):
+    """For each nest in a loop, how long the axis is along which it writes contiguously."""
+    translation = translated(function, *arguments)
+    blocks = [kernel.body for kernel in translation.steps(Kernel)]
+    loops = [loop for block in [translation.program.steps, *blocks] for loop in translation.steps(Loop, block)]
+    nests = translation.steps(Nest, loops) + [n for kernel in translation.steps(Kernel, loops) for n in kernel.nests]
+    return [a.extent for nest in nests for a in nest.axes if ex.stride(nest.outputs[0].offset, a) == 1]
+
+
+@pytest.mark.parametrize("components", [5, 8, 16, 19])
+def test_any_number_of_components_is_stored_apart(components):
+    assert min(innermost_extents(PROGRAMS["stream"], normal(30, 200, components))) >= 200
+
+
+def spin(x, matrix):
+    def turn(_, x):
+        x = matrix @ x + mnp.roll(x, 1)
+        return x / mnp.abs(x).sum()
+
+    return lax.fori_loop(0, 20, turn, x)
+
+
+@pytest.mark.parametrize("size", [3, 6])
+def test_a_batch_of_small_things_goes_innermost(size):
+    arguments = normal(1024, size), mnp.abs(normal(1024, size, size))
+    assert min(innermost_extents(murni.vmap(spin), *arguments)) >= 16
+    assert_close(murni.jit(murni.vmap(spin))(*arguments), eagerly(murni.vmap(spin), *arguments), 1e-3)
+
+
+def test_a_layout_that_gains_nothing_costs_no_conversion():
+    def function(x):
+        return lax.fori_loop(0, 3, lambda _, x: mnp.tanh(x) * 2, x)
+
+    assert not murni.explain(murni.jit(function, donate_argnums=0), normal(500, 3)).copies

@@ -2,11 +2,24 @@
 
 import numpy as np
 import pytest
-from compiler.harness import array, assert_close, eagerly, normal, output_of, run_for, runnable, start_python
+from compiler.harness import (
+    TARGETS,
+    array,
+    assert_close,
+    eagerly,
+    normal,
+    output_of,
+    run_for,
+    runnable,
+    start_python,
+    translated,
+)
 
 import murni.numpy as mnp
 from murni import jit, lax
+from murni.compiler.cpu import target
 from murni.core import dtypes
+from murni.runtime.native import loader
 
 SIZES = [
     (1, 1, 1),
@@ -158,3 +171,22 @@ def test_a_product_with_a_vast_ragged_operand():
     np.testing.assert_allclose(
         jit(lambda x, table: x @ table.T)(x, table), np.asarray(x) @ np.asarray(table).T, atol=1e-3
     )
+
+
+@pytest.mark.parametrize(("rows", "terms", "columns"), [(64, 128, 96), (17, 50, 19), (300, 64, 2), (40, 33, 70)])
+@pytest.mark.parametrize("dtype", ["int16", "int8", "uint8", "uint16"])
+def test_products_of_narrow_integers_are_exact(rows, terms, columns, dtype):
+    rng, limits = np.random.default_rng(0), np.iinfo(dtype)
+    x, y = (rng.integers(limits.min, limits.max, shape, dtype, True) for shape in [(rows, terms), (terms, columns)])
+    x[0], y[:, 0] = limits.min, limits.min
+    found = jit(lambda x, y: mnp.matmul(x, y, preferred_element_type=mnp.int32))(x, y)
+    np.testing.assert_array_equal(found, (x.astype(np.int64) @ y.astype(np.int64)).astype(np.int32))
+
+
+@pytest.mark.parametrize("instruction", target.DOT_INSTRUCTIONS, ids=repr)
+def test_a_dot_instruction_needs_only_its_entry(instruction):
+    features = f"{TARGETS['avx512'].processor.features},+{instruction.feature}"
+    cpu = target.describe(TARGETS["avx512"].processor._replace(features=features))
+    x = mnp.ones((64, 64), instruction.operand)
+    texts = translated(lambda x, y: mnp.matmul(x, y, preferred_element_type=instruction.result), x, x, cpu=cpu).texts
+    assert any(instruction.name in loader.assembly(text, cpu.processor) for text in texts)

@@ -12,6 +12,7 @@ import murni.numpy as mnp
 import murni.random
 from murni import lax
 from murni.compiler.cpu.ir import expr as ex
+from murni.compiler.cpu.ir.nest import Nest
 from murni.compiler.cpu.ir.opcodes import Opcode
 from murni.compiler.cpu.ir.program import Branch, Kernel, Loop, Routine
 from murni.core import dtypes
@@ -26,7 +27,9 @@ def nests(translation, block=None):
 
 
 def loop_nests(translation):
-    return nests(translation, translation.steps(Loop))
+    """Also those of distributed loops."""
+    distributed = translation.steps(Loop, [step for kernel in translation.steps(Kernel) for step in kernel.body])
+    return nests(translation, translation.steps(Loop)) + translation.steps(Nest, distributed)
 
 
 def work(translation, block=None):
@@ -98,7 +101,7 @@ def test_a_donated_array_is_updated_where_it_is():
 
 def test_large_carries_swap():
     def diffuse(u):
-        return lax.fori_loop(0, 10, lambda _, u: u.at[1:-1].set((u[2:] + u[:-2]) / 2), u)
+        return lax.fori_loop(0, 10, lambda _, u: u.at[1:-1, 1:-1].set((u[2:, 2:] + u[:-2, :-2]) / 2), u)
 
     translation = translated(diffuse, floats(512, 512))
     (loop,) = translation.steps(Loop)
@@ -117,8 +120,8 @@ def largest_write(translation):
     """The most elements that one kernel in a loop writes to one buffer in one step."""
     return max(
         min(out.buffer.size, nest.points // np.prod([1, *(a.extent for a in nest.serial)])) * kernel.tasks
-        for kernel in translation.steps(Kernel, translation.steps(Loop))
-        for nest in kernel.nests
+        for kernel in translation.steps(Kernel)
+        for nest in set(kernel.nests).intersection(loop_nests(translation))
         for out in nest.outputs
     )
 

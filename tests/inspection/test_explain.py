@@ -66,7 +66,7 @@ def test_a_copy_says_why_and_donation_removes_it():
 
 def test_every_stage_knows_every_line(explained):
     names = list(explained.stages)
-    assert (names[0], *names[-4:]) == ("trace", "form kernels", "loop IR", "LLVM IR", "assembly")
+    assert (names[0], *names[-4:]) == ("trace", "run concurrently", "loop IR", "LLVM IR", "assembly")
     for stage in names:
         product, tanh = (explained.lines_for(stage, line) for line in (PRODUCT, TANH))
         assert product and tanh and product != tanh, stage
@@ -104,3 +104,16 @@ def test_nothing_runs_and_no_memory_is_needed():
 def test_a_result_in_place_of_a_function_is_refused():
     with pytest.raises(TypeError, match=r"Write explain\(f, x\)"):
         murni.explain(jnp.ones(3))
+
+
+def test_the_speed_up_counts_forks_and_serial_kernels():
+    def gains(function, *shapes):
+        return murni.explain(function, *(shape(*own) for own in shapes)).speed_ups
+
+    product = gains(jnp.matmul, (2048, 2048), (2048, 2048))
+    assert 15 < product[16] <= 16 and 50 < product[64] <= 64
+    assert gains(jnp.cumprod, (1_000_000,)) == {16: 1, 64: 1}
+    both = gains(lambda x: jnp.cumprod(jnp.tanh(x @ x).ravel()), (1024, 1024))
+    assert 2 < both[16] < 10
+    forking = gains(lambda x: lax.fori_loop(0, 99, lambda _, x: jnp.sin(x[::-1]), x), (40_000,))
+    assert 2 < forking[64] < 16

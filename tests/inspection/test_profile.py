@@ -21,7 +21,7 @@ def brief(monkeypatch):
 
 def relax(x, w, steps):
     x = x @ w
-    x = lax.while_loop(lambda state: state[0] < steps, lambda state: (state[0] + 1, jnp.sin(state[1])), (0, x))[1]
+    x = lax.while_loop(lambda s: s[0] < steps, lambda s: (s[0] + 1, jnp.sin(s[1][::-1, ::-1])), (0, x))[1]
     return lax.cond(steps < 0, lambda: jnp.cumsum(x, 0), lambda: x)
 
 
@@ -38,6 +38,14 @@ def test_time_and_work_by_kernel_and_by_line(capsys):
     assert min(found.seconds, lines[PRODUCT].seconds, found.peak_flops, found.peak_bytes) > 0
     printed = capsys.readouterr().out
     assert all(word in printed for word in ("GFLOP/s", "GB/s", "of peak", f"test_profile.py:{PRODUCT}", "x = x @ w"))
+
+
+def test_a_kernel_that_holds_a_while_loop_claims_no_rate():
+    def settle(x):
+        return lax.while_loop(lambda x: x > 0.1, jnp.sin, x)
+
+    slowest = murni.profile(murni.vmap(settle), np.ones(4096)).kernels[0]
+    assert slowest.seconds > 0 and (slowest.runs, slowest.flops) == (1, 0)
 
 
 @pytest.mark.parametrize("room", [1000, 10])

@@ -51,4 +51,4 @@ def test_on_two_devices(tmp_path):
     assert done.returncode == 0, done.stderr
     found = [line for line in done.stdout.splitlines() if line.startswith("found")]
     assert found == ["found True True", "found True True", "found True False"]
-    assert done.stderr.count("100% 4/4") == 2
+    assert done.stderr.count("| 4/4") == 2

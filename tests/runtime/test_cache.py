@@ -12,9 +12,10 @@ import pytest
 from compiler.harness import output_of, python, start_python
 
 import murni
+import murni.nn
 from murni import compiler
 from murni.compiler.cpu import pipeline
-from murni.runtime.native import cache
+from murni.runtime.native import cache, loader
 
 
 def key(name):
@@ -78,7 +79,7 @@ def test_a_second_process_reuses_the_code_with_its_own_constants_callbacks_and_l
 DAMAGE = {
     "emptied": lambda data: b"",
     "cut short": lambda data: data[: len(data) // 2],
-    "one bit": lambda data: data[:-200] + bytes([data[-200] ^ 1]) + data[-199:],
+    "one bit": lambda data: data[:-50] + bytes([data[-50] ^ 1]) + data[-49:],
     "another entry": lambda data: cache.write(key(0), data[32:]) or (cache.folder() / f"{key(0)}.murni").read_bytes(),
 }
 
@@ -86,8 +87,8 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_entry_is_replaced(compilations, folder, damage):
     assert [compilations(), compilations()] == [1, 0]
-    (entry,) = folder.iterdir()
-    entry.write_bytes(DAMAGE[damage](entry.read_bytes()))
+    for entry in list(folder.iterdir()):
+        entry.write_bytes(DAMAGE[damage](entry.read_bytes()))
     assert [compilations(), compilations()] == [1, 0]
 
 
@@ -140,7 +141,8 @@ def test_a_read_only_cache_is_still_read(compilations, folder, monkeypatch):
     monkeypatch.setattr(tempfile, "mkstemp", refuse)  # Permissions would not stop the superuser.
     monkeypatch.setattr(os, "utime", refuse)
     assert compilations() == 0
-    next(folder.iterdir()).unlink()
+    for entry in folder.iterdir():
+        entry.unlink()
     assert [compilations(), compilations()] == [1, 1]
 
 
@@ -177,16 +179,41 @@ def test_the_usual_folder_is_private(tmp_path, monkeypatch):
 
 def test_trimming_drops_the_least_recently_used_and_no_other_files(folder):
     for age in range(5):
-        cache.write(key(age), bytes(1000))
+        cache.write(key(age), bytes(10_000))
         os.utime(folder / f"{key(age)}.murni", (1000 - age,) * 2)
-    (folder / "notes.txt").write_bytes(bytes(10_000))
+    (folder / "notes.txt").write_bytes(bytes(100_000))
     cache.read(key(4))
-    cache.trim(folder, 3500)
+    cache.trim(folder, 35_000)
     assert set(contents(folder)) == {"notes.txt", *(f"{key(age)}.murni" for age in (0, 1, 4))}
 
 
-def test_writing_keeps_the_size_bounded(folder, monkeypatch):
+@pytest.mark.parametrize("size", [64, 5000])
+def test_writing_keeps_the_size_bounded(folder, monkeypatch, size):
     monkeypatch.setattr(cache, "_MAX_BYTES", 200_000)
-    for number in range(600):
-        cache.write(key(number), bytes(1000))
-    assert 100_000 < sum(map(len, contents(folder).values())) < 250_000
+    for number in range(200):
+        cache.write(key(number), bytes(size))
+    assert 100_000 < sum(max(len(data), 4096) for data in contents(folder).values()) < 250_000
+
+
+def test_an_edit_to_one_layer_compiles_only_its_own_nests(folder, monkeypatch):
+    def model(edited, x):
+        for layer in range(6):
+            x = (murni.nn.silu if layer == edited else murni.nn.gelu)(x.repeat(2, 1)[:, : 40 + layer])
+            x = murni.nn.softmax(x @ x.T @ x, 0)
+        return x
+
+    def compiled(edited):
+        """The results, and how many nests went to LLVM."""
+        monkeypatch.setattr(compiler.native, "_recent", {})
+        texts.clear()
+        return np.asarray(murni.jit(lambda x: model(edited, x))(x)), "".join(texts).count("define weak_odr")
+
+    texts, add, x = [], loader.Assembler.add, np.random.default_rng(0).random((50, 30), np.float32)
+    monkeypatch.setattr(loader.Assembler, "add", lambda self, text: texts.append(text) or add(self, text))
+    (_, cold), (found, warm) = compiled(None), compiled(3)
+    assert 0 < warm <= 2 and cold > 20
+    for path in sorted(folder.iterdir())[::2]:  # Entries may outlive their object files, and the other way round.
+        path.unlink()
+    np.testing.assert_array_equal(compiled(3)[0], found)
+    monkeypatch.setenv("MURNI_CACHE_DIR", "")
+    np.testing.assert_array_equal(compiled(3)[0], found)

@@ -12,8 +12,7 @@ from compiler.harness import array, assert_close, normal, output_of, python, run
 import murni
 import murni.numpy as mnp
 from murni import jit, lax
-from murni.compiler.cpu import target
-from murni.compiler.cpu.llvm import interrupts, sort
+from murni.compiler.cpu import cost_model, target
 from murni.core.array import Concrete
 from murni.core.errors import DonatedArrayError
 from murni.core.types import ArrayType
@@ -172,12 +171,13 @@ def test_looking_for_ctrl_c_changes_no_bit(monkeypatch):
         )
 
     arguments, cpu = (normal(131, 333), normal(333, 77)), target.host()
-    monkeypatch.setattr(sort, "_STRIP", 1 << 30)
+    monkeypatch.setattr(cost_model, "LOOK_STEPS", 1 << 30)
+    monkeypatch.setattr(cost_model, "LOOK_CYCLES", 1 << 40)
     expected = run_for(cpu, function, *arguments)
     assert not any("interrupted(ptr %" in text for text in translated(function, *arguments).texts)
-    monkeypatch.setattr(interrupts, "LOOK_CYCLES", 300)
-    monkeypatch.setattr(sort, "_STRIP", 100)
-    assert sum(text.count("interrupted(ptr %call") for text in translated(function, *arguments).texts) > 12
+    monkeypatch.setattr(cost_model, "LOOK_CYCLES", 300)
+    monkeypatch.setattr(cost_model, "LOOK_STEPS", 100)
+    assert sum(text.count("interrupted(ptr %") for text in translated(function, *arguments).texts[:-1]) > 12
     for found, wanted in zip(run_for(cpu, function, *arguments), expected, strict=True):
         np.testing.assert_array_equal(found, wanted)
 

@@ -12,7 +12,7 @@ from murni.core.skeleton import FlatFunction, split
 from murni.core.staging import graph_of
 from murni.core.tracing import EAGER, EagerTrace, under
 from murni.primitives.collectives import collective_p
-from murni.transforms.jit import placing
+from murni.transforms.jit import spmd
 
 SHAPES = [(2,), (3,), (4,), (5,), (8,), (2, 2), (2, 3), (3, 2), (4, 2), (2, 2, 2), (1, 3)]
 
@@ -78,7 +78,7 @@ def interpreted(function, *arguments):
     """What the partitioned graph gives when each device's is run by NumPy."""
     arrays, skeleton = split(arguments)
     graph = graph_of(flat := FlatFunction(function, skeleton), [x.type for x in arrays])
-    call = placing.call(graph, arrays)
+    call = spmd.call(graph, arrays)
     local, count, results = call.local, call.mesh.size, {}
     board, barrier = [None] * count, threading.Barrier(count)
     get, types = murni.core.devices.platform().get, local.graph.input_types

@@ -15,7 +15,7 @@ import murni
 import murni.numpy as jnp
 from murni import P, lax, sharding
 from murni.compiler.cpu import pipeline, target
-from murni.compiler.cpu.ir.program import Kernel, Routine, all_steps
+from murni.compiler.cpu.ir.program import AwaitTransfer, Kernel, Routine, StartTransfer, all_steps
 
 
 def planned(name):
@@ -29,15 +29,15 @@ def kinds(plan):
 
 def steps(plan):
     closed = plan._closed
-    program = pipeline.plan_steps(closed.graph, len(closed.constants), (), target.host())[0]
+    program = pipeline.plan(closed.graph, len(closed.constants), (), target.host())
     return [step for step in all_steps(program.steps) if isinstance(step, Kernel | Routine)]
 
 
 def outline(plan):
     """A letter for each step: ( starts an exchange, ) ends one, P holds a product."""
-    marks = {"start": "(", "wait": ")"}
+    marks = {StartTransfer: "(", AwaitTransfer: ")"}
     return "".join(
-        marks.get(step.name, "") if isinstance(step, Routine) else "P" * any(nest.factors for nest in step.nests)
+        marks.get(type(step), "") if isinstance(step, Routine) else "P" * any(nest.factors for nest in step.nests)
         for step in steps(plan)
     )
 

@@ -104,7 +104,7 @@ def run():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             names["run"]()
-        return {warning.category for warning in caught}
+        return {warning.category for warning in caught} - {ResourceWarning}  # Of other tests' garbage.
 
     both = {murni.errors.KeyReuseWarning, murni.errors.RecompilationWarning}
     for folder in ("/project", "/env/site-packages"):

@@ -17,6 +17,7 @@ from murni.core import dtypes
 from murni.core.array import Array, Concrete, NumpyArray
 from murni.core.graph import Atom, Graph, Op, Var, map_subgraphs, pruned
 from murni.core.primitive import Effect, Primitive
+from murni.core.source import Source
 from murni.core.staging import StagingTrace
 from murni.core.tracing import Params
 from murni.primitives import small_types
@@ -26,6 +27,8 @@ from murni.primitives.elementwise import convert, convert_p
 from murni.primitives.reductions import reduce
 from murni.primitives.shapes import broadcast_to
 from murni.runtime.native.executable import Site
+
+_COMPARED_BYTES = 1 << 16
 
 
 def _unavailable(*_: Any, **__: Any) -> None:
@@ -71,7 +74,12 @@ class _Closer(StagingTrace):
             core = buffer[tuple(slice(None) if stride else slice(1) for stride in buffer.strides)]
             if core.size < buffer.size:
                 return broadcast_to(Concrete(core, value.type.with_shape(core.shape)), value.shape)
-        place = (buffer.__array_interface__["data"][0], buffer.strides, value.type.strong)
+        # Each trace of a function makes its own small tables, which must not tell equal traces apart.
+        is_small = buffer.nbytes <= _COMPARED_BYTES
+        place = (
+            buffer.tobytes() if is_small else (buffer.__array_interface__["data"][0], buffer.strides),
+            value.type.strong,
+        )
         if place not in self.numbers:
             self.numbers[place] = len(self.tables.constants), buffer  # Holding it keeps its address unique.
             self.tables.constants.append(np.require(buffer, requirements=["C", "A", "E"]))
@@ -104,7 +112,7 @@ class _Closer(StagingTrace):
         types = primitive.infer(*(operand.type for operand in operands), **params)
         types = tuple(type.strong for type in (types if primitive.multiple else [types]))
         site = Site(primitive, params, [operand.type for operand in operands], types)
-        key = (primitive, *map(id, params.values()), *site.operand_types)
+        key = (primitive, *(x if type(x) in (str, Source) else id(x) for x in params.values()), *site.operand_types)
         if key not in self.numbers:
             self.numbers[key] = len(self.tables.sites)
             self.tables.sites.append(site)

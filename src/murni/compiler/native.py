@@ -42,7 +42,7 @@ def linker(
         loaded = Loaded(Image.from_bytes(stored))
     elif loaded is None:
         with under(EAGER), settings.using(disable_jit=False):
-            image = pipeline.build(closed.graph, len(closed.constants), donated, target.host(), identity=parts[-1])
+            image = pipeline.build(closed.graph, len(closed.constants), donated, target.host(), parts[-1])
         loaded = Loaded(image)
         cache.write(key, loaded.image.to_bytes())
     _recent[key] = loaded

@@ -73,7 +73,7 @@ class Rewriter(StagingTrace):
         self.rules = rules
         self.primitive: Primitive  # The one whose rule is running.
         self.producers: dict[Var, Made] = {}
-        self.closed: set[Var] = set()  # Variables that depend on no input.
+        self.closed: dict[Var, int] = {}  # Variables that depend on no input, and which of `ops` makes each.
         self.old_uses: dict[Var, int] = {}
         self._uses: dict[Var, int] = defaultdict(int)
         self._shared: dict[Any, Any] = {}
@@ -143,8 +143,8 @@ class Rewriter(StagingTrace):
         result = self.record(primitive, operands, params)
         if not primitive.multiple:
             self.producers[result.variable] = Made(primitive, list(operands), params)
-            if primitive.name != "constant" and self.closed.issuperset(variables(self.ops[-1].inputs)):
-                self.closed.add(result.variable)
+            if primitive.name != "constant" and all(map(self.closed.__contains__, variables(self.ops[-1].inputs))):
+                self.closed[result.variable] = len(self.ops) - 1
         elif not result or self.ops[-1].effects is not Effect.NONE or primitive.name == "barrier":
             return result
         self._shared[key] = result

@@ -16,7 +16,7 @@ from murni.core.types import ArrayType
 
 
 class Hooks:
-    """What placed arrays need of the compiler. `murni.transforms.jit.placing` fills them in."""
+    """What placed arrays need of the compiler. `murni.transforms.jit.spmd` fills them in."""
 
     apply: Callable[[Primitive, Sequence[Array], dict[str, Any]], Any]  # One operation, outside `jit`.
     claims: Callable[[Primitive, dict[str, Any]], bool]  # Whether it needs `apply` even for arrays on the host.

@@ -92,7 +92,7 @@ def _measure(program: Subject) -> tuple[float, list[_work.KernelReport], NumpyAr
     closed, donated = program.closed, program.donated
     types = restored(closed.graph.output_types, program.graph.output_types)
     stamper, logs = _Stamper(len(closed.constants)), list[NumpyArray]()
-    loaded = Loaded(pipeline.build(closed.graph, len(closed.constants) + 1, donated, target.host(), stamper))
+    loaded = Loaded(pipeline.build(closed.graph, len(closed.constants) + 1, donated, target.host(), None, stamper))
 
     def stamped(link: Link | None) -> Executable:
         if link:  # Of devices that run side by side, the first is reported.
@@ -123,8 +123,11 @@ class Profile:
         self._events, self._dropped = events[_BLANKS - 1 :], int(log[0, 1]) - len(events)
         kernels = []
         for report, (spent, runs) in zip(self._reports, (log[2:first] // turns).tolist()):
-            seconds, work = max(spent - runs * self._overhead, 0) * 1e-9, (report.flops * runs, report.bytes * runs)
-            kernels.append(Timing(_label(report), report.sources, seconds, runs, *work, report.double))
+            seconds, work = (
+                max(spent - runs * self._overhead, 0) * 1e-9,
+                [n * runs * report.counted for n in (report.flops, report.bytes)],
+            )
+            kernels.append(Timing(_label(report), report.sources, seconds, runs, work[0], work[1], report.double))
         self.lines = _slowest_first(_by_line(self._reports, kernels))
         self.kernels = _slowest_first(kernels)
         self.peak_flops, self.peak_bytes = _peaks.flops_per_second(False), _peaks.bytes_per_second()
@@ -198,15 +201,16 @@ def _by_line(reports: Sequence[_work.KernelReport], kernels: Sequence[Timing]) -
     for report, kernel in zip(reports, kernels):
         for part in report.parts:
             seconds = kernel.seconds * part.weight / sum(other.weight for other in report.parts)
-            amounts = np.array([seconds, part.flops * kernel.runs, part.bytes * kernel.runs], float)
+            runs = kernel.runs if report.counted else 0
+            amounts = np.array([seconds, part.flops * runs, part.bytes * runs], float)
             for source in part.sources or [None]:
                 shares[source].append((amounts / max(len(part.sources), 1), kernel.runs, kernel.double))
     lines = []
     for source, found in shares.items():
-        amounts, runs, double = zip(*found)  # type: ignore[assignment]
-        seconds, flops, moved = np.sum(amounts, 0).tolist()
+        shared, counts, double = zip(*found)
+        seconds, flops, moved = np.sum(shared, 0).tolist()
         name, sources = (short_place(source), frozenset([source])) if source else ("no line", frozenset[Source]())
-        lines.append(Timing(name, sources, seconds, max(runs), flops, moved, any(double)))
+        lines.append(Timing(name, sources, seconds, max(counts), flops, moved, any(double)))
     return lines
 
 

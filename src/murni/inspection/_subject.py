@@ -13,11 +13,11 @@ from murni.core.tracing import EAGER, under
 from murni.runtime.distributed.link import Link
 from murni.runtime.native.executable import Executable
 from murni.runtime.native.team import Team
-from murni.transforms.jit import placing
-from murni.transforms.jit.described import DescribedCall
+from murni.transforms.jit import spmd
+from murni.transforms.jit.abstract_call import AbstractCall
 
 
-class Subject(DescribedCall):
+class Subject(AbstractCall):
     """`closed` is what one device runs, and `graphs` are the stages that lead to it."""
 
     def __init__(self, *call: Any) -> None:
@@ -36,7 +36,7 @@ class Subject(DescribedCall):
         if self.mesh is None:
             executable = make(None)
             return executable.run_donating if self.donated else lambda xs: executable.run([x.buffer for x in xs], xs)
-        call = placing.Call(self.graph, self.shardings, self.donated)
+        call = spmd.Call(self.graph, self.shardings, self.donated)
         types = restored(self.closed.graph.input_types, self.graph.input_types)
         call.program = call.program._replace(run=Team(make, call.mesh, types))
         return call

@@ -53,6 +53,7 @@ class KernelReport(NamedTuple):
     tasks: int
     runs: int  # In one call, given the loops round it; a `while_loop` counts as one step.
     exact: bool  # False inside a branch or a `while_loop`.
+    counted: bool  # False if it holds one of those itself, whose work is then not known even after a run.
     double: bool  # Whether it computes in float64.
     parts: Sequence[Part]
 
@@ -95,20 +96,20 @@ def kernels(program: Program) -> dict[Step, KernelReport]:
     found: dict[Step, KernelReport] = {}
     for step, runs, exact in _steps(program):
         if isinstance(step, Kernel):
-            ragged = (inner for inner in all_steps(step.body) if isinstance(inner, Within) and inner.index.low < 0)
-            repeated = {nest for inner in ragged for nest in all_steps(inner.bodies[0])}
-            kinds = Counter(_kind(nest) for nest in step.nests if nest not in repeated)
+            kinds = Counter(_kind(nest) for nest in step.nests)
             kind = " + ".join(f"{n} {k.replace('copy', 'copie')}s" if n > 1 else k for k, n in kinds.items())
             double = any(isinstance(x, Value) and x.dtype == dtypes.float64 for n in step.nests for x in n.nodes)
             parts, tasks = _parts(step), step.tasks
-            exact = exact and all(inner for _, _, inner in _walk(step.body))
+            counted = all(inner for _, _, inner in _walk(step.body))
         elif type(step) in _ROUTINES:
             moved = 0 if isinstance(step, StartTransfer) else sum(buffer.nbytes for buffer in step.reads | step.writes)
             tasks = -(-step.rows // cost_model.sort_height(step)) if isinstance(step, Sort) else 1
-            kind, parts, double = _ROUTINES[type(step)], [Part(step.sources, 0, moved, 1)], False
+            kind, parts, double, counted = _ROUTINES[type(step)], [Part(step.sources, 0, moved, 1)], False, True
         else:
             continue
-        found[step] = KernelReport(len(found) + 1, kind, step.sources, tasks, runs, exact, double, parts)
+        found[step] = KernelReport(
+            len(found) + 1, kind, step.sources, tasks, runs, exact and counted, counted, double, parts
+        )
     return found
 
 

@@ -12,13 +12,13 @@ from murni.core.printing import format_bytes as _size
 from murni.core.sharding import sharding_of
 from murni.core.tracing import EAGER, under
 from murni.transforms.arguments import user_facing
-from murni.transforms.jit.described import DescribedCall
+from murni.transforms.jit.abstract_call import AbstractCall
 
 
 class Plan:
     """A program, partitioned. All bytes are those of one device, in one call. It prints as a summary."""
 
-    def __init__(self, call: DescribedCall) -> None:
+    def __init__(self, call: AbstractCall) -> None:
         self.mesh, (self._closed, layouts) = call.partitioned()
         local = self._closed.graph
         self.collectives = list(collectives(local))  # Each has a kind, bytes, times, a reason and a source.
@@ -61,4 +61,4 @@ class Plan:
 @user_facing
 def plan(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     """Partition `fun` for these arguments, which may be ShapeDtypeStructs with shardings on an AbstractMesh."""
-    return Plan(DescribedCall("plan", fun, args, kwargs))
+    return Plan(AbstractCall("plan", fun, args, kwargs))

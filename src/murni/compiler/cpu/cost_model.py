@@ -46,7 +46,7 @@ GUESSED_TRIPS = 100  # Steps of a while loop.
 # Tasks.
 FORK_CYCLES = 1500  # To hand tasks to one other thread that is awake, and to see it finish,
 FORK_CYCLES_PER_DOUBLING = 750  # and more for each doubling of the threads.
-PARALLEL_CYCLES = 12_000  # Less work runs on one thread, since its data would also move between caches.
+PARALLEL_CYCLES = 6000  # Less work runs on one thread, since its data would also move between caches.
 TASK_CYCLES = 1500  # The least work in a task: fifty times what claiming one costs.
 MANY_TASKS = 64  # Tasks, one for each core of a large machine. More only even out the load,
 SPARE_TASK_CYCLES = 200_000  # so each further one must be this long,
@@ -131,8 +131,8 @@ DISTRIBUTED_AXES = 6  # Axes that are tried, which bounds the time to plan.
 SPLIT_CYCLES = 200_000  # A shorter scan or scatter does not repay its extra passes and forks.
 CHAINS = 4  # Independent running sums that one task interleaves, to hide their latency.
 BINNING_CYCLES = 7  # To count and to move one update.
-TABLE_UPDATES = 4  # For each element of a private table: updates that repay clearing and summing it.
-TABLE_SCATTER = 1 << 17  # Elements. A scatter of fewer is not given private tables.
+TABLE_BYTES = 4  # Of private tables that one update, or four elements of it, repay clearing and combining.
+TABLE_SCATTER = 1 << 15  # Updates. A scatter of fewer is not given private tables.
 WIDE_ROW_BYTES = 256  # Nor is one of rows this wide, beside which binning costs little.
 FLOAT32_TERMS = 4096  # A running float32 sum of this many equal terms is off by about 4e-5.
 SAMPLE_BITS = 6  # One update in 2**6 is looked at to find such sums, which keeps that under 2% of the work.
@@ -170,6 +170,7 @@ MASKED_REACH = 1024  # Elements outside its buffer at which a masked load could 
 # Code (llvm/, graph/shared_calls.py).
 CALLS_PER_FUNCTION = 256  # LLVM's time grows faster than the length of a function.
 MODULE_CHARACTERS = 20_000  # Of LLVM IR that repay starting a module. Modules compile side by side.
+SLACK_CYCLES = 2000  # Of work for each call or address in a function, beside which its own code need not be optimised.
 SHARED_CALLS = 3  # Calls of one function,
 SHARED_OPERATIONS = 24  # of at least this many operations, that repay compiling it apart,
 SHARED_TRAFFIC = 0.03  # if storing its operands and results takes at most this share of its time.

@@ -13,7 +13,7 @@ class ObjectFiles:
     """A sink for modules. `identity` covers all but the nest that decides its code; without one, nothing is cached."""
 
     def __init__(self, assembler: loader.Assembler, identity: str | None) -> None:
-        self.assembler, self.identity = assembler, identity
+        self.assembler, self.identity, self.folder = assembler, identity, cache.folder() if identity else None
         self.found: dict[str, bytes] = {}  # Object files from the cache, by key.
         self.names: list[list[str]] = []  # Of the functions in each new module.
 
@@ -21,9 +21,9 @@ class ObjectFiles:
         return hashlib.sha256(f"{self.identity} {name}".encode()).hexdigest()
 
     def has(self, name: str) -> bool:
-        if self.identity is None or not (entry := cache.read(self._key(name))):
+        if self.folder is None or not (entry := cache.read(self._key(name), self.folder)):
             return False
-        if (key := entry.decode()) not in self.found and (code := cache.read(key)):
+        if (key := entry.decode()) not in self.found and (code := cache.read(key, self.folder)):
             self.found[key] = code
         return key in self.found
 
@@ -34,10 +34,10 @@ class ObjectFiles:
     def finish(self) -> list[bytes]:
         objects = self.assembler.finish()
         for names, code in zip(self.names, objects):
-            if names and self.identity is not None:
-                cache.write(key := self._key(" ".join(["file of", *names])), code)
+            if names and self.folder:
+                cache.write(key := self._key(" ".join(["file of", *names])), code, self.folder)
                 for name in names:
-                    cache.write(self._key(name), key.encode())
+                    cache.write(self._key(name), key.encode(), self.folder)
         return [*objects, *self.found.values()]
 
 

@@ -132,8 +132,8 @@ def build(
     constants: int,
     donated: Sequence[bool],
     target: Target,
-    observe: Observer = lambda *_: None,
     identity: str | None = None,
+    observe: Observer = lambda *_: None,
 ) -> Image:
     """With the `identity` of the compiler and the target, nests use and fill the disk cache."""
     with collecting_rarely():

@@ -14,7 +14,7 @@ from murni.compiler.rewriting import Rewriter, Rules
 from murni.compiler.simplify.views import unbroadcast
 from murni.core import dtypes
 from murni.core.array import Array, Concrete, scalar
-from murni.core.graph import Graph, between
+from murni.core.graph import Graph, variables
 from murni.core.lists import cut, drop, keep, merge
 from murni.core.staging import graph_of
 from murni.core.tracing import EAGER, under
@@ -37,7 +37,12 @@ def evaluated(rewriter: Rewriter, x: Any) -> Any:
         return x.buffer
     if x.size > _EVALUATED or x.variable not in rewriter.closed:
         return None
-    recipe = between(Graph([], rewriter.ops, []), [], [x.variable])
+    needed, pending = set(), [x.variable]
+    while pending:
+        if (var := pending.pop()) not in needed:
+            needed.add(var)
+            pending += variables(rewriter.ops[rewriter.closed[var]].inputs)
+    recipe = Graph([], [rewriter.ops[n] for n in sorted(map(rewriter.closed.__getitem__, needed))], [x.variable])
     if any(op.output.type.size > _EVALUATED for op in recipe.ops):
         return None
     with under(EAGER):

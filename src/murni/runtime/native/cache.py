@@ -32,8 +32,9 @@ def _checksum(key: str, data: bytes) -> bytes:
     return hashlib.sha256(key.encode() + data).digest()
 
 
-def read(key: str) -> bytes | None:
-    if (directory := folder()) is None:
+def read(key: str, directory: Path | None = None) -> bytes | None:
+    """A caller that reads many entries passes the `folder()`."""
+    if (directory := directory or folder()) is None:
         return None
     try:
         stored = (path := directory / (key + _SUFFIX)).read_bytes()
@@ -44,8 +45,8 @@ def read(key: str) -> bytes | None:
     return stored[32:] if stored[:32] == _checksum(key, stored[32:]) else None
 
 
-def write(key: str, data: bytes) -> None:
-    if (directory := folder()) is None:
+def write(key: str, data: bytes, directory: Path | None = None) -> None:
+    if (directory := directory or folder()) is None:
         return
     temporary = None
     try:

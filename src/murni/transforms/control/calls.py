@@ -80,7 +80,7 @@ def _partial_checkpoint(
         return first, graph_of(rest, again.input_types + keep(body.input_types, unknown)), used[: len(known)]
 
     first, second, needed = body.derived(("checkpoint", tuple(unknown), policy), make)
-    results, saved = cut(first(*known), split.known_count)
+    results, saved = cut(call_p.bind(*known, body=first, name="checkpoint"), split.known_count)
     params = {"body": second, "policy": policy, "recomputing": True}
     staged = trace.record(checkpoint_p, [*keep(known, needed), *saved, *keep(operands, unknown)], params)
     return merge(split.flags, staged, results)

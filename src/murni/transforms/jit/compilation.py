@@ -10,7 +10,7 @@ from murni.core.lists import keep
 from murni.core.primitive import Effect
 from murni.core.sharding import Sharding
 from murni.runtime.native.executable import Executable
-from murni.transforms.jit import placing, widening
+from murni.transforms.jit import spmd, widening
 from murni.transforms.traces import Trace
 
 
@@ -20,7 +20,7 @@ class Compilation:
     def __init__(
         self, trace: Trace, shardings: Sequence[Sharding | None], donated: tuple[bool, ...], rounded: list[bool] | None
     ) -> None:
-        leading = [None] * len(trace.lives) + [*map(placing.sharding_if_placed, trace.captured)]
+        leading = [None] * len(trace.lives) + [*map(spmd.sharding_if_placed, trace.captured)]
         self.trace, self.graph, self.twinned = trace, trace.graph, list[bool]()
         if widening.has_widening(trace.graph):
             flags = [False] * len(leading) + (rounded or [False] * len(shardings))
@@ -28,9 +28,9 @@ class Compilation:
         twins = sum(self.twinned)
         donated = donated and (False,) * len(leading) + donated + (False,) * twins
         shardings = (*leading, *shardings, *[None] * twins)
-        self.code: Executable | placing.Call
+        self.code: Executable | spmd.Call
         if any(shardings) or Effect.PLACES in self.graph.effects or not platform().on_host:
-            self.code = placing.call_for(self.graph, shardings, donated)
+            self.code = spmd.call_for(self.graph, shardings, donated)
             self.code.program  # noqa: B018 (it compiles)
         else:
             self.code = compiler.executable(self.graph, donated)
@@ -40,13 +40,13 @@ class Compilation:
         code, inputs = self.code, list[Any]([*self.trace.leading(), *arguments])
         if self.twinned:
             inputs += [*map(widening.twin_of, keep(inputs, self.twinned))]
-        if isinstance(code, placing.Call):
+        if isinstance(code, spmd.Call):
             return code(inputs)
         buffers = code.run_donating(inputs) if code.donated else code.run([x.buffer for x in inputs], inputs)
         return [*map(Concrete, buffers, code.output_types)]
 
     def fastest_entry(self) -> tuple[Callable[..., Any], bool]:
         """What a fast path should call, and whether that takes and gives Arrays, not buffers."""
-        if isinstance(self.code, placing.Call) or self.has_hidden_inputs:
+        if isinstance(self.code, spmd.Call) or self.has_hidden_inputs:
             return self, True
         return self.code.run_donating if self.code.donated else self.code.run, False

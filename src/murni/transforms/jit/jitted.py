@@ -22,7 +22,7 @@ from murni.transforms.arguments import Function, Selection, name_of, require_par
 from murni.transforms.diagnostics import key_reuse, recompilation
 from murni.transforms.guards.places import Guard
 from murni.transforms.guards.reads import GuardsItself
-from murni.transforms.jit import placing, widening
+from murni.transforms.jit import spmd, widening
 from murni.transforms.jit.compilation import Compilation
 from murni.transforms.jit.dispatch import MISS, FastCall, fast_call
 from murni.transforms.jit.placement import place_tree
@@ -89,7 +89,7 @@ class Jitted(GuardsItself):
             return trace.results.fill(call_p.bind(*operands, body=trace.graph, name=name_of(self.__wrapped__)))
         rounded = widening.rounded_flags(arrays) if widening.has_widening(trace.graph) else None
         donated = self._donated_arrays(arguments, args, kwargs)
-        compiled = Compilation(trace, [*map(placing.sharding_if_placed, arrays)], donated, rounded)
+        compiled = Compilation(trace, [*map(spmd.sharding_if_placed, arrays)], donated, rounded)
         trace.calls[key := (compiled.code, tuple(rounded or ()))] += 1
         if trace.calls[key] == 2:  # A function that is called once does not repay generating code.
             run, takes_arrays = compiled.fastest_entry()

@@ -12,7 +12,7 @@ from murni.core.source import at, user_source
 from murni.core.tracing import EAGER
 from murni.primitives.placement import constrain
 from murni.transforms.arguments import F, user_facing
-from murni.transforms.jit.placing import moved
+from murni.transforms.jit.spmd import moved
 
 
 def place(x: Array, placement: Any, what: str) -> Array:

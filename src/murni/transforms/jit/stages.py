@@ -12,8 +12,8 @@ from murni.core.skeleton import Skeleton
 from murni.core.tracing import EAGER
 from murni.core.types import ArrayType
 from murni.runtime.native.executable import Executable
+from murni.transforms.jit.abstract_call import sharding_of_leaf, stablehlo_text
 from murni.transforms.jit.compilation import Compilation
-from murni.transforms.jit.described import sharding_of_leaf, stablehlo_text
 from murni.transforms.jit.jitted import Jitted, as_arguments
 from murni.transforms.shapes import abstract_split, describe
 from murni.transforms.traces import Trace

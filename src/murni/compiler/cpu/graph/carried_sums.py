@@ -60,7 +60,8 @@ def sum_after_loop(_: Rewriter, *operands: Array, body: Graph, constants: int, c
     reductions = [op for found in terms for op in found]
     totals = [Var(op.inputs[0].type) for op in reductions]
     additions = [Op(add, [old, op.inputs[0]], {}, [Var(old.type)], op.source) for old, op in zip(totals, reductions)]
-    (fixed, state, sequences), (before, carried, after) = (cut(x, constants, carries) for x in (operands, body.inputs))
+    fixed, state, sequences = cut(operands, constants, carries)
+    before, carried, after = cut(body.inputs, constants, carries)
     outputs = [*(op.output for op in additions), *drop(body.outputs[:carries], delayed), *body.outputs[carries:]]
     graph = pruned(Graph([*before, *totals, *drop(carried, delayed), *after], body.ops + additions, outputs))
     initial = [*(zeros(total.type) for total in totals), *drop(state, delayed)]

@@ -16,12 +16,12 @@ from murni.core import dtypes
 from murni.core.array import Array, Concrete
 from murni.core.graph import Graph, Op, all_ops
 from murni.core.primitive import Primitive
-from murni.primitives.arithmetic import add, mul, shift_left
+from murni.primitives.arithmetic import add, max_, min_, mul, shift_left
 from murni.primitives.base import shifted, zero
 from murni.primitives.elementwise import ELEMENTWISE, bitcast_p, convert, convert_p, or_, select, select_p
 from murni.primitives.indexing import dynamic_update_slice_p, scatter, scatter_p, take_along
 from murni.primitives.products import Labels, dot_p
-from murni.primitives.reductions import argsort, argsort_p, cumulative_p, reduce, reduce_p, sort, sort_p
+from murni.primitives.reductions import argsort, argsort_p, cumulative_p, identity, reduce, reduce_p, sort, sort_p
 from murni.primitives.shapes import broadcast_p, broadcast_to, full, iota, iota_p, reshape, reshape_p, transpose
 from murni.primitives.slicing import pad, pad_axis, slice_axis
 
@@ -54,16 +54,18 @@ def widen_scatter(rewriter: Rewriter, x: Array, updates: Array, *indices: Array,
 def scatter_in_parts(
     rewriter: Rewriter, x: Array, updates: Array, *indices: Array, axes: Any, combine: str, unique: bool
 ) -> Array | None:
-    """Where many updates fall on few places, runs of them fill tables of their own in parallel, to be summed."""
+    """Where many updates fall on few places, runs of them fill tables of their own in parallel, to be combined."""
     selection = updates.shape[: updates.ndim - x.ndim + len(axes)]
-    if combine != "add" or not selection or updates.size < cost_model.TABLE_SCATTER:
+    kind = {"add": "sum", "max": "max", "min": "min"}.get(combine)
+    if kind is None or math.prod(selection) < cost_model.TABLE_SCATTER:
         return None
     if updates.nbytes >= cost_model.WIDE_ROW_BYTES * math.prod(selection):
         return None
     if any(_counts_rows(rewriter, index, len(selection)) for index in indices):  # Threads share out a batch instead.
         return None
     count = selection[0]
-    most = min(updates.size // (cost_model.TABLE_UPDATES * x.size), count, cost_model.MANY_TASKS)
+    repaid = max(math.prod(selection) * cost_model.TABLE_BYTES, updates.size)
+    most = min(repaid // x.nbytes, count, cost_model.MANY_TASKS)
     if most < cost_model.FEW_TASKS:
         return None
     parts = 1 << most.bit_length() - 1
@@ -71,12 +73,14 @@ def scatter_in_parts(
     operands = [updates, *(broadcast_to(index, selection) for index in indices)]
     runs, *places = (reshape(slice_axis(own, 0, 0, whole), grid + own.shape[1:]) for own in operands)
     places.insert(0, iota(dtypes.int32, (parts, *[1] * len(selection)), 0))
-    tables = scatter(full((parts, *x.shape), 0, x.dtype), runs, places, (0, *shifted(axes)), "add")
-    total = add(x, reduce(tables, "sum", [0]))
+    tables = scatter(
+        full((parts, *x.shape), identity(kind, x.dtype), x.dtype), runs, places, (0, *shifted(axes)), combine
+    )
+    total = {"add": add, "max": max_, "min": min_}[combine](x, reduce(tables, kind, [0]))
     if whole == count:
         return total
     rest, *places = (slice_axis(own, 0, whole, count) for own in operands)
-    return scatter(total, rest, places, axes, "add")
+    return scatter(total, rest, places, axes, combine)
 
 
 def _counts_rows(rewriter: Rewriter, index: Array, ndim: int) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 
 from murni.compiler.cpu.cost_model import FLOAT32_TERMS, SAMPLE_BITS
 from murni.compiler.rewriting import Rewriter, Rules
+from murni.compiler.simplify.loops import hoist_invariants
 from murni.compiler.simplify.masks import evaluated
 from murni.compiler.simplify.views import unbroadcast
 from murni.core import dtypes
@@ -21,13 +22,14 @@ from murni.core.graph import Graph, all_ops
 from murni.core.staging import graph_of
 from murni.core.types import Shape
 from murni.primitives.arithmetic import add, mul, shift_right_logical
-from murni.primitives.control import cond_p
+from murni.primitives.control import cond_p, scan_p, while_p
 from murni.primitives.elementwise import bitcast, convert, gt
 from murni.primitives.indexing import gather, scatter, scatter_p
 from murni.primitives.reductions import reduce
 from murni.primitives.shapes import broadcast_to, full, iota, reshape
 
 RULES = Rules()
+RULES.on(scan_p, while_p)(hoist_invariants)  # Indices that a loop leaves unchanged are sampled once.
 
 _GOLDEN = 0x9E3779B1  # Multiples of it spread evenly over 32 bits, whatever their period.
 

@@ -50,6 +50,8 @@ def regrouped(nest: Nest, pieces: Sequence[tuple[Axis, Sequence[int]]]) -> Nest:
 
 
 def reordered(nest: Nest, order: Sequence[Axis]) -> Nest:
+    if tuple(order) == nest.axes and all(axis.name == f"i{number}" for number, axis in enumerate(order)):
+        return nest
     return regrouped(nest, [(axis, [axis.extent]) for axis in order])
 
 

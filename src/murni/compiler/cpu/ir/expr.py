@@ -256,6 +256,8 @@ def substituter(replacements: Mapping[N, Node], on_load: LoadRule | None = None)
     def substitute(x: Any) -> Any:
         found = done.get(x)
         if found is None:
+            if not x.args:
+                return x
             args = tuple([substitute(arg) for arg in x.args])
             if on_load and type(x) is Load:
                 found = on_load(x.buffer, args[0], args[1] if x.guard else None)

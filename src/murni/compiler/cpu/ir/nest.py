@@ -4,7 +4,7 @@ import enum
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from murni.compiler.cpu.ir import expr as ex
@@ -176,15 +176,11 @@ class Nest(Step):
         span = self.span and (change(self.span[0]), change(self.span[1]))
         return Nest(self.axes, tuple(out.mapped(change) for out in self.outputs), self.serial, self.sources, span)
 
-    def moved(self, move: Move) -> "Nest":
+    def moved(self, move: Move, old: Mapping[Axis, Index] = {}) -> "Nest":
         """The same work on other memory. `move` gives the new place for a buffer, an offset and its guard."""
-        nest = self.mapped(
-            ex.substituter({}, lambda buffer, offset, guard: ex.load(*move(buffer, offset, guard), guard))
-        )
-        places = [move(out.buffer, out.offset, None) for out in nest.outputs]
-        return replace(
-            nest, outputs=tuple(out._replace(buffer=new, offset=at) for out, (new, at) in zip(nest.outputs, places))
-        )
+        nest = self.mapped(ex.substituter(old, lambda buffer, at, guard: ex.load(*move(buffer, at, guard), guard)))
+        outputs = tuple(Output._make((*move(out.buffer, out.offset, None), *out[2:])) for out in nest.outputs)
+        return Nest(nest.axes, outputs, nest.serial, nest.sources, nest.span)
 
     def renamed(self, name: Callable[[Buffer], Buffer]) -> "Nest":
         if all(name(access.buffer) is access.buffer for access in self.accesses):

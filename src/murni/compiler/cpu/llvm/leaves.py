@@ -42,7 +42,9 @@ class Leaf(NamedTuple):
 def module_text(definitions: list[str], declarations: set[str], target: Target) -> str:
     bits = target.vector_bytes * 8
     attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}" }}'
-    return "\n".join([*definitions, *sorted(declarations), attributes, UNLIKELY])
+    return "\n".join(
+        [*definitions, *sorted(declarations), attributes, "attributes #1 = { nounwind noinline optnone }", UNLIKELY]
+    )
 
 
 def _spelling(nest: Nest, buffers: list[Buffer]) -> str:

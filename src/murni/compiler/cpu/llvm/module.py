@@ -6,7 +6,6 @@ the places of its buffers from a table, so kernels that differ only in those sha
 
 import itertools
 import struct
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -27,7 +26,6 @@ from murni.compiler.cpu.ir.program import (
     Stamp,
     StartTransfer,
     Within,
-    all_steps,
 )
 from murni.compiler.cpu.ir.verify import Verifier
 from murni.compiler.cpu.llvm.builder import Builder, Typed
@@ -53,14 +51,16 @@ class Module(NamedTuple):
 
 def emit(program: Program, target: Target, sink: Sink, verifier: Verifier | None = None) -> Module:
     module = _ModuleWriter(program, leaves := LeafWriter(target, sink, verifier))
-    main = _Caller(module)
+    main = _Caller(
+        module, is_slack=cost_model.block_cycles(program.steps) > cost_model.SLACK_CYCLES * len(program.steps)
+    )
     main.keep(module.data_slot, main.w("ptrtoint ptr @data to i64"))
     main.block(program.steps, runs=1)
     leaves.flush()
     data = "".join(f"\\{byte:02X}" for byte in module.data)
     definitions = [
         *module.definitions,
-        "\n".join(["define i32 @murni_main(ptr %frame) #0 {", *main.w.lines, "ret i32 0", "}"]),
+        "\n".join([f"define i32 @murni_main(ptr %frame) #{main.is_slack:d} {{", *main.w.lines, "ret i32 0", "}"]),
         f'@data = private constant [{len(module.data)} x i8] c"{data}", align 64',
     ]
     sink.add(module_text(definitions, module.declarations, target), [])
@@ -96,7 +96,6 @@ class _ModuleWriter:
         self.declarations: set[str] = set()
         self.functions: dict[Hashable, str] = {}
         self.slots: dict[Buffer | Axis, int] = {}  # Of counters, swapped buffers and the arguments of calls.
-        self.calls = Counter(step.callee for step in all_steps(program.steps) if isinstance(step, Call))
         self.unlooked_cycles = 0.0  # Of the steps since the last look for Ctrl-C.
         self.in_flight = 0  # How many transfers have started and not ended.
 
@@ -118,11 +117,11 @@ class _ModuleWriter:
             return self.constant(x.contents, 64)
         return (self.arena_slot, self.arena.offsets[x]) if x.slot is None else (library.FIRST_BUFFER + x.slot, 0)
 
-    def function(self, kind: str, parameters: str, lines: Sequence[str]) -> str:
-        """The name of a function with this body, whose last line returns."""
-        if (key := "\n".join(lines)) not in self.functions:
+    def function(self, kind: str, parameters: str, lines: Sequence[str], is_slack: bool = False) -> str:
+        """The name of a function with this body, whose last line returns. LLVM does not optimise a slack one."""
+        if (key := "\n".join([f"({parameters}) #{is_slack:d} {{", *lines, "}"])) not in self.functions:
             self.functions[key] = name = f"{kind}{len(self.functions)}"
-            self.definitions.append(f"define internal {lines[-1].split()[1]} @{name}({parameters}) #0 {{\n{key}\n}}")
+            self.definitions.append(f"define internal {lines[-1].split()[1]} @{name}{key}")
         return self.functions[key]
 
 
@@ -205,8 +204,10 @@ class _Writer:
 class _Caller(_Writer):
     """Writes a function that runs on the calling thread. What changes lives in the frame, where tasks can see it."""
 
-    def __init__(self, module: _ModuleWriter) -> None:
+    def __init__(self, module: _ModuleWriter, is_slack: bool) -> None:
+        """A slack function takes so little of a call's time that it is not worth optimising. It has no loop."""
         super().__init__(module, "ret i32 1")
+        self.is_slack = is_slack
         self.arena = self.read(module.arena_slot)
         self.shadowed: dict[Buffer | Axis, list[int | None]] = {}
 
@@ -249,12 +250,18 @@ class _Caller(_Writer):
         if len(steps) <= (most := cost_model.CALLS_PER_FUNCTION):
             return super().block(steps, runs)
         for start in range(0, len(steps), most):
-            self.call_function(self.outlined(steps[start : start + most], runs))
+            self.call_function(self.outlined(steps[start : start + most], runs, self.is_slack))
         return None
 
-    def outlined(self, steps: Sequence[Step], runs: int) -> str:
-        (part := _Caller(self.module)).block(steps, runs)
-        return self.module.function("part", "ptr %frame", [*part.w.lines, "ret i32 0"])
+    def loop(self, loop: Loop, runs: int) -> None:
+        if self.is_slack:
+            self.call_function(self.outlined([loop], runs, is_slack=False))
+        else:
+            super().loop(loop, runs)
+
+    def outlined(self, steps: Sequence[Step], runs: int, is_slack: bool) -> str:
+        (part := _Caller(self.module, is_slack)).block(steps, runs)
+        return self.module.function("part", "ptr %frame", [*part.w.lines, "ret i32 0"], is_slack)
 
     def call_function(self, name: str) -> None:
         self.w.check(self.w(f"call i32 @{name}(ptr %frame)"))
@@ -313,7 +320,7 @@ class _Caller(_Writer):
         parameters = [*callee.inputs, *callee.outputs]
         if callee not in module.functions:
             module.slots.update(zip(parameters, itertools.count(module.new_slots(len(parameters)))))
-            module.functions[callee] = self.outlined(callee.steps, module.calls[callee])
+            module.functions[callee] = self.outlined(callee.steps, 1, self.is_slack)
         for parameter, argument in zip(parameters, [*call.inputs, *call.results]):
             self.keep(module.slots[parameter], self.word(argument))
         self.count_work(cost_model.step_cycles(call))
@@ -331,7 +338,7 @@ class _Task(_Writer):
         self.places: list[Place] = []
         self.words: dict[Buffer | Axis, str] = {}
         self.cells: dict[Buffer | Axis, list[str]] = {}
-        self.spent = self.cell("0")
+        self.spent: str | None = None  # If it has a loop: the cycles since the last look for Ctrl-C.
         if cycles > cost_model.LOOK_CYCLES:
             self.w.look()
 
@@ -374,6 +381,9 @@ class _Task(_Writer):
         cycles = sum(cost_model.nest_cycles(nest, self.module.leaves.target) for nest in nests)
         is_over_tiles = any(isinstance(step, Within) for step in loop.bodies[-1])
         cycles = self.cycles / self.count / cost_model.trips(loop) if is_over_tiles else cycles + cost_model.CALL_CYCLES
+        if self.spent is None:
+            self.spent = self.entry("alloca i64")
+            self.entry.do(f"store i64 0, ptr {self.spent}")
         spent = w(f"add i64 {w(f'load i64, ptr {self.spent}')}, {int(cycles)}")
         w.do(f"store i64 {spent}, ptr {self.spent}")
         with w.when(w(f"icmp sgt i64 {spent}, {cost_model.LOOK_CYCLES}"), unlikely=True):
@@ -415,6 +425,6 @@ class _Task(_Writer):
             self.w.call("void", "murni_advance", [("ptr", self.w.load("ptr", "%frame", self.module.link_slot, 8))])
         lines = [*self.entry.lines, *self.w.lines, "ret void"]
         table = b"".join(struct.pack("<qq", *place) for place in self.places)
-        return self.module.function("task", "ptr %frame, i64 %task, ptr %scratch", lines), self.module.constant(
-            table, 8
-        )
+        is_slack = self.spent is None and self.cycles / self.count > cost_model.SLACK_CYCLES * len(self.places)
+        name = self.module.function("task", "ptr %frame, i64 %task, ptr %scratch", lines, is_slack)
+        return name, self.module.constant(table, 8)

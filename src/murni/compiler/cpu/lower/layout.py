@@ -73,6 +73,7 @@ class _Assignment:
         self.lanes = target.vector_bytes // 4
         self.innermost: Innermost = {}
         self.users: dict[Var, list[Site]] = defaultdict(list)  # Of the arrays whose layout is in question.
+        self.costs: dict[Hashable, float] = {}
         for site in sites(graph):
             self.inherit(site)
             for var, _ in site.arrays:
@@ -104,18 +105,22 @@ class _Assignment:
 
     def cost(self, site: Site) -> float:
         """Cycles in a call, with vectors along whichever axis is best."""
+        inner = [labels[self.layout(var)] if labels else None for var, labels in site.arrays]
+        if (key := (id(site), *inner)) in self.costs:
+            return self.costs[key]
 
         def along(label: Hashable, extent: int) -> float:
             vectors = site.points / extent * -(-extent // self.lanes)
             total = vectors * site.instructions / cost_model.ISSUE
-            for var, labels in site.arrays:
-                if label in labels and labels[self.layout(var)] != label:
+            for (var, labels), own in zip(site.arrays, inner):
+                if own != label and label in labels:
                     total += min(var.type.size, site.points) * cost_model.GATHER_CYCLES
             if label in site.summed:
                 total += site.arrays[-1][0].type.size * cost_model.HORIZONTAL_CYCLES
             return total + site.points * cost_model.GATHER_CYCLES * (label in site.scattered)
 
-        return site.runs * min((along(*axis) for axis in site.extents.items() if axis[1] > 1), default=0)
+        self.costs[key] = site.runs * min([along(*axis) for axis in site.extents.items() if axis[1] > 1], default=0)
+        return self.costs[key]
 
     def total(self, variables: Iterable[Var]) -> float:
         return sum(map(self.cost, {id(site): site for var in variables for site in self.users[var]}.values()))
@@ -146,7 +151,8 @@ class _Assignment:
         """What `layouts` would gain. An array that is better left as it is, such as a table to gather from, stays."""
         old, before = {var: self.innermost[var] for var in layouts}, self.total(layouts)
         self.innermost |= layouts
-        for var in (var for var in layouts if old[var] != layouts[var]):
+        is_promising = self.total(layouts) < before
+        for var in (var for var in layouts if is_promising and old[var] != layouts[var]):
             changed, self.innermost[var] = self.total([var]), old[var]
             if changed <= self.total([var]):
                 self.innermost[var] = layouts[var]

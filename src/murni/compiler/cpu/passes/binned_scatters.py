@@ -89,7 +89,7 @@ class _Binner:
             cost_model.FALSE_SHARING_BYTES,
             _row_offset(nest).high,
         )
-        shift = (least - 1).bit_length()
+        shift = least.bit_length() - 1
         if (bins := (corner.high >> shift) + 1) < cost_model.FEW_TASKS:
             return None
         change = _in_terms_of(item := Axis("item", items), nest)

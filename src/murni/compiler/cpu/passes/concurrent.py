@@ -28,6 +28,7 @@ class _Bundle(Step):
     kernels: list[Kernel]
     read: set[Buffer]
     written: set[Buffer]
+    tasks: int = 0
 
     @property
     def reads(self) -> set[Buffer]:
@@ -48,11 +49,12 @@ def _block(steps: list[Step]) -> list[Step]:
         for earlier in itertools.islice(reversed(placed), cost_model.CONCURRENT_WINDOW):
             if earlier.conflicts(step):
                 break
-            if isinstance(earlier, _Bundle) and len(earlier.kernels) < cost_model.TILE_NESTS:
+            if isinstance(earlier, _Bundle) and earlier.tasks + step.tasks <= cost_model.MOST_TASKS:
                 earliest = earlier
         if earliest is None:
             placed.append(earliest := _Bundle([], set(), set()))
         earliest.kernels.append(step)
+        earliest.tasks += step.tasks
         earliest.read |= step.reads
         earliest.written |= step.writes
     return [new for step in placed for new in (_joined(step.kernels) if isinstance(step, _Bundle) else [step])]

@@ -85,11 +85,10 @@ class _Distribution:
             seeds |= {axis.extent: (nest, axis) for axis in nest.parallel_axes if axis.extent not in seeds}
         for count in [*seeds][: cost_model.DISTRIBUTED_AXES]:
             slices = Slices(costliest, count, self.swaps, self.flags)
-            works = slices.follow(*seeds[count])
+            works = slices.follow(seeds[count][0], seeds[count])
             for nest in costliest:  # A part that shares no memory with the rest has its examples too.
-                axis = next((axis for axis in nest.parallel_axes if axis.extent == count), None)
-                if works and axis and nest not in slices.axes and self.is_substantial(nest):
-                    works = slices.follow(nest, axis)
+                if works and nest not in slices.axes and self.is_substantial(nest) and nest.points % count == 0:
+                    works = slices.include(nest)
             if works and slices.is_sound():
                 yield slices
 

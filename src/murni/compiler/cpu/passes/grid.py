@@ -33,19 +33,31 @@ _divisors = functools.lru_cache(maxsize=256)(divisors)
 
 
 class Group(Step):
-    """Nests that share their `rows`. Each has a whole number of its own to one of those."""
+    """Nests that share their `rows`. Each has a whole number of its own to one of those.
 
-    def __init__(self, members: list[Rows], costs: list[float], rows: int, target: Target) -> None:
-        self.members, self.costs, self.rows = members, costs, rows
+    In a `pointwise` group they pass values element by element, so that a tile can be split into columns.
+    """
+
+    def __init__(self, members: list[Rows], costs: list[float], rows: int, pointwise: bool, target: Target) -> None:
+        self.members, self.costs, self.rows, self.pointwise = members, costs, rows, pointwise
         self.cycles = sum(costs)
         self.wanted = cost_model.wanted_tasks(self.cycles)
         self.height = self._height(target) if self.wanted > 1 else rows
         self.tiles = -(-rows // self.height)
-        partial_bytes = max(1, *(member.partial_bytes for member in members))
-        self.turns = -(-self.tiles // max(2, min(cost_model.MOST_TASKS, cost_model.PARTIAL_BYTES // partial_bytes)))
+        partial_bytes = max([member.partial_bytes for member in members])
+        self.turns = -(
+            -self.tiles // max(2, min(cost_model.MOST_TASKS, cost_model.PARTIAL_BYTES // (partial_bytes or 1)))
+        )
         self.row_tasks = -(-self.tiles // self.turns)
         self.tasks = self.row_tasks * max(1, min(self.wanted // self.row_tasks, self._likely_columns(target)))
         self.time = cost_model.parallel_cycles(self.cycles, self.tasks, cost_model.PLANNED_CORES)
+        if self.row_tasks > 1 and partial_bytes:
+            combining = partial_bytes * self.row_tasks / cost_model.CROSSING_BYTES_PER_CYCLE
+            self.time += cost_model.parallel_cycles(
+                combining, cost_model.wanted_tasks(combining), cost_model.PLANNED_CORES
+            )
+
+        self.allowance = cost_model.FUSION_SLACK * self.time  # How long it may take as a part of a larger group.
 
     @functools.cached_property
     def reads(self) -> set[Buffer]:
@@ -66,7 +78,7 @@ class Group(Step):
             return rows
         close = [d for d in _divisors(rows) if max(least, ideal / 3) <= d <= min(3.2 * ideal, rows / 2)]
         for height in sorted(
-            close, key=lambda d: abs(math.log(d / ideal)) + 2 * cost_model.idleness(rows // d, self.wanted)
+            close, key=lambda d: abs(math.log(d / ideal)) + 3 * cost_model.idleness(rows // d, self.wanted)
         ):
             if height % multiple == 0 and all(m.cuts_cleanly(height * m.total // rows) for m in members):
                 return height
@@ -77,15 +89,12 @@ class Group(Step):
         return min(rows, -(-ideal // multiple) * multiple)
 
     def _likely_columns(self, target: Target) -> int:
-        """A guess of the tasks in the second dimension. A tile is likely to split if its later nests sum nothing."""
-        if not 1 < self.row_tasks <= self.wanted // 2 or any(member.nest.serial for member in self.members[1:]):
+        """A guess of the tasks in the second dimension."""
+        if not 1 < self.row_tasks <= self.wanted // 2 or not self.pointwise:
             return 1
-        points = min(math.prod(a.extent for a in m.nest.parallel_axes if a not in m.axes) for m in self.members)
-        return (
-            1
-            if self.members[-1].nest.serial and self.members[1:]
-            else points * 4 // (cost_model.TILE_VECTORS * target.vector_bytes)
-        )
+        sizes = ((math.prod(a.extent for a in m.nest.parallel_axes), m.partial_bytes) for m in self.members)
+        row = min(points if is_summed else points // self.rows for points, is_summed in sizes)
+        return row * 4 // (cost_model.TILE_VECTORS * target.vector_bytes)
 
 
 class GridBuilder:
@@ -143,6 +152,9 @@ class GridBuilder:
             return None
         costliest, best = costs.index(max(costs)), None
         for anchor in tiles[0][costliest].parallel_axes:
+            most = anchor.extent // rows_of(tiles[0][costliest], [anchor], self.target).least
+            if min(most, wanted) <= (best[0] if best else 1):
+                continue
             found = [_sliced(nests, nests[costliest], anchor) for nests in tiles]
             sliced = [slices for slices in found if slices]
             if len(sliced) < len(tiles) or any(sliced[0].strides.get(b, n) != n for b, n in sliced[-1].strides.items()):
@@ -164,7 +176,8 @@ class GridBuilder:
 
 def _sliced(nests: Sequence[Nest], anchor: Nest, like: Axis) -> Slices | None:
     slices = Slices(nests, like.extent)
-    is_whole = like in anchor.parallel_axes and slices.follow(anchor, like) and len(slices.axes) == len(nests)
+    is_whole = like in anchor.parallel_axes and slices.follow(anchor, (anchor, like))
+    is_whole = is_whole and all(nest in slices.axes or slices.include(nest) for nest in nests)
     return slices if is_whole and slices.is_sound() else None
 
 
@@ -186,10 +199,11 @@ def _tile(
 ) -> Nest:
     """What one member does for the tile of this `number`, which is a `turn` of a `task`."""
     nest, scale, first = member.nest, member.total // group.rows, member.axes[0]
-    row = ex.axis("row", height * scale)
-    old = dict(zip(member.axes, unflattened(number * (group.height * scale) + row, [a.extent for a in member.axes])))
-    axes = [row if axis is first else axis for axis in nest.axes if axis is first or axis not in old]
-    nest = nest.reindexed(axes, [*nest.serial, row] if first in nest.serial else nest.serial, old)
+    kept = [axis for axis in nest.axes if axis is first or axis not in member.axes]
+    fresh = numbered([height * scale if axis is first else axis.extent for axis in kept])
+    old = dict(zip(kept, fresh))
+    serial = [old[axis] for axis in kept if axis in nest.serial]
+    old |= zip(member.axes, unflattened(number * (group.height * scale) + old[first], [a.extent for a in member.axes]))
 
     def move(buffer: Buffer, offset: Index, _: Value | None) -> tuple[Buffer, Index]:
         if buffer in partials:
@@ -203,6 +217,4 @@ def _tile(
             return out
         return out._replace(carried=ex.select(ex.within(turn, 0, 1), out.neutral, ex.load(out.buffer, out.offset)))
 
-    if any(access.buffer in private or access.buffer in partials for access in member.nest.accesses):
-        nest = nest.moved(move)
-    return normalised(Nest(nest.axes, tuple(map(resumed, nest.outputs)), nest.serial, nest.sources))
+    return normalised(nest_of(fresh, *map(resumed, nest.moved(move, old).outputs), serial=serial, sources=nest.sources))

@@ -42,9 +42,9 @@ class Slices:
         self.strides: dict[Buffer, int] = {}
         self.axes: dict[Nest, tuple[Nest, Axis]] = {}  # Each nest, split so that one axis counts the slices.
 
-    def follow(self, nest: Nest, axis: Axis) -> bool:
-        """Slice `nest` along `axis`, and all that it shares memory with. False if that cannot be done."""
-        self.axes[nest], pending = (nest, axis), [nest]
+    def follow(self, nest: Nest, sliced: tuple[Nest, Axis]) -> bool:
+        """Slice `nest` in this way, and all that it shares memory with. False if that cannot be done."""
+        self.axes[nest], pending = sliced, [nest]
         while pending:
             split, axis = self.axes[pending.pop()]
             sums = (out for out in split.outputs if out.mode is not Mode.STORE)
@@ -59,6 +59,14 @@ class Slices:
                 if stride <= 0 or _around(access, axis) is None or not self._fix(access.buffer, stride, pending):
                     return False
         return True
+
+    def include(self, nest: Nest) -> bool:
+        """Slice a nest that shares no written memory with those so far, along an axis that divides evenly."""
+        scales = dict((offset := nest.outputs[0].offset).terms)
+        suited = (a for a in nest.parallel_axes if a.extent % self.count == 0 and scales.get(a, 0) > 0)
+        axis = min(suited, key=lambda axis: axis.extent != self.count, default=None)
+        found = axis and _exposed(nest, offset, scales[axis] * axis.extent // self.count, self.count)
+        return self.follow(nest, found) if found else False
 
     def _fix(self, buffer: Buffer, stride: int, pending: list[Nest]) -> bool:
         if buffer in self.strides:
@@ -101,9 +109,11 @@ class Slices:
             stride = self.strides[buffer]
             return private[buffer], around[0] * (stride * height) + local * stride + around[1]
 
+        if any(access.buffer in private for access in nest.accesses):
+            nest = nest.moved(move)
         axes = [local if other is axis else other for other in nest.axes]
         serial = [*nest.serial, local] if axis in nest.serial else nest.serial
-        return normalised(nest.moved(move).reindexed(axes, serial, {axis: start + local}))
+        return normalised(nest.reindexed(axes, serial, {axis: start + local}))
 
 
 def _exposed(nest: Nest, offset: Index, stride: int, count: int) -> tuple[Nest, Axis] | None:

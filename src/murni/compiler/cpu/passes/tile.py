@@ -69,8 +69,9 @@ class _Tiler:
             choices += [nest.parallel_axes, nest.serial_axes]
             choices += [[axis for axis in nest.parallel_axes if axis in x.axes] for x in nest.factors]
         members = [rows_of(nest, axes, self.target) for axes in dict.fromkeys(map(tuple, choices))]
-        groups = [Group([member], [cycles], member.total, self.target) for member in members]
-        return min(groups, key=lambda group: (-min(group.tasks, cost_model.PLANNED_CORES), self.traffic(group)))
+        groups = [Group([member], [cycles], member.total, True, self.target) for member in members]
+        acceptable = cost_model.FUSION_SLACK * min(group.time for group in groups)
+        return min((group for group in groups if group.time <= acceptable), key=self.traffic)
 
     def traffic(self, group: Group) -> float:
         """The bytes that a product's tiles move again and again, because each needs all of them."""
@@ -127,11 +128,25 @@ class _Tiler:
         minor = nest.factors or cost_model.MINOR_SHARE * link.buffer.nbytes < largest
         if minor and alone.tiles > 1 and member.axes[0] is not own.axes[0] and own.axes[0] not in link.offset.axes:
             return None  # A nest does not turn from its rows to its columns just to follow one operand.
-        result = Group([*group.members, member], [*group.costs, *alone.costs], rows, self.target)
+        members = [*group.members, member]
+        pointwise = group.pointwise and not nest.serial and all(_is_pointwise(own.nest, shared) for own in members)
+        result = Group(members, [*group.costs, *alone.costs], rows, pointwise, self.target)
         # Apart, what the two share may have to cross between cores.
         readers = min(alone.tasks, cost_model.PLANNED_CORES)
         crossing = link.buffer.nbytes / cost_model.CROSSING_BYTES_PER_CYCLE / readers
-        return result if result.time <= cost_model.FUSION_SLACK * (group.time + alone.time) + crossing else None
+        allowance = group.allowance + alone.allowance + crossing
+        result.allowance = min(result.allowance, allowance)
+        return result if result.time <= allowance else None
+
+
+def _is_pointwise(nest: Nest, shared: set[Buffer]) -> bool:
+    """Whether each independent point of `nest` has one element of each of these buffers to itself."""
+    points = math.prod([axis.extent for axis in nest.parallel_axes])
+    return all(
+        (offset.low, offset.extent, buffer.size) == (0, points, points) and offset.depth < 2
+        for buffer, offset, _, _ in nest.accesses
+        if buffer in shared
+    )
 
 
 def _common_rows(members: Sequence[Rows], shared: set[Buffer], rows: int) -> int:

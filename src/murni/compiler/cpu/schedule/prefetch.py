@@ -50,7 +50,7 @@ def looked_up_rows(nest: Nest, vector: Axis | None, target: Target) -> list[Acce
 
 
 def later_steps(nest: Nest, vector: Axis, target: Target) -> list[tuple[Access, Axis]]:
-    """Short runs of a large array, each far from the one that the last step of an enclosing loop took, and that loop."""
+    """Short runs of a large array, each far from that of the last step of an enclosing loop, and that loop."""
     found = []
     for access in nest.accesses:
         strides = {counter: abs(ex.stride(access.offset, counter) or 0) for counter in nest.counters}

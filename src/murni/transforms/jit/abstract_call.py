@@ -20,11 +20,11 @@ from murni.core.tracing import Tracer
 from murni.transforms.arguments import Function, argument_paths, name_of
 from murni.transforms.jit import widening
 from murni.transforms.jit.jitted import Jitted, as_arguments, jit
-from murni.transforms.jit.placing import layout_on, mesh_for
+from murni.transforms.jit.spmd import layout_on, mesh_for
 from murni.transforms.shapes import abstract_split
 
 
-class DescribedCall:
+class AbstractCall:
     """`arrays`, `shardings` and `donated` go with the inputs of `graph`. `arrays` is None if some are only shapes.
 
     Without `captures_placed`, the arrays on devices that the function closes over are constants, and not inputs.
@@ -68,7 +68,7 @@ class DescribedCall:
 
 
 def stablehlo_text(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
-    described = DescribedCall("to_stablehlo", function, args, kwargs, captures_placed=False)
+    described = AbstractCall("to_stablehlo", function, args, kwargs, captures_placed=False)
     mesh, local = described.partitioned(stablehlo.WHOLE)
     return stablehlo.portable_text(local.closed, mesh.size)
 
