@@ -4,7 +4,7 @@ Each figure comes with its unit and its reason. What differs between CPUs is in 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from murni.compiler.cpu.ir import expr as ex
 from murni.compiler.cpu.ir.axes import footprint
@@ -46,8 +46,10 @@ GUESSED_TRIPS = 100  # Steps of a while loop.
 # Tasks.
 FORK_CYCLES = 1500  # To hand tasks to one other thread that is awake, and to see it finish,
 FORK_CYCLES_PER_DOUBLING = 750  # and more for each doubling of the threads.
-PARALLEL_CYCLES = 6000  # Less work runs on one thread, since its data would also move between caches.
-TASK_CYCLES = 1500  # The least work in a task: fifty times what claiming one costs.
+PARALLEL_CYCLES = 4000  # Less work runs on one thread, since its data would also move between caches.
+SHORT_CALL_CYCLES = 200_000  # In a shorter call the other threads may well be asleep,
+WAKING_CYCLES = 24_000  # so it takes this much work to ask for them.
+TASK_CYCLES = 1000  # The least work in a task: some fifty times what claiming one costs.
 MANY_TASKS = 64  # Tasks, one for each core of a large machine. More only even out the load,
 SPARE_TASK_CYCLES = 200_000  # so each further one must be this long,
 MOST_TASKS = 256  # and beyond this many, a task loops over its tiles.
@@ -240,9 +242,14 @@ def nest_cycles(nest: Nest, target: Target) -> float:
     return max(busy + looked_up, moved / rate)
 
 
-def wanted_tasks(cycles: float) -> int:
+def least_parallel(call_cycles: float) -> int:
+    """The cycles of the shortest kernel that is split, in a call of this length."""
+    return WAKING_CYCLES if call_cycles < SHORT_CALL_CYCLES else PARALLEL_CYCLES
+
+
+def wanted_tasks(cycles: float, least: int = PARALLEL_CYCLES) -> int:
     """How many tasks this much work deserves: a power of two."""
-    if cycles < PARALLEL_CYCLES:
+    if cycles < least:
         return 1
     count = max(min(cycles / TASK_CYCLES, MANY_TASKS), min(cycles / SPARE_TASK_CYCLES, MOST_TASKS))
     return 1 << int(count).bit_length() - 1
@@ -265,6 +272,14 @@ def idleness(tasks: int, wanted: int) -> float:
 
 def trips(loop: Loop) -> int:
     return loop.counter.extent if loop.counter else GUESSED_TRIPS
+
+
+def with_runs(steps: Sequence[Step], runs: int = 1) -> Iterator[tuple[Step, int]]:
+    """Every step, and a guess of how often it runs."""
+    for step in steps:
+        yield step, runs
+        for block in step.blocks:
+            yield from with_runs(block, runs * trips(step) if isinstance(step, Loop) else runs)
 
 
 def selects_few(length: int, count: int) -> bool:

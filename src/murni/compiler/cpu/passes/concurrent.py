@@ -8,6 +8,7 @@ in parallel, slot < 3:
   if slot - 2 is 0: u = g(v)
 """
 
+import functools
 import itertools
 from dataclasses import dataclass
 
@@ -20,7 +21,8 @@ from murni.compiler.cpu.ir.program import Kernel, Program, Within, everywhere
 
 
 def run_concurrently(program: Program) -> None:
-    program.steps = everywhere(_block, program.steps)
+    least = cost_model.least_parallel(cost_model.block_cycles(program.steps))
+    program.steps = everywhere(functools.partial(_block, least), program.steps)
 
 
 @dataclass(eq=False)
@@ -39,7 +41,7 @@ class _Bundle(Step):
         return self.written
 
 
-def _block(steps: list[Step]) -> list[Step]:
+def _block(least: int, steps: list[Step]) -> list[Step]:
     placed: list[Step] = []
     for step in steps:
         if not (isinstance(step, Kernel) and len(step.grid) < 2 and step.cycles < cost_model.CONCURRENT_CYCLES):
@@ -57,15 +59,15 @@ def _block(steps: list[Step]) -> list[Step]:
         earliest.tasks += step.tasks
         earliest.read |= step.reads
         earliest.written |= step.writes
-    return [new for step in placed for new in (_joined(step.kernels) if isinstance(step, _Bundle) else [step])]
+    return [new for step in placed for new in (_joined(step.kernels, least) if isinstance(step, _Bundle) else [step])]
 
 
-def _joined(kernels: list[Kernel]) -> list[Kernel]:
+def _joined(kernels: list[Kernel], least: int) -> list[Kernel]:
     """A tiny kernel stays on the calling thread, as its data would take longer to move."""
     tiny = [kernel for kernel in kernels if kernel.cycles < cost_model.TINY_CYCLES]
     kernels = [kernel for kernel in kernels if kernel not in tiny]
     cycles = sum(kernel.cycles for kernel in kernels)
-    if len(kernels) < 2 or cycles < cost_model.PARALLEL_CYCLES:
+    if len(kernels) < 2 or cycles < least:
         return tiny + kernels
     slot, start, body = Axis("slot", sum(kernel.tasks for kernel in kernels)), 0, list[Step]()
     for kernel in kernels:

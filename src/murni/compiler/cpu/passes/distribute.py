@@ -15,7 +15,7 @@ examples are done. Work that is the same for all examples, such as a counter, is
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from murni.compiler.cpu import cost_model
 from murni.compiler.cpu.ir import expr as ex
@@ -44,17 +44,10 @@ def distribute_loops(program: Program, target: Target) -> None:
     program.steps = outermost_first(program.steps)
 
 
-def _runs(steps: Sequence[Step], runs: int = 1) -> Iterator[tuple[Step, int]]:
-    for step in steps:
-        yield step, runs
-        for block in step.blocks:
-            yield from _runs(block, runs * cost_model.trips(step) if isinstance(step, Loop) else runs)
-
-
 class _Distribution:
     def __init__(self, program: Program, loop: Loop, users: Mapping[Buffer, int], target: Target) -> None:
         self.program, self.loop, self.users, self.target = program, loop, users, target
-        self.inside = dict(_runs([loop]))
+        self.inside = dict(cost_model.with_runs([loop]))
         self.runs = {step: runs for step, runs in self.inside.items() if isinstance(step, Nest)}
         loops = [step for step in self.inside if isinstance(step, Loop)]
         self.swaps = [pair for own in loops for pair in own.swaps]
@@ -65,7 +58,7 @@ class _Distribution:
         if not all(isinstance(step, Nest | Control) for step in self.inside):
             return None
         self.cycles = {nest: cost_model.nest_cycles(nest, self.target) * runs for nest, runs in self.runs.items()}
-        if sum(self.cycles.values()) < cost_model.PARALLEL_CYCLES:
+        if sum(self.cycles.values()) < cost_model.WAKING_CYCLES:
             return None
         forking = sum(
             runs * cost_model.parallel_cycles(each, cost_model.wanted_tasks(each), cost_model.PLANNED_CORES)

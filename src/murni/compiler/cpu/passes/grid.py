@@ -38,10 +38,11 @@ class Group(Step):
     In a `pointwise` group they pass values element by element, so that a tile can be split into columns.
     """
 
-    def __init__(self, members: list[Rows], costs: list[float], rows: int, pointwise: bool, target: Target) -> None:
+    def __init__(
+        self, members: list[Rows], costs: list[float], rows: int, pointwise: bool, wanted: int, target: Target
+    ) -> None:
         self.members, self.costs, self.rows, self.pointwise = members, costs, rows, pointwise
-        self.cycles = sum(costs)
-        self.wanted = cost_model.wanted_tasks(self.cycles)
+        self.cycles, self.wanted = sum(costs), wanted  # Tasks
         self.height = self._height(target) if self.wanted > 1 else rows
         self.tiles = -(-rows // self.height)
         partial_bytes = max([member.partial_bytes for member in members])
@@ -175,7 +176,8 @@ class GridBuilder:
 
 
 def _sliced(nests: Sequence[Nest], anchor: Nest, like: Axis) -> Slices | None:
-    slices = Slices(nests, like.extent)
+    touches = Counter(access.buffer for nest in nests for access in nest.accesses)
+    slices = Slices(nests, like.extent, ignored={buffer for buffer, count in touches.items() if count == 1})
     is_whole = like in anchor.parallel_axes and slices.follow(anchor, (anchor, like))
     is_whole = is_whole and all(nest in slices.axes or slices.include(nest) for nest in nests)
     return slices if is_whole and slices.is_sound() else None

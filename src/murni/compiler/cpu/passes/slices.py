@@ -27,14 +27,18 @@ class Slices:
         count: int,
         swaps: Sequence[tuple[Buffer, Buffer]] = (),
         flags: Collection[Buffer] = (),
+        ignored: Collection[Buffer] = (),
     ) -> None:
-        """Swapped buffers are sliced alike. Each slice may have its own `flags`, reduced over itself alone."""
+        """Swapped buffers are sliced alike. Each slice may have its own `flags`, reduced over itself alone.
+
+        The `ignored` buffers are written in one place and not read, so any slices of that nest are independent.
+        """
         self.count, self.flags = count, flags
         self.partners: dict[Buffer, list[Buffer]] = defaultdict(list)
         for carry, new in swaps:
             self.partners[carry].append(new)
             self.partners[new].append(carry)
-        self.written = set(self.partners).union(*(nest.writes for nest in nests))
+        self.written = set(self.partners).union(*(nest.writes for nest in nests)).difference(ignored)
         self.users: dict[Buffer, list[Nest]] = defaultdict(list)
         for nest in nests:
             for buffer in self.written.intersection(nest.reads | nest.writes):

@@ -11,6 +11,7 @@ epilogue and attention fuse. `grid.py` makes each group a kernel.
       for i < 32, j < 64 in order: y[32*task + i] add= tanh(t2[64*i + j])
 """
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -28,7 +29,7 @@ from murni.compiler.cpu.target import Target
 
 def form_kernels(program: Program, target: Target) -> None:
     users = Counter(buffer for step in all_steps(program.steps) for buffer in own_buffers(step))
-    program.steps = everywhere(_Tiler(GridBuilder(program, target, users), target).block, program.steps)
+    program.steps = everywhere(_Tiler(program, GridBuilder(program, target, users), target).block, program.steps)
 
 
 def _local_rows(access: Access, axes: Sequence[Axis]) -> int:
@@ -45,8 +46,19 @@ def _local_rows(access: Access, axes: Sequence[Axis]) -> int:
 
 
 class _Tiler:
-    def __init__(self, builder: GridBuilder, target: Target) -> None:
+    def __init__(self, program: Program, builder: GridBuilder, target: Target) -> None:
         self.builder, self.target = builder, target
+        self.cycles = functools.cache(functools.partial(cost_model.nest_cycles, target=target))
+        self.least = cost_model.least_parallel(
+            sum(
+                runs
+                * (self.cycles(step) if isinstance(step, Nest) else 0 if step.blocks else cost_model.step_cycles(step))
+                for step, runs in cost_model.with_runs(program.steps)
+            )
+        )
+
+    def group(self, members: list[Rows], costs: list[float], rows: int, pointwise: bool = True) -> Group:
+        return Group(members, costs, rows, pointwise, cost_model.wanted_tasks(sum(costs), self.least), self.target)
 
     def block(self, steps: list[Step]) -> list[Step]:
         placed: list[Step] = []
@@ -63,13 +75,13 @@ class _Tiler:
 
     def alone(self, nest: Nest) -> Group:
         """The rows that suit a nest by itself: they give enough tasks, and then move the least data."""
-        cycles = cost_model.nest_cycles(nest, self.target)
+        cycles = self.cycles(nest)
         choices: list[Sequence[Axis]] = [nest.axes]
-        if cycles >= cost_model.PARALLEL_CYCLES:
+        if cycles >= self.least:
             choices += [nest.parallel_axes, nest.serial_axes]
             choices += [[axis for axis in nest.parallel_axes if axis in x.axes] for x in nest.factors]
         members = [rows_of(nest, axes, self.target) for axes in dict.fromkeys(map(tuple, choices))]
-        groups = [Group([member], [cycles], member.total, True, self.target) for member in members]
+        groups = [self.group([member], [cycles], member.total) for member in members]
         acceptable = cost_model.FUSION_SLACK * min(group.time for group in groups)
         return min((group for group in groups if group.time <= acceptable), key=self.traffic)
 
@@ -130,7 +142,7 @@ class _Tiler:
             return None  # A nest does not turn from its rows to its columns just to follow one operand.
         members = [*group.members, member]
         pointwise = group.pointwise and not nest.serial and all(_is_pointwise(own.nest, shared) for own in members)
-        result = Group(members, [*group.costs, *alone.costs], rows, pointwise, self.target)
+        result = self.group(members, [*group.costs, *alone.costs], rows, pointwise)
         # Apart, what the two share may have to cross between cores.
         readers = min(alone.tasks, cost_model.PLANNED_CORES)
         crossing = link.buffer.nbytes / cost_model.CROSSING_BYTES_PER_CYCLE / readers
