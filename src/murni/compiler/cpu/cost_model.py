@@ -171,8 +171,9 @@ MASKED_REACH = 1024  # Elements outside its buffer at which a masked load could 
 
 # Code (llvm/, graph/shared_calls.py).
 CALLS_PER_FUNCTION = 256  # LLVM's time grows faster than the length of a function.
-MODULE_CHARACTERS = 20_000  # Of LLVM IR that repay starting a module. Modules compile side by side.
-SLACK_CYCLES = 2000  # Of work for each call or address in a function, beside which its own code need not be optimised.
+MODULE_CHARACTERS = 20_000  # Of LLVM IR that repay starting a module. Modules compile side by side,
+MODULE_SHARE = 16  # so none is more than this fraction of those before it.
+SLACK_CYCLES = 200  # Of work for each address that a function passes: it then need not be optimised itself.
 SHARED_CALLS = 3  # Calls of one function,
 SHARED_OPERATIONS = 24  # of at least this many operations, that repay compiling it apart,
 SHARED_TRAFFIC = 0.03  # if storing its operands and results takes at most this share of its time.

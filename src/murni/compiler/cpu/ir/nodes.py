@@ -99,10 +99,23 @@ class Index(Node):
         return _shifted(self, other) if isinstance(other, int) else affine([(self, 1), (other, 1)])
 
     def __sub__(self, other: "Index | int") -> "Index":
-        return _shifted(self, -other) if isinstance(other, int) else affine([(self, 1), (other, -1)])
+        if isinstance(other, int):
+            return _shifted(self, -other)
+        if type(self) is Affine and other in self.atoms and self.scales[self.atoms.index(other)] == 1:
+            return self.without(other)
+        return affine([(self, 1), (other, -1)])
 
     def __mul__(self, factor: int) -> "Index":
-        return affine([(self, factor)])
+        if type(self) is Affine or not factor:
+            return affine([(self, factor)])
+        return _sum((self,), (factor,), 0)
+
+    def without(self, atom: "Index") -> "Index":
+        """The sum of the other terms."""
+        if type(self) is not Affine:
+            return Affine((), (), 0)
+        n = self.atoms.index(atom)
+        return _sum(self.atoms[:n] + self.atoms[n + 1 :], self.scales[:n] + self.scales[n + 1 :], self.constant)
 
     def __floordiv__(self, divisor: int) -> "Index":
         return divide(self, divisor)[0]

@@ -47,7 +47,9 @@ class Builder:
 
     def here(self) -> "Builder":
         """A builder that keeps writing at this depth, ahead of any loop that is still open, and so hoists."""
-        return copy.copy(self)
+        twin = Builder(self.declarations, self.failure)
+        twin.lines, twin._numbers = self.lines, self._numbers
+        return twin
 
     def call(self, result: str, name: str, arguments: Sequence[Typed]) -> str:
         """Of a function that another module may hold."""

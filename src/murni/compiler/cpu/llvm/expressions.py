@@ -46,19 +46,25 @@ class ExpressionWriter:
         self.scopes = [Scope(builder, 0)]
         self.scopes[0].known.update({counter: f"%c{number}" for number, counter in enumerate(counters)})
         self.depths: dict[Node, int] = {}  # Of the counters of the open loops.
+        self.deepest: dict[frozenset[Node], int] = {}  # For each set of variables so far. -1 is the statement.
         self.statement = Scope(builder, 0)  # For values that depend on a register.
         self.registers: dict[Node, str] = {}
 
     def load(self, x: Load | Reload, build: Instructions) -> str:
         raise NotImplementedError
 
+    def open_scope(self, counter: Axis, value: str) -> None:
+        self.depths[counter] = len(self.scopes)
+        self.scopes.append(inner := Scope(self.builder, len(self.scopes)))
+        inner.known[counter] = value
+        self.deepest.clear()
+
     def scope_of(self, x: Node) -> Scope:
-        depth = 0
-        for axis in x.axes:
-            if type(axis) is Register:
-                return self.statement
-            depth = max(depth, self.depths.get(axis, 0))
-        return self.scopes[depth]
+        depth = self.deepest.get(x.axes)
+        if depth is None:
+            depths = [-1 if type(axis) is Register else self.depths.get(axis, 0) for axis in x.axes]
+            depth = self.deepest[x.axes] = -1 if -1 in depths else max(depths, default=0)
+        return self.statement if depth < 0 else self.scopes[depth]
 
     def instructions(self, scope: Scope, vector: bool) -> Instructions:
         return Instructions(scope.builder, self.lanes if vector else 1, self.target.has_fma)
@@ -109,7 +115,8 @@ class ExpressionWriter:
             elif (
                 isinstance(arg, Value) and type(arg) not in (Constant, Register) and arg not in self.scope_of(arg).known
             ):
-                pending += [(arg, True), *((inner, False) for inner in arg.args)]
+                pending.append((arg, True))
+                pending += [(inner, False) for inner in arg.args if isinstance(inner, Value)]
 
     def resized(self, x: Node, build: Instructions, element: str, signed: bool = True) -> str:
         own = self.element(x)
@@ -154,7 +161,7 @@ class ExpressionWriter:
     def peel(self, x: Index) -> tuple[Index, Index, int]:
         """A sum as (the rest, its innermost atom, that atom's scale), so that the rest is computed further out."""
         atom, scale = max(x.terms, key=lambda term: (term[0].vector, self.scope_of(term[0]).depth))
-        return x - atom * scale, atom, scale
+        return x.without(atom), atom, scale
 
     def address(self, buffer: Buffer, offset: Index) -> str:
         if offset is ex.index(0):
@@ -164,8 +171,8 @@ class ExpressionWriter:
             if offset.constant:
                 base, step = self.address(buffer, offset - offset.constant), str(offset.constant)
             else:
-                rest = self.peel(offset)[0]
-                base, step = self.address(buffer, rest), self.value(offset - rest)
+                rest, atom, scale = self.peel(offset)
+                base, step = self.address(buffer, rest), self.value(atom * scale)
             scope.known[buffer, offset] = scope.builder.element(element_type(buffer.dtype, in_memory=True), base, step)
         return scope.known[buffer, offset]
 

@@ -54,9 +54,7 @@ class NestWriter(ExpressionWriter):
             self.builder.counted(stop, *state, start=start, strip=strip) as opened,
         ):
             self.registers.update(zip(carried, opened.values))
-            self.depths[loop.counter] = len(self.scopes)
-            self.scopes.append(inner := Scope(self.builder, len(self.scopes)))
-            inner.known[loop.counter] = opened.index
+            self.open_scope(loop.counter, opened.index)
             self.run(loop.body)
             self.scopes.pop()
             opened.values[:] = [self.registers[register] for register in carried]

@@ -81,18 +81,21 @@ class LeafWriter:
         self.known: dict[Hashable, Leaf] = {}
         self.pending: dict[str, str] = {}  # Definitions, by name, that have not gone to the sink.
         self.declarations: set[str] = set()  # That they need.
+        self.flushed = 0  # Characters
         self.sources: dict[str, set[Source]] = defaultdict(set)
         self.schedules: dict[str, tuple[Nest, Schedule]] = {}
 
     def flush(self) -> None:
         if self.pending:
             self.sink.add(module_text([*self.pending.values()], self.declarations, self.target), [*self.pending])
+        self.flushed += sum(map(len, self.pending.values()))
         self.pending, self.declarations = {}, set()
 
     def _define(self, key: Hashable, parameters: list[str], looks: bool, write: Callable[[Builder, str], None]) -> Leaf:
         name = f"f{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}"
         if not self.sink.has(name):
-            if sum(map(len, self.pending.values())) > cost_model.MODULE_CHARACTERS:
+            limit = max(cost_model.MODULE_CHARACTERS, self.flushed // cost_model.MODULE_SHARE)
+            if sum(map(len, self.pending.values())) > limit:
                 self.flush()
             write(builder := Builder(self.declarations), name)
             result, last = ("i32", ["ptr %frame"]) if looks else ("void", [])

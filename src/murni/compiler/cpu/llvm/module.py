@@ -51,9 +51,8 @@ class Module(NamedTuple):
 
 def emit(program: Program, target: Target, sink: Sink, verifier: Verifier | None = None) -> Module:
     module = _ModuleWriter(program, leaves := LeafWriter(target, sink, verifier))
-    main = _Caller(
-        module, is_slack=cost_model.block_cycles(program.steps) > cost_model.SLACK_CYCLES * len(program.steps)
-    )
+    addresses = sum(len(step.reads) + len(step.writes) + cost_model.CALL_CYCLES for step in program.steps)
+    main = _Caller(module, is_slack=cost_model.block_cycles(program.steps) > cost_model.SLACK_CYCLES * addresses)
     main.keep(module.data_slot, main.w("ptrtoint ptr @data to i64"))
     main.block(program.steps, runs=1)
     leaves.flush()
@@ -123,6 +122,19 @@ class _ModuleWriter:
             self.functions[key] = name = f"{kind}{len(self.functions)}"
             self.definitions.append(f"define internal {lines[-1].split()[1]} @{name}{key}")
         return self.functions[key]
+
+    def table_reader(self) -> str:
+        """The function that turns the places in the current kernel's table into words."""
+        if "reader" not in self.functions:
+            w = Builder(self.declarations)
+            table = w.load("ptr", "%frame", self.table_slot, 8)
+            with w.counted("%count") as loop:
+                slot, offset = (w.load("i64", w.element("[2 x i64]", table, loop.index), n, 8) for n in (0, 1))
+                w.store("i64", "%words", loop.index, w(f"add i64 {w.load('i64', '%frame', slot, 8)}, {offset}"), 8)
+            self.functions["reader"] = self.function(
+                "read", "ptr %frame, ptr %words, i64 %count", [*w.lines, "ret void"]
+            )
+        return self.functions["reader"]
 
 
 class _Writer:
@@ -333,10 +345,10 @@ class _Task(_Writer):
     def __init__(self, module: _ModuleWriter, cycles: float, count: int) -> None:
         super().__init__(module, "ret void")
         self.cycles, self.count = cycles, count
-        self.entry, self.table = self.w.here(), self.w.load("ptr", "%frame", module.table_slot, 8)
-        self.w.lines = []  # All that is loaded from the table goes ahead of these.
-        self.places: list[Place] = []
-        self.words: dict[Buffer | Axis, str] = {}
+        self.entry = self.w.here()  # Its lines go ahead of all others.
+        self.w.lines = []
+        self.places: dict[Buffer | Axis, int] = {}  # The rows of its table.
+        self.words: dict[Buffer | Axis, str] = {}  # Its own counters.
         self.cells: dict[Buffer | Axis, list[str]] = {}
         self.spent: str | None = None  # If it has a loop: the cycles since the last look for Ctrl-C.
         if cycles > cost_model.LOOK_CYCLES:
@@ -349,16 +361,11 @@ class _Task(_Writer):
     def word(self, x: Buffer | Axis) -> str:
         if self.cells.get(x):
             return self.w(f"load i64, ptr {self.cells[x][-1]}")
-        if x not in self.words:
-            entry, tiles = self.entry, self.module.arena.tile_offsets
-            if isinstance(x, Buffer) and x in tiles:
-                base, offset = entry("ptrtoint ptr %scratch to i64"), str(tiles[x])
-            else:
-                slot, offset = (entry.load("i64", self.table, 2 * len(self.places) + n, 8) for n in (0, 1))
-                base = entry.load("i64", "%frame", slot, 8)
-                self.places.append(self.module.place(x))
-            self.words[x] = entry(f"add i64 {base}, {offset}")
-        return self.words[x]
+        if x in self.words:
+            return self.words[x]
+        if isinstance(x, Buffer) and x in self.module.arena.tile_offsets:
+            return self.w(f"add i64 %private, {self.module.arena.tile_offsets[x]}")
+        return self.w.load("i64", "%words", self.places.setdefault(x, len(self.places)), 8)
 
     def bind(self, x: Buffer | Axis, value: str) -> None:
         if isinstance(x, Axis):
@@ -423,8 +430,11 @@ class _Task(_Writer):
         """The function's name, and the place of its table."""
         if self.module.in_flight:
             self.w.call("void", "murni_advance", [("ptr", self.w.load("ptr", "%frame", self.module.link_slot, 8))])
-        lines = [*self.entry.lines, *self.w.lines, "ret void"]
-        table = b"".join(struct.pack("<qq", *place) for place in self.places)
+        entry, count = self.entry, len(self.places)
+        entry.lines += [f"%words = alloca i64, i64 {count}", "%private = ptrtoint ptr %scratch to i64"]
+        entry.do(f"call void @{self.module.table_reader()}(ptr %frame, ptr %words, i64 {count})")
+        lines = [*entry.lines, *self.w.lines, "ret void"]
+        table = b"".join(struct.pack("<qq", *self.module.place(x)) for x in self.places)
         is_slack = self.spent is None and self.cycles / self.count > cost_model.SLACK_CYCLES * len(self.places)
         name = self.module.function("task", "ptr %frame, i64 %task, ptr %scratch", lines, is_slack)
         return name, self.module.constant(table, 8)

@@ -123,7 +123,15 @@ class _Assignment:
         return self.costs[key]
 
     def total(self, variables: Iterable[Var]) -> float:
-        return sum(map(self.cost, {id(site): site for var in variables for site in self.users[var]}.values()))
+        return sum(map(self.cost, self.sites(variables)))
+
+    def least(self, variables: Iterable[Var]) -> float:
+        """The cost with full vectors and no gather."""
+        work = (site.runs * site.points * site.instructions for site in self.sites(variables))
+        return sum(work) / self.lanes / cost_model.ISSUE
+
+    def sites(self, variables: Iterable[Var]) -> Iterable[Site]:
+        return {id(site): site for var in variables for site in self.users[var]}.values()
 
     def dimensions(self) -> Iterator[Innermost]:
         """Each set of long axes that operations tie together."""
@@ -150,6 +158,8 @@ class _Assignment:
     def move(self, layouts: Innermost) -> _Move:
         """What `layouts` would gain. An array that is better left as it is, such as a table to gather from, stays."""
         old, before = {var: self.innermost[var] for var in layouts}, self.total(layouts)
+        if self.least(layouts) >= cost_model.LAYOUT_GAIN * before:
+            return _Move(0, {})
         self.innermost |= layouts
         is_promising = self.total(layouts) < before
         for var in (var for var in layouts if is_promising and old[var] != layouts[var]):
