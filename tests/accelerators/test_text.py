@@ -59,7 +59,8 @@ def test_every_primitive_is_lowered_or_gone_before_then():
     named_axes = {name for name in missing if PRIMITIVES[name].effects}
     assert missing - named_axes - {"constant", "may_be_false"} <= {
         "network",
-        "pair_dot",
+        "word_dot",
+        "masked_test",
         "start",
         "wait",
         "match",

@@ -1,15 +1,18 @@
-"""One random program under guard pages. Its seed also chooses its size, derivative, donation and sharding."""
+"""One random program under guard pages. Its seed chooses its size, derivative, donation, sharding and thresholds."""
 
+import contextlib
 import random
+from unittest import mock
 
 import numpy as np
 from combinations.guards import guard_pages
-from compiler.test_random_programs import assert_close, eagerly
+from compiler.test_random_programs import EAGER_THRESHOLDS, assert_close, eagerly
 from programs import Program
 from sharding.layouts import random_mesh, scattered
 from sharding.test_random_layouts import gradient
 
 import murni
+from murni.compiler.cpu import cost_model
 
 
 class Ragged(Program):
@@ -36,7 +39,8 @@ def check(seed):
     expected, arguments = eagerly(function, *program.arguments()), program.arguments()
     if mesh:
         arguments = [scattered(x, mesh, np.random.default_rng([seed, n])) for n, x in enumerate(arguments)]
-    with guard_pages(at_start=seed % 3 == 0) as guards:
+    thresholds = mock.patch.multiple(cost_model, **EAGER_THRESHOLDS) if seed % 2 else contextlib.nullcontext()
+    with thresholds, guard_pages(at_start=seed % 3 == 0) as guards:
         found = murni.jit(function, donate_argnums=donated)(*arguments)
     assert guards.runs
     assert_close(found, expected, program)

@@ -5,7 +5,7 @@ import threading
 from dataclasses import replace
 
 import pytest
-from compiler.harness import assert_close, eagerly, normal, run_for, traced, translated
+from compiler.harness import assert_close, eagerly, normal, python, run_for, traced, translated
 
 import murni.nn
 import murni.numpy as mnp
@@ -63,7 +63,12 @@ def test_broken_loops_are_refused(i):
     total = Register("r0", float32, None)
     start, add = Assign(total, ex.constant(0, float32)), Assign(total, ex.apply(Opcode.ADD, total, ex.load(X, i)))
     Verifier().statements([start, For(i, [add])], frozenset())
-    for broken in ([For(i, [add])], [start, add], [Store([Write(Y, ex.index(0), ex.load(X, Lane(8)))])]):
+    for broken in (
+        [For(i, [add])],
+        [start, add],
+        [start, For(i, [For(i, [add])])],
+        [Store([Write(Y, ex.index(0), ex.load(X, Lane(8)))])],
+    ):
         with pytest.raises(VerificationError):
             Verifier().statements(broken, frozenset())
 
@@ -83,3 +88,25 @@ def test_two_threads_are_inside_the_compiler_at_once():
         assert [*threads.map(compiled, arguments)] == [translated(layer, x).texts for x in arguments]
         for found, x in zip(threads.map(lambda x: run_for(target.host(), layer, x), arguments), arguments):
             assert_close(found, eagerly(layer, x))
+
+
+def test_threads_compile_loops_and_fork_without_a_deadlock():
+    code = """
+        import os, sys, threading
+        sys.setswitchinterval(1e-5)
+
+        def compile_loops(first):
+            for size in range(first, first + 6):
+                inner = lambda x, _: (lax.fori_loop(0, 9, lambda _, x: mnp.sin(x), x)[::-1], None)
+                jit(lambda x: lax.scan(inner, x, None, length=2)[0])(np.ones(4096 + 16 * size, "f4"))
+
+        threads = [threading.Thread(target=compile_loops, args=[10 * n]) for n in range(4)]
+        for thread in threads:
+            thread.start()
+        while any(thread.is_alive() for thread in threads):
+            if not (child := os.fork()):
+                os._exit(0)
+            os.waitpid(child, 0)
+        print("done")
+    """
+    assert python(code, MURNI_CACHE_DIR="") == "done"

@@ -7,11 +7,28 @@ import os
 
 import numpy as np
 import pytest
+from combinations.guards import guard_pages
 from programs import Program
 
 import murni
+from murni.compiler.cpu import cost_model
 from murni.core import dtypes
 from murni.core.array import from_numpy
+
+# With these, the passes that are meant for large programs fire on small ones.
+EAGER_THRESHOLDS = {
+    **dict.fromkeys(["PARALLEL_CYCLES", "WAKING_CYCLES", "SPLIT_CYCLES", "TABLE_SCATTER", "LAYOUT_ELEMENTS"], 16),
+    **dict.fromkeys(["FORK_CYCLES", "FORK_CYCLES_PER_DOUBLING", "TINY_CYCLES", "SLACK_CYCLES"], 0),
+    **dict.fromkeys(["TASK_CYCLES", "BLOCK_STEP_CYCLES", "BINNING_CYCLES", "REPEATED_SHARE", "LAYOUT_GAIN"], 1),
+    **{
+        "MOST_TASKS": 5,
+        "FEW_TASKS": 2,
+        "CONTIGUOUS_RUN": 3,
+        "FALSE_SHARING_BYTES": 4,
+        "TILE_ROWS": 2,
+        "SORT_TASK_KEYS": 32,
+    },
+}
 
 
 def seeds(count):
@@ -87,3 +104,31 @@ def test_vmap_equals_a_loop(seed):
     mapped = murni.vmap(program, axes)
     assert_close(mapped(*batch), looped, program)
     assert_close(murni.jit(mapped)(*batch), looped, program)
+
+
+@pytest.mark.parametrize("seed", seeds(24))
+def test_a_distributed_loop_equals_the_whole_one(seed, monkeypatch):
+    """A random program is the step of a batch of loops, which are cut into blocks however little that gains."""
+    program, count = Program(seed + 2 * 10**6, smooth=True), (7, 16, 35)[seed % 3]
+
+    def step(state, shared):
+        *xs, indices = state
+        floats = [y for y in program(*state) if y.dtype == dtypes.float64 and y.size]
+        mixed = [murni.numpy.resize(y, x.shape) for x, y in zip(xs, floats + xs)]
+        return (*(murni.numpy.sin(x + y * shared) for x, y in zip(xs, mixed)), indices), xs[0]
+
+    def loop(limit, *state):
+        if seed % 2:
+            return murni.lax.scan(step, state, murni.numpy.arange(3.0, dtype="float64"), reverse=seed % 4 == 1)
+        return murni.lax.while_loop(lambda s: s[0] < limit, lambda s: (s[0] + 1, step(s[1], 0.5)[0]), (0, state))
+
+    def run(**options):
+        batch = [murni.numpy.stack(xs) for xs in zip(*map(program.arguments, range(count)))]
+        limits = np.random.default_rng(seed).integers(0, 4, count, np.int32)
+        return murni.tree.leaves(murni.jit(murni.vmap(loop), **options)(limits, *batch))
+
+    expected = eagerly(run)
+    for name, value in (EAGER_THRESHOLDS | {"FUSION_SLACK": 1e9}).items():
+        monkeypatch.setattr(cost_model, name, value)
+    with guard_pages(at_start=False):
+        assert_close(run(donate_argnums=(1, 2) if seed % 5 < 2 else ()), expected, program)

@@ -257,3 +257,31 @@ def test_the_bits_are_the_same_on_any_number_of_threads():
     expected, code = digest(), "from compiler.test_tasks import digest; print(digest())"
     children = [start_python(code, MURNI_NUM_THREADS=threads) for threads in (1, 2, 5, 64)]
     assert [*map(output_of, children)] == [expected] * 4
+
+
+def test_the_blocks_of_a_loop_and_those_of_a_long_sum_are_told_apart():
+    def settled(a, w):
+        return lax.scan(lambda c, _: (mnp.mean(mnp.tanh(c * w + a)), None), 0.5, None, length=2)[0]
+
+    a, w = normal(500), normal(31 * 4096)
+    found = murni.jit(murni.vmap(settled, (0, None)))(a, w)
+    np.testing.assert_allclose(found[::50], [settled(own, w) for own in a[::50]], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("pair", "dtype"), [((1000.1, -1000), "f4"), ((1e36, -1e36), "f4"), ((1e12 + 0.1, -1e12), "f8")]
+)
+def test_terms_that_cancel_within_a_step_still_do(pair, dtype):
+    terms = np.zeros(256, dtype)
+    terms[:2] = pair
+
+    def total(terms, times):
+        return lax.scan(lambda g, t: (g + mnp.sum(terms * t), None), mnp.zeros((), dtype), times)[0]
+
+    found = murni.jit(total)(array(terms), array(np.ones(10_000, dtype)))
+    np.testing.assert_allclose(found, 10_000 * terms.sum(), rtol=1e-3)
+
+
+def test_private_tables_leave_a_negative_zero_alone():
+    found = murni.jit(lambda i: (-mnp.zeros(4)).at[i].add(1.0, mode="drop"))(np.zeros(70_001, np.int32))
+    assert found[0] == 70_001 and np.signbit(found[1:]).all()

@@ -28,6 +28,7 @@ def dying(descriptor):
     fsync(descriptor)
 
 os.fsync, sys.argv = dying, sys.argv[2:]
+sys.path[0] = os.path.dirname(sys.argv[0])
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
 

@@ -115,6 +115,8 @@ TILE_CACHE_SHARE = 4  # A tile takes at most this fraction of the L2 cache, besi
 TILE_VECTORS = 4  # The width of a register tile, and so the least width of a product's tile.
 TILE_ROWS = 8  # Rows that repay reading a product's other operand from the L2 cache,
 TILE_ROWS_FROM_AFAR = 64  # and from beyond it.
+TILE_HEIGHTS = (1 / 3, 3.2)  # Times the ideal height: within these, tiles that divide evenly beat a ragged last one.
+IDLENESS_WEIGHT = 3  # Of idle cores against the distance from that height, both as logarithms.
 MINOR_SHARE = 8  # An access of less than this fraction of a nest's largest does not decide its tiles.
 PARTIAL_BYTES = 4 << 20  # Of the partial sums that one reduction may keep.
 PARTIAL_WORK = 8  # Terms in a tile for each partial sum that it leaves.
@@ -125,11 +127,14 @@ SPLIT_SUM_TILES = 16  # in this many tiles if it can.
 # Distributed loops (passes/distribute.py).
 BLOCK_STEP_CYCLES = 40  # The least work of a block in each nest of a step, which hides the call and its latency.
 BLOCK_ROWS_SHARE = 2  # A block's products may have this many times fewer rows than a tile's, as it never forks.
-BLOCK_CACHES = 2  # Times the L2 cache: the most that a block keeps to itself, as its nests are not tiled.
-REPEATED_SHARE = 0.1  # Of a block's work: the most that may be the same in every block.
+BLOCK_CACHES = 2  # Times the L2 cache: what a block should keep to itself at most, as its nests are not tiled.
+REPEATED_SHARE = 0.1  # Of a block's work: how much should at most be the same in every block.
+BLOCK_TOLERANCE = 2  # Times either of those, by which a block of whole vectors and tiles may miss them.
+CARRIED_TERMS = 256  # Elements of a sum at each step. Fewer are no batch worth distributing,
+CARRIED_SUMS = 4  # and more sums into one carry would need too many totals.
 DISTRIBUTED_AXES = 6  # Axes that are tried, which bounds the time to plan.
 
-# Serial work (passes/blocked_scans.py, binned_scatters.py, long_sorts.py, graph/split_scatters.py).
+# Serial work (passes/blocked_scans.py, binned_scatters.py, long_sorts.py, graph/legalize.py).
 SPLIT_CYCLES = 200_000  # A shorter scan or scatter does not repay its extra passes and forks.
 CHAINS = 4  # Independent running sums that one task interleaves, to hide their latency.
 BINNING_CYCLES = 7  # To count and to move one update.
@@ -142,6 +147,8 @@ INSERTED_KEYS = 48  # A row this short is sorted by insertion.
 NETWORK_KEYS = 1 << 20  # A network takes n log² n steps, so beyond this a radix sort wins,
 NETWORK_PAIRS = 1 << 17  # and beyond this for keys with their positions.
 SORT_TASK_KEYS = 8192  # The least that a task sorts: they fit the L1 cache.
+NETWORK_STAGES = 3  # In one pass over memory: their eight vectors stay in registers.
+INSERTION_BLOCK = 16  # Keys, a vector or two, that insertion compares at once with the largest that it has kept.
 SORT_CHUNKS = 32  # Of one row. Each doubling adds kernels to compile.
 SORT_CYCLES = {SortMethod.NETWORK: 12, SortMethod.MERGE: 2, SortMethod.INSERTION: 4, SortMethod.RADIX: 30}  # A key.
 
@@ -248,9 +255,9 @@ def least_parallel(call_cycles: float) -> int:
     return WAKING_CYCLES if call_cycles < SHORT_CALL_CYCLES else PARALLEL_CYCLES
 
 
-def wanted_tasks(cycles: float, least: int = PARALLEL_CYCLES) -> int:
+def wanted_tasks(cycles: float, least: int = 0) -> int:
     """How many tasks this much work deserves: a power of two."""
-    if cycles < least:
+    if cycles < max(least, PARALLEL_CYCLES):
         return 1
     count = max(min(cycles / TASK_CYCLES, MANY_TASKS), min(cycles / SPARE_TASK_CYCLES, MOST_TASKS))
     return 1 << int(count).bit_length() - 1

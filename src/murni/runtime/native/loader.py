@@ -1,6 +1,6 @@
 """LLVM itself: turning IR into an object file for some processor, and loading one into this process."""
 
-import concurrent.futures
+import concurrent.futures.thread  # Now, so that its hook for forks, which blocks new jobs, runs after ours.
 import contextlib
 import ctypes
 import functools

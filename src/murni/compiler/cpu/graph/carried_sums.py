@@ -2,7 +2,10 @@
 
 That is how the gradient of a shared bias or coefficient stops keeping a loop from being distributed:
 
-    for t: g += sum(d[t], axis=0)   ->   for t: h += d[t];  g += sum(h, axis=0)
+    for t: g += sum(d[t], axis=0)   ->   for t: h += float64(d[t]);  g += float32(sum(h, axis=0))
+
+Terms that cancelled within a step now meet only at the end, so the totals need more digits than the terms have. That
+is why a sum of float64 stays as it is.
 """
 
 from collections.abc import Mapping
@@ -16,6 +19,7 @@ from murni.core.graph import Atom, Graph, Op, Var, all_ops, pruned
 from murni.core.lists import cut, drop, keep, merge
 from murni.primitives.arithmetic import add
 from murni.primitives.control import bind_scan, scan_p
+from murni.primitives.elementwise import convert, convert_p
 from murni.primitives.reductions import reduce_p
 from murni.primitives.shapes import reshape, reshape_p, zeros
 
@@ -24,7 +28,7 @@ RULES = Rules()
 
 def _sums(old: Var, new: Atom, producers: Mapping[Var, Op], uses: Mapping[Var, int]) -> list[Op]:
     """The reductions that `new` adds to `old`, if it adds nothing else and nothing else needs any of them."""
-    found, pending = [], [new]
+    found, pending, is_added = [], [new], False
     while pending:
         if type(atom := pending.pop()) is not Var or uses[atom] != 1 or atom.type.size != old.type.size:
             return []
@@ -33,18 +37,14 @@ def _sums(old: Var, new: Atom, producers: Mapping[Var, Op], uses: Mapping[Var, i
             pending += op.inputs
         elif op and op.primitive is reduce_p and op.params["kind"] == "sum" and 0 in op.params["axes"]:
             found.append(op)
-        elif atom is not old:
+        elif atom is old:
+            is_added = True
+        else:
             return []
-    sizes = (op.inputs[0].type for op in found)
-    is_cheap = all(type.size >= cost_model.LAYOUT_ELEMENTS and type.nbytes <= cost_model.CACHED_BYTES for type in sizes)
-    return found if is_cheap and _reaches(new, old, producers) and old.type.dtype not in dtypes.HALVES else []
-
-
-def _reaches(atom: Atom, old: Var, producers: Mapping[Var, Op]) -> bool:
-    op = producers.get(atom) if type(atom) is Var else None
-    if op and op.primitive in (add, reshape_p):
-        return any(_reaches(operand, old, producers) for operand in op.inputs)
-    return atom is old
+    terms = [op.inputs[0].type for op in found]
+    is_batch = all(type.size >= cost_model.CARRIED_TERMS for type in terms)
+    is_cheap = sum(type.nbytes for type in terms) <= cost_model.CACHED_BYTES and len(terms) <= cost_model.CARRIED_SUMS
+    return found if is_added and is_batch and is_cheap and old.type.dtype == dtypes.float32 else []
 
 
 def _delayed(body: Graph, constants: int, carries: int) -> list[list[Op]]:
@@ -58,19 +58,26 @@ def sum_after_loop(_: Rewriter, *operands: Array, body: Graph, constants: int, c
     if not any(delayed := [bool(found) for found in terms]):
         return None
     reductions = [op for found in terms for op in found]
-    totals = [Var(op.inputs[0].type) for op in reductions]
-    additions = [Op(add, [old, op.inputs[0]], {}, [Var(old.type)], op.source) for old, op in zip(totals, reductions)]
+    totals = [Var(op.inputs[0].type.with_dtype(dtypes.float64)) for op in reductions]
+    widenings = [
+        Op(convert_p, op.inputs, {"dtype": dtypes.float64, "weak": False}, [Var(total.type)], op.source)
+        for total, op in zip(totals, reductions)
+    ]
+    additions = [Op(add, [old, op.output], {}, [Var(old.type)], op.source) for old, op in zip(totals, widenings)]
     fixed, state, sequences = cut(operands, constants, carries)
     before, carried, after = cut(body.inputs, constants, carries)
     outputs = [*(op.output for op in additions), *drop(body.outputs[:carries], delayed), *body.outputs[carries:]]
-    graph = pruned(Graph([*before, *totals, *drop(carried, delayed), *after], body.ops + additions, outputs))
+    graph = pruned(
+        Graph([*before, *totals, *drop(carried, delayed), *after], body.ops + widenings + additions, outputs)
+    )
     initial = [*(zeros(total.type) for total in totals), *drop(state, delayed)]
     sums, kept, ys = cut(bind_scan(graph, fixed, initial, sequences, **params), len(totals), delayed.count(False))
     results = []
-    for result, found in keep([*zip(state, terms)], delayed):
+    for first, found in keep([*zip(state, terms)], delayed):
+        result = convert(first, dtypes.float64)
         for op in found:
             result = add(result, reshape(op.apply([sums.pop(0)])[0], result.shape))
-        results.append(result)
+        results.append(convert(result, first.dtype))
     return merge(delayed, results, kept) + ys
 
 

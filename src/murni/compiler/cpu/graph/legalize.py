@@ -16,7 +16,7 @@ from murni.core import dtypes
 from murni.core.array import Array, Concrete
 from murni.core.graph import Graph, Op, all_ops
 from murni.core.primitive import Primitive
-from murni.primitives.arithmetic import add, max_, min_, mul, shift_left
+from murni.primitives.arithmetic import add, max_, min_, mul, neg, shift_left, sub
 from murni.primitives.base import shifted, zero
 from murni.primitives.elementwise import ELEMENTWISE, bitcast_p, convert, convert_p, or_, select, select_p
 from murni.primitives.indexing import dynamic_update_slice_p, scatter, scatter_p, take_along
@@ -76,7 +76,10 @@ def scatter_in_parts(
     tables = scatter(
         full((parts, *x.shape), identity(kind, x.dtype), x.dtype), runs, places, (0, *shifted(axes)), combine
     )
-    total = {"add": add, "max": max_, "min": min_}[combine](x, reduce(tables, kind, [0]))
+    if combine == "add" and x.dtype.kind == "f":  # Adding a zero would change an untouched -0.
+        total = sub(x, reduce(neg(tables), kind, [0]))
+    else:
+        total = {"add": add, "max": max_, "min": min_}[combine](x, reduce(tables, kind, [0]))
     if whole == count:
         return total
     rest, *places = (slice_axis(own, 0, whole, count) for own in operands)

@@ -1,7 +1,6 @@
 """The loop nest, which is the unit of work between the graph and machine code."""
 
 import enum
-import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import NamedTuple
 
 from murni.compiler.cpu.ir import expr as ex
 from murni.compiler.cpu.ir.buffer import Buffer
+from murni.compiler.cpu.ir.lazy import lazy
 from murni.compiler.cpu.ir.nodes import Axis, Dot, Index, Load, Node, Value
 from murni.compiler.cpu.ir.opcodes import Opcode
 from murni.core import dtypes
@@ -124,45 +124,45 @@ class Nest(Step):
     sources: Sources = frozenset()
     span: tuple[Index, Index] | None = None  # For updates along one serial axis: its start and stop at run time.
 
-    @functools.cached_property
+    @lazy
     def nodes(self) -> list[Node]:
         return list(ex.walk([*(x for out in self.outputs for x in out.roots), *(self.span or ())]))
 
-    @functools.cached_property
+    @lazy
     def loads(self) -> list[Load]:
         return [x for x in self.nodes if type(x) is Load]
 
-    @functools.cached_property
+    @lazy
     def accesses(self) -> list[Access]:
         stores = [Access(out.buffer, out.offset, True) for out in self.outputs]
         return stores + [Access(x.buffer, x.offset, False, x.guard) for x in self.loads]
 
-    @functools.cached_property
+    @lazy
     def reads(self) -> set[Buffer]:
         return {x.buffer for x in self.loads} | {out.buffer for out in self.outputs if out.reads_old}
 
-    @functools.cached_property
+    @lazy
     def writes(self) -> set[Buffer]:
         return {out.buffer for out in self.outputs}
 
-    @functools.cached_property
+    @lazy
     def points(self) -> int:
         return math.prod([axis.high + 1 for axis in self.axes])
 
-    @functools.cached_property
+    @lazy
     def parallel_axes(self) -> list[Axis]:
         return [axis for axis in self.axes if axis not in self.serial]
 
-    @functools.cached_property
+    @lazy
     def serial_axes(self) -> list[Axis]:
         return [axis for axis in self.axes if axis in self.serial]
 
-    @functools.cached_property
+    @lazy
     def counters(self) -> list[Axis]:
         """The variables of enclosing loops and grids that it depends on."""
         return [x for x in self.nodes if type(x) is Axis and x not in self.axes]
 
-    @functools.cached_property
+    @lazy
     def factors(self) -> tuple[Load, ...]:
         """The two operands, if this is a matrix product in the widest sense: a sum over a reused load."""
         out, *others = self.outputs

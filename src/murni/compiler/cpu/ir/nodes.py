@@ -125,7 +125,11 @@ class Index(Node):
 
 
 class Axis(Index):
-    """A loop variable that runs from 0 up to `extent`."""
+    """A loop variable that runs from 0 up to `extent`.
+
+    Two with the same name and extent are one node, so no loop may lie inside another of its name. A nest's own axes are
+    i0, i1, ..., the counters round it have words for names, and those of the loop IR end in an underscore.
+    """
 
     __slots__ = ("name",)
 

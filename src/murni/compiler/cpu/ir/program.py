@@ -10,6 +10,7 @@ from typing import Self
 
 from murni.compiler.cpu.ir import expr as ex
 from murni.compiler.cpu.ir.buffer import Buffer
+from murni.compiler.cpu.ir.lazy import lazy
 from murni.compiler.cpu.ir.nest import Nest, Output, Sources, Step, nest_of
 from murni.compiler.cpu.ir.nodes import Axis, Bounds, Index, Table
 from murni.core.dtypes import DType
@@ -90,7 +91,7 @@ class Call(Routine):
 
     callee: "Program"
 
-    @functools.cached_property
+    @lazy
     def ordered(self) -> bool:
         return any(isinstance(step, HostCall) and step.ordered for step in all_steps(self.callee.steps))
 
@@ -150,15 +151,15 @@ class Control(Step):
     def blocks(self) -> Sequence[list[Step]]:
         return self.bodies
 
-    @functools.cached_property
+    @lazy
     def reads(self) -> set[Buffer]:
         return set(self.held).union(*(step.reads for block in self.bodies for step in block))
 
-    @functools.cached_property
+    @lazy
     def writes(self) -> set[Buffer]:
         return set[Buffer]().union(*(step.writes for block in self.bodies for step in block))
 
-    @functools.cached_property
+    @lazy
     def ordered(self) -> bool:
         return any(isinstance(step, Routine | Control) and step.ordered for block in self.bodies for step in block)
 
@@ -193,7 +194,7 @@ class Loop(Control):
     swaps: list[tuple[Buffer, Buffer]] = field(default_factory=list)  # (carry, next value): they trade places.
     masked: bool = False  # It runs while any example is active, and a step changes nothing of the others.
 
-    @functools.cached_property
+    @lazy
     def writes(self) -> set[Buffer]:
         return super().writes | {carry for carry, _ in self.swaps}
 
@@ -235,19 +236,19 @@ class Kernel(Step):
     def tasks(self) -> int:
         return math.prod(axis.extent for axis in self.grid)
 
-    @functools.cached_property
+    @lazy
     def nests(self) -> list[Nest]:
         return [step for step in all_steps(self.body) if isinstance(step, Nest)]
 
-    @functools.cached_property
+    @lazy
     def sources(self) -> Sources:  # type: ignore[override]
         return frozenset().union(*(nest.sources for nest in self.nests))
 
-    @functools.cached_property
+    @lazy
     def reads(self) -> set[Buffer]:
         return set[Buffer]().union(*(step.reads for step in self.body)).difference(self.scratch)
 
-    @functools.cached_property
+    @lazy
     def writes(self) -> set[Buffer]:
         return set[Buffer]().union(*(step.writes for step in self.body)).difference(self.scratch)
 

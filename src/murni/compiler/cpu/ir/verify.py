@@ -121,6 +121,7 @@ class Verifier:
                 self.nest(step)
                 self.passed.add(step)
             _require(scope.issuperset(step.counters), "Every axis is bound", step)
+            _require(scope.isdisjoint(step.axes), "A nest has axes of its own", step)
             written.update(out.buffer for out in step.outputs if out.carried)
         elif isinstance(step, Copy):
             same = (step.source.dtype, step.source.size) == (step.target.dtype, step.target.size)
@@ -139,6 +140,7 @@ class Verifier:
             tested = step.selector is not None and step.selector.dtype == dtypes.bool_ and len(step.bodies) == 2
             _require(counted or tested, "A loop has a counter or a test", step)
             _require(all(a.nbytes == b.nbytes for a, b in step.swaps), "Swapped buffers have one size", step)
+            _require(step.counter not in scope, "A loop has a counter of its own", step)
             scope = scope | {step.counter} if step.counter else scope
         elif isinstance(step, Branch):
             _require(step.selector and step.selector.dtype == dtypes.int32, "A branch is chosen by an int32", step)
@@ -153,6 +155,7 @@ class Verifier:
         for statement in statements:
             roots: list[Node] = []
             if isinstance(statement, For):
+                _require(statement.counter not in scope, "A loop has a counter of its own", statement.counter)
                 roots += statement.span or ()
                 self.statements(statement.body, scope | {statement.counter})
             elif isinstance(statement, Assign):

@@ -26,6 +26,7 @@ from murni.compiler.cpu.ir.program import (
     Stamp,
     StartTransfer,
     Within,
+    all_steps,
 )
 from murni.compiler.cpu.ir.verify import Verifier
 from murni.compiler.cpu.llvm.builder import Builder, Typed
@@ -67,6 +68,10 @@ def emit(program: Program, target: Target, sink: Sink, verifier: Verifier | None
     return Module(module.frame_slots, module.arena, is_long, leaves.sources, leaves.schedules)
 
 
+def _has_while_loop(kernel: Kernel) -> bool:
+    return any(isinstance(step, Loop) and not step.counter for step in all_steps(kernel.body))
+
+
 def _most_cycles(steps: Sequence[Step]) -> float:
     """On one core, by the longest branch. A while loop may take any time."""
 
@@ -77,6 +82,8 @@ def _most_cycles(steps: Sequence[Step]) -> float:
                 if step.counter
                 else cost_model.POLL_CYCLES
             )
+        if isinstance(step, Kernel) and _has_while_loop(step):
+            return cost_model.POLL_CYCLES
         return max(map(_most_cycles, step.bodies)) if isinstance(step, Branch) else cost_model.step_cycles(step)
 
     return sum(map(of, steps))
@@ -414,6 +421,8 @@ class _Task(_Writer):
 
     def kernel(self, kernel: Kernel, runs: int) -> None:
         number = "%task"
+        if self.cycles <= cost_model.LOOK_CYCLES and _has_while_loop(kernel):  # Its cycles are only a guess.
+            self.w.look()
         for axis in kernel.grid[:0:-1]:
             self.bind(axis, self.w(f"urem i64 {number}, {axis.extent}"))
             number = self.w(f"udiv i64 {number}, {axis.extent}")

@@ -6,8 +6,6 @@ from murni.compiler.cpu import cost_model
 from murni.compiler.cpu.ir.program import DIGIT_BITS
 from murni.compiler.cpu.llvm.builder import Builder
 
-_BLOCK = 16  # Keys that insertion compares at once with the largest that it has kept.
-
 
 def each(w: Builder, count: int | str) -> AbstractContextManager[str]:
     """A loop of a sort, which looks for Ctrl-C if it is long."""
@@ -32,14 +30,15 @@ def sort_by_insertion(w: Builder, keys: str, result: str, key_bytes: int, length
         w.store(key, kept, place, new)
         w.store("i32", positions, place, w(f"trunc i64 {i} to i32"))
 
-    blocks = (length - count) // _BLOCK
-    with each(w, head := length - blocks * _BLOCK) as i:
+    width = cost_model.INSERTION_BLOCK
+    blocks = (length - count) // width
+    with each(w, head := length - blocks * width) as i:
         insert(i)
     with each(w, blocks) as number:  # Most blocks of a long row hold nothing below the largest key that is kept.
-        start = w(f"add i64 {w(f'mul i64 {number}, {_BLOCK}')}, {head}")
-        block = w(f"load <{_BLOCK} x {key}>, ptr {w.element(key, keys, start)}, align 1")
-        least = w(f"call {key} @llvm.vector.reduce.umin.v{_BLOCK}{key}(<{_BLOCK} x {key}> {block})")
-        with w.when(w(f"icmp ult {key} {least}, {w.load(key, kept, count - 1)}")), each(w, _BLOCK) as i:
+        start = w(f"add i64 {w(f'mul i64 {number}, {width}')}, {head}")
+        block = w(f"load <{width} x {key}>, ptr {w.element(key, keys, start)}, align 1")
+        least = w(f"call {key} @llvm.vector.reduce.umin.v{width}{key}(<{width} x {key}> {block})")
+        with w.when(w(f"icmp ult {key} {least}, {w.load(key, kept, count - 1)}")), each(w, width) as i:
             insert(w(f"add i64 {start}, {i}"))
     with each(w, count) as i:
         w.store("i32", result, i, w.load("i32", positions, i))

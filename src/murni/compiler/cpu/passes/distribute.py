@@ -90,23 +90,29 @@ class _Distribution:
 
     def height(self, slices: Slices) -> int | None:
         """The examples in a block, or None if no number suits."""
-        count, sliced = slices.count, sum(self.cycles[nest] for nest in slices.axes)
-        rows = [rows_of(nest, [axis], self.target) for nest, axis in slices.axes.values() if axis not in nest.serial]
-        multiple = max(own.multiple for own in rows)
-        repeated = (sum(self.cycles.values()) - sliced) / cost_model.REPEATED_SHARE
-        calls = cost_model.BLOCK_STEP_CYCLES * sum(self.runs.values())
-        blocks = max(sliced / max(repeated, calls), 1)
-        if not self.flags:  # Otherwise the smallest block is the best, as it waits for the fewest examples.
+        sliced = sum(self.cycles[nest] for nest in slices.axes)
+        repeated = sum(self.cycles.values()) - sliced  # By every block.
+        # Each block must have enough work to outweigh what it repeats, and its calls.
+        overhead = max(repeated / cost_model.REPEATED_SHARE, cost_model.BLOCK_STEP_CYCLES * sum(self.runs.values()))
+        blocks = max(sliced / overhead, 1)
+        if not self.flags:  # In a masked loop the smallest block is the best, as it waits for the fewest examples.
             blocks = min(blocks, cost_model.wanted_tasks(sliced))
-        least = max(multiple, *(own.least // cost_model.BLOCK_ROWS_SHARE for own in rows))
+        # Its own buffers must fit the cache.
         room = cost_model.BLOCK_CACHES * self.target.l2_bytes
         held = sum(buffer.nbytes for buffer in self.local() | {b for pair in self.swaps for b in pair})
-        ideal = max(least, math.ceil(count / max(blocks, held / room)))
-        even = [d for d in divisors(count) if ideal <= d < 2 * ideal and d % multiple == 0]
-        height = even[0] if even else -(-ideal // multiple) * multiple
-        blocks = -(-count // height)
+        height = self.in_whole_vectors(slices, math.ceil(slices.count / max(blocks, held / room)))
+        count, tolerance = -(-slices.count // height), cost_model.BLOCK_TOLERANCE
         kept = sum(slices.compact_size(b, height) * b.dtype.itemsize for b in self.private(slices, height))
-        return height if blocks > 1 and kept <= 2 * room and repeated * blocks <= 2 * sliced else None
+        repeats_little = repeated * count <= tolerance * cost_model.REPEATED_SHARE * sliced
+        return height if count > 1 and kept <= tolerance * room and repeats_little else None
+
+    def in_whole_vectors(self, slices: Slices, height: int) -> int:
+        """At least `height`, such that every nest has whole vectors and efficient tiles. A divisor saves code."""
+        rows = [rows_of(nest, [axis], self.target) for nest, axis in slices.axes.values() if axis not in nest.serial]
+        multiple = max(own.multiple for own in rows)
+        height = max(height, multiple, *(own.least // cost_model.BLOCK_ROWS_SHARE for own in rows))
+        even = (d for d in divisors(slices.count) if height <= d < 2 * height and d % multiple == 0)
+        return next(even, -(-height // multiple) * multiple)
 
     def time(self, slices: Slices, height: int) -> float:
         tasks = -(-slices.count // height)

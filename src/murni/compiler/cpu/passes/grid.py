@@ -22,6 +22,7 @@ from murni.compiler.cpu import cost_model
 from murni.compiler.cpu.ir import expr as ex
 from murni.compiler.cpu.ir.axes import normalised, numbered, unflattened
 from murni.compiler.cpu.ir.buffer import Buffer
+from murni.compiler.cpu.ir.lazy import lazy
 from murni.compiler.cpu.ir.nest import Mode, Nest, Output, Step, nest_of
 from murni.compiler.cpu.ir.nodes import Axis, Index, Value
 from murni.compiler.cpu.ir.program import Kernel, Loop, Program, within
@@ -60,11 +61,11 @@ class Group(Step):
 
         self.allowance = cost_model.FUSION_SLACK * self.time  # How long it may take as a part of a larger group.
 
-    @functools.cached_property
+    @lazy
     def reads(self) -> set[Buffer]:
         return set[Buffer]().union(*[member.nest.reads for member in self.members])
 
-    @functools.cached_property
+    @lazy
     def writes(self) -> set[Buffer]:
         return set[Buffer]().union(*[member.nest.writes for member in self.members])
 
@@ -77,9 +78,13 @@ class Group(Step):
         ideal = max(least, math.ceil(rows / max(self.wanted, by_cache)))
         if 2 * least > rows or ideal >= rows:
             return rows
-        close = [d for d in _divisors(rows) if max(least, ideal / 3) <= d <= min(3.2 * ideal, rows / 2)]
+        lowest, highest = (ideal * factor for factor in cost_model.TILE_HEIGHTS)
+        close = [d for d in _divisors(rows) if max(least, lowest) <= d <= min(highest, rows / 2)]
         for height in sorted(
-            close, key=lambda d: abs(math.log(d / ideal)) + 3 * cost_model.idleness(rows // d, self.wanted)
+            close,
+            key=lambda d: (
+                abs(math.log(d / ideal)) + cost_model.IDLENESS_WEIGHT * cost_model.idleness(rows // d, self.wanted)
+            ),
         ):
             if height % multiple == 0 and all(m.cuts_cleanly(height * m.total // rows) for m in members):
                 return height

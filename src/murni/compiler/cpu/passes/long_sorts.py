@@ -27,8 +27,6 @@ from murni.compiler.cpu.ir.program import DIGIT_BITS, Loop, Program, Sort, SortM
 from murni.compiler.cpu.passes.counting_sort import Payload, counting_sort
 from murni.core import dtypes
 
-_STAGES = 3  # Of the network in one nest, whose eight values stay in registers.
-
 
 def split_sorts(program: Program) -> None:
     program.steps = expanding(functools.partial(_split, program), program.steps)
@@ -53,8 +51,10 @@ def _network_in_chunks(sort: Sort) -> Iterator[Step]:
         padding = ex.constant(dtypes.highest(keys.dtype), keys.dtype)
         yield nest_of(axes, Output(keys, row * sort.length + place + used * chunk, padding), sources=sort.sources)
     for level in range(1, chunks.bit_length()):
-        for left in range(level, 0, -_STAGES):
-            yield _stages(sort, used * chunk, chunk << left, min(left, _STAGES), mirrored=left == level)
+        for left in range(level, 0, -cost_model.NETWORK_STAGES):
+            yield _stages(
+                sort, used * chunk, chunk << left, min(left, cost_model.NETWORK_STAGES), mirrored=left == level
+            )
         yield replace(first, inputs=[keys], method=SortMethod.MERGE)
 
 

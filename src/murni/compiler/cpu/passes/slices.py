@@ -148,7 +148,10 @@ def _around(access: Access, axis: Axis) -> tuple[Index, Index] | None:
 
 
 def _bounds(x: Index, guard: Value | None) -> Bounds:
-    """Of `x` where `guard` holds."""
+    """Of `x` where `guard` holds. For `x = 3*i + j - 1` under `1 <= j` and `j < 3`, it is `3*i` plus 0 to 1.
+
+    The guard bounds some sums of atoms. Each in turn is taken out of `x`, if its bounds are tighter than its atoms'.
+    """
     known: dict[Index, Bounds] = {}
     for gap in _gaps(guard) if guard else ():
         if not (terms := [*gap.terms]):

@@ -47,7 +47,7 @@ def to_loops(nest: Nest, schedule: Schedule) -> list[Statement]:
     if schedule.block is None:
         return builder.loops(schedule.order, {}, builder.tile)
     statements: list[Statement] = []
-    for counter, start, length in _runs("block", nest.serial_axes[0].extent, schedule.block):
+    for counter, start, length in _runs("block_", nest.serial_axes[0].extent, schedule.block):
         body = builder.loops(schedule.order, {}, functools.partial(builder.tile, start=start, length=length))
         statements += _repeated(counter, body)
     return statements
