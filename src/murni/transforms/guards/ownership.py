@@ -4,7 +4,7 @@ import sys
 import types
 from typing import Any
 
-_PLUMBING = {*sys.stdlib_module_names, "llvmlite", "ml_dtypes", "numpy", "scipy", "torch"} - {
+_PLUMBING = {*sys.stdlib_module_names, "llvmlite", "ml_dtypes", "numpy", "scipy", "torch", "_pytest"} - {
     "__main__",
     "configparser",
 }
