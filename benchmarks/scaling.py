@@ -1,17 +1,21 @@
 #!/usr/bin/env python3
 """How compile time, step time and memory grow, what the disk cache saves, and what a crowded machine costs.
 
-    scaling.py murni=.venv/bin/python jax=.venv/bin/python [--parts growth,cache,crowding,tenfold] [--only hmc,heat]
+    scaling.py murni=.venv/bin/python jax=.venv/bin/python [--parts growth,edit,cache,...] [--only hmc,heat]
 
 growth: the first call of ever longer programs, with an empty cache.
+edit: the first call of a 24-layer transformer, with an empty cache and then with one layer's activation changed.
+cores: what `murni.explain` estimates that 16 and 64 cores could gain, beside the step's time here.
 cache: the first call of the open set's workloads in a later process, against JAX's first call.
 crowding: Murni's step beside a busy process, and with more threads than cores.
 tenfold: Murni's step and peak memory on the second set, with the work multiplied by ten.
 """
 
 import argparse
+import contextlib
 import functools
 import importlib
+import io
 import os
 import statistics
 import subprocess
@@ -54,6 +58,30 @@ def operations(jax, open_set, count):
     return chain, (open_set.normal(np.random.default_rng(0), 256),)
 
 
+def transformer(jax, open_set, spelling, edited):
+    """`spelling` says whether its layers are plain, jitted or checkpointed, and whether it is differentiated."""
+    rng, jnp = np.random.default_rng(0), jax.numpy
+
+    def layer(p, x, activation):
+        qkv = open_set.apply_mlp([p["qkv"]], open_set.layer_norm(x, p["g1"])).reshape(4, 64, 3, 4, 32)
+        scores = jnp.einsum("bqhd,bkhd->bhqk", qkv[:, :, 0], qkv[:, :, 1]) / 6
+        weights = jax.nn.softmax(jnp.where(jnp.tri(64, dtype=bool), scores, -jnp.inf))
+        x = x + open_set.apply_mlp([p["out"]], jnp.einsum("bhqk,bkhd->bqhd", weights, qkv[:, :, 2]).reshape(x.shape))
+        return x + open_set.apply_mlp(p["mlp"], open_set.layer_norm(x, p["g2"]), activation)
+
+    if wrap := {"jitted": jax.jit, "checkpointed": jax.checkpoint}.get(spelling.split()[0]):
+        layer = wrap(layer, static_argnums=2)
+
+    def loss(blocks, x):
+        for number, p in enumerate(blocks):
+            x = layer(p, x, jax.nn.silu if edited and number == 11 else jax.nn.gelu)
+        return (x**2).mean()
+
+    arguments = open_set.gpt(rng, 24, 128, 1, 1)["blocks"], open_set.normal(rng, 4, 64, 128)
+    return jax.grad(loss) if spelling.endswith("gradient") else loss, arguments
+
+
+SPELLINGS = ("plain forward", "plain gradient", "jitted forward", "checkpointed gradient")
 GROWING = {"layers": (layers, (12, 24, 48)), "operations": (operations, (5_000, 10_000, 20_000))}
 
 
@@ -76,7 +104,16 @@ def measure(contender, name, size, seconds):
 
     if size == "both":
         return in_turn(jax, name, seconds)
-    if name in GROWING:
+    if size == "estimate":
+        module = open_set if hasattr(open_set, name) else importlib.import_module("second_set")
+        step, args = getattr(module, name)()
+        with contextlib.redirect_stdout(io.StringIO()):
+            gains = importlib.import_module("murni").explain(step, *args).speed_ups
+        (call := functools.partial(jax.jit(step), *args))()
+        return measuring.median_seconds(call, seconds), gains[16], gains[64]
+    if name in SPELLINGS:
+        step, args = transformer(jax, open_set, name, size)
+    elif name in GROWING:
         step, args = GROWING[name][0](jax, open_set, size)
     else:
         step, args = getattr(importlib.import_module("second_set"), name)(size) if size else getattr(open_set, name)()
@@ -97,6 +134,25 @@ def growth(ask, names):
         for size in sizes:
             ours, theirs = (ask(c, name, size, MURNI_CACHE_DIR="")[0] for c in ("murni", "jax"))
             print(f"{f'{size} {name}':20} {ours:8.2f} {theirs:8.2f} {1e3 * ours / size:8.2f}", flush=True)
+
+
+def edit(ask, names):
+    print("first call, s".ljust(24), "cold".rjust(8), "edited".rjust(8))
+    for name in SPELLINGS:
+        with tempfile.TemporaryDirectory() as folder:
+            cold, edited = (ask("murni", name, changed, MURNI_CACHE_DIR=folder)[0] for changed in (0, 1))
+        print(f"{name:24} {cold:8.2f} {edited:8.2f} {edited / cold:8.0%}", flush=True)
+
+
+def cores(ask, names):
+    print("an estimate".ljust(20), *(title.rjust(9) for title in ("ms here", "16 cores", "64 cores")))
+    long = []
+    for name in names:
+        seconds, *gains = ask("murni", name, "estimate", seconds=0.3)
+        print(f"{name:20} {1e3 * seconds:9.2f}", *(f"{gain:8.1f}x" for gain in gains), flush=True)
+        if seconds >= 5e-3:
+            long.append(gains)
+    print("geometric mean of those of 5 ms or more:", *(f"{statistics.geometric_mean(own):.1f}x" for own in zip(*long)))
 
 
 def cache(ask, names):
@@ -133,11 +189,11 @@ def tenfold(ask, names):
 
 
 def main():
-    parts = {part.__name__: part for part in (growth, cache, crowding, tenfold)}
+    parts = {part.__name__: part for part in (growth, edit, cores, cache, crowding, tenfold)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     measuring.add_contenders(parser)
     parser.add_argument("--parts", default=",".join(parts), help="separated by commas")
-    parser.add_argument("--only", help="workloads for cache, crowding and tenfold, separated by commas")
+    parser.add_argument("--only", help="workloads for cores, cache, crowding and tenfold, separated by commas")
     options = parser.parse_args()
     pythons, chosen = dict(options.contenders), options.parts.split(",")
     if set(pythons) != {"murni", "jax"} or not set(chosen) <= set(parts):
@@ -153,7 +209,7 @@ def main():
             return measuring.ask(pythons[contender], __file__, contender, name, size, seconds, **environment)
 
         for part in (part for part in parts if part in chosen):
-            parts[part](ask, [name for name in only if name in (second if part == "tenfold" else first)])
+            parts[part](ask, [name for name in only if name in {"tenfold": second, "cores": only}.get(part, first)])
             print()
 
 

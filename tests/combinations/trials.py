@@ -34,6 +34,11 @@ def trial(seed):
     return program, gradient(program) if program.smooth else program, donated, mesh
 
 
+def without_noise(gradients):
+    """A gradient that is exactly zero comes out as rounding errors, which no two orders of a sum share."""
+    return [np.zeros_like(g) if np.abs(g).max(initial=0) < 1e-15 else g for g in map(np.asarray, gradients)]
+
+
 def check(seed):
     program, function, donated, mesh = trial(seed)
     expected, arguments = eagerly(function, *program.arguments()), program.arguments()
@@ -43,4 +48,6 @@ def check(seed):
     with thresholds, guard_pages(at_start=seed % 3 == 0) as guards:
         found = murni.jit(function, donate_argnums=donated)(*arguments)
     assert guards.runs
+    if program.smooth:
+        found, expected = map(without_noise, (found, expected))
     assert_close(found, expected, program)

@@ -78,7 +78,7 @@ class _Binner:
         corner, guard = out.offset - _row_offset(nest), out.guard or ex.constant(True, dtypes.bool_)
         cycles = cost_model.nest_cycles(nest, self.target)
         # Binning must at most double the work, so that two cores lose nothing.
-        if cycles < items * cost_model.BINNING_CYCLES or max(items, 2 * out.buffer.size) > MOST_ITEMS:
+        if items == 1 or cycles < items * cost_model.BINNING_CYCLES or max(items, 2 * out.buffer.size) > MOST_ITEMS:
             return None
         if not all(x.axes.isdisjoint(nest.parallel_axes) for x in (corner, guard)) or out.buffer in {
             x.buffer for x in nest.loads
