@@ -10,7 +10,7 @@ FAIR := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
 .PHONY: train test check bench sweep conformance soak test-x64 test-xla test-gpu test-torch bytecode
 .PHONY: bench-libraries bench-newest-libraries
-.PHONY: bench-second bench-processes bench-converted pretrained architectures release-check
+.PHONY: bench-second bench-hard bench-processes bench-converted pretrained architectures release-check
 
 train: .venv/examples
 	$(BIN)/python examples/gpt.py $(ARGS)
@@ -35,6 +35,9 @@ conformance: bytecode .venv/conformance
 
 bench-second: bytecode
 	$(FAIR) $(BIN)/python benchmarks/race.py murni=$(BIN)/python jax=$(BIN)/python --set benchmarks/second_set.py $(ARGS)
+
+bench-hard: bytecode $(if $(NEWER_PYTHON),.venv-jax/jax)
+	$(FAIR) $(BIN)/python benchmarks/race.py $(PEERS) --set benchmarks/hard_set.py $(ARGS)
 
 bench-libraries: bytecode .venv/libraries
 	$(FAIR) $(BIN)/python benchmarks/libraries/run.py $(ARGS)
