@@ -61,6 +61,7 @@ def test_every_primitive_is_lowered_or_gone_before_then():
         "network",
         "word_dot",
         "masked_test",
+        "task_number",
         "start",
         "wait",
         "match",

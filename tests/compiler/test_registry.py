@@ -30,7 +30,18 @@ def own_primitives():
 
 PRIMITIVES = own_primitives()  # Taken now, as other tests define primitives of their own while they run.
 
-INTERNAL = {"constant", "host", "host_effect", "network", "word_dot", "masked_test", "collective", "start", "wait"}
+INTERNAL = {
+    "constant",
+    "host",
+    "host_effect",
+    "network",
+    "word_dot",
+    "masked_test",
+    "task_number",
+    "collective",
+    "start",
+    "wait",
+}
 _MADE_LATE = "Only the compiler makes it, after every transformation."
 _NO_OPERANDS = "It has no operands, so it never meets a tangent or a batch."
 EXEMPT = {

@@ -23,6 +23,7 @@ from murni.compiler.cpu.ir.program import (
     StartTransfer,
 )
 from murni.compiler.cpu.target import Target
+from murni.core.graph import Op
 
 # The machine.
 ISSUE = 2  # Vector instructions, and also loads, that start in one cycle.
@@ -76,6 +77,25 @@ RECOMPUTED_REPEATEDLY = 1  # or than a broadcast of a stored value.
 INDEX_MAP_COST = 3  # Instructions of a gather, pad or concatenation.
 MOVED_READS = 64  # Operations that may move ahead of an update, which bounds the search.
 SMALL_PIECE_SHARE = 4  # A read of at most this fraction of an array is cheaper than a copy of it.
+
+# Streaming (graph/streaming/).
+STREAMED_BYTES = 8 << 20  # A smaller product stays in the shared cache.
+STREAMED_COLUMNS = 512  # With shorter rows, a whole matrix is no more than a few tiles.
+STREAMED_GROWTH = 8  # Columns for each term of the product. With fewer, its operands are nearly as large.
+STREAMED_SUMS_SHARE = 2  # Each sum is at most this fraction of the product, or there is little to save.
+STREAMED_PRODUCTS = 4  # Wide products in one sweep, which bounds the work that is repeated,
+STREAMED_DEPTH = 150  # and the operations of its longest chain, which bounds recursion.
+ROW_OPERATIONS = 12  # In a chain from a row's sum back to its elements, which a strip computes for itself.
+SWEEPS = 3  # That each compute the product again, which is about as quick as a trip to memory
+RECOMPUTED_TERMS = 256  # for a product of this many terms,
+RECOMPUTED_BYTES = 512 << 20  # and worth the time for one of this size.
+STRIP_ROWS = 128  # They repay reading the operands of the columns from beyond the L2 cache.
+STRIP_TILE_COLUMNS = 128  # A few tiles then fit that cache, and little of one on a mask's edge is wasted.
+STRIP_MULTIPLE = 16  # Elements of the widest vector.
+SHARED_STRIP_ROWS = 256  # Of a strip that all threads share. They repay updating sums that no cache holds.
+OWN_SUMS_TASKS = 16  # Tasks that may each keep sums of their own, to be combined,
+OWN_SUMS_BYTES = 16 << 20  # in this much memory together,
+OWN_SUMS_SHARE = 16  # or in this fraction of the product's.
 
 # Layouts (lower/layout.py).
 SHORT_AXIS = 4  # Elements. Unless an operand says otherwise, such an axis goes outside a long one.
@@ -202,6 +222,11 @@ _INTEGER_REMAINDER = 8
 def of_operation(name: str) -> int:
     """Instructions for the elementwise primitive of this name."""
     return _INSTRUCTIONS.get(name, 1)  # type: ignore[call-overload]
+
+
+def is_costly(op: Op) -> bool:
+    """Whether an elementwise operation takes longer than a load of its result."""
+    return of_operation(op.primitive.name) > RECOMPUTED_IN_CACHE
 
 
 def of_node(x: Node) -> int:

@@ -13,6 +13,7 @@ from murni.compiler.cpu.graph.masked_loops import mark_masked_loops
 from murni.compiler.cpu.graph.multiply_adds import choose_multiply_adds
 from murni.compiler.cpu.graph.reorder_reads import read_before_updating
 from murni.compiler.cpu.graph.shared_calls import shared_bodies
+from murni.compiler.cpu.graph.streaming import stream_wide_products
 from murni.compiler.cpu.graph.wide_scatters import widen_long_scatters
 from murni.compiler.cpu.ir.nodes import interning
 from murni.compiler.cpu.ir.program import Program
@@ -60,6 +61,7 @@ def graph_passes(target: Target) -> list[tuple[str, Callable[[Graph], Graph]]]:
         ("sum after loops", sum_after_loops),
         ("widen long scatters", widen_long_scatters),
         ("legalize", legalize),
+        ("stream wide products", stream_wide_products),
         ("read before updating", read_before_updating),
     ]
     if target.dot_instructions:

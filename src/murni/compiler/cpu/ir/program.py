@@ -193,6 +193,7 @@ class Loop(Control):
     counter: Axis | None = None
     swaps: list[tuple[Buffer, Buffer]] = field(default_factory=list)  # (carry, next value): they trade places.
     masked: bool = False  # It runs while any example is active, and a step changes nothing of the others.
+    in_tasks: bool = False  # Its steps are independent, and were sized to be tasks.
 
     @lazy
     def writes(self) -> set[Buffer]:

@@ -14,6 +14,7 @@ from typing import Any
 
 from murni.compiler.cpu import cost_model
 from murni.compiler.cpu.graph.masked_loops import masked_test_p
+from murni.compiler.cpu.graph.streaming.loops import task_number_p
 from murni.compiler.cpu.ir import expr as ex
 from murni.compiler.cpu.ir.axes import by_stride, numbered, reordered, row_major, split_at_divisions
 from murni.compiler.cpu.ir.buffer import Buffer
@@ -176,6 +177,9 @@ class _Block:
         value = x.at(index)
         if type(value) is Constant:
             return Tensor(x.type, lambda _: value)
+        is_whole = type(value) is Load and value.buffer.temporary and value.buffer.size == x.type.size
+        if is_whole and not strides and value is (same := stored(x.type, value.buffer)).at(index) and row_order:
+            return same  # Views that undo each other.
         order = index if row_order else reading_order(index, value)
         return self._into_new_buffer(
             x.type, strides, index, order, lambda buffer, offset: Output(buffer, offset, value)
@@ -228,6 +232,8 @@ class _Block:
 
     def _lower_masked_test(self, op: Op, going: Tensor) -> list[Tensor]:
         return [going]
+
+    _lower_task_number = _lower_masked_test
 
     def _lower_reduce(self, op: Op, *operands: Tensor, **_: Any) -> list[Tensor]:
         result, (extents, term, combine) = op.output.type, summation(op, operands)
@@ -418,7 +424,10 @@ class _Block:
         for atom, value in zip(body.outputs, results):
             stack_up(atom, value)
         block._advance(state, results[:carries])
-        self.steps.append(Loop([block.steps], None, _buffers(state), counter, sources=_only(op.source)))
+        in_tasks = any(own.primitive is task_number_p for own in body.ops)
+        self.steps.append(
+            Loop([block.steps], None, _buffers(state), counter, in_tasks=in_tasks, sources=_only(op.source))
+        )
         return state + stacks
 
     def _lower_while(self, op: Op, *operands: Tensor, test: Graph, body: Graph, constants: int) -> list[Tensor]:

@@ -19,7 +19,7 @@ from collections.abc import Iterator, Mapping
 
 from murni.compiler.cpu import cost_model
 from murni.compiler.cpu.ir import expr as ex
-from murni.compiler.cpu.ir.axes import flat_index, normalised, numbered
+from murni.compiler.cpu.ir.axes import flat_index, footprint, normalised, numbered
 from murni.compiler.cpu.ir.buffer import Buffer
 from murni.compiler.cpu.ir.nest import Nest, Output, Step, nest_of
 from murni.compiler.cpu.ir.nodes import Axis, Index
@@ -44,6 +44,10 @@ def distribute_loops(program: Program, target: Target) -> None:
     program.steps = outermost_first(program.steps)
 
 
+def _age(buffer: Buffer) -> tuple[int, str]:
+    return len(buffer.name), buffer.name
+
+
 class _Distribution:
     def __init__(self, program: Program, loop: Loop, users: Mapping[Buffer, int], target: Target) -> None:
         self.program, self.loop, self.users, self.target = program, loop, users, target
@@ -58,6 +62,8 @@ class _Distribution:
         if not all(isinstance(step, Nest | Control) for step in self.inside):
             return None
         self.cycles = {nest: cost_model.nest_cycles(nest, self.target) * runs for nest, runs in self.runs.items()}
+        if self.loop.in_tasks:
+            return self.by_steps() if self.updates_in_place() else None
         if sum(self.cycles.values()) < cost_model.WAKING_CYCLES:
             return None
         forking = sum(
@@ -68,7 +74,30 @@ class _Distribution:
         for slices in self.candidates():
             if (height := self.height(slices)) and self.time(slices, height) <= cost_model.FUSION_SLACK * forking:
                 return self.kernel(slices, height)
-        return None
+        if self.loop.counter is None or any(buffer.size for buffer in self.loop.carries):
+            return None
+        work, held = sum(self.cycles.values()), sum(buffer.nbytes for buffer in self.local())
+        tasks = min(self.loop.counter.extent, cost_model.wanted_tasks(work))
+        is_quicker = cost_model.parallel_cycles(work, tasks, cost_model.PLANNED_CORES) < forking
+        return self.by_steps(tasks) if is_quicker and held <= cost_model.BLOCK_CACHES * self.target.l2_bytes else None
+
+    def updates_in_place(self) -> bool:
+        """Whether no step copies a whole carry, of which it has only a part to itself."""
+        shared = self.loop.writes - (self.local() - set(self.loop.carries))
+        accesses = ((nest, access) for nest in self.runs for access in nest.accesses if access.buffer in shared)
+        is_in_parts = all(footprint(access.offset, nest.axes) < access.buffer.size for nest, access in accesses)
+        return is_in_parts and shared.isdisjoint(buffer for pair in self.swaps for buffer in pair)
+
+    def by_steps(self, most: int = cost_model.MOST_TASKS) -> list[Step]:
+        """The steps of a loop that carries nothing are independent, so a task takes a run of them."""
+        counter, local = self.loop.counter, sorted(self.local() - set(self.loop.carries), key=_age)
+        assert counter
+        turn = ex.axis("turn", -(-counter.extent // most))
+        task = Axis("task", -(-counter.extent // turn.extent))
+        body = within(counter, task * turn.extent + turn, self.loop.bodies[0])
+        if type(turn) is Axis:
+            body = [Loop([body], None, [], turn)]
+        return [Kernel((task,), body, sum(self.cycles.values()), local)]
 
     def candidates(self) -> Iterator[Slices]:
         """The ways to slice the loop, from the axes of its costliest nests."""
@@ -134,7 +163,7 @@ class _Distribution:
             is_shared_out = buffer in slices.strides and buffer not in local and buffer not in swapped
             return not is_shared_out or (buffer in self.loop.carries and is_small)
 
-        return sorted(filter(is_private, slices.written), key=lambda buffer: (len(buffer.name), buffer.name))
+        return sorted(filter(is_private, slices.written), key=_age)
 
     def kernel(self, slices: Slices, height: int) -> list[Step]:
         new, sources = self.program.new_buffer, self.loop.sources

@@ -1,0 +1,96 @@
+"""Streaming: a product that is far larger than its operands, and is soon summed again, never exists whole.
+
+`regions.py` finds all that is computed from such a product, and the sweeps over it that give its sums. `tiles.py`
+computes any of those values for one tile, `loops.py` writes the loops of a sweep, and `skipping.py` leaves out the
+tiles that a mask hides. A sum that needs a later value, as in a backward pass, gets another sweep.
+
+    s = dot(q, k); e = exp(s - max(s, columns)); y = dot(e / sum(e, columns), v)
+    ->
+    for each task, and each strip of its rows:
+      for each tile of columns: keep s = dot(q[rows], k[columns]); m = max(m, max(s))
+      for each tile of columns: keep e = exp(s - m) in its place; total += sum(e)
+      for each tile of columns: y[rows] += dot(e / total, v[columns])
+"""
+
+from collections.abc import Sequence
+
+from murni.compiler.cpu.graph.streaming.loops import Tiling, choose_tiling, write_sweep
+from murni.compiler.cpu.graph.streaming.one_hots import with_one_hots
+from murni.compiler.cpu.graph.streaming.regions import Sweep, find_regions, is_seed
+from murni.compiler.rewriting import once_a_graph
+from murni.compiler.simplify.pruning import prune
+from murni.core.graph import Graph, Op, Var, all_ops, map_subgraphs, pruned, variables
+from murni.core.source import replay
+from murni.core.staging import Staged, StagingTrace
+from murni.primitives.shapes import reshape_p
+
+
+@once_a_graph
+def stream_wide_products(graph: Graph) -> Graph:
+    if not any(map(is_seed, all_ops(graph))):
+        return graph
+    ops = [
+        Op(op.primitive, op.inputs, map_subgraphs(op.params, stream_wide_products), op.outputs, op.source)
+        if op.primitive.multiple
+        else op
+        for op in graph.ops
+    ]
+    graph = Graph(graph.inputs, ops, graph.outputs)
+    result = candidate = with_one_hots(graph)
+    for seed in filter(is_seed, candidate.ops):
+        for region in find_regions(result, seed):
+            if tiling := choose_tiling(region):
+                result = _replaced(result, region.sweeps, tiling)
+                break
+    return graph if result is candidate else prune(result)
+
+
+def _operations(sweep: Sweep, tiling: Tiling) -> list[Op]:
+    """They define the variables that the sweep's sums had."""
+    outer = replay.source
+    try:
+        with StagingTrace("the compiler") as trace:
+            replay.source = sweep.sums[0].source
+            results = write_sweep(sweep, tiling, lambda atom: Staged(trace, atom) if type(atom) is Var else atom)
+    finally:
+        replay.source = outer
+    return trace.ops + [
+        Op(reshape_p, [trace.atom(result)], {"shape": node.type.shape}, variables([node.atom]), node.source)
+        for node, result in zip(sweep.sums, results)
+    ]
+
+
+def _replaced(graph: Graph, sweeps: Sequence[Sweep], tiling: Tiling) -> Graph:
+    """Each sweep stands where its last sum stood. What needs an earlier one of them waits, as do later effects."""
+    owners = {node.op: sweep for sweep in sweeps for node in sweep.sums}
+    last = {owners[op]: op for op in graph.ops if op in owners}
+    ops: list[Op] = []
+    waiting: list[list[Op]] = []
+    missing: set[Var | None] = set()  # None stands for the order of effects.
+
+    def place(group: list[Op]) -> None:
+        is_ordered = any(op.ordered for op in group)
+        if (is_ordered and None in missing) or any(not missing.isdisjoint(variables(op.inputs)) for op in group):
+            waiting.append(group)
+            missing.update(group[0].outputs, [None] if is_ordered else [])
+        else:
+            ops.extend(group)
+            missing.difference_update(var for op in group for var in op.outputs)
+
+    for op in graph.ops:
+        if op not in owners:
+            place([op])
+            continue
+        missing.add(op.output)
+        if last[owners[op]] is op:
+            place(_operations(owners[op], tiling))
+            while waiting:
+                count, retried = len(ops), waiting[:]
+                waiting.clear()
+                missing.discard(None)
+                for group in retried:
+                    place(group)
+                if len(ops) == count:
+                    break
+    assert not waiting
+    return pruned(Graph(graph.inputs, ops, graph.outputs))
