@@ -14,7 +14,8 @@ from programs import ALL_DTYPES, Program
 import murni
 import murni.numpy as mnp
 from murni import lax
-from murni.compiler.stablehlo.lowering import RULES
+from murni.compiler import stablehlo
+from murni.compiler.stablehlo.lowering import RULES, Target
 from murni.core import dtypes
 from murni.core.types import ArrayType
 from murni.primitives.elementwise import ELEMENTWISE
@@ -59,6 +60,7 @@ def test_every_primitive_is_lowered_or_gone_before_then():
     named_axes = {name for name in missing if PRIMITIVES[name].effects}
     assert missing - named_axes - {"constant", "may_be_false"} <= {
         "network",
+        "smallest",
         "word_dot",
         "masked_test",
         "task_number",
@@ -242,3 +244,17 @@ def test_sharded_arguments_give_the_program_of_one_device():
     (total,) = xla().compile(text, devices, [ArrayType((3,), x.dtype)], [])([joined])
     assert "all_reduce" in text
     assert_close([client.to_host(part) for part in client.parts(total)], [data.sum(0)] * 4)
+
+
+@pytest.mark.parametrize("is_cpu", [False, True])
+def test_selections(is_cpu, monkeypatch):
+    monkeypatch.setattr(stablehlo, "Target", lambda: Target(is_cpu=is_cpu))
+    data = np.random.default_rng(0).normal(0, 9, (2, 3, 600)).round().astype(np.float32)
+    data[0, 0, :6] = np.nan, -np.nan, np.inf, -np.inf, 1e-42, -1e-42
+
+    def each(x):
+        whole = lax.bitcast_convert_type(x, "int32")
+        tops = [lax.top_k(y, k)[1] for y in (x, x[1, 0], whole, whole % 3) for k in (5, 400)]
+        return tops, mnp.argpartition(x, 7), mnp.median(x[1], 1), mnp.argsort(x)[..., -3:]
+
+    assert_as_eager(each, array(data))

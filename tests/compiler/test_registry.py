@@ -38,6 +38,7 @@ INTERNAL = {
     "word_dot",
     "masked_test",
     "task_number",
+    "smallest",
     "collective",
     "start",
     "wait",
@@ -137,6 +138,7 @@ def library(x):
     dense = [f(square) for f in (linalg.cholesky, linalg.eigh, linalg.eig, linalg.inv, lax.linalg.hessenberg)]
     wide = [f(x) for f in (linalg.qr, linalg.svd, lax.linalg.lu, mnp.fft.rfft, mnp.fft.fft2, lax.lgamma, mnp.sort)]
     others = [lax.linalg.triangular_solve(square, x, left_side=True), murni.pure_callback(np.sin, x, x)]
+    others += [mnp.median(mnp.tile(x, 50), 1), lax.top_k(x, 2)]
     return dense, wide, others, x[x.argmax(), 1], lax.optimization_barrier((x, square))
 
 

@@ -15,6 +15,7 @@ from murni.primitives.arithmetic import add, shift_left, sub
 from murni.primitives.elementwise import and_, bitcast, convert, ge, gt, imag, ne, not_, or_, real, select, xor
 from murni.primitives.indexing import take_along
 from murni.primitives.reductions import argsort
+from murni.primitives.selection import argselect, repays_selection, top_positions_p
 from murni.primitives.shapes import move_axis
 from murni.primitives.small_types import widen_small
 from murni.transforms.autodiff.gradients import jvp
@@ -71,6 +72,13 @@ def _sorted_values(x: Array) -> Array:
 _sorted_values.defjvp(lambda primals, tangents: jvp(_by_order, primals, tangents))
 
 
+def order_statistics(x: Array, ranks: Array) -> Array:
+    """What `sort(x)` holds at the int32 `ranks` along the last axis. Neighbouring ranks should be side by side."""
+    if repays_selection(x.shape[-1], ranks.shape[-1]):
+        return take_along(x, argselect(_order_key(x), ranks), x.ndim - 1)
+    return take_along(_sorted_values(x), ranks, x.ndim - 1)
+
+
 def sort(operand: Any, dimension: int = -1, is_stable: bool = True, num_keys: int = 1) -> Any:
     """An array sorted along `dimension`, NaN last; or several, all in the order of the first `num_keys`.
 
@@ -100,8 +108,13 @@ def _extremes(operand: ArrayLike, k: int, axis: int, largest: bool) -> tuple[Arr
     axis, last = canonical_axis(axis, x.ndim), x.ndim - 1
     require(0 <= k <= x.shape[axis], f"Axis {axis} of {x.type} has no {k} elements to choose.", ValueError)
     require(dtypes.kind(x.dtype) in "biuf", f"The elements of {x.type} have no order to choose by.", ValueError)
-    keys = _order_key(move_axis(x, axis, last), total=True)
-    positions = move_axis(argsort(not_(keys) if largest else keys, k), last, axis)
+    rows = move_axis(x, axis, last)
+    if largest and x.dtype == dtypes.float32:
+        positions = top_positions_p.bind(rows, count=k)
+    else:
+        keys = _order_key(rows, total=True)
+        positions = argsort(not_(keys) if largest else keys, k)
+    positions = move_axis(positions, last, axis)
     return take_along(x, positions, axis), positions
 
 

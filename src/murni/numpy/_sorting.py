@@ -9,8 +9,9 @@ from murni.core.types import canonical_axis
 from murni.numpy._arguments import choice, require_vector
 from murni.numpy._promotion import promote
 from murni.primitives.elementwise import convert, select, stop_gradient
-from murni.primitives.indexing import gather
-from murni.primitives.shapes import full, iota, reverse
+from murni.primitives.indexing import gather, scatter
+from murni.primitives.reductions import cumulative
+from murni.primitives.shapes import full, iota, move_axis, reverse
 from murni.primitives.slicing import concatenate, slice_axis
 from murni.transforms.jit.fast_eager import fast_eager
 
@@ -105,7 +106,18 @@ def partition(a: Any, kth: int, axis: int = -1) -> Array:
 def argpartition(a: Any, kth: int, axis: int = -1) -> Array:
     """Positions that partition `a` around its `kth` smallest element."""
     low, high, axis = _cut_after(argsort(a, axis, dtype=dtypes.int32), kth, axis)
-    return concatenate([low, sort(high, axis)], axis)
+    return concatenate(
+        [low, move_axis(_others(move_axis(low, axis, low.ndim - 1), high.shape[axis]), low.ndim - 1, axis)], axis
+    )
+
+
+def _others(taken: Array, count: int) -> Array:
+    """The first `count` positions that each row of `taken` lacks. Each is its own number plus those taken before it."""
+    last, shape = taken.ndim - 1, (*taken.shape[:-1], count)
+    *rows, numbers = (iota(dtypes.int32, taken.shape, axis) for axis in range(taken.ndim))
+    ones, places = full(taken.shape, 1, dtypes.int32), [*rows, sort(taken) - numbers]
+    skipped = scatter(full(shape, 0, dtypes.int32), ones, places, range(taken.ndim), "add") if count else ones[..., :0]
+    return iota(dtypes.int32, shape, last) + cumulative(skipped, "sum", last)
 
 
 def _precedes(x: Array, y: Array) -> Array:

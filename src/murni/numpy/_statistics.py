@@ -7,16 +7,17 @@ from murni import lax
 from murni.core import dtypes, settings
 from murni.core.array import Array, as_array, is_python_scalar
 from murni.lax._norms import inverse_scale
+from murni.lax._sorting import order_statistics
 from murni.numpy._arguments import canonical_axes, choice, refuse_out
 from murni.numpy._conversion import asarray
-from murni.numpy._joining import concatenate
+from murni.numpy._joining import concatenate, stack
 from murni.numpy._promotion import promote_inexact
 from murni.primitives.arithmetic import ceil, floor, rounded
 from murni.primitives.effects import fail_where
 from murni.primitives.elementwise import convert, select, where
 from murni.primitives.indexing import take_along
 from murni.primitives.shapes import broadcast_to, full, move_axis
-from murni.transforms.jit.fast_eager import fast_eager
+from murni.transforms.jit.fast_eager import LARGE, fast_eager
 from murni.transforms.jit.placement import places_result
 
 _METHODS = ("linear", "lower", "higher", "midpoint", "nearest", "inverted_cdf")
@@ -32,12 +33,15 @@ def _element(rows: Array, position: Array) -> Array:
     return take_along(rows, convert(position, dtypes.int32), rows.ndim - 1)
 
 
-def _interpolated(rows: Array, q: Array, count: Array, method: str) -> Array:
-    """For each sorted row, the quantiles `q` of its first `count` elements."""
+@fast_eager(jit_from=LARGE)
+def _interpolated(rows: Array, q: Array, count: Array, *, method: str) -> Array:
+    """For each row, the quantiles `q` of its `count` least elements."""
     if method == "inverted_cdf":
-        return _element(rows, ceil(q * count) - 1)
+        return order_statistics(rows, convert(ceil(q * count) - 1, dtypes.int32))
     position = q * (count - 1)
-    low, high, fraction = _element(rows, floor(position)), _element(rows, ceil(position)), position - floor(position)
+    ranks = convert(stack([floor(position), ceil(position)], -1), dtypes.int32)
+    pairs = order_statistics(rows, ranks.reshape(*rows.shape[:-1], 2 * q.size)).reshape(ranks.shape)
+    low, high, fraction = pairs[..., 0], pairs[..., 1], position - floor(position)
     if method == "linear":
         return where(fraction == 0, low, low * (1 - fraction) + high * fraction)
     if method == "midpoint":
@@ -76,7 +80,7 @@ def _quantile(
     if not rows.shape[-1]:
         result = full((*rows.shape[:-1], q.size), math.nan, rows.dtype)
     elif weights is None:
-        result = _interpolated(lax.sort(rows), q.ravel(), count, method)
+        result = _interpolated(rows, q.ravel(), count, method=method)
     elif method != "inverted_cdf":
         raise ValueError("A quantile with weights needs method='inverted_cdf'.")
     else:

@@ -194,10 +194,18 @@ def _infer_argsort(keys: ArrayType, count: int) -> ArrayType:
     return ArrayType((*keys.shape[:-1], count), dtypes.int32)
 
 
+def stable_order(keys: NumpyArray) -> NumpyArray:
+    """NumPy sorts words with vector instructions, so a narrow key takes its position along in one."""
+    if keys.dtype == dtypes.uint64:
+        return np.argsort(keys, kind="stable")
+    words = keys.astype(dtypes.uint64) << 32 | np.arange(keys.shape[-1], dtype=dtypes.uint64)
+    return np.sort(words).astype(dtypes.int32)
+
+
 argsort_p: Primitive = Primitive(
     "argsort",
     infer=_infer_argsort,
-    evaluate=lambda keys, count: np.argsort(keys, kind="stable")[..., :count],
+    evaluate=lambda keys, count: stable_order(keys)[..., :count],
     jvp=constant_jvp(lambda: argsort_p),
     batch=lambda xs, batched, count: argsort(xs[0], count),
     factors=lambda keys, count: untouched_axes(keys, keys, [keys.ndim - 1]),

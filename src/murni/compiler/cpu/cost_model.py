@@ -170,7 +170,14 @@ SORT_TASK_KEYS = 8192  # The least that a task sorts: they fit the L1 cache.
 NETWORK_STAGES = 3  # In one pass over memory: their eight vectors stay in registers.
 INSERTION_BLOCK = 16  # Keys, a vector or two, that insertion compares at once with the largest that it has kept.
 SORT_CHUNKS = 32  # Of one row. Each doubling adds kernels to compile.
-SORT_CYCLES = {SortMethod.NETWORK: 12, SortMethod.MERGE: 2, SortMethod.INSERTION: 4, SortMethod.RADIX: 30}  # A key.
+INSERTED_COUNT = 2  # More of the least keys than this are found by selection,
+SELECTED_KEYS = 128  # in a row of at least this many, which is more than its sample holds.
+SELECTION_TASK_KEYS = 32768  # The least in a chunk of a long row that is selected in,
+CHUNK_SHARE = 16  # and how many times as many as it gives.
+SORT_CYCLES = {  # For each key.
+    SortMethod.NETWORK: 12, SortMethod.MERGE: 2, SortMethod.INSERTION: 4, SortMethod.RADIX: 30,
+    SortMethod.PARTITION: 1, SortMethod.SELECTION: 1,
+}  # fmt: skip
 
 # Schedules (schedule/).
 SHUFFLED_STRIDE = 4  # Elements. Up to this stride, one wide load and a shuffle replace a gather.
@@ -315,13 +322,14 @@ def with_runs(steps: Sequence[Step], runs: int = 1) -> Iterator[tuple[Step, int]
             yield from with_runs(block, runs * trips(step) if isinstance(step, Loop) else runs)
 
 
-def selects_few(length: int, count: int) -> bool:
-    """Whether keeping the `count` least keys in order as a row goes by is quicker than sorting it."""
-    return count * count <= min(length // 4, 1 << 16)
+def inserts(length: int, count: int) -> bool:
+    """Whether keeping the `count` least keys in order as a row goes by is quicker than a sort or a selection."""
+    return count * count <= length // 4 and count <= INSERTED_COUNT
 
 
 def sort_cycles(sort: Sort) -> float:
-    return SORT_CYCLES[sort.method] * sort.rows * sort.length
+    passes = -(-sort.count // 2) if sort.method is SortMethod.SELECTION else 1
+    return SORT_CYCLES[sort.method] * sort.rows * sort.length * passes
 
 
 def sort_height(sort: Sort) -> int:

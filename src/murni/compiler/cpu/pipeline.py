@@ -34,6 +34,7 @@ from murni.compiler.cpu.passes.tile import form_kernels
 from murni.compiler.cpu.target import Target
 from murni.compiler.partition.overlap import overlap
 from murni.compiler.simplify.complexes import split_complex
+from murni.compiler.simplify.partial_sorts import narrow_sorts
 from murni.compiler.simplify.pruning import prune
 from murni.compiler.simplify.tidying import simplify
 from murni.core.collector import collecting_rarely
@@ -58,6 +59,7 @@ def graph_passes(target: Target) -> list[tuple[str, Callable[[Graph], Graph]]]:
         ("mark masked loops", mark_masked_loops),
         ("simplify", simplify),
         ("prune again", prune),
+        ("narrow sorts", narrow_sorts),
         ("sum after loops", sum_after_loops),
         ("widen long scatters", widen_long_scatters),
         ("legalize", legalize),

@@ -4,6 +4,7 @@ import os
 
 from murni.compiler.rewriting import Rules
 from murni.compiler.simplify import algebra, contractions, loops, masks, updates, views
+from murni.compiler.simplify.partial_sorts import narrow_sorts
 from murni.compiler.simplify.pruning import prune
 from murni.core.graph import Graph
 from murni.core.verify import verify
@@ -13,7 +14,7 @@ simplify = Rules(views.RULES, algebra.RULES, masks.RULES, contractions.RULES, up
 
 def tidy(graph: Graph) -> Graph:
     """The passes that suit every device."""
-    graph = prune(simplify(prune(graph)))
+    graph = narrow_sorts(prune(simplify(prune(graph))))
     if os.environ.get("MURNI_VERIFY"):
         verify(graph)
     return graph

@@ -1,16 +1,15 @@
-"""Reductions, running reductions and sorting."""
+"""Reductions and running reductions."""
 
 from collections.abc import Sequence
 
 from murni.compiler.stablehlo.elementwise import operation
 from murni.compiler.stablehlo.lowering import Lowering, lowers
-from murni.compiler.stablehlo.writing import Region, Value, integer, integers, pairs
+from murni.compiler.stablehlo.writing import Region, Value, integers, pairs
 from murni.core import dtypes
 from murni.core.dtypes import DType
 from murni.core.types import ArrayType, Shape
-from murni.primitives.elementwise import lt
-from murni.primitives.reductions import argsort_p, cumulative_p, identity, reduce_p, sort_p
-from murni.primitives.slicing import slice_p, window_p
+from murni.primitives.reductions import cumulative_p, identity, reduce_p
+from murni.primitives.slicing import window_p
 
 _COMBINED_BY = {"sum": "add", "prod": "mul"}
 
@@ -71,26 +70,3 @@ def _cumulative(lower: Lowering, x: Value, kind: str, axis: int, reverse: bool) 
     padding = pairs([(0, size - 1) if reverse else (size - 1, 0) for size in sizes])
     result = _over_windows(lower, x, kind, x.shape, window_dimensions=integers(sizes), padding=padding)
     return lower.convert(result, x.dtype)
-
-
-def _sorted(lower: Lowering, *operands: Value) -> list[Value]:
-    """In the order of the first."""
-    scalars = [x.type.with_shape(()) for x in operands for _ in range(2)]
-    before = lower.region(scalars, lambda x, y, *_: [lower.apply(lt, x, y)])
-    options = {"dimension": integer(operands[0].ndim - 1), "is_stable": str(len(operands) > 1).lower()}
-    return lower.several("sort", operands, [x.type for x in operands], [before], False, **options)
-
-
-@lowers(sort_p)
-def _sort(lower: Lowering, keys: Value) -> Value:
-    return _sorted(lower, keys)[0]
-
-
-@lowers(argsort_p)
-def _argsort(lower: Lowering, keys: Value, count: int) -> Value:
-    shape = lower.type.shape
-    positions = lower.op("iota", [], keys.type.with_dtype(dtypes.int32), iota_dimension=integer(keys.ndim - 1))
-    order = _sorted(lower, keys, positions)[1]
-    if shape == order.shape:
-        return order
-    return lower.apply(slice_p, order, starts=(0,) * keys.ndim, limits=shape, strides=(1,) * keys.ndim)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from murni.compiler.closing import Closed
-from murni.compiler.stablehlo import control, effects, elementwise, indexing, products, reductions, shapes
+from murni.compiler.stablehlo import control, effects, elementwise, indexing, products, reductions, shapes, sorting
 from murni.compiler.stablehlo.lowering import Lowering, Target
 from murni.compiler.stablehlo.writing import Value, module
 from murni.core import dtypes
@@ -13,7 +13,7 @@ from murni.core.types import ArrayType
 from murni.primitives.control import while_p
 from murni.runtime.pjrt.program import Translation
 
-FAMILIES = (control, effects, elementwise, indexing, products, reductions, shapes)  # Each has registered its rules.
+FAMILIES = (control, effects, elementwise, indexing, products, reductions, shapes, sorting)  # They register rules.
 
 
 def translate(

@@ -1,34 +1,28 @@
 """Rewrites of operations that the CPU lacks, or does badly as they stand.
 
 add(x: float16, y: float16)   ->  float16(add(float32(x), float32(y)))
-sort(keys: uint32[1000])      ->  network(pad(keys): uint32[1024], used=1000)[:1000]
 zeros(10).at[i].add(u)        ->  sum(zeros((8, 10)).at[part, i].add(u), axis=0), for many updates
 """
 
 import math
 from typing import Any
 
-import numpy as np
-
 from murni.compiler.cpu import cost_model
+from murni.compiler.cpu.graph import sorts
 from murni.compiler.rewriting import Rewriter, Rules
 from murni.core import dtypes
 from murni.core.array import Array, Concrete
 from murni.core.graph import Graph, Op, all_ops
-from murni.core.primitive import Primitive
-from murni.primitives.arithmetic import add, max_, min_, mul, neg, shift_left, sub
+from murni.primitives.arithmetic import add, max_, min_, mul, neg, sub
 from murni.primitives.base import shifted, zero
-from murni.primitives.elementwise import ELEMENTWISE, bitcast_p, convert, convert_p, or_, select, select_p
-from murni.primitives.indexing import dynamic_update_slice_p, scatter, scatter_p, take_along
+from murni.primitives.elementwise import ELEMENTWISE, bitcast_p, convert, convert_p, select, select_p
+from murni.primitives.indexing import dynamic_update_slice_p, scatter, scatter_p
 from murni.primitives.products import Labels, dot_p
-from murni.primitives.reductions import argsort, argsort_p, cumulative_p, identity, reduce, reduce_p, sort, sort_p
+from murni.primitives.reductions import cumulative_p, identity, reduce, reduce_p
 from murni.primitives.shapes import broadcast_p, broadcast_to, full, iota, iota_p, reshape, reshape_p, transpose
-from murni.primitives.slicing import pad, pad_axis, slice_axis
+from murni.primitives.slicing import pad, slice_axis
 
-RULES = Rules()
-
-# Sorts rows whose length is a power of two, of which all but the first `used` elements are padding.
-network_p = Primitive("network", lambda keys, used: keys, lambda keys, used: np.sort(keys))
+RULES = Rules(sorts.RULES)
 
 
 @RULES.on(*(ELEMENTWISE - {select_p, bitcast_p, convert_p}), reduce_p, cumulative_p, dot_p)
@@ -117,32 +111,13 @@ def large_static_update(rewriter: Rewriter, x: Array, update: Array, *starts: An
     return select(pad(full(update.shape, True, dtypes.bool_), False, padding), pad(update, filler, padding), x)
 
 
-@RULES.on(sort_p)
-def sort_by_network(rewriter: Rewriter, keys: Array) -> Array:
-    length, last = keys.shape[-1], keys.ndim - 1
-    if length > cost_model.NETWORK_KEYS:
-        return take_along(keys, argsort(keys), last)
-    padded = pad_axis(keys, dtypes.highest(keys.dtype), last, 0, (1 << max(length - 1, 1).bit_length()) - length)
-    return slice_axis(network_p.bind(padded, used=length), last, 0, length)
-
-
-@RULES.on(argsort_p)
-def sort_with_positions(rewriter: Rewriter, keys: Array, count: int) -> Array | None:
-    """A narrow key and its position fit in one word, and sorting those is stable."""
-    length, last = keys.shape[-1], keys.ndim - 1
-    if keys.dtype != dtypes.uint32 or length > cost_model.NETWORK_PAIRS or cost_model.selects_few(length, count):
-        return None
-    words = or_(shift_left(convert(keys, dtypes.uint64), 32), iota(dtypes.uint64, (length,), 0))
-    return convert(slice_axis(sort(words), last, 0, count), dtypes.int32)
-
-
 def legalize(graph: Graph) -> Graph:
     """Apply these rules, unless a glance shows that none can fire."""
 
     def may_fire(op: Op) -> bool:
         if op.primitive is dot_p and set(op.params["labels"][0]) <= set(op.params["labels"][2]):
             return True
-        return op.primitive in (dynamic_update_slice_p, scatter_p, sort_p, argsort_p) or any(
+        return op.primitive in (dynamic_update_slice_p, scatter_p, *sorts.RULES.table) or any(
             atom.type.dtype in dtypes.HALVES for atom in op.inputs
         )
 

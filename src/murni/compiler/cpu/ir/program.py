@@ -17,6 +17,7 @@ from murni.core.dtypes import DType
 from murni.runtime.distributed.link import Transfer
 
 DIGIT_BITS = 8  # Of a radix sort.
+SAMPLED_KEYS = 64  # Of each round of a selection. It is a power of two.
 
 
 @dataclass(eq=False)
@@ -101,6 +102,8 @@ class SortMethod(enum.Enum):
     MERGE = enum.auto()  # The same for rows that are bitonic, which takes only the network's last stages.
     INSERTION = enum.auto()  # Gives the positions of the least keys, in stable order.
     RADIX = enum.auto()  # So does this.
+    PARTITION = enum.auto()  # Gives the same positions in rising order.
+    SELECTION = enum.auto()  # Gives the positions of the keys whose ranks its second input holds.
 
 
 @dataclass(eq=False)
@@ -115,7 +118,9 @@ class Sort(Routine):
 
     @property
     def scratch_bytes(self) -> int:
-        """Two copies of a row's keys and positions, and a count for each digit."""
+        """Two copies of a row's keys, with a sample, or with their positions and a count for each digit."""
+        if self.method in (SortMethod.PARTITION, SortMethod.SELECTION):
+            return 2 * (self.length + SAMPLED_KEYS) * self.inputs[0].dtype.itemsize
         if self.method in (SortMethod.NETWORK, SortMethod.MERGE):
             return 0
         kept = self.length if self.method is SortMethod.RADIX else self.count

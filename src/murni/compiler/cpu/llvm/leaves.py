@@ -12,12 +12,11 @@ from murni.compiler.cpu import cost_model
 from murni.compiler.cpu.ir.buffer import Buffer
 from murni.compiler.cpu.ir.nest import Nest
 from murni.compiler.cpu.ir.nodes import Axis, Constant, Load, Node, Value
-from murni.compiler.cpu.ir.program import Sort, SortMethod
+from murni.compiler.cpu.ir.program import Sort
 from murni.compiler.cpu.ir.verify import Verifier
 from murni.compiler.cpu.llvm.builder import UNLIKELY, Builder
 from murni.compiler.cpu.llvm.kernel import NestWriter
-from murni.compiler.cpu.llvm.sort import sort_by_insertion, sort_by_radix
-from murni.compiler.cpu.llvm.sort_network import Network
+from murni.compiler.cpu.llvm.sort_rows import sort_parameters, write_sort
 from murni.compiler.cpu.schedule.plan import Schedule, schedule
 from murni.compiler.cpu.schedule.to_loops import to_loops
 from murni.compiler.cpu.target import Target
@@ -132,32 +131,11 @@ class LeafWriter:
         return self.known[key], buffers, nest.counters
 
     def sort(self, sort: Sort) -> Leaf:
-        """A function of the keys, the results, scratch space, the first row and the row to stop at."""
-        key_bytes, (taken, period) = sort.inputs[0].dtype.itemsize, sort.pitch
-
-        def write(w: Builder, _: str) -> None:
-            with w.each("%stop", start="%first") as number:
-                skipped = w(f"mul i64 {w(f'udiv i64 {number}, {taken}')}, {period - taken}")
-                row = w(f"add i64 {number}, {skipped}")
-                keys = w.element(f"[{sort.length * key_bytes} x i8]", "%keys", row)
-                if sort.method in (SortMethod.INSERTION, SortMethod.RADIX):
-                    method = sort_by_radix if sort.method is SortMethod.RADIX else sort_by_insertion
-                    method(
-                        w, keys, w.element(f"[{sort.count} x i32]", "%results", row), key_bytes, sort.length, sort.count
-                    )
-                else:
-                    network = Network(w, key_bytes, sort.length, sort.count, self.target)
-                    result = w.element(f"[{sort.length * key_bytes} x i8]", "%results", row)
-                    network.sort(keys, result) if sort.method is SortMethod.NETWORK else network.merge(result)
-                if sort.length * cost_model.sort_height(sort) > cost_model.LOOK_STEPS << 4:
-                    with w.when(
-                        w(f"icmp eq i64 {w(f'urem i64 {number}, {-(-cost_model.LOOK_STEPS // sort.length)}')}, 0")
-                    ):
-                        w.look()
-
-        key = (sort.method, key_bytes, sort.length, sort.count, sort.pitch, cost_model.sort_height(sort))
+        """A function of the inputs, the results, scratch space, the first row and the row to stop at."""
+        key = (sort.method, sort.inputs[0].dtype, sort.length, sort.count, sort.pitch, cost_model.sort_height(sort))
         if key not in self.known:
-            parameters = ["ptr %keys", "ptr %results", "ptr %scratch", "i64 %first", "i64 %stop"]
-            self.known[key] = self._define(key, parameters, True, write)
+            self.known[key] = self._define(
+                key, sort_parameters(sort), True, lambda w, _: write_sort(w, sort, self.target)
+            )
         self.sources[self.known[key].name] |= sort.sources
         return self.known[key]

@@ -315,14 +315,20 @@ class _Block:
         self.steps.append(kind(inputs, results, *fields, sources=_only(op.source)))
         return list(map(stored, types, results))
 
-    def _sort(self, op: Op, keys: Tensor, method: SortMethod, count: int) -> list[Tensor]:
+    def _sort(self, op: Op, keys: Tensor, method: SortMethod, count: int, *others: Tensor) -> list[Tensor]:
         length = keys.type.shape[-1]
-        return self._routine(op, [keys], Sort, method, keys.type.size // length, length, count)
+        return self._routine(op, [keys, *others], Sort, method, keys.type.size // length, length, count)
 
     def _lower_argsort(self, op: Op, keys: Tensor, count: int) -> list[Tensor]:
         length = keys.type.shape[-1]
-        inserts = length <= cost_model.INSERTED_KEYS or cost_model.selects_few(length, count)
+        inserts = length <= cost_model.INSERTED_KEYS or cost_model.inserts(length, count)
         return self._sort(op, keys, SortMethod.INSERTION if inserts else SortMethod.RADIX, count)
+
+    def _lower_smallest(self, op: Op, keys: Tensor, count: int) -> list[Tensor]:
+        return self._sort(op, keys, SortMethod.PARTITION, count)
+
+    def _lower_argselect(self, op: Op, keys: Tensor, ranks: Tensor) -> list[Tensor]:
+        return self._sort(op, keys, SortMethod.SELECTION, ranks.type.shape[-1], ranks)
 
     def _lower_network(self, op: Op, keys: Tensor, used: int) -> list[Tensor]:
         return self._sort(op, keys, SortMethod.NETWORK, used)
