@@ -5,6 +5,7 @@ constants and operations that run in Python are replaced by their numbers in two
 their machine code. Small types become bytes.
 """
 
+import functools
 import hashlib
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -15,10 +16,10 @@ from murni.compiler.byte_storage import store_as_bytes
 from murni.compiler.rewriting import FOLDED_SIZE
 from murni.core import dtypes
 from murni.core.array import Array, Concrete, NumpyArray
-from murni.core.graph import Atom, Graph, Op, Var, map_subgraphs, pruned
+from murni.core.graph import Atom, Graph, Op, Var, all_ops, map_subgraphs, pruned
 from murni.core.primitive import Effect, Primitive
 from murni.core.source import Source
-from murni.core.staging import StagingTrace
+from murni.core.staging import StagingTrace, graph_of
 from murni.core.tracing import Params
 from murni.primitives import small_types
 from murni.primitives.control import call_p, checkpoint_p, cond_p
@@ -133,6 +134,48 @@ def close(graph: Graph, whole: Collection[Primitive] = (), shared: Collection[Gr
     """The primitives in `whole` are not expanded, and calls of the graphs in `shared` are not inlined."""
     tables = Closed(graph, [], [])
     return tables._replace(graph=store_as_bytes(_Closer(tables, {}, whole).close(graph, shared)))
+
+
+def expand_on_cpu(closed: Closed) -> Closed:
+    """Replace each call of Python by the form that its operation has for the CPU, if it has one at that size.
+
+    Such a form loops over tiles, which would defeat the partitioner. So this takes the program of one device.
+    """
+    if not any(site.primitive.expand_on_cpu for site in closed.sites):
+        return closed
+    tables = Closed(closed.graph, list(closed.constants), list(closed.sites))
+    closer = _Closer(tables, {}, ())
+
+    @functools.cache
+    def expansion(number: int, source: Source | None) -> Graph | None:
+        """Its operations get the line that is being replayed, which is `source`."""
+        primitive, params, types, _ = tables.sites[number]
+
+        def results(*operands: Array) -> list[Array]:
+            found = primitive.expand_on_cpu(*operands, **params) if primitive.expand_on_cpu else NotImplemented
+            return [] if found is NotImplemented else found
+
+        graph = graph_of(results, [type.strong for type in types])
+        return expanded(closer.close(graph)) if graph.outputs else None
+
+    @functools.cache
+    def expanded(graph: Graph) -> Graph:
+        calls: dict[Any, Sequence[Array]] = {}  # Equal ones are shared now, as pruning would tell their loops apart.
+
+        def apply(op: Op, operands: list[Array]) -> Sequence[Array]:
+            if op.primitive is host_p and (inner := expansion(op.params["site"], op.source)):
+                if (key := (op.params["site"], *map(id, op.inputs))) not in calls:
+                    calls[key] = inner(*operands)
+                return calls[key]
+            if op.primitive.multiple:
+                return op.primitive.bind(*operands, **map_subgraphs(op.params, expanded))
+            return op.apply(operands)
+
+        if not any(op.primitive is host_p for op in all_ops(graph)):
+            return graph
+        return graph_of(lambda *values: graph.run(values, apply), graph.input_types)
+
+    return tables._replace(graph=expanded(closed.graph))
 
 
 def fingerprint(graph: Graph) -> str:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from murni.compiler import native, stablehlo
 from murni.compiler.byte_storage import restored
-from murni.compiler.closing import close, fingerprint
+from murni.compiler.closing import close, expand_on_cpu, fingerprint
 from murni.compiler.partition import Partitioned, partition
 from murni.compiler.partition.traffic import Collective, collectives
 from murni.compiler.simplify.tidying import tidy
@@ -46,7 +46,15 @@ def partitioned(
 
 
 def for_platform(graph: Graph, mesh: AbstractMesh, inputs: Sequence[Layout]) -> Partitioned:
-    return partitioned(graph, mesh, inputs, frozenset() if platform().on_host else stablehlo.WHOLE)
+    if not platform().on_host:
+        return partitioned(graph, mesh, inputs, stablehlo.WHOLE)
+
+    def make() -> Partitioned:
+        local = partitioned(graph, mesh, inputs)
+        with under(EAGER), settings.using(disable_jit=False):
+            return local._replace(closed=expand_on_cpu(local.closed))
+
+    return graph.derived(("for the CPU", mesh, tuple(inputs)), make)
 
 
 def program(graph: Graph, mesh: Mesh, inputs: Sequence[Layout], donated: tuple[bool, ...]) -> DeviceProgram:

@@ -82,6 +82,8 @@ class Primitive:
     predicate: Rule | None = None
     # (*operands) -> result, or NotImplemented: the same meaning in other primitives, for the compiler.
     expand: Rule | None = None
+    # The same for one that is `on_host` and `multiple`, in a form that suits only the CPU, and only whole operands.
+    expand_on_cpu: Rule | None = None
     multiple: bool = False
     effects: Effect = Effect.NONE
     # Compiled code runs this operation by calling `evaluate`, unless `expand` replaces it.

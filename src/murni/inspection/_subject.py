@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from murni.compiler.byte_storage import restored
+from murni.compiler.closing import expand_on_cpu
 from murni.compiler.cpu import pipeline, target
 from murni.core import settings
 from murni.core.array import Array, Concrete
@@ -25,7 +26,8 @@ class Subject(AbstractCall):
         self.mesh: AbstractMesh | None = None
         if self.is_placed:
             self.mesh, local = self.partitioned()
-            self.closed = local.closed
+            with under(EAGER), settings.using(disable_jit=False):
+                self.closed = expand_on_cpu(local.closed)
         else:
             with under(EAGER), settings.using(disable_jit=False):
                 self.closed = pipeline.close_for(self.graph, target.host())

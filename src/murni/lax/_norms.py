@@ -46,7 +46,7 @@ def root_mean_square(x: Array) -> Array:
 
 def inverse_scale(x: Array, axes: Sequence[int], epsilon: Any) -> Array:
     """Over `axes`, a power of two whose products with `x` and the root of `epsilon` have squares in range."""
-    return _binary_scales(_keeping(abs_(stop_gradient(x)), "max", axes) + epsilon**0.5)[1]
+    return binary_scales(_keeping(abs_(stop_gradient(x)), "max", axes) + epsilon**0.5)[1]
 
 
 def normalised(x: Array, axes: Sequence[int], epsilon: Any) -> Array:
@@ -68,7 +68,7 @@ def _real_parts(x: Array, order: float) -> list[Array]:
     return [real(x), imag(x)] if dtypes.kind(x.dtype) == "c" else [x]
 
 
-def _binary_scales(size: Array) -> tuple[Array, Array]:
+def binary_scales(size: Array) -> tuple[Array, Array]:
     """The power of two at or below `size`, and its reciprocal. Both are normal numbers, so scaling by them is exact."""
     info = np.finfo(size.dtype)
     bits = bitcast(clamp(stop_gradient(size), float(info.tiny), 1 / float(info.tiny)), np.dtype(f"i{info.bits // 8}"))
@@ -88,7 +88,7 @@ def _spread(x: Array, like: Array) -> Array:
 def _at_unit_scale(operands: Sequence[Array], kept: int, order: float) -> tuple[list[Array], Array, Any]:
     """The operands over a scale, their norm then, and that scale. `rounded` keeps the scale inside the sum."""
     if order == 2:
-        scale, inverse = _binary_scales(_folded([abs_(stop_gradient(x)) for x in operands], "max", kept))
+        scale, inverse = binary_scales(_folded([abs_(stop_gradient(x)) for x in operands], "max", kept))
         units = [rounded(x * _spread(inverse, x)) for x in operands]
         return units, sqrt(_folded([x * x for x in units], "sum", kept)), scale
     units, extreme = list(operands), None

@@ -4,6 +4,7 @@ from typing import Any
 
 from murni import numpy as mnp
 from murni.core.array import Array
+from murni.lax.linalg._spectral import eigh_as_lapack, svd_as_lapack
 from murni.random._draw import draw, result_shape, standard_normal
 from murni.random._keys import complaint, static_shape
 from murni.transforms.jit.placement import places_result
@@ -13,9 +14,9 @@ def _square_root(cov: Array, method: str) -> Array:
     if method == "cholesky":
         return mnp.linalg.cholesky(cov)
     if method == "eigh":
-        values, vectors = mnp.linalg.eigh(cov)
+        values, vectors = eigh_as_lapack(cov)  # The signs decide the samples, which are JAX's.
     elif method == "svd":
-        vectors, values, _ = mnp.linalg.svd(cov)
+        values, vectors, _ = svd_as_lapack(cov)
     else:
         raise complaint(ValueError, "multivariate_normal", f"method is 'cholesky', 'eigh' or 'svd', not {method!r}.")
     return vectors * mnp.sqrt(values)[..., None, :]

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from murni.compiler.closing import Closed, close
+from murni.compiler.closing import Closed, close, expand_on_cpu
 from murni.compiler.cpu.graph.carried_sums import sum_after_loops
 from murni.compiler.cpu.graph.dot_instructions import use_dot_instructions
 from murni.compiler.cpu.graph.legalize import legalize
@@ -49,7 +49,7 @@ Observer = Callable[[str, Any], None]
 
 def close_for(graph: Graph, target: Target) -> Closed:
     """`graph` closed for one CPU, on which a function that gains nothing from inlining stays a call."""
-    return close(graph, shared=shared_bodies(graph, target))
+    return expand_on_cpu(close(graph, shared=shared_bodies(graph, target)))
 
 
 def graph_passes(target: Target) -> list[tuple[str, Callable[[Graph], Graph]]]:

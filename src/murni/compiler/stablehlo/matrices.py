@@ -17,8 +17,9 @@ from murni.primitives.shapes import iota, reshape
 from murni.runtime.native.executable import Site
 
 _FFT_AXES = 3  # As many as one operation transforms.
+_LOOPED_COLUMNS = 32  # Each takes a step of a loop, which on a device costs a launch.
 # These have loops of other primitives that are right at every size.
-_LOOPED = {"getrf", "lu_pivots_to_permutation", "qr", "geqrf", "householder_product", "ormqr"}
+_LOOPED = {"lu", "lu_pivots_to_permutation", "qr", "geqrf", "householder_product", "ormqr"}
 
 
 def _fft(lower: Lowering, site: Site, x: Value, kind: Any, lengths: Shape) -> list[Value]:
@@ -53,18 +54,20 @@ def _cholesky(lower: Lowering, site: Site, a: Value) -> list[Value]:
     return [lower.compose(_lower_triangle_or_nan, lower.op("cholesky", [a], a.type, lower="true"))]
 
 
-def _triangular_solve(lowering: Lowering, site: Site, a: Value, b: Value, lower: bool, unit: bool) -> list[Value]:
+def _triangular_solve(
+    lowering: Lowering, site: Site, a: Value, b: Value, lower: bool, unit: bool, **_: Any
+) -> list[Value]:
     options = {"left_side": "true", "lower": str(lower).lower(), "unit_diagonal": str(unit).lower()}
     return [
         lowering.op("triangular_solve", [a, b], b.type, transpose_a="#stablehlo<transpose NO_TRANSPOSE>", **options)
     ]
 
 
-def _by_loops(lower: Lowering, site: Site, *operands: Value, **params: Any) -> Sequence[Value]:
+def _by_loops(lowering: Lowering, site: Site, *operands: Value, **params: Any) -> Sequence[Value]:
     loops = site.primitive.loops  # type: ignore[attr-defined]
-    closed, outer = close(graph_of(lambda *xs: loops(*xs, **params), [x.type for x in operands])), lower.constants
-    lower.constants = [*map(lower.constant, closed.constants)]
-    results, lower.constants = lower.run(closed.graph, operands), outer
+    closed, outer = close(graph_of(lambda *xs: loops(*xs, **params), [x.type for x in operands])), lowering.constants
+    lowering.constants = [*map(lowering.constant, closed.constants)]
+    results, lowering.constants = lowering.run(closed.graph, operands), outer
     return results
 
 
@@ -79,6 +82,10 @@ def native_rule(site: Site, is_cpu: bool, has_callbacks: bool) -> Rule | None:
     name = site.primitive.name
     if name == "fft":
         return _fft
+    is_small = getattr(site.primitive, "is_small", None)
+    is_narrow = is_small and (name == "lu_pivots_to_permutation" or site.operand_types[0].shape[-1] <= _LOOPED_COLUMNS)
+    if is_small and is_narrow and is_small(*site.operand_types, **site.params):
+        return _by_loops
     if is_cpu or not all(type.size for type in site.operand_types):
         return None
     if name in _LOOPED and not has_callbacks and getattr(site.primitive, "loops", None):

@@ -10,9 +10,9 @@ from murni.core import dtypes
 from murni.core.array import Array, NumpyArray, as_array
 from murni.core.source import at, user_source
 from murni.core.types import ArrayType
+from murni.lax.linalg import _lanes as lanes
 from murni.lax.linalg import _matrices as mx
 from murni.lax.linalg._lapack import (
-    SMALL,
     MatrixPrimitive,
     by_columns,
     matrices,
@@ -25,6 +25,7 @@ from murni.lax.linalg._lapack import (
 from murni.lax.linalg._triangular import batch_system, require_constant, substitute, substitute_right
 from murni.primitives.elementwise import bitcast, conj, convert, eq, imag, ne, select, stop_gradient
 from murni.primitives.shapes import full
+from murni.primitives.slicing import concatenate
 from murni.transforms.autodiff.forward import Tangents, push_forward
 
 
@@ -88,8 +89,9 @@ def ormqr(a: Any, taus: Any, c: Any, *, left: bool = True, transpose: bool = Fal
     return mx.adjoint(_apply_p(vectors, taus, mx.adjoint(c), adjoint=not transpose)[0])
 
 
-def _reflected(x: Array, vector: Array, scale: Array) -> Array:
-    return x - (scale * vector) * mx.folded(conj(vector) * x, "sum", -2)
+def reflected(x: Array, vector: Array, scale: Array) -> Array:
+    """`(I - scale * vector @ vector^H) @ x`, in lanes."""
+    return x - vector * (scale * lanes.combined(conj(vector), x))
 
 
 def _is_negative(x: Array) -> Array:
@@ -98,45 +100,61 @@ def _is_negative(x: Array) -> Array:
     return bitcast(stop_gradient(x), bits) < 0
 
 
-def _reflector_loops(a: Array) -> list[Array]:
-    """LAPACK's conventions, so that signs do not depend on where the code runs."""
+def reflection(column: Array, k: mx.Step) -> tuple[Array, Array, Array]:
+    """The vector and the scale that clear `column` below row `k`, and the real number that they leave in that row.
 
-    def step(k: mx.Step, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        x, scales = state
-        column, rows, columns = mx.line(x, k, -1), mx.rows(x), mx.columns(x)
-        head, length = mx.line(column, k, -2), convert(mx.column_norms(select(rows >= k, column, 0)), x.dtype)
-        needed = mx.folded((rows > k) & ne(column, 0), "or", -2)
-        needed = needed | ne(imag(head), 0) if mx.is_complex(x) else needed
-        needed = needed & ne(length, 0)
-        top = select(needed, select(_is_negative(mx.real_part(head)), length, -length), head)
-        scale = (top - head) / select(needed, top, 1)
-        vector = select(rows > k, column / select(needed, head - top, 1), convert(eq(rows, k), x.dtype))
-        stored = select(eq(columns, k), select(rows > k, vector, top), x)
-        x = select(rows >= k, select(columns > k, _reflected(x, vector, conj(scale)), stored), x)
-        return x, select(eq(mx.columns(scales), k), scale, scales)
-
-    count = min(a.shape[-2:])
-    packed, scales = mx.repeat(count, step, (a, full((*a.shape[:-2], 1, count), 0, a.dtype)))
-    return [packed, mx.as_vector(scales)]
+    These are LAPACK's conventions, so that signs do not depend on where the code runs.
+    """
+    rows = lanes.rows(column)
+    head, length = lanes.row(column, k), convert(lanes.column_norms(select(rows >= k, column, 0)), column.dtype)
+    needed = lanes.down(select(rows > k, convert(ne(column, 0), dtypes.int32), 0)) > 0
+    needed = needed | ne(imag(head), 0) if mx.is_complex(column) else needed
+    needed = needed & ne(length, 0)
+    top = select(needed, select(_is_negative(mx.real_part(head)), length, -length), head)
+    vector = select(rows > k, column / select(needed, head - top, 1), convert(eq(rows, k), column.dtype))
+    return vector, (top - head) / select(needed, top, 1), top
 
 
-def _apply_loops(a: Array, scales: Array, c: Array, adjoint: bool) -> list[Array]:
-    def step(done: mx.Step, x: Array) -> Array:
-        k, rows = done if adjoint else scales.shape[-1] - 1 - done, mx.rows(a)
-        vector = select(rows > k, mx.line(a, k, -1), convert(eq(rows, k), a.dtype))
-        scale = mx.line(mx.as_row(scales), k, -1)
-        return _reflected(x, vector, conj(scale) if adjoint else scale)
-
-    return [mx.repeat(scales.shape[-1], step, c)]
+def _reflect_column(k: mx.Step, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    x, scales = state
+    (vector, scale, top), rows, columns = reflection(lanes.column(x, k), k), lanes.rows(x), lanes.columns(x)
+    stored = select(eq(columns, k), select(rows > k, vector, top), x)
+    x = select(rows >= k, select(columns > k, reflected(x, vector, conj(scale)), stored), x)
+    return x, lanes.with_row(scales, k, scale)
 
 
-def _product_loops(a: Array, scales: Array) -> list[Array]:
-    return _apply_loops(a, scales, mx.identity(a.shape, a.dtype), adjoint=False)
+def _reflector_kernel(a: Array, stages: Sequence[range] = ()) -> list[Array]:
+    stage, *later = stages or lanes.stages(min(a.shape[:2]), a)
+    count = len(stage)
+    x, scales = lanes.repeat(range(count), _reflect_column, (a, full((count, 1, a.shape[2]), 0, a.dtype)))
+    if not later:
+        return [x, scales]
+    corner, more = _reflector_kernel(lanes.block(x, top=count, left=count), later)
+    return [lanes.bordered(x, count, corner), concatenate([scales, more], 0)]
 
 
-def _is_cheap(a: Array, *others: Array, **_: Any) -> bool:
-    """Whether the reflections of `a`, applied to the last operand, take less time in loops than through Python."""
-    return min(a.shape[-2:]) * a.shape[-2] * (a, *others)[-1].shape[-1] <= 4 * SMALL**3
+def _apply_kernel(a: Array, scales: Array, c: Array, adjoint: bool) -> list[Array]:
+    def step(k: mx.Step, x: Array) -> Array:
+        rows, scale = lanes.rows(a), lanes.row(scales, k)
+        vector = select(rows > k, lanes.column(a, k), convert(eq(rows, k), a.dtype))
+        return reflected(x, vector, conj(scale) if adjoint else scale)
+
+    return [lanes.repeat(range(len(scales))[:: 1 if adjoint else -1], step, c)]
+
+
+def product_kernel(a: Array, scales: Array, stages: Sequence[range] = ()) -> list[Array]:
+    """The later reflections come first, and reach only a corner of the identity."""
+    stage, *later = stages or lanes.stages(len(scales), a)
+    count, q = len(stage), lanes.identity(len(a), a.shape[1], a)
+    if later:
+        (corner,) = product_kernel(lanes.block(a, top=count, left=count), lanes.block(scales, top=count), later)
+        q = lanes.bordered(q, count, corner)
+    return _apply_kernel(a, lanes.block(scales, bottom=count), q, adjoint=False)
+
+
+def _is_cheap(a: ArrayType, *others: ArrayType, width: int = 0, **_: Any) -> bool:
+    """Whether the reflections of `a`, applied to the widest operand, take less time in loops than in LAPACK."""
+    return min(a.shape[1:]) * a.shape[1] * max(width, *(x.shape[2] for x in (a, *others))) <= 128**3
 
 
 def _evaluate_reflectors(a: NumpyArray) -> Sequence[NumpyArray]:
@@ -177,18 +195,23 @@ _reflectors_p = matrix_primitive(
     "geqrf",
     lambda a: [a, a.with_shape([min(a.shape)])],
     _evaluate_reflectors,
-    loops=_reflector_loops,
+    kernel=_reflector_kernel,
     is_small=_is_cheap,
 )
 _product_p = matrix_primitive(
-    "householder_product", lambda a, scales: [a], _evaluate_product, ranks=(2, 1), loops=_product_loops
+    "householder_product",
+    lambda a, scales: [a],
+    _evaluate_product,
+    ranks=(2, 1),
+    kernel=product_kernel,
+    is_small=_is_cheap,
 )
 _apply_p: MatrixPrimitive = matrix_primitive(
     "ormqr",
     lambda a, scales, c, adjoint: [c],
     _evaluate_apply,
     ranks=(2, 1, 2),
-    loops=_apply_loops,
+    kernel=_apply_kernel,
     is_small=_is_cheap,
     jvp=_jvp_apply,
     transpose=_transpose_apply,
@@ -213,16 +236,18 @@ def _evaluate_qr(a: NumpyArray, width: int, with_q: bool) -> list[NumpyArray]:
     return [*with_workspace("orgqr", a.dtype, packed, scales, overwrite_a=True), r]
 
 
-def qr_loops(a: Array, width: int, with_q: bool = True) -> list[Array]:
-    packed, scales = _reflector_loops(a)
-    r = mx.upper_part(mx.resized(packed, width, a.shape[-1]))
-    return [*_product_loops(mx.resized(packed, a.shape[-2], width), scales), r] if with_q else [r]
+def qr_kernel(a: Array, width: int, with_q: bool = True) -> list[Array]:
+    packed, scales = _reflector_kernel(a)
+    r = lanes.resized(packed, width, a.shape[1])
+    r = select(lanes.rows(r) <= lanes.columns(r), r, 0)
+    return [*product_kernel(lanes.resized(packed, len(a), width), scales), r] if with_q else [r]
 
 
 def _jvp_qr(primals: Sequence[Array], tangents: Sequence[Array], width: int, with_q: bool) -> Any:
     (a,), (da,) = primals, tangents
     if width > a.shape[-1]:  # Only the algorithm says which columns complete the basis, and so how they move.
-        return push_forward(functools.partial(qr_loops, width=width, with_q=with_q), primals, tangents)
+        assert qr_p.loops
+        return push_forward(functools.partial(qr_p.loops, width=width, with_q=with_q), primals, tangents)
     q, r = qr_p(a, width=width, with_q=True)
     scaled = substitute_right(mx.resized(da, a.shape[-2], width), mx.resized(r, width, width), lower=False)
     inner = mx.product(mx.adjoint(q), scaled)
@@ -237,8 +262,8 @@ qr_p: MatrixPrimitive = matrix_primitive(
     "qr",
     lambda a, width, with_q: [a.with_shape((a.shape[0], width))] * with_q + [a.with_shape((width, a.shape[1]))],
     _evaluate_qr,
-    loops=qr_loops,
-    is_small=lambda a, width, **_: _is_cheap(a) and width <= SMALL,
+    kernel=qr_kernel,
+    is_small=_is_cheap,
     jvp=_jvp_qr,
 )
 

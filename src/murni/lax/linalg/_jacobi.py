@@ -1,124 +1,93 @@
-"""Eigenvalues and singular values of tiny matrices by Jacobi rotations, for compiled loops.
+"""Singular values and vectors of small matrices, in lanes, by one-sided Jacobi rotations.
 
-The sign of a vector is arbitrary, and these find other signs than LAPACK does. So they give vectors only inside the
-body of a loop, where a trip through Python would dominate, and there a convention fixes the signs whichever code runs.
+Pairs of columns are rotated until all are orthogonal. Their lengths are then the singular values.
 """
 
-import itertools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from murni.core import dtypes
-from murni.core.array import Array, from_numpy
-from murni.core.primitive import context
-from murni.core.tracing import EAGER
+from murni.core.array import Array
+from murni.lax.linalg import _lanes as lanes
 from murni.lax.linalg import _matrices as mx
-from murni.lax.linalg._householder import qr_loops
-from murni.primitives.arithmetic import abs_, min_
-from murni.primitives.elementwise import conj, convert, eq, select, stop_gradient
-from murni.primitives.reductions import reduce
+from murni.lax.linalg._householder import qr_kernel
+from murni.primitives.arithmetic import abs_, max_, min_
+from murni.primitives.elementwise import conj, convert, eq, select
+from murni.primitives.indexing import gather
+from murni.primitives.products import dot
+from murni.primitives.shapes import full, iota, reshape
+from murni.primitives.slicing import concatenate
 from murni.primitives.transcendental import rsqrt, sqrt
-from murni.transforms.control.scan import scan
+from murni.transforms.control.while_loop import fori_loop, while_loop
 
-_TINY = 6
-_NEGLIGIBLE = 1e-36  # In a matrix of unit scale. Skipping less than this keeps subnormal numbers out of rotations.
-_SWEEPS = {dtypes.float32: 2, dtypes.float64: 3}  # Beyond one for each column. Clustered values need the most.
+_MOST_SWEEPS = 60  # Random matrices take up to ten.
 
 
-def is_tiny(a: Array) -> bool:
-    return max(a.shape[-2:]) <= _TINY
+def _partners(count: int, turn: Array) -> Array:
+    """A round robin: in `count | 1` turns or one fewer, each of `count` players meets every other. One may rest."""
+    players, odd = iota(dtypes.int32, (count,), 0), count - 1 + count % 2
+    partners = turn - players
+    partners = select(partners < 0, partners + odd, partners)
+    if odd == count:
+        return partners
+    resting = select(eq(turn & 1, 0), turn, turn + odd) >> 1  # It meets the last player instead.
+    return select(eq(players, odd), resting, select(eq(players, resting), odd, partners))
 
 
-def suits(a: Array) -> bool:
-    """Whether `a` is tiny and belongs to the body of a loop. A `jit` in between hides the loop: its trace is shared."""
-    trace = context.trace
-    while trace is not EAGER and trace.name not in ("scan", "while_loop"):
-        trace = EAGER if trace.name.startswith("jit") else trace.parent
-    return trace is not EAGER and is_tiny(a)
+def _inner_products(x: Array, y: Array) -> Array:
+    return reshape(dot(conj(x), y, "ikl", "ikl", "il"), (len(x), 1, x.shape[2]))
 
 
-def conventional_phases(vectors: Array) -> Array:
-    """For each column, the factor that makes its product with a fixed, irregular vector positive."""
-    probe = from_numpy(np.pi ** -np.arange(vectors.shape[-2])[:, None], vectors.dtype)
-    return conj(mx.phase(mx.folded(stop_gradient(vectors) * probe, "sum", -2)))
+def _orthogonalised(x: Array, length: int) -> tuple[Array, Array]:
+    """`x` with its rows mixed until their first `length` elements are orthogonal, and the lanes where that failed."""
+    count, info = len(x), np.finfo(x.dtype)
+    tolerance, negligible = float(info.eps) * max(length**0.5, 2), float(info.tiny / info.eps)
+
+    def rotate(turn: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        x, moved = state
+        partners, rows = _partners(count, turn), lanes.rows(x)
+        own, other = lanes.block(x, right=length), gather(x, [partners], [0])
+        squares = mx.real_part(_inner_products(own, own))
+        # Both rows of a pair take their rotation from the first one's figures, so that it is exactly the same.
+        first, second = min_(partners, reshape(rows, (count,))), max_(partners, reshape(rows, (count,)))
+        cross = gather(_inner_products(own, lanes.block(other, right=length)), [first], [0])
+        low, high, size = gather(squares, [first], [0]), gather(squares, [second], [0]), abs_(cross)
+        partners, gap, squared = reshape(partners, rows.shape), (high - low) * 0.5, size * size
+        is_skew = (squared > (tolerance * low) * (tolerance * high)) & (partners != rows)
+        needed = is_skew & (squared > negligible) & (min_(low, high) > negligible)
+        span = abs_(gap) + sqrt(gap * gap + squared)
+        inverse = rsqrt(span * span + squared)
+        sine = select(gap < 0, -inverse, inverse) * select(rows < partners, -conj(cross), cross)
+        x = select(needed, (span * inverse) * x + sine * other, x)
+        return x, max_(moved, convert(needed, dtypes.int32))
+
+    def sweep(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        sweeps, x, moved = state
+        start = x, full(moved.shape, 0, dtypes.int32)
+        x, moved = fori_loop(full((), 0, dtypes.int32), count - 1 + count % 2, rotate, start)
+        return sweeps + 1, x, moved
+
+    start = full((), 0, dtypes.int32), x, full((count, 1, x.shape[2]), 1, dtypes.int32)
+    _, x, moved = while_loop(lambda state: (state[0] < _MOST_SWEEPS) & lanes.any_lane(state[2] > 0), sweep, start)
+    return x, lanes.down(moved, "max") > 0
 
 
-def _rotation(p: mx.Step, q: mx.Step, first: Array, second: Array, cross: Array) -> Callable[[Array], Array]:
-    """Turns columns p and q so as to diagonalise the Hermitian matrix [[first, cross], [conj(cross), second]]."""
-    gap, size = (second - first) * 0.5, abs_(cross)
-    span = abs_(gap) + size
-    # Turning by rounding noise would stir up a cluster of equal values, and slow the convergence.
-    noise = float(np.finfo(size.dtype).eps) * min_(abs_(first), abs_(second))
-    needed, gap, size = size > noise + _NEGLIGIBLE, gap / span, size / span
-    tangent = select(needed, select(gap < 0, -size, size) / (abs_(gap) + sqrt(gap * gap + size * size)), 0)
-    cosine = rsqrt(1 + tangent * tangent)
-    sine = select(needed, tangent * cosine * mx.phase(cross), 0)
-
-    def turn(x: Array) -> Array:
-        left, right, columns = mx.line(x, p, -1), mx.line(x, q, -1), mx.columns(x)
-        x = select(eq(columns, q), sine * left + cosine * right, x)
-        return select(eq(columns, p), cosine * left - conj(sine) * right, x)
-
-    return turn
-
-
-def _swept(step: Callable[[mx.Step, mx.Step, Array, Array], Any], a: Array) -> tuple[Array, Array]:
-    """Apply `step` to `a` and to the identity for every pair of columns, again and again."""
-    size = a.shape[-1]
-    state = a, mx.identity((*a.shape[:-2], size, size), a.dtype)
-    if size <= 2:
-        return step(0, 1, *step(0, 1, *state)) if size == 2 else state
-    sweeps = size + _SWEEPS[dtypes.real_part(a.dtype)]
-    pairs = np.array(list(itertools.combinations(range(size), 2)) * sweeps, np.int32)
-    return scan(lambda state, pair: (step(*pair, *state), None), state, (pairs[:, 0], pairs[:, 1]))[0]
-
-
-def _ascending(values: Array) -> Array:
-    """The order that sorts a few values, by counting those that come before each."""
-    row, column = mx.as_row(values), mx.as_column(values)
-    rows, columns = mx.rows(column), mx.columns(row)
-    ranks = mx.folded(convert((row < column) | (eq(row, column) & (columns < rows)), dtypes.int32), "sum", -1)
-    return reduce(select(eq(ranks, columns), rows, 0), "max", [values.ndim - 1])
-
-
-def eigh_loops(a: Array, lower: bool, vectors: bool, **_: Any) -> list[Array]:
-    def step(p: mx.Step, q: mx.Step, x: Array, basis: Array) -> tuple[Array, Array]:
-        left, right = mx.line(x, p, -1), mx.line(x, q, -1)
-        first, second = mx.real_part(mx.line(left, p, -2)), mx.real_part(mx.line(right, q, -2))
-        turn = _rotation(p, q, first, second, mx.line(right, p, -2))
-        return turn(mx.adjoint(turn(x))), turn(basis)
-
-    a = mx.mirrored(a, lower)
-    scale = mx.scale_of(a, -2, -1)
-    diagonal, basis = _swept(step, a / scale)
-    values = mx.real_part(mx.diagonal(diagonal * scale))
-    order = _ascending(values)
-    results = [mx.as_vector(mx.reordered(mx.as_row(values), order, -1)), mx.reordered(basis, order, -1)]
-    return mx.nan_unless_finite(a, results[: 1 + vectors])
-
-
-def svd_loops(a: Array, full: bool, vectors: bool, **_: Any) -> list[Array]:
-    """Rotates the columns until they are orthogonal. QR then normalises them, also where the rank is short."""
-    if a.shape[-2] < a.shape[-1]:
-        values, *bases = svd_loops(mx.adjoint(a), full, vectors)
-        return [values, *map(mx.adjoint, bases[::-1])]
-
-    def step(p: mx.Step, q: mx.Step, x: Array, basis: Array) -> tuple[Array, Array]:
-        left, right = mx.line(x, p, -1), mx.line(x, q, -1)
-        first, second = (mx.folded(mx.squared_magnitude(column), "sum", -2) for column in (left, right))
-        turn = _rotation(p, q, first, second, mx.folded(conj(left) * right, "sum", -2))
-        return turn(x), turn(basis)
-
-    scale = mx.scale_of(a, -2, -1)
-    orthogonal, basis = _swept(step, a / scale)
-    lengths = mx.column_norms(orthogonal)
-    order = _ascending(-mx.as_vector(lengths))
-    results = [mx.as_vector(mx.reordered(lengths, order, -1) * scale)]
+def svd_kernel(a: Array, full: bool, vectors: bool, **_: Any) -> list[Array]:
+    """QR normalises the orthogonal columns, which works where the rank is short too."""
+    height, width = a.shape[:2]
+    if height < width:
+        values, *bases = svd_kernel(lanes.adjoint(a), full, vectors)
+        return [values, *map(lanes.adjoint, bases[::-1])]
+    # Fourth powers stay in range, and those of much smaller columns too.
+    x, unscaled, unless_broken = lanes.normalised(lanes.transposed(a), 2.0 ** (np.finfo(a.dtype).maxexp // 4 - 10))
+    x, failed = _orthogonalised(concatenate([x, lanes.identity(width, width, a)], 1) if vectors else x, height)
+    lengths = lanes.transposed(lanes.column_norms(lanes.transposed(lanes.block(x, right=height))))
+    order = lanes.ascending(-lengths)
+    results = [unscaled(lanes.chosen_rows(lengths, order))]
     if vectors:
-        width = a.shape[-2] if full else a.shape[-1]
-        q, r = qr_loops(mx.reordered(orthogonal, order, -1), width)
-        results += [q * mx.phase(mx.resized(mx.as_row(mx.diagonal(r)), 1, width))]
-        results += [mx.adjoint(mx.reordered(basis, order, -1))]
-    return mx.nan_unless_finite(a, results)
+        x, kept = lanes.chosen_rows(x, order), height if full else width
+        q, r = qr_kernel(lanes.transposed(lanes.block(x, right=height)), kept)
+        signs = lanes.resized(lanes.transposed(mx.real_part(lanes.diagonal(r))), 1, kept)
+        results += [select(signs < 0, -q, q), conj(lanes.block(x, left=height))]
+    return [unless_broken(select(failed, mx.not_a_number(y.dtype), y)) for y in results]

@@ -1,6 +1,7 @@
-"""The family of primitives that apply a LAPACK routine to each matrix of a stack."""
+"""The family of primitives that apply a LAPACK routine, or compiled loops like it, to each matrix of a stack."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,19 +13,19 @@ from murni.core.dtypes import DType
 from murni.core.primitive import Factors, Primitive, Rule
 from murni.core.source import at, user_source
 from murni.core.types import ArrayType, Shape
+from murni.lax.linalg import _lanes
 from murni.lax.linalg._matrices import not_a_number
 from murni.primitives.base import Batched, common_dtype, scipy_module
 from murni.primitives.elementwise import convert
-from murni.primitives.shapes import all_batched
+from murni.primitives.shapes import all_batched, reshape
 from murni.transforms.autodiff.forward import Tangents, push_forward
-
-SMALL = 32  # Up to this size, generated loops beat a trip through Python.
 
 
 class MatrixPrimitive(Primitive):
     """Calling it binds it. Half-precision operands are computed in float32."""
 
-    loops: Rule | None  # For a device that has neither LAPACK nor Python.
+    loops: Rule | None  # The same operation in other primitives, on the whole stack at once,
+    is_small: Callable[..., bool]  # and whether that beats LAPACK for operands of these types.
 
     def __call__(self, *operands: Array, **params: Any) -> list[Array]:
         dtype = operands[0].dtype
@@ -96,16 +97,20 @@ def matrix_primitive(
     evaluate_one: Rule,
     *,
     ranks: Sequence[int] = (2,),
-    loops: Rule | None = None,
-    is_small: Callable[..., bool] = lambda a, *_, **__: max(a.shape[-2:]) <= SMALL,
+    kernel: _lanes.Kernel | None = None,
+    is_small: Callable[..., bool] = lambda *_, **__: True,
+    tiled: Rule | None = None,
     iterative: bool = False,
     **rules: Any,
 ) -> MatrixPrimitive:
     """Define an operation on stacks, whose operands have `ranks` axes of their own after equal leading ones.
 
     `results` gives the result types and `evaluate_one` the results for one item of the stack; a LinAlgError there
-    gives NaN. An `iterative` routine never sees NaN or infinity, on which it might not end. `loops` is the same
-    operation in other primitives: compiled code uses it for operands that are small, and it is the default derivative.
+    gives NaN. An `iterative` routine never sees NaN or infinity, on which it might not end.
+
+    Compiled code runs the `kernel` of `_lanes`, to which a vector is a column, if `is_small` holds for types of the
+    shape [count, rows, columns]. That is also the default derivative. Otherwise the CPU runs `tiled` on operands of
+    that shape, unless it gives NotImplemented.
     """
 
     @functools.lru_cache(maxsize=256)
@@ -149,20 +154,50 @@ def matrix_primitive(
     def factors(*types: ArrayType, **params: Any) -> Factors:
         return stack_factors(types[0].ndim - ranks[0], types, infer(*types, **params))
 
-    def expand(*operands: Array, **params: Any) -> Any:
-        inline = loops and all(x.size for x in operands) and is_small(*operands, **params)
-        return loops(*operands, **params) if loops and inline else NotImplemented
+    def flattened(operands: Sequence[Any]) -> list[Shape]:
+        depth = operands[0].ndim - ranks[0]
+        return [(math.prod(x.shape[:depth]), *x.shape[depth:], 1)[:3] for x in operands]
+
+    def on_flat_stacks(function: Rule, operands: Sequence[Array], params: dict[str, Any]) -> Any:
+        found, types = function([*map(reshape, operands, flattened(operands))]), [x.type for x in operands]
+        if found is NotImplemented:
+            return found
+        return [reshape(y, type.shape) for y, type in zip(found, infer(*types, **params), strict=True)]
+
+    def suits_kernel(*types: ArrayType, **params: Any) -> bool:
+        flat = [type.with_shape(shape) for type, shape in zip(types, flattened(types))]
+        return kernel is not None and all(type.size for type in types) and is_small(*flat, **params)
+
+    def by_kernel(arrange: Rule, *operands: Array, **params: Any) -> list[Array]:
+        assert kernel
+        return on_flat_stacks(functools.partial(arrange, functools.partial(kernel, **params)), operands, params)
+
+    def expand_on_cpu(*operands: Array, **params: Any) -> Any:
+        if suits_kernel(*(x.type for x in operands), **params):
+            return by_kernel(_lanes.in_groups, *operands, **params)
+        if tiled and all(x.size for x in operands):
+            return on_flat_stacks(lambda stacks: tiled(*stacks, **params), operands, params)
+        return NotImplemented
 
     def jvp(primals: Sequence[Array], tangents: Tangents, **params: Any) -> Any:
-        if loops is None:
+        if primitive.loops is None:
             raise NotImplementedError(f"{name} has no derivative. Use stop_gradient on its operand.{at(user_source())}")
-        return push_forward(functools.partial(loops, **params), primals, tangents)
+        if not all(x.size for x in primals):
+            return (results := primitive.bind(*primals, **params)), [None] * len(results)
+        return push_forward(functools.partial(primitive.loops, **params), primals, tangents)
 
-    rules = {"jvp": jvp, "batch": batch_stacks(lambda: primitive), "factors": factors, "expand": expand} | rules
+    rules = {"jvp": jvp, "batch": batch_stacks(lambda: primitive), "factors": factors} | rules
     primitive: MatrixPrimitive = MatrixPrimitive(
-        name, infer, evaluate, multiple=True, on_host=True, borrows=True, **rules
+        name,
+        infer,
+        evaluate,
+        multiple=True,
+        on_host=True,
+        borrows=True,
+        expand_on_cpu=kernel and expand_on_cpu,
+        **rules,
     )
-    primitive.loops = loops
+    primitive.loops, primitive.is_small = kernel and functools.partial(by_kernel, _lanes.side_by_side), suits_kernel
     return primitive
 
 

@@ -10,14 +10,17 @@ from murni.core import dtypes
 from murni.core.array import Array, NumpyArray, as_array
 from murni.core.source import at, user_source
 from murni.core.types import ArrayType
+from murni.lax.linalg import _lanes as lanes
 from murni.lax.linalg import _matrices as mx
-from murni.lax.linalg._lapack import SMALL, MatrixPrimitive, matrices, matrix_primitive, routine
+from murni.lax.linalg._lapack import MatrixPrimitive, matrices, matrix_primitive, routine
 from murni.lax.linalg._triangular import batch_system, require_constant, substitute, substitute_right
 from murni.primitives.arithmetic import abs_
-from murni.primitives.elementwise import convert, eq, imag, real, select
-from murni.primitives.indexing import take_along
-from murni.primitives.reductions import arg_extreme, argsort
-from murni.primitives.shapes import broadcast_to, full, iota
+from murni.primitives.elementwise import convert, eq, imag, ne, real, select
+from murni.primitives.indexing import dynamic_update_slice
+from murni.primitives.products import dot
+from murni.primitives.reductions import argsort
+from murni.primitives.shapes import full, iota
+from murni.primitives.slicing import concatenate
 
 
 def lu(x: Any) -> tuple[Array, Array, Array]:
@@ -50,18 +53,17 @@ def _order_after(pivots: NumpyArray, size: int) -> NumpyArray:
 
 
 def _swapped(x: Array, k: mx.Step, other: Array) -> Array:
-    """`x` with row `k` of each matrix exchanged for its row `other`, which has the shape [..., 1, 1]."""
-    rows, chosen = mx.rows(x), take_along(x, broadcast_to(other, (*x.shape[:-2], 1, x.shape[-1])), x.ndim - 2)
-    return select(eq(rows, k), chosen, select(eq(rows, other), mx.line(x, k, -2), x))
+    """The column `x` with its row `k` exchanged for the `other` one of each lane."""
+    rows = lanes.rows(x)
+    return select(eq(rows, k), lanes.down(select(eq(rows, other), x, 0)), select(eq(rows, other), lanes.row(x, k), x))
 
 
-def _permutation_loops(pivots: Array, size: int) -> list[Array]:
+def _permutation_kernel(pivots: Array, size: int) -> list[Array]:
     def step(k: mx.Step, order: Array) -> Array:
-        pivot = mx.line(mx.as_column(pivots), k, -2)
+        pivot = lanes.row(pivots, k)
         return _swapped(order, k, select((pivot >= 0) & (pivot < size), pivot, k))
 
-    order = iota(dtypes.int32, (*pivots.shape[:-1], size, 1), pivots.ndim - 1)
-    return [mx.as_vector(mx.repeat(pivots.shape[-1], step, order))]
+    return [lanes.repeat(range(len(pivots)), step, iota(dtypes.int32, (size, 1, pivots.shape[2]), 0))]
 
 
 _permutation_p = matrix_primitive(
@@ -69,37 +71,67 @@ _permutation_p = matrix_primitive(
     lambda pivots, size: [pivots.with_shape([size])],
     _evaluate_permutation,
     ranks=(1,),
-    loops=_permutation_loops,
+    kernel=_permutation_kernel,
     is_small=lambda pivots, size: size <= 512,
 )
 
 
-def _evaluate_factors(a: NumpyArray) -> Sequence[NumpyArray]:
-    return routine("getrf", a.dtype)(a)[:2]  # A singular matrix has a factorisation too.
-
-
 def _evaluate_lu(a: NumpyArray) -> list[NumpyArray]:
-    factors, pivots = _evaluate_factors(a)
+    factors, pivots, _ = routine("getrf", a.dtype)(a)  # A singular matrix has a factorisation too.
     return [factors, pivots, _order_after(pivots, len(a))]
 
 
-def _lu_loops(a: Array) -> list[Array]:
-    def step(k: mx.Step, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        x, pivots, order = state
-        column, rows, columns = mx.line(x, k, -1), mx.rows(x), mx.columns(x)
-        sizes = abs_(real(column)) + abs_(imag(column)) if mx.is_complex(x) else abs_(column)  # As LAPACK measures.
-        best = mx.as_column(arg_extreme(select(rows >= k, sizes, -1), "max", x.ndim - 2, dtypes.int32))
-        x = _swapped(x, k, best)
-        row = mx.line(x, k, -2)
-        pivot = mx.line(row, k, -1)
-        ratios = mx.line(x, k, -1) / select(eq(pivot, 0), 1, pivot)
-        x = select(rows > k, select(columns > k, x - ratios * row, select(eq(columns, k), ratios, x)), x)
-        return x, select(eq(mx.rows(pivots), k), best, pivots), _swapped(order, k, best)
+def _panels(a: Array, count: int) -> list[Array]:
+    """Crout's method for `count` steps: columns of `L` (as rows), rows of `U`, the pivots, and each row's new place.
 
-    count = min(a.shape[-2:])
-    start = a, full((*a.shape[:-2], count, 1), 0, dtypes.int32), iota(dtypes.int32, (*a.shape[:-1], 1), a.ndim - 2)
-    factors, pivots, order = mx.repeat(count, step, start)
-    return [factors, mx.as_vector(pivots), mx.as_vector(order)]
+    Neither is `a` updated nor are its rows swapped, so a step touches only one row and one column of it.
+    """
+    (height, width, _), rows = a.shape, iota(dtypes.int32, (1, len(a), a.shape[2]), 1)
+    shift = height.bit_length()
+
+    def step(k: mx.Step, state: list[Array]) -> list[Array]:
+        lower, upper, _, places = state
+        column = lanes.transposed(lanes.column(a, k)) - lanes.combined(lanes.column(upper, k), lower)
+        sizes = abs_(real(column)) + abs_(imag(column)) if mx.is_complex(a) else abs_(column)  # As LAPACK measures.
+        sizes = select(places >= k, sizes, -1)
+        is_largest = eq(sizes, lanes.across(sizes, "max")) | ne(sizes, sizes)
+        first = lanes.across(select(is_largest, places << shift | rows, height << shift), "min")
+        place, best = first >> shift, first & ((1 << shift) - 1)
+        pivot, weights = (lanes.transposed(lanes.chosen_rows(lanes.transposed(x), best)) for x in (column, lower))
+        row = lanes.chosen_rows(a, best) - lanes.combined(weights, upper)
+        row = select(lanes.columns(row) > k, row, select(eq(lanes.columns(row), k), pivot, 0))
+        places = select(eq(places, place), k, select(eq(places, k), place, places))
+        ratios = select(places > k, column / select(eq(pivot, 0), 1, pivot), 0)
+        return [*(lanes.with_row(x, k, new) for x, new in zip(state, (ratios, row, place))), places]
+
+    blanks = [
+        full((count, size, a.shape[2]), 0, dtype)
+        for size, dtype in ((height, a.dtype), (width, a.dtype), (1, dtypes.int32))
+    ]
+    return lanes.repeat(range(count), step, [*blanks, rows])
+
+
+def _factor_from(a: Array, stages: Sequence[range], result: Array) -> list[Array]:
+    """Writes the factors of `a` into the corner of `result` at which the first of `stages` starts."""
+    (stage, *later), count = stages, len(stages[0])
+    lower, upper, pivots, places = _panels(a, count)
+    lower, order = lanes.transposed(lower), lanes.inverse_order(lanes.transposed(places))
+    result = dynamic_update_slice(result, upper, [stage.start, stage.start, 0])
+    if later:
+        left = lanes.block(order, top=count)
+        known = dot(lanes.chosen_rows(lower, left), lanes.block(upper, left=count), "ikl", "kjl", "ijl")
+        result, more, inner = _factor_from(lanes.chosen_rows(lanes.block(a, left=count), left) - known, later, result)
+        order = concatenate([lanes.block(order, bottom=count), lanes.chosen_rows(left, inner)], 0)
+        pivots = concatenate([pivots, more + count], 0)
+    lower = lanes.chosen_rows(lower, order)
+    lower = select(lanes.rows(lower) > lanes.columns(lower), lower, lanes.resized(upper, *lower.shape[:2]))
+    return [dynamic_update_slice(result, lower, [stage.start, stage.start, 0]), pivots, order]
+
+
+def _lu_kernel(a: Array) -> list[Array]:
+    return _factor_from(
+        mx.stored(a) if a.shape[2] > 1 else a, lanes.stages(min(a.shape[:2]), a), full(a.shape, 0, a.dtype)
+    )
 
 
 def _jvp_lu(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
@@ -114,20 +146,18 @@ def _jvp_lu(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
     return [factors, pivots, order], [moved, None, None]
 
 
-def _expand_lu(a: Array) -> list[Array]:
-    """After LAPACK the permutation is an operation of its own, which can be pruned, or shared with `lu_solve`."""
-    if a.size and max(a.shape[-2:]) <= SMALL:
-        return _lu_loops(a)
-    factors, pivots = _factors_p(a)
-    return [factors, pivots, *_permutation_p(pivots, size=a.shape[-2])]
+def _is_small(a: ArrayType) -> bool:
+    return a.shape[1] * a.shape[2] <= 128**2
 
 
-def _lu_types(a: ArrayType) -> list[ArrayType]:
-    return [a, ArrayType([min(a.shape)], dtypes.int32), ArrayType(a.shape[:1], dtypes.int32)]
-
-
-_factors_p = matrix_primitive("getrf", lambda a: _lu_types(a)[:2], _evaluate_factors, loops=lambda a: _lu_loops(a)[:2])
-lu_p: MatrixPrimitive = matrix_primitive("lu", _lu_types, _evaluate_lu, expand=_expand_lu, jvp=_jvp_lu)
+lu_p: MatrixPrimitive = matrix_primitive(
+    "lu",
+    lambda a: [a, ArrayType([min(a.shape)], dtypes.int32), ArrayType(a.shape[:1], dtypes.int32)],
+    _evaluate_lu,
+    kernel=_lu_kernel,
+    is_small=_is_small,
+    jvp=_jvp_lu,
+)
 
 
 def inverse_order(order: Array) -> Array:

@@ -13,11 +13,11 @@ from murni.lax._norms import vector_norm
 from murni.primitives.arithmetic import abs_, is_finite
 from murni.primitives.base import broadcast_shapes
 from murni.primitives.elementwise import conj, convert, eq, ge, imag, le, real, select, stop_gradient
-from murni.primitives.indexing import dynamic_slice, gather, take_along
+from murni.primitives.indexing import dynamic_slice, dynamic_update_slice, gather, take_along
 from murni.primitives.products import dot
 from murni.primitives.reductions import reduce, restore_axes
 from murni.primitives.shapes import broadcast, broadcast_to, full, iota, move_axis, reshape
-from murni.primitives.slicing import pad, slice_axis
+from murni.primitives.slicing import pad, slice_, slice_axis
 from murni.transforms.control.while_loop import fori_loop
 
 State = TypeVar("State")
@@ -129,6 +129,11 @@ def line(x: Array, k: Step, axis: int) -> Array:
     if isinstance(k, int):
         return slice_axis(x, axis, k, k + 1)
     return dynamic_slice(x, [k if i == axis else 0 for i in range(x.ndim)], (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+
+
+def stored(x: Array) -> Array:
+    """`x` in memory in the order of its axes. A view would be read in place, but an update gives it a buffer."""
+    return dynamic_update_slice(x, slice_(x, [0] * x.ndim, [1] * x.ndim), [0] * x.ndim)
 
 
 def reordered(x: Array, order: Array, axis: int) -> Array:

@@ -7,20 +7,24 @@ from typing import Any
 import numpy as np
 
 from murni.core import dtypes
-from murni.core.array import Array, NumpyArray
+from murni.core.array import Array, NumpyArray, from_numpy
 from murni.core.source import at, user_source
 from murni.core.types import ArrayType
-from murni.lax.linalg import _jacobi
 from murni.lax.linalg import _matrices as mx
+from murni.lax.linalg._jacobi import svd_kernel
 from murni.lax.linalg._lapack import MatrixPrimitive, matrices, matrix_primitive, routine, succeeded, workspace
 from murni.lax.linalg._lu import solve
+from murni.lax.linalg._qr_iteration import eigh_kernel
 from murni.lax.linalg._resolvent import image, images, inverse_gaps, overlaps, reciprocal, resolved
 from murni.primitives.arithmetic import abs_, to_complex
 from murni.primitives.base import scipy_module
-from murni.primitives.elementwise import conj, imag
+from murni.primitives.elementwise import conj, imag, select, stop_gradient
 from murni.primitives.indexing import take_along
 from murni.primitives.reductions import arg_extreme
+from murni.primitives.shapes import full
 from murni.primitives.slicing import concatenate, slice_axis
+
+_SIGNED_ROWS, _SIGNED_VALUES = 64, 32  # The longest side, and the most singular values, of a matrix with fixed signs.
 
 
 class EigImplementation(enum.Enum):
@@ -61,8 +65,16 @@ def _real_values(a: ArrayType) -> ArrayType:
     return ArrayType([min(a.shape)], dtypes.real_part(a.dtype))
 
 
-def _is_inline(a: Array, vectors: bool, inline: bool, **_: Any) -> bool:
-    return inline or (not vectors and _jacobi.is_tiny(a))
+def _is_signed(a: Array | ArrayType, longest: int) -> bool:
+    """Whether `_conventional_phases` applies. Kernels find other signs than LAPACK, so they take no larger matrices."""
+    return max(a.shape[-2:]) <= _SIGNED_ROWS and min(a.shape[-2:]) <= longest
+
+
+def _conventional_phases(vectors: Array) -> Array:
+    """For each column, the factor that makes its product with a fixed, positive and irregular vector positive."""
+    probe = from_numpy(1.5 + np.sin(np.arange(1, vectors.shape[-2] + 1)[:, None] ** 2), vectors.dtype)
+    overlaps = mx.folded(stop_gradient(vectors) * probe, "sum", -2)
+    return conj(mx.phase(overlaps)) if mx.is_complex(vectors) else select(overlaps < 0, -1, full((), 1, vectors.dtype))
 
 
 def eigh(
@@ -76,19 +88,23 @@ def eigh(
 ) -> tuple[Array, Array]:
     """The eigenvectors, as columns, and the eigenvalues of a Hermitian matrix. They always come in ascending order."""
     x = matrices("eigh", x, square=True)
-    inline, count = _jacobi.suits(x), x.shape[-1]
-    x = mx.hermitian_part(x) if symmetrize_input else x
-    values, vectors = eigh_p(x, lower=bool(lower), vectors=True, inline=inline)
-    vectors = vectors * _jacobi.conventional_phases(vectors) if inline else vectors
+    x, count, signed = mx.hermitian_part(x) if symmetrize_input else x, x.shape[-1], _is_signed(x, _SIGNED_ROWS)
+    values, vectors = eigh_p(x, lower=bool(lower), vectors=True, any_signs=signed)
+    vectors = vectors * _conventional_phases(vectors) if signed else vectors
     return _subset("eigh", vectors, -1, subset_by_index, count), _subset("eigh", values, -1, subset_by_index, count)
 
 
 def eigvalsh(x: Array, lower: bool, symmetrize_input: bool) -> Array:
     x = matrices("eigvalsh", x, square=True)
-    return eigh_p(mx.hermitian_part(x) if symmetrize_input else x, lower=lower, vectors=False, inline=False)[0]
+    return eigh_p(mx.hermitian_part(x) if symmetrize_input else x, lower=lower, vectors=False, any_signs=True)[0]
 
 
-def _evaluate_eigh(a: NumpyArray, lower: bool, vectors: bool, inline: bool) -> Sequence[NumpyArray]:
+def eigh_as_lapack(x: Array) -> list[Array]:
+    """The eigenvalues, and the eigenvectors with LAPACK's signs, for results that must equal another library's."""
+    return eigh_p(mx.hermitian_part(matrices("eigh", x, square=True)), lower=True, vectors=True, any_signs=False)
+
+
+def _evaluate_eigh(a: NumpyArray, lower: bool, vectors: bool, any_signs: bool) -> Sequence[NumpyArray]:
     if not np.isfinite(a).all() and not np.isfinite(np.tril(a) if lower else np.triu(a)).all():
         raise np.linalg.LinAlgError
     name, options = "heevd" if a.dtype.kind == "c" else "syevd", {"compute_v": vectors, "lower": lower}
@@ -96,9 +112,8 @@ def _evaluate_eigh(a: NumpyArray, lower: bool, vectors: bool, inline: bool) -> S
     return succeeded(routine(name, a.dtype)(a, lwork=workspace(size), **options))
 
 
-def _jvp_eigh(primals: Sequence[Array], tangents: Sequence[Array], lower: bool, vectors: bool, inline: bool) -> Any:
-    inline = _is_inline(primals[0], vectors, inline)
-    values, basis = eigh_p(*primals, lower=lower, vectors=True, inline=inline)
+def _jvp_eigh(primals: Sequence[Array], tangents: Sequence[Array], lower: bool, vectors: bool, any_signs: bool) -> Any:
+    values, basis = eigh_p(*primals, lower=lower, vectors=True, any_signs=any_signs)
     moved = images(mx.mirrored(tangents[0], lower), [basis])
     dvalues = mx.real_part(mx.as_vector(overlaps(basis, moved[0])))
     if not vectors:
@@ -106,12 +121,16 @@ def _jvp_eigh(primals: Sequence[Array], tangents: Sequence[Array], lower: bool, 
     return [values, basis], [dvalues, *resolved(mx.mirrored(primals[0], lower), values, [basis], moved)]
 
 
+def _suits_qr_iteration(a: ArrayType, any_signs: bool, **_: Any) -> bool:
+    return any_signs and a.shape[1] <= _SIGNED_ROWS
+
+
 eigh_p: MatrixPrimitive = matrix_primitive(
     "eigh",
     lambda a, vectors, **_: [_real_values(a), a][: 1 + vectors],
     _evaluate_eigh,
-    loops=_jacobi.eigh_loops,
-    is_small=_is_inline,
+    kernel=eigh_kernel,
+    is_small=_suits_qr_iteration,
     jvp=_jvp_eigh,
 )
 
@@ -126,18 +145,27 @@ def svd(
 ) -> Any:
     """`(u, s, vh)` with `u @ diag(s) @ vh == x` and `s` descending, or only `s` without `compute_uv`."""
     x = matrices("svd", x)
-    count, inline = min(x.shape[-2:]), bool(compute_uv) and _jacobi.suits(x)
+    count, signed = min(x.shape[-2:]), _is_signed(x, _SIGNED_VALUES)
     driver = "gesvd" if algorithm is SvdAlgorithm.QR else "gesdd"
-    values, *bases = svd_p(x, full=bool(full_matrices), vectors=bool(compute_uv), driver=driver, inline=inline)
+    values, *bases = svd_p(
+        x, full=bool(full_matrices), vectors=bool(compute_uv), driver=driver, any_signs=signed or not compute_uv
+    )
     values = _subset("svd", values, -1, subset_by_index, count)
     if not compute_uv:
         return values
     u, vh = bases
-    if inline:
-        phases = _jacobi.conventional_phases(mx.resized(u, u.shape[-2], count))
-        u = u * mx.phase(mx.resized(phases, 1, u.shape[-1]))
-        vh = vh * mx.phase(mx.resized(mx.adjoint(phases), vh.shape[-2], 1))
+    if signed:  # A right vector follows its left one, if it has one.
+        phases = _conventional_phases(u)
+        own = conj(mx.transposed(mx.resized(phases, 1, count)))
+        if vh.shape[-2] > count:
+            own = concatenate([own, mx.transposed(_conventional_phases(mx.transposed(vh[..., count:, :])))], x.ndim - 2)
+        u, vh = u * phases, vh * own
     return _subset("svd", u, -1, subset_by_index, count), values, _subset("svd", vh, -2, subset_by_index, count)
+
+
+def svd_as_lapack(x: Array) -> list[Array]:
+    """`[s, u, vh]` with LAPACK's signs, for results that must equal another library's."""
+    return svd_p(matrices("svd", x), full=True, vectors=True, driver="gesdd", any_signs=False)
 
 
 def _svd_types(a: ArrayType, full: bool, vectors: bool, **_: Any) -> list[ArrayType]:
@@ -146,7 +174,7 @@ def _svd_types(a: ArrayType, full: bool, vectors: bool, **_: Any) -> list[ArrayT
     return [_real_values(a), a.with_shape((height, left)), a.with_shape((right, width))][: 3 if vectors else 1]
 
 
-def _evaluate_svd(a: NumpyArray, full: bool, vectors: bool, driver: str, inline: bool) -> Sequence[NumpyArray]:
+def _evaluate_svd(a: NumpyArray, full: bool, vectors: bool, driver: str, any_signs: bool) -> Sequence[NumpyArray]:
     found = scipy_module("linalg").svd(a, full, vectors, check_finite=False, lapack_driver=driver)
     return [found[1], found[0], found[2]] if vectors else [found]
 
@@ -154,7 +182,6 @@ def _evaluate_svd(a: NumpyArray, full: bool, vectors: bool, driver: str, inline:
 def _jvp_svd(primals: Sequence[Array], tangents: Sequence[Array], full: bool, vectors: bool, **params: Any) -> Any:
     (a,), (da,) = primals, tangents
     height, width = a.shape[-2:]
-    params["inline"] = _is_inline(a, vectors, params["inline"])
     values, whole_u, whole_vh = svd_p(a, full=full and vectors, vectors=True, **params)
     whole_v, row = mx.adjoint(whole_vh), mx.as_row(values)
     u, v = mx.resized(whole_u, height, min(height, width)), mx.resized(whole_v, width, min(height, width))
@@ -179,8 +206,12 @@ def _completed(basis: Array, moved: Array, scaled: Array, other: Array, da: Arra
     return concatenate([moved, -turned if extra.shape[-1] == 1 else turned * mx.not_a_number(basis.dtype)], axis)
 
 
+def _suits_jacobi(a: ArrayType, any_signs: bool, **_: Any) -> bool:
+    return any_signs and _is_signed(a, _SIGNED_VALUES)
+
+
 svd_p: MatrixPrimitive = matrix_primitive(
-    "svd", _svd_types, _evaluate_svd, loops=_jacobi.svd_loops, is_small=_is_inline, iterative=True, jvp=_jvp_svd
+    "svd", _svd_types, _evaluate_svd, kernel=svd_kernel, is_small=_suits_jacobi, iterative=True, jvp=_jvp_svd
 )
 
 

@@ -1,5 +1,6 @@
 """Triangular systems and Cholesky factors."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,15 +9,20 @@ import numpy as np
 from murni.core.array import Array, NumpyArray, as_array
 from murni.core.primitive import Linear, Primitive, Rule
 from murni.core.source import at, user_source
+from murni.core.types import ArrayType
+from murni.lax.linalg import _lanes as lanes
 from murni.lax.linalg import _matrices as mx
-from murni.lax.linalg._lapack import SMALL, MatrixPrimitive, matrices, matrix_primitive, routine, succeeded
+from murni.lax.linalg import _tiles
+from murni.lax.linalg._elimination import substituted, upper_cholesky
+from murni.lax.linalg._lapack import MatrixPrimitive, matrices, matrix_primitive, routine, succeeded
 from murni.primitives.base import Batched
-from murni.primitives.elementwise import conj, convert, eq, select
+from murni.primitives.elementwise import conj, eq, select
 from murni.primitives.shapes import all_batched, move_axis, reshape
-from murni.primitives.slicing import concatenate
-from murni.primitives.transcendental import sqrt
+from murni.primitives.slicing import concatenate, pad_axis
 from murni.transforms.autodiff.forward import Tangents
-from murni.transforms.control.scan import scan
+
+_UNTILED, _FEW_SIDES = 128, 3  # Rows, and right-hand sides.
+_BANDS, _BAND_COLUMNS = 5, 128  # The most that a triangular product is cut into, and the least width of each.
 
 
 def triangular_solve(
@@ -41,9 +47,13 @@ def triangular_solve(
     return mx.as_vector(x) if is_vector else x if left_side else mx.transposed(x)
 
 
-def substitute(a: Array, b: Array, lower: bool, unit: bool = False) -> Array:
-    """`inverse(a) @ b` for a triangular `a`."""
-    return triangular_solve_p(a, b, lower=lower, unit=unit)[0]
+def substitute(a: Array, b: Array, lower: bool, unit: bool = False, upper_only: bool = False) -> Array:
+    """`inverse(a) @ b` for a triangular `a`.
+
+    With `upper_only` it takes and gives only an upper triangle, which is a third of the work.
+    """
+    (x,) = triangular_solve_p(a, mx.upper_part(b) if upper_only else b, lower=lower, unit=unit, upper_only=upper_only)
+    return mx.upper_part(x) if upper_only else x
 
 
 def substitute_right(b: Array, a: Array, lower: bool) -> Array:
@@ -51,7 +61,7 @@ def substitute_right(b: Array, a: Array, lower: bool) -> Array:
     return mx.transposed(substitute(mx.transposed(a), mx.transposed(b), not lower))
 
 
-def _evaluate_substitution(a: NumpyArray, b: NumpyArray, lower: bool, unit: bool) -> list[NumpyArray]:
+def _evaluate_substitution(a: NumpyArray, b: NumpyArray, lower: bool, unit: bool, upper_only: bool) -> list[NumpyArray]:
     """To BLAS, an array that is stored by rows is its own transpose. So this solves `x^T @ a^T == b^T`."""
     by_rows = not a.flags.f_contiguous
     a, lower = (a.T, not lower) if by_rows else (a, lower)
@@ -60,42 +70,25 @@ def _evaluate_substitution(a: NumpyArray, b: NumpyArray, lower: bool, unit: bool
     return [routine("trsm", a.dtype, "blas")(1, a, b.T, side=1, lower=lower, trans_a=not by_rows, diag=unit).T]
 
 
-def _substitution_loops(a: Array, b: Array, lower: bool, unit: bool) -> list[Array]:
-    size = a.shape[-1]
-
-    def eliminate(x: Array, k: mx.Step, column: Array) -> Array:
-        solved, rows = mx.line(x, k, -2), mx.rows(x)
-        solved = solved if unit else solved / mx.line(column, k, -2)
-        return select(rows > k if lower else rows < k, x - column * solved, select(eq(rows, k), solved, x))
-
-    def step(count: mx.Step, x: Array) -> Array:
-        k = count if lower else size - 1 - count
-        return eliminate(x, k, mx.line(a, k, -1))
-
-    if size <= SMALL:
-        return [mx.repeat(size, step, b)]
-    columns = mx.columns(a), mx.as_column(move_axis(a, a.ndim - 1, 0))  # A scan gets each of its items contiguous.
-    return [scan(lambda x, item: (eliminate(x, *item), None), b, columns, reverse=not lower)[0]]
+def _is_small_system(a: ArrayType, b: ArrayType, **_: Any) -> bool:
+    """With few right-hand sides, reading `a` once is all the work, and tiles gain nothing."""
+    return b.shape[2] <= _FEW_SIDES or (a.shape[1] <= _UNTILED and b.shape[2] <= 2 * _UNTILED)
 
 
-def _is_small_system(a: Array, b: Array, **_: Any) -> bool:
-    """Each step passes over all of `b`, so the loops suit a larger matrix if it has few right-hand sides."""
-    size, sides = b.shape[-2:]
-    return size <= (SMALL if sides <= 4 * SMALL else 8) or size * size * sides <= (4 * SMALL) ** 2
-
-
-def _jvp_substitution(primals: Sequence[Array], tangents: Sequence[Any], lower: bool, unit: bool) -> Any:
+def _jvp_substitution(
+    primals: Sequence[Array], tangents: Sequence[Any], lower: bool, unit: bool, upper_only: bool
+) -> Any:
     (a, b), (da, side) = primals, tangents
-    x = substitute(a, b, lower, unit)
+    x = substitute(a, b, lower, unit, upper_only)
     if da is not None:
         drift = mx.product(mx.lower_part(da, -unit) if lower else mx.upper_part(da, +unit), x)
         side = -drift if side is None else side - drift
-    return [x], [substitute(a, side, lower, unit)]
+    return [x], [substitute(a, side, lower, unit, upper_only)]
 
 
-def _transpose_substitution(cotangents: Sequence[Array], a: Any, b: Any, lower: bool, unit: bool) -> Tangents:
+def _transpose_substitution(cotangents: Sequence[Array], a: Any, b: Any, lower: bool, **params: Any) -> Tangents:
     require_constant(a)
-    return [None, substitute(mx.transposed(a), cotangents[0], not lower, unit)]
+    return [None, substitute(mx.transposed(a), cotangents[0], not lower, **params)]
 
 
 def batch_system(primitive: Callable[[], Primitive]) -> Rule:
@@ -105,6 +98,7 @@ def batch_system(primitive: Callable[[], Primitive]) -> Rule:
         if any(batched[:-1]):
             return primitive().bind(*all_batched(operands, batched), **params), [True]
         a, b = operands[0], move_axis(operands[-1], 0, operands[0].ndim)
+        params = params | {"upper_only": False} if params.get("upper_only") else params  # Joined, it is no triangle.
         (x,) = primitive().bind(*operands[:-1], reshape(b, (*b.shape[:-2], b.shape[-2] * b.shape[-1])), **params)
         return [move_axis(reshape(x, b.shape), a.ndim, 0)], [True]
 
@@ -118,10 +112,11 @@ def require_constant(*matrix: Any) -> None:
 
 triangular_solve_p: MatrixPrimitive = matrix_primitive(
     "triangular_solve",
-    lambda a, b, lower, unit: [b],
+    lambda a, b, **_: [b],
     _evaluate_substitution,
     ranks=(2, 2),
-    loops=_substitution_loops,
+    kernel=lambda a, b, lower, unit, **_: [substituted(a, b, lower, unit)],
+    tiled=functools.partial(_tiles.for_each_matrix, _tiles.substitution),
     is_small=_is_small_system,
     jvp=_jvp_substitution,
     transpose=_transpose_substitution,
@@ -142,29 +137,38 @@ def _evaluate_cholesky(a: NumpyArray) -> Sequence[NumpyArray]:
     return [factor]
 
 
-def _cholesky_loops(a: Array) -> list[Array]:
-    def step(k: mx.Step, x: Array) -> Array:
-        column, columns = mx.line(x, k, -1), mx.columns(x)
-        root = sqrt(mx.real_part(mx.line(column, k, -2)))
-        column = select(eq(mx.rows(x), k), convert(root, x.dtype), column / root)
-        return select(columns > k, x - column * mx.adjoint(column), select(eq(columns, k), column, x))
+def _cholesky_kernel(a: Array) -> list[Array]:
+    u = upper_cholesky(lanes.transposed(a))
+    last = mx.real_part(lanes.block(u, len(u) - 1, left=len(u) - 1))
+    return [lanes.transposed(select(last > 0, u, mx.not_a_number(a.dtype)))]
 
-    size = a.shape[-1]
-    factor = mx.repeat(size, step, a)
-    last = mx.real_part(mx.line(mx.line(factor, size - 1, -1), size - 1, -2))  # Any failure reaches this one.
-    return [select(last > 0, mx.lower_part(factor), mx.not_a_number(a.dtype))]
+
+def _lower_product(x: Array, y: Array) -> Array:
+    """Of two lower triangular matrices. A band of columns needs nothing above or to the left of its first."""
+    size = x.shape[-1]
+    width, bands = -(-size // max(min(size // _BAND_COLUMNS, _BANDS), 1) // 16) * 16, []
+    for start in range(0, max(size, 1), max(width, 1)):
+        band = mx.product(x[..., start:, start:], y[..., start:, start : start + width])
+        bands.append(pad_axis(band, 0, x.ndim - 2, start, 0))
+    return concatenate(bands, x.ndim - 1)
 
 
 def _jvp_cholesky(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
+    """`inverse(L) @ dA @ inverse(L^H)` is Hermitian. Its lower half is `inverse(L) @ dL`."""
     (factor,) = cholesky_p(*primals)
-    moved = mx.mirrored(tangents[0], lower=True)
-    inner = substitute(factor, substitute_right(moved, mx.adjoint(factor), lower=False), lower=True)
-    halved = select(eq(mx.rows(inner), mx.columns(inner)), inner * 0.5, mx.lower_part(inner))
-    return [factor], [mx.product(factor, halved)]
+    moved = substitute(factor, mx.mirrored(tangents[0], lower=True), lower=True)
+    inner = mx.adjoint(substitute(factor, mx.adjoint(moved), lower=True, upper_only=True))
+    return [factor], [_lower_product(factor, select(eq(mx.rows(inner), mx.columns(inner)), inner * 0.5, inner))]
 
 
 cholesky_p: MatrixPrimitive = matrix_primitive(
-    "cholesky", lambda a: [a], _evaluate_cholesky, loops=_cholesky_loops, jvp=_jvp_cholesky
+    "cholesky",
+    lambda a: [a],
+    _evaluate_cholesky,
+    kernel=_cholesky_kernel,
+    tiled=functools.partial(_tiles.for_each_matrix, _tiles.cholesky),
+    is_small=lambda a: a.shape[1] <= _UNTILED,
+    jvp=_jvp_cholesky,
 )
 
 

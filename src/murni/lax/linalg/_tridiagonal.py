@@ -97,8 +97,7 @@ tridiagonal_solve_p: MatrixPrimitive = matrix_primitive(
     lambda below, middle, above, b: [b],
     _evaluate,
     ranks=(1, 1, 1, 2),
-    loops=_elimination_loops,
-    is_small=lambda *_: True,  # The loops take linear time, as LAPACK does.
+    expand=lambda *xs: _elimination_loops(*xs) if xs[3].size else [xs[3]],  # They take linear time, as LAPACK does.
     jvp=_jvp,
     transpose=_transpose,
 )

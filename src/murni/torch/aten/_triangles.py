@@ -5,6 +5,7 @@ from murni import lax
 from murni._callbacks import check
 from murni.core import dtypes
 from murni.core.array import Array
+from murni.lax.linalg._spectral import eigh_as_lapack
 from murni.scipy import linalg
 from murni.torch.aten._operands import cast, chosen, require
 from murni.torch.aten._registry import operator
@@ -111,8 +112,8 @@ def cholesky_inverse(self: Array, upper: bool = False) -> Array:
 
 @operator()
 def linalg_eigh(self: Array, UPLO: str = "L") -> tuple[Array, Array]:
-    """As in PyTorch, the sign of each eigenvector is arbitrary."""
-    values, vectors = jnp.linalg.eigh(_hermitian(self, chosen("linalg_eigh", "UPLO", UPLO, {"L": False, "U": True})))
+    """The eigenvectors have LAPACK's signs, as they had when the model was trained."""
+    values, vectors = eigh_as_lapack(_hermitian(self, chosen("linalg_eigh", "UPLO", UPLO, {"L": False, "U": True})))
     return values, vectors
 
 
