@@ -12,6 +12,7 @@ import murni.numpy as mnp
 import murni.random
 from murni import lax
 from murni.compiler.cpu.ir import expr as ex
+from murni.compiler.cpu.ir.expr import loads_in
 from murni.compiler.cpu.ir.nest import Nest
 from murni.compiler.cpu.ir.opcodes import Opcode
 from murni.compiler.cpu.ir.program import Branch, Kernel, Loop, Routine
@@ -274,11 +275,14 @@ def test_a_scatter_with_several_indices_runs_in_parts():
     def function(grid, i, j, values):
         return grid.at[i, j].add(values, mode="drop")
 
+    def adds_at_loaded_places(nest):
+        return bool(loads_in(nest.outputs[0].offset)) and nest.outputs[0].value.dtype.kind == "f"
+
     rng = np.random.default_rng(0)
     i, j = array(rng.integers(-5, 45, (4000, 1), np.int32)), array(rng.integers(0, 30, (4000, 16), np.int32))
     arguments = normal(40, 30, 3), i, j, normal(4000, 16, 3)
     kernels = translated(function, *arguments).steps(Kernel)
-    scatters = [k for k in kernels if any(n.outputs[0].guard and n.outputs[0].value.dtype.kind == "f" for n in k.nests)]
+    scatters = [k for k in kernels if any(map(adds_at_loaded_places, k.nests))]
     assert scatters and all(k.tasks > 1 for k in scatters)
     assert_close(murni.jit(function)(*arguments), eagerly(function, *arguments))
 

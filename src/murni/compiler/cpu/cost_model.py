@@ -154,13 +154,18 @@ CARRIED_TERMS = 256  # Elements of a sum at each step. Fewer are no batch worth 
 CARRIED_SUMS = 4  # and more sums into one carry would need too many totals.
 DISTRIBUTED_AXES = 6  # Axes that are tried, which bounds the time to plan.
 
-# Serial work (passes/blocked_scans.py, binned_scatters.py, long_sorts.py, graph/legalize.py).
+# Serial work (passes/blocked_scans.py, scatters/, long_sorts.py, graph/sorts.py).
 SPLIT_CYCLES = 200_000  # A shorter scan or scatter does not repay its extra passes and forks.
 CHAINS = 4  # Independent running sums that one task interleaves, to hide their latency.
 BINNING_CYCLES = 7  # To count and to move one update.
 TABLE_BYTES = 4  # Of private tables that one update, or four elements of it, repay clearing and combining.
-TABLE_SCATTER = 1 << 15  # Updates. A scatter of fewer is not given private tables.
-WIDE_ROW_BYTES = 256  # Nor is one of rows this wide, beside which binning costs little.
+WIDE_ROW_BYTES = 256  # Beside an update this wide, binning costs little, so it gets no other method.
+NARROW_UPDATES = 4096  # The fewest narrower ones that are split,
+ORDERED_UPDATES = 1 << 17  # and that repay compiling a kernel for places that rise.
+ORDER_SAMPLES = 32  # Places that must rise before all are compared. Those in no order never do.
+STAGED_UPDATES = 512  # Whose places and values are computed together, and wait in the L1 cache.
+STAGED_STRIDES = 16  # Distant updates of such a tile that are applied in turn, to hide the latency of each.
+STAGED_TILES = 8  # The fewest tiles in a task.
 FLOAT32_TERMS = 4096  # A running float32 sum of this many equal terms is off by about 4e-5.
 SAMPLE_BITS = 6  # One update in 2**6 is looked at to find such sums, which keeps that under 2% of the work.
 INSERTED_KEYS = 48  # A row this short is sorted by insertion.
@@ -262,7 +267,11 @@ def full_width(nest: Nest, target: Target) -> int:
 
 def vector_axes(nest: Nest) -> Sequence[Axis]:
     """Those that vectors may run along."""
-    return nest.axes if nest.outputs[0].mode in (Mode.STORE, Mode.REDUCE) else nest.parallel_axes
+    if (out := nest.outputs[0]).mode in (Mode.STORE, Mode.REDUCE):
+        return nest.axes
+    if out.reads_old and nest.serial:  # A gather and a scatter of the old values take longer than scalar code.
+        return [axis for axis in nest.parallel_axes if ex.stride(out.offset, axis) is not None]
+    return nest.parallel_axes
 
 
 def nest_cycles(nest: Nest, target: Target) -> float:

@@ -21,7 +21,6 @@ from murni.compiler.cpu.ir.verify import Verifier
 from murni.compiler.cpu.llvm.module import Module, emit
 from murni.compiler.cpu.lower.bufferize import lower
 from murni.compiler.cpu.object_files import Listing, ObjectFiles
-from murni.compiler.cpu.passes.binned_scatters import bin_scatters
 from murni.compiler.cpu.passes.blocked_scans import block_scans
 from murni.compiler.cpu.passes.concurrent import run_concurrently
 from murni.compiler.cpu.passes.copy_elision import elide_copies
@@ -30,6 +29,7 @@ from murni.compiler.cpu.passes.long_sorts import split_sorts
 from murni.compiler.cpu.passes.merge import merge_nests
 from murni.compiler.cpu.passes.pack import pack_operands
 from murni.compiler.cpu.passes.reorder import advance_results
+from murni.compiler.cpu.passes.scatters import split_scatters
 from murni.compiler.cpu.passes.tile import form_kernels
 from murni.compiler.cpu.target import Target
 from murni.compiler.partition.overlap import overlap
@@ -80,7 +80,7 @@ def nest_passes(target: Target, donated: Sequence[bool]) -> list[tuple[str, Call
         ("advance results", advance_results),
         ("merge nests", merge_nests),
         ("block scans", lambda program: block_scans(program, target)),
-        ("bin scatters", lambda program: bin_scatters(program, target)),
+        ("split scatters", lambda program: split_scatters(program, target)),
         ("split sorts", split_sorts),
         ("pack operands", lambda program: pack_operands(program, target)),
         ("distribute loops", lambda program: distribute_loops(program, target)),

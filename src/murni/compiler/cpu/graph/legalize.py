@@ -1,26 +1,23 @@
 """Rewrites of operations that the CPU lacks, or does badly as they stand.
 
 add(x: float16, y: float16)   ->  float16(add(float32(x), float32(y)))
-zeros(10).at[i].add(u)        ->  sum(zeros((8, 10)).at[part, i].add(u), axis=0), for many updates
 """
 
-import math
 from typing import Any
 
-from murni.compiler.cpu import cost_model
 from murni.compiler.cpu.graph import sorts
 from murni.compiler.rewriting import Rewriter, Rules
 from murni.core import dtypes
 from murni.core.array import Array, Concrete
 from murni.core.graph import Graph, Op, all_ops
-from murni.primitives.arithmetic import add, max_, min_, mul, neg, sub
-from murni.primitives.base import shifted, zero
+from murni.primitives.arithmetic import mul
+from murni.primitives.base import zero
 from murni.primitives.elementwise import ELEMENTWISE, bitcast_p, convert, convert_p, select, select_p
-from murni.primitives.indexing import dynamic_update_slice_p, scatter, scatter_p
+from murni.primitives.indexing import dynamic_update_slice_p, scatter_p
 from murni.primitives.products import Labels, dot_p
-from murni.primitives.reductions import cumulative_p, identity, reduce, reduce_p
-from murni.primitives.shapes import broadcast_p, broadcast_to, full, iota, iota_p, reshape, reshape_p, transpose
-from murni.primitives.slicing import pad, slice_axis
+from murni.primitives.reductions import cumulative_p, reduce_p
+from murni.primitives.shapes import full, reshape, transpose
+from murni.primitives.slicing import pad
 
 RULES = Rules(sorts.RULES)
 
@@ -42,49 +39,6 @@ def widen_scatter(rewriter: Rewriter, x: Array, updates: Array, *indices: Array,
     return convert(
         scatter_p.bind(convert(x, dtypes.float32), convert(updates, dtypes.float32), *indices, **params), x.dtype
     )
-
-
-@RULES.on(scatter_p)
-def scatter_in_parts(
-    rewriter: Rewriter, x: Array, updates: Array, *indices: Array, axes: Any, combine: str, unique: bool
-) -> Array | None:
-    """Where many updates fall on few places, runs of them fill tables of their own in parallel, to be combined."""
-    selection = updates.shape[: updates.ndim - x.ndim + len(axes)]
-    kind = {"add": "sum", "max": "max", "min": "min"}.get(combine)
-    if kind is None or math.prod(selection) < cost_model.TABLE_SCATTER:
-        return None
-    if updates.nbytes >= cost_model.WIDE_ROW_BYTES * math.prod(selection):
-        return None
-    if any(_counts_rows(rewriter, index, len(selection)) for index in indices):  # Threads share out a batch instead.
-        return None
-    count = selection[0]
-    repaid = max(math.prod(selection) * cost_model.TABLE_BYTES, updates.size)
-    most = min(repaid // x.nbytes, count, cost_model.MANY_TASKS)
-    if most < cost_model.FEW_TASKS:
-        return None
-    parts = 1 << most.bit_length() - 1
-    whole, grid = count - count % parts, (parts, count // parts)
-    operands = [updates, *(broadcast_to(index, selection) for index in indices)]
-    runs, *places = (reshape(slice_axis(own, 0, 0, whole), grid + own.shape[1:]) for own in operands)
-    places.insert(0, iota(dtypes.int32, (parts, *[1] * len(selection)), 0))
-    tables = scatter(
-        full((parts, *x.shape), identity(kind, x.dtype), x.dtype), runs, places, (0, *shifted(axes)), combine
-    )
-    if combine == "add" and x.dtype.kind == "f":  # Adding a zero would change an untouched -0.
-        total = sub(x, reduce(neg(tables), kind, [0]))
-    else:
-        total = {"add": add, "max": max_, "min": min_}[combine](x, reduce(tables, kind, [0]))
-    if whole == count:
-        return total
-    rest, *places = (slice_axis(own, 0, whole, count) for own in operands)
-    return scatter(total, rest, places, axes, combine)
-
-
-def _counts_rows(rewriter: Rewriter, index: Array, ndim: int) -> bool:
-    rows = index.shape[0] if index.ndim == ndim else 1
-    while made := rewriter.made(index, broadcast_p, reshape_p):
-        index = made.operands[0]
-    return index.size == rows and rewriter.made(index, iota_p) is not None
 
 
 @RULES.on(dot_p)

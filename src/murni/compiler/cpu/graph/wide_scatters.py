@@ -63,6 +63,11 @@ def _is_crowded(indices: Sequence[Array], selection: Shape) -> Array:
     return gt(reduce(counts, "max", [0]), FLOAT32_TERMS >> SAMPLE_BITS)
 
 
+def _final(branch: Graph) -> Graph:
+    """These rules leave it alone, also when a loop round it is rewritten again."""
+    return branch.derived(RULES, lambda: branch)
+
+
 @RULES.on(scatter_p)
 def widen_if_crowded(rewriter: Rewriter, x: Array, updates: Array, *indices: Array, **params: Any) -> Array | None:
     axes, operands = params["axes"], [x, updates, *indices]
@@ -80,7 +85,7 @@ def widen_if_crowded(rewriter: Rewriter, x: Array, updates: Array, *indices: Arr
 
     if math.prod(selection) > FLOAT32_TERMS * math.prod(x.shape[axis] for axis in axes):
         return wide(*operands)[0]
-    branches = tuple(graph_of(branch, [operand.type for operand in operands]) for branch in (plain, wide))
+    branches = tuple(_final(graph_of(branch, [operand.type for operand in operands])) for branch in (plain, wide))
     choice = convert(_is_crowded(indices, selection), dtypes.int32)
     return rewriter.share(cond_p, [choice, *operands], {"branches": branches})[0]
 
