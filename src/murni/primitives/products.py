@@ -17,9 +17,21 @@ from murni.primitives.arithmetic import add
 from murni.primitives.base import Batched, common_dtype
 from murni.primitives.cotangents import Cotangent, Mask
 from murni.primitives.elementwise import and_, convert, gt, in_float32_if_half, not_, or_, select
-from murni.primitives.shapes import broadcast, broadcast_to, full, move_axis, reshape, reverse, total, transpose, zeros
+from murni.primitives.indexing import gather
+from murni.primitives.shapes import (
+    broadcast,
+    broadcast_to,
+    full,
+    iota,
+    move_axis,
+    reshape,
+    reverse,
+    total,
+    transpose,
+    zeros,
+)
 from murni.primitives.shielding import bad_rows, in_use_p, is_known_false, may_be_false, shielded
-from murni.primitives.slicing import concatenate, evaluate_pad, evaluate_window, pad, slice_, window
+from murni.primitives.slicing import concatenate, evaluate_pad, evaluate_window, pad, pad_axis, slice_, window
 
 Ints = tuple[int, ...]
 Labels = tuple[Ints, Ints, Ints]  # Of the left operand, the right operand and the result.
@@ -163,6 +175,7 @@ dot_p: Primitive = Primitive(
 # For each spatial axis: stride, padding before, padding after, spacing of the input, spacing of the kernel.
 Geometry = tuple[tuple[int, int, int, int, int], ...]
 _MAX_PHASES = 16
+_FEW_CHANNELS = 16  # Of the result. The products of its phases would not fill a vector.
 _GAPS_MATTER = 1 << 14  # Elements. NumPy computes a smaller result the plain way, which checks the other ways.
 
 
@@ -226,26 +239,38 @@ def _without_gaps(x: ArrayType, kernel: ArrayType, geometry: Geometry) -> Rule |
     """For a spaced input, a way to compute that multiplies none of the zeros in its gaps."""
     if {(stride, dilation) for stride, _, _, spacing, dilation in geometry if spacing > 1} != {(1, 1)} or not x.size:
         return None
-    if all(axis[0] == 1 and taps <= axis[3] for taps, axis in zip(kernel.shape[1:], geometry)):
-        return _by_patches
-    return _by_phases if math.prod(axis[3] for axis in geometry) <= _MAX_PHASES else None
+    few_phases = math.prod(axis[3] for axis in geometry) <= _MAX_PHASES
+    if any(axis[0] > 1 or axis[4] > 1 for axis in geometry):
+        return _by_phases if few_phases else None
+    overlap = math.prod(-(-taps // axis[3]) for taps, axis in zip(kernel.shape[1:], geometry))
+    inputs, outputs = kernel.shape[-2:]
+    return _by_phases if few_phases and overlap > 1 and (outputs >= _FEW_CHANNELS or inputs < overlap) else _by_patches
 
 
 def _by_patches(x: Array, kernel: Array, geometry: Geometry, result: ArrayType) -> Array:
-    """If the taps span no more than the spacing, each input makes a patch of its own."""
+    """A product gives each input's patch of the result, and the patches are added where they overlap."""
     rank, taps = len(geometry), kernel.shape[1:-2]
     places, offsets = range(rank), range(rank, 2 * rank)
     woven = [label for pair in zip(places, offsets) for label in pair]
     flipped = reverse(kernel, range(1, rank + 1))
     patches = dot(x, flipped, ("g", "n", *places, "i"), ("g", *offsets, "i", "o"), ("g", "n", *woven, "o"))
-    gaps = [(0, width, 0) for length, axis in zip(taps, geometry) for width in (0, axis[3] - length)]
-    sizes = [size * axis[3] for size, axis in zip(x.shape[2:], geometry)]
-    joined = reshape(
-        pad(patches, 0, [(0, 0, 0), (0, 0, 0), *gaps, (0, 0, 0)]), (*x.shape[:2], *sizes, result.shape[-1])
-    )
-    befores = [axis[1] - length + 1 for length, axis in zip(taps, geometry)]
-    edges = [(before, wanted - size - before, 0) for before, size, wanted in zip(befores, sizes, result.shape[2:])]
-    return pad(joined, 0, [(0, 0, 0), (0, 0, 0), *edges, (0, 0, 0)])
+    for axis, (length, own, wanted) in enumerate(zip(taps, geometry, result.shape[2:]), 2):
+        patches, before = _overlap_add(patches, axis, own[3]), own[1] - length + 1
+        patches = pad_axis(patches, 0, axis, before, wanted - patches.shape[axis] - before)
+    return patches
+
+
+def _overlap_add(x: Array, axis: int, hop: int) -> Array:
+    """The frames along `axis`, whose samples run along the next one, laid `hop` apart on one axis and added."""
+    before, (frames, length), after = x.shape[:axis], x.shape[axis : axis + 2], x.shape[axis + 2 :]
+    count = -(-length // hop)
+    x = reshape(pad_axis(x, 0, axis + 1, 0, count * hop - length), (*before, frames, count, hop, *after))
+    if count > 1:  # Hop j of the frame that began j hops earlier.
+        hops = iota(dtypes.int32, [count, 1], 0)
+        places = [add(hops, iota(dtypes.int32, [1, frames + count - 1], 1)), reverse(hops, [0])]
+        earlier = gather(pad_axis(x, 0, axis, count - 1, count - 1), places, [axis, axis + 1])
+        x = move_axis(total(earlier, [0]), 0, axis)
+    return reshape(x, (*before, (frames + count - 1) * hop, *after))
 
 
 def _by_phases(x: Array, kernel: Array, geometry: Geometry, result: ArrayType) -> Array:

@@ -177,9 +177,10 @@ class _Block:
         value = x.at(index)
         if type(value) is Constant:
             return Tensor(x.type, lambda _: value)
-        is_whole = type(value) is Load and value.buffer.temporary and value.buffer.size == x.type.size
-        if is_whole and not strides and value is (same := stored(x.type, value.buffer)).at(index) and row_order:
-            return same  # Views that undo each other.
+        if type(value) is Load and row_order and not strides and value.buffer.size == x.type.size:
+            same = stored(x.type, value.buffer)
+            if value.buffer.temporary and value is same.at(index):  # Views that undo each other.
+                return same
         order = index if row_order else reading_order(index, value)
         return self._into_new_buffer(
             x.type, strides, index, order, lambda buffer, offset: Output(buffer, offset, value)

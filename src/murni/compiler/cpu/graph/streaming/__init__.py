@@ -51,7 +51,7 @@ def _operations(sweep: Sweep, tiling: Tiling) -> list[Op]:
     try:
         with StagingTrace("the compiler") as trace:
             replay.source = sweep.sums[0].source
-            results = write_sweep(sweep, tiling, lambda atom: Staged(trace, atom) if type(atom) is Var else atom)
+            results = write_sweep(sweep, tiling, lambda atom: Staged(trace, atom) if isinstance(atom, Var) else atom)
     finally:
         replay.source = outer
     return trace.ops + [

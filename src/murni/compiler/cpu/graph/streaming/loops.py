@@ -302,8 +302,8 @@ class _SweepWriter:
 
         if count == 1:
             return run(scalar(0, dtypes.int32), in_place)
-        in_place, totals = cut(_scan(task, in_place, count), len(in_place))
-        return [*(reduce(x, kind_of(node), [0]) for node, x in zip(rows, totals)), *in_place]
+        updated, totals = cut(_scan(task, in_place, count), len(in_place))
+        return [*(reduce(x, kind_of(node), [0]) for node, x in zip(rows, totals)), *updated]
 
     def step(
         self,

@@ -50,7 +50,7 @@ class Node:
 
     @property
     def source(self) -> Source | None:
-        return self.op and self.op.source
+        return self.op.source if self.op else None
 
     @property
     def labels(self) -> list[Label]:

@@ -126,7 +126,7 @@ class _Hidden:
         if op.primitive is dot_p:
             left, _, result = op.params["labels"]
             sizes = zip(left, op.inputs[0].type.shape)
-            return _dot(*intervals, terms=math.prod(size for name, size in sizes if name not in result))
+            return _dot(intervals[0], intervals[1], math.prod(size for name, size in sizes if name not in result))
         return _RULES[op.primitive](*intervals) if op.primitive in _RULES else None
 
     def adds_nothing(self, node: Node) -> Array | None:
