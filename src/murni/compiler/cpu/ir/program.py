@@ -294,6 +294,7 @@ class Program:
     transfers: list[Transfer] = field(default_factory=list)  # If any, Python passes their link after the outputs.
     callees: list["Program"] = field(default_factory=list)  # They call no others.
     reused: dict[int, int] = field(default_factory=dict)  # By output: the donated input whose memory it takes.
+    unpacked: dict[Nest, Axis] = field(default_factory=dict)  # Products whose tasks will pack panels along this axis.
     numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
 
     @property

@@ -44,6 +44,7 @@ class Group(Step):
     ) -> None:
         self.members, self.costs, self.rows, self.pointwise = members, costs, rows, pointwise
         self.cycles, self.wanted = sum(costs), wanted  # Tasks
+        self.packs = max([member.packs for member in members])
         self.height = self._height(target) if self.wanted > 1 else rows
         self.tiles = -(-rows // self.height)
         partial_bytes = max([member.partial_bytes for member in members])
@@ -94,8 +95,17 @@ class Group(Step):
             multiple = math.lcm(multiple, whole // math.gcd(whole, scale))
         return min(rows, -(-ideal // multiple) * multiple)
 
+    def panel(self, target: Target) -> int:
+        """The columns of a task that packs its own: whole register tiles, or half of one if those are few."""
+        whole = cost_model.TILE_VECTORS * target.vector_bytes // 4
+        if self.row_tasks * self.packs < cost_model.NARROW_PANELS * whole:
+            return whole // 2
+        return whole * max(1, self.row_tasks * self.packs // (whole * self.wanted))
+
     def _likely_columns(self, target: Target) -> int:
         """A guess of the tasks in the second dimension."""
+        if self.packs and self.pointwise:
+            return -(-self.packs // self.panel(target))
         if not 1 < self.row_tasks <= self.wanted // 2 or not self.pointwise:
             return 1
         sizes = ((math.prod(a.extent for a in m.nest.parallel_axes), m.partial_bytes) for m in self.members)
@@ -107,7 +117,7 @@ class GridBuilder:
     def __init__(self, program: Program, target: Target, users: Mapping[Buffer, int]) -> None:
         self.program, self.target, self.users = program, target, users
 
-    def build(self, group: Group) -> tuple[list[Step], list[Nest]]:
+    def build(self, group: Group) -> tuple[list[Kernel], list[Nest]]:
         """The group's kernels, and the nests that then combine its partial sums."""
         if group.tiles == 1:
             return self.untiled(group), []
@@ -134,50 +144,59 @@ class GridBuilder:
             private = {buffer: self.program.new_buffer(buffer.dtype, row * height) for buffer, row in local.items()}
             tiles.append([_tile(m, group, position, height, task, turn, private, partials) for m in group.members])
             scratch += private.values()
-        if columns := self.in_columns(tiles, scratch, group.wanted // group.row_tasks, group.costs):
-            column, tiles, scratch = columns
+        bodies: Sequence[Sequence[Step]] = tiles
+        if columns := self.in_columns(group, tiles, scratch):
+            column, bodies, scratch = columns
             grid += (column,)
-        body = within(usual, number, [*tiles[0]])
+        body = within(usual, number, [*bodies[0]])
         if rest:
-            body += within(ex.index(0), number - whole, [*tiles[1]])
+            body += within(ex.index(0), number - whole, [*bodies[1]])
         if type(turn) is Axis:
             body = [Loop([body], None, [], turn)]
         return [Kernel(grid, body, group.cycles, scratch)], combinations
 
-    def untiled(self, group: Group) -> list[Step]:
+    def untiled(self, group: Group) -> list[Kernel]:
         nests = [member.nest for member in group.members]
-        if columns := self.in_columns([nests], [], group.wanted, group.costs):
-            return [Kernel((columns[0],), [*columns[1][0]], group.cycles)]
+        if columns := self.in_columns(group, [nests], []):
+            return [Kernel((columns[0],), columns[1][0], group.cycles)]
         return [Kernel((), [nest], cycles) for nest, cycles in zip(nests, group.costs)]
 
     def in_columns(
-        self, tiles: list[list[Nest]], scratch: list[Buffer], wanted: int, costs: Sequence[float]
-    ) -> tuple[Axis, list[list[Nest]], list[Buffer]] | None:
-        """An axis of up to `wanted` tasks, and the nests and private buffers of one column of each kind of tile."""
-        if wanted < 2:
+        self, group: Group, tiles: list[list[Nest]], scratch: list[Buffer]
+    ) -> tuple[Axis, list[list[Step]], list[Buffer]] | None:
+        """A second axis of tasks, and the steps and private buffers of one column of each kind of tile."""
+        if (wanted := group.wanted // group.row_tasks) < 2 and not group.packs:
             return None
-        costliest, best = costs.index(max(costs)), None
+        costliest, best = group.costs.index(max(group.costs)), None
         for anchor in tiles[0][costliest].parallel_axes:
             most = anchor.extent // rows_of(tiles[0][costliest], [anchor], self.target).least
-            if min(most, wanted) <= (best[0] if best else 1):
+            if anchor.extent != group.packs if group.packs else min(most, wanted) <= (best[0] if best else 1):
                 continue
             found = [_sliced(nests, nests[costliest], anchor) for nests in tiles]
             sliced = [slices for slices in found if slices]
             if len(sliced) < len(tiles) or any(sliced[0].strides.get(b, n) != n for b, n in sliced[-1].strides.items()):
                 continue
-            rows = [rows_of(nest, [axis], self.target) for nest, axis in sliced[0].axes.values()]
-            least = max(anchor.extent / wanted, *(own.least for own in rows))
-            widths = (d for d in _divisors(anchor.extent) if d >= least and all(d % own.multiple == 0 for own in rows))
-            if (count := anchor.extent // next(widths, anchor.extent)) > (best[0] if best else 1):
-                best = count, sliced
+            width = group.panel(self.target) if group.packs else self.even_width(sliced[0], wanted)
+            if (count := -(-anchor.extent // width)) > 1 and (not best or group.packs or count > best[0]):
+                best = count, width, sliced
         if best is None:
             return None
-        column, width = Axis("column", best[0]), best[1][0].count // best[0]
-        private = {b: self.program.new_buffer(b.dtype, b.size // best[0]) for b in scratch}
-        tiles = [
-            [own.part(n, column * width, width, width, private) for n in nests] for own, nests in zip(best[1], tiles)
-        ]
-        return column, tiles, [*private.values()]
+        count, width, sliced = best
+        column, (whole, rest) = Axis("column", count), divmod(sliced[0].count, width)
+        private = {b: self.program.new_buffer(b.dtype, b.size // sliced[0].count * width) for b in scratch}
+        usual, bodies = ex.axis("panel", whole) if rest else column, []
+        for own, nests in zip(sliced, tiles):
+            bodies.append(within(usual, column, [own.part(n, usual * width, width, width, private) for n in nests]))
+            if rest:
+                last: list[Step] = [own.part(n, ex.index(whole * width), rest, width, private) for n in nests]
+                bodies[-1] += within(ex.index(0), column - whole, last)
+        return column, bodies, [*private.values()]
+
+    def even_width(self, slices: Slices, wanted: int) -> int:
+        rows = [rows_of(nest, [axis], self.target) for nest, axis in slices.axes.values()]
+        least = max(slices.count / wanted, *(own.least for own in rows))
+        widths = (d for d in _divisors(slices.count) if d >= least and all(d % own.multiple == 0 for own in rows))
+        return next(widths, slices.count)
 
 
 def _sliced(nests: Sequence[Nest], anchor: Nest, like: Axis) -> Slices | None:

@@ -1,7 +1,7 @@
 """Packing: an operand that is read many times in an awkward order is first copied into the order of its reads.
 
 The copy is an ordinary nest, so it reads through any index map, fuses with its neighbours, and leaves a loop that
-does not change the operand.
+does not change the operand. A product of few rows is left until it has tasks, and each packs its own panel.
 
     for i, j < 128, k in order: y[128*i + j] add= mul(x[K*i + k], w[K*j + k])
     ->
@@ -10,6 +10,7 @@ does not change the operand.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from murni.compiler.cpu import cost_model
@@ -19,7 +20,7 @@ from murni.compiler.cpu.ir.axes import flat_index, footprint, normalised, split_
 from murni.compiler.cpu.ir.buffer import Buffer
 from murni.compiler.cpu.ir.nest import Nest, Output, Step
 from murni.compiler.cpu.ir.nodes import Axis, Index, Load, Value
-from murni.compiler.cpu.ir.program import Control, Loop, Program
+from murni.compiler.cpu.ir.program import Control, Kernel, Loop, Program, Within, all_steps
 from murni.compiler.cpu.schedule.vectorize import choose_vector, lane_stride, lanes_for
 from murni.compiler.cpu.target import Target
 
@@ -39,9 +40,16 @@ def pack_operands(program: Program, target: Target) -> None:
     program.steps = _Packer(program, target).block(program.steps, None)
 
 
+def pack_in_tasks(kernel: Kernel, program: Program, target: Target) -> Kernel:
+    body = _Packer(program, target, in_task=True).block(kernel.body, None)
+    copies = [buffer for step in all_steps(body) if isinstance(step, Nest) for buffer in step.writes]
+    own = [buffer for buffer in copies if buffer not in kernel.writes and buffer not in kernel.scratch]
+    return Kernel(kernel.grid, body, kernel.cycles, [*kernel.scratch, *own] if kernel.grid else [])
+
+
 class _Packer:
-    def __init__(self, program: Program, target: Target) -> None:
-        self.program, self.target = program, target
+    def __init__(self, program: Program, target: Target, in_task: bool = False) -> None:
+        self.program, self.target, self.in_task = program, target, in_task
         self.scopes: list[_Scope] = []
 
     def block(self, steps: list[Step], owner: Control | None) -> list[Step]:
@@ -67,6 +75,7 @@ class _Packer:
         reads, depth, home, trips = _buffers(x), len(self.scopes) - 1, len(self.scopes) - 1, 1
         while (
             (owner := self.scopes[depth].owner)
+            and not isinstance(owner, Within)
             and reads.isdisjoint(owner.writes)
             and not (isinstance(owner, Loop) and owner.counter in x.axes)
         ):
@@ -111,19 +120,35 @@ class _Packer:
                 reuse.pop(x, None)
         if not any(x.axes.intersection(nest.axes) for x in reuse):
             return nest
-        vector = choose_vector(nest, self.target, lambda x: 1 / self.home(x)[1] if x in reuse else math.inf)
+        share = cost_model.OWN_PANEL_COST if self.in_task or self.has_few_rows(nest, reuse) else 1
+        vector = choose_vector(nest, self.target, lambda x: share / self.home(x)[1] if x in reuse else math.inf)
         if vector is None:
             return nest
         lanes = lanes_for(vector, full_width(nest, self.target))
+        is_deferred = self.is_for_tasks(nest, vector, reuse)
         packed = {
             x: self.copy(nest, x, vector, lanes)
             for x in reuse
-            if vector in x.axes and self.pays(nest, x, vector, lanes, reuse[x])
+            if vector in x.axes and not is_deferred and self.pays(nest, x, vector, lanes, reuse[x])
         }
-        for x in nest.factors:
+        for x in () if self.in_task else nest.factors:
             if vector not in x.axes and (across := _contiguous_axis(nest, x, reuse.get(x, 0))):
                 packed[x] = self.copy(nest, x, across, lanes_for(across, full_width(nest, self.target)))
-        return split_at_divisions(nest.mapped(ex.substituter(packed))) if packed else nest
+        nest = split_at_divisions(nest.mapped(ex.substituter(packed))) if packed else nest
+        if is_deferred and vector in nest.axes:
+            self.program.unpacked[nest] = vector
+        return nest
+
+    def has_few_rows(self, nest: Nest, reuse: Mapping[Load, int]) -> bool:
+        fewest, most = cost_model.OWN_PANEL_ROWS
+        is_in_loop = any(isinstance(scope.owner, Loop) for scope in self.scopes)
+        return not self.in_task and not is_in_loop and any(fewest <= reuse.get(x, 0) <= most for x in nest.factors)
+
+    def is_for_tasks(self, nest: Nest, vector: Axis, reuse: Mapping[Load, int]) -> bool:
+        """Whether this is a product of few rows with one large weight, whose columns run along `vector`."""
+        weights = {x: n for x, n in reuse.items() if [a for a in nest.parallel_axes if a in x.axes] == [vector]}
+        large = {x: n for x, n in weights.items() if nest.points // n * x.dtype.itemsize >= cost_model.OWN_PANEL_BYTES}
+        return vector.extent >= 2 * self.target.vector_bytes and self.has_few_rows(nest, large)
 
     def panel(self, nest: Nest, x: Load, lanes: int) -> int:
         """The width of the register tile that will read `x`."""
@@ -135,9 +160,13 @@ class _Packer:
         if lane_stride(x.offset, vector, lanes) != 1:
             return True
         summed = [axis for axis in nest.axes if axis in nest.serial and axis in x.axes]
-        if x not in nest.factors or not summed or vector in nest.serial or reuse < cost_model.REUSE_TO_COMPACT:
+        if x not in nest.factors or not summed or vector in nest.serial:
             return False
         apart = typical_stride(x.offset, summed[-1])
+        if self.in_task:
+            return apart > self.panel(nest, x, lanes) and reuse >= cost_model.OWN_PANEL_ROWS[0]
+        if reuse < cost_model.REUSE_TO_COMPACT:
+            return False
         near = (
             self.target.l1_bytes
             if reuse >= cost_model.REUSE_TO_TRANSPOSE

@@ -20,6 +20,7 @@ class Rows(NamedTuple):
     multiple: int  # and what their number should be a multiple of.
     touched: int  # Bytes, by all the rows together.
     partial_bytes: int  # If the rows are summed: of the sums that each task leaves.
+    packs: int  # If each task of this product packs its own panels: the columns of all of them.
 
     @property
     def inner_sizes(self) -> list[int]:
@@ -31,7 +32,7 @@ class Rows(NamedTuple):
         return all(height % size == 0 or size % height == 0 for size in self.inner_sizes)
 
 
-def rows_of(nest: Nest, candidates: Sequence[Axis], target: Target) -> Rows:
+def rows_of(nest: Nest, candidates: Sequence[Axis], target: Target, packs: int = 0) -> Rows:
     """`nest` with rows along as many of `candidates` as are of one kind."""
     summed = bool(candidates) and candidates[0] in nest.serial
     count = next((i for i, axis in enumerate(candidates) if (axis in nest.serial) != summed), len(candidates))
@@ -49,8 +50,8 @@ def rows_of(nest: Nest, candidates: Sequence[Axis], target: Target) -> Rows:
     elif results:
         least = max(least, cost_model.PARTIAL_WORK * results // 4 * total // nest.points)
     elif axes and nest.factors:
-        least = max(least, _product_rows(nest, axes, target))
-    return Rows(nest, axes, total, least, multiple, touched, results)
+        least = max(least, cost_model.TILE_ROWS_TO_PACK if packs else _product_rows(nest, axes, target))
+    return Rows(nest, axes, total, least, multiple, touched, results, packs)
 
 
 def _whole_vectors(nest: Nest, axes: Sequence[Axis], target: Target) -> tuple[int, int]:
@@ -60,6 +61,10 @@ def _whole_vectors(nest: Nest, axes: Sequence[Axis], target: Target) -> tuple[in
         for a in nest.accesses
         if a.writes or cost_model.MINOR_SHARE * footprint(a.offset, nest.axes) > nest.points
     ]
+    if nest.factors:  # Its vectors run where its operands are contiguous, even if the results must be scattered.
+        suited = [a for a in nest.parallel_axes if all(_is_contiguous(x.offset, a) for x in nest.factors if a in x.axes)]
+        if suited and not any(_is_contiguous(nest.outputs[0].offset, axis) for axis in suited):
+            large = [x.offset for x in nest.factors if not x.axes.isdisjoint(suited)]
     for position, axis in enumerate(axes):
         if any(_is_contiguous(offset, axis) for offset in large):
             width = min(cost_model.full_width(nest, target), axis.extent)

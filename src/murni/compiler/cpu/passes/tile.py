@@ -23,6 +23,7 @@ from murni.compiler.cpu.ir.nest import Access, Nest, Step
 from murni.compiler.cpu.ir.nodes import Axis
 from murni.compiler.cpu.ir.program import Program, all_steps, everywhere, own_buffers
 from murni.compiler.cpu.passes.grid import GridBuilder, Group
+from murni.compiler.cpu.passes.pack import pack_in_tasks
 from murni.compiler.cpu.passes.rows import Rows, rows_of
 from murni.compiler.cpu.target import Target
 
@@ -47,7 +48,7 @@ def _local_rows(access: Access, axes: Sequence[Axis]) -> int:
 
 class _Tiler:
     def __init__(self, program: Program, builder: GridBuilder, target: Target) -> None:
-        self.builder, self.target = builder, target
+        self.program, self.builder, self.target = program, builder, target
         self.cycles = functools.cache(functools.partial(cost_model.nest_cycles, target=target))
         self.least = cost_model.least_parallel(
             sum(
@@ -71,11 +72,16 @@ class _Tiler:
 
     def kernels(self, group: Group) -> list[Step]:
         kernels, combinations = self.builder.build(group)
+        if group.packs:
+            kernels = [pack_in_tasks(kernel, self.program, self.target) for kernel in kernels]
         return [*kernels, *(new for nest in combinations for new in self.kernels(self.alone(nest)))]
 
     def alone(self, nest: Nest) -> Group:
         """The rows that suit a nest by itself: they give enough tasks, and then move the least data."""
         cycles = self.cycles(nest)
+        if columns := self.program.unpacked.get(nest):
+            member = rows_of(nest, [a for a in nest.parallel_axes if a is not columns], self.target, columns.extent)
+            return self.group([member], [cycles], member.total)
         choices: list[Sequence[Axis]] = [nest.axes]
         if cycles >= self.least:
             choices += [nest.parallel_axes, nest.serial_axes]
@@ -132,7 +138,7 @@ class _Tiler:
         rows = math.gcd(group.rows, *(_local_rows(access, axes) for access in accesses))
         if rows == 1 or len(group.members) >= cost_model.TILE_NESTS:
             return None
-        member = own if tuple(axes) == own.axes else rows_of(nest, axes, self.target)
+        member = own if tuple(axes) == own.axes else rows_of(nest, axes, self.target, own.packs)
         rows = _common_rows([*group.members, member], shared, math.gcd(rows, member.total))
         if rows == 1:
             return None
