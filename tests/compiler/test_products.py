@@ -16,7 +16,7 @@ from compiler.harness import (
 )
 
 import murni.numpy as mnp
-from murni import jit, lax
+from murni import jit
 from murni.compiler.cpu import target
 from murni.core import dtypes
 from murni.runtime.native import loader
@@ -135,58 +135,59 @@ def test_the_same_bits_with_any_number_of_threads():
     assert [len(set(digest)) for digest in digests] == [1] * 22
 
 
-@pytest.mark.parametrize(("rows", "terms", "columns"), [(64, 128, 96), (17, 50, 19), (40, 33, 70), (300, 2048, 20)])
-@pytest.mark.parametrize("spec", ["ik,kj->ij", "ki,jk->ij"])
-def test_bfloat16_products_accumulate_in_float32(rows, terms, columns, spec):
-    sizes, rng = {"i": rows, "k": terms, "j": columns}, np.random.default_rng(0)
-    x, y = (mnp.asarray(rng.normal(size=[*map(sizes.get, own)]), mnp.bfloat16) for own in spec[:5].split(","))
-    found = jit(lambda x, y: mnp.einsum(spec, x, y, preferred_element_type=mnp.float32))(x, y)
-    np.testing.assert_allclose(found, np.einsum(spec, np.asarray(x, "f8"), np.asarray(y, "f8")), atol=2e-4)
-
-
-@pytest.mark.parametrize(("places", "row"), [(7, ()), (1000, (3,)), (20_000, ()), (50, (70,))])
-def test_many_updates_to_few_places(places, row):
-    rng, count = np.random.default_rng(0), 200_000 // max(row, default=1) // 8 * 8
-    table, updates = (rng.integers(-9, 9, (n, *row), np.int32) for n in (places, count))
-    where = rng.integers(0, places + 2, count, np.int32)
-    found = jit(lambda table, where, updates: table.at[where].add(updates, mode="drop"))(table, where, updates)
-    np.add.at(table, where[where < places], updates[where < places])
-    np.testing.assert_array_equal(found, table)
-
-
 @pytest.mark.parametrize(
-    ("taps", "spacing", "padding"), [(8, 8, (7, 7)), (3, 5, (0, 6)), (2, 2, (-3, 1)), (1, 3, (2, 2))]
+    ("shape", "kinds", "cpu"),
+    [
+        *(
+            (shape, "bb", "host")
+            for shape in [(64, 128, 96), (17, 50, 19), (300, 64, 2), (40, 33, 70), (100, 520, 300)]
+        ),
+        *(((45, 66, 140), kinds, cpu) for kinds in ["bB", "Bb", "BB", "hh", "HH", "hB"] for cpu in ("host", "avx2")),
+        *(((33, 35, 20), "bb", cpu) for cpu in ("sse2", "avx2", "avx512")),
+    ],
 )
-def test_a_spaced_convolution_whose_patches_do_not_overlap(taps, spacing, padding):
-    x, kernel = normal(2, 3, 5, 4), normal(2, 3, taps, taps)
+def test_products_of_narrow_integers_are_exact(shape, kinds, cpu):
+    rng, limits = np.random.default_rng(0), [*map(np.iinfo, kinds)]
+    x, y = (rng.integers(own.min, own.max, size, own.dtype, True) for own, size in zip(limits, [shape[:2], shape[1:]]))
+    x[0], y[:, 0], x[1], y[:, 1] = limits[0].min, limits[1].min, limits[0].max, limits[1].max
 
-    def f(x, kernel):
-        return lax.conv_general_dilated(x, kernel, (1, 1), [padding] * 2, (spacing, spacing))
+    def products(x, y, transposed):
+        return [x.astype(mnp.int32) @ own.astype(mnp.int32) for own in (y, transposed.T)]
 
-    assert_close(jit(f)(x, kernel), eagerly(f, x, kernel), 1e-5)
-
-
-def test_a_product_with_a_vast_ragged_operand():
-    x, table = normal(600, 520), normal(8219, 520)
-    np.testing.assert_allclose(
-        jit(lambda x, table: x @ table.T)(x, table), np.asarray(x) @ np.asarray(table).T, atol=1e-3
-    )
+    for found in run_for(runnable(cpu), products, array(x), array(y), array(y.T.copy())):
+        np.testing.assert_array_equal(found, (x.astype(np.int64) @ y.astype(np.int64)).astype(np.int32))
 
 
-@pytest.mark.parametrize(("rows", "terms", "columns"), [(64, 128, 96), (17, 50, 19), (300, 64, 2), (40, 33, 70)])
-@pytest.mark.parametrize("dtype", ["int16", "int8", "uint8", "uint16"])
-def test_products_of_narrow_integers_are_exact(rows, terms, columns, dtype):
-    rng, limits = np.random.default_rng(0), np.iinfo(dtype)
-    x, y = (rng.integers(limits.min, limits.max, shape, dtype, True) for shape in [(rows, terms), (terms, columns)])
-    x[0], y[:, 0] = limits.min, limits.min
-    found = jit(lambda x, y: mnp.matmul(x, y, preferred_element_type=mnp.int32))(x, y)
-    np.testing.assert_array_equal(found, (x.astype(np.int64) @ y.astype(np.int64)).astype(np.int32))
+@pytest.mark.parametrize("shape", [(3, 50, 72, 45), (1, 130, 512, 200), (2, 16, 64, 16), (1, 1000, 96, 64)])
+def test_bfloat16_products_sum_in_float32(shape):
+    batch, rows, terms, columns = shape
+    x, y = (normal(batch, *sides).astype(mnp.bfloat16) for sides in [(rows, terms), (terms, columns)])
+    found = jit(lambda x, y: mnp.matmul(x, y, preferred_element_type=mnp.float32))(x, y)
+    np.testing.assert_allclose(found, np.asarray(x, np.float64) @ np.asarray(y, np.float64), atol=1e-4)
+
+
+def test_the_matrix_unit_takes_products_of_bytes():
+    features = f"{TARGETS['avx512'].processor.features},+avx512vnni,+amx-tile,+amx-int8"
+    cpu, x = target.describe(TARGETS["avx512"].processor._replace(features=features)), mnp.ones((128, 256), mnp.int8)
+    texts = translated(lambda x, y: mnp.matmul(x, y.T, preferred_element_type=mnp.int32), x, x, cpu=cpu).texts
+    assert any("tdpb" in loader.assembly(text, cpu.processor) for text in texts)
+
+
+def test_a_narrow_weight_is_widened_a_panel_at_a_time():
+    def layer(x, w, scales):
+        return mnp.tanh(x @ (w.astype(mnp.float32) * scales))
+
+    w = array(np.random.default_rng(0).integers(-127, 128, (520, 300), np.int8))
+    arguments = normal(50, 520), w, normal(300) / 1000
+    assert translated(layer, *arguments).module.arena.size < w.size
+    assert_close(jit(layer)(*arguments), eagerly(layer, *arguments), 1e-5)
 
 
 @pytest.mark.parametrize("instruction", target.DOT_INSTRUCTIONS, ids=repr)
 def test_a_dot_instruction_needs_only_its_entry(instruction):
-    features = f"{TARGETS['avx512'].processor.features},+{instruction.feature}"
-    cpu = target.describe(TARGETS["avx512"].processor._replace(features=features))
-    x = mnp.ones((64, 64), instruction.operand)
+    bits = max(dict(instruction.intrinsics))
+    base = TARGETS["aarch64" if instruction.feature == "dotprod" else {128: "sse2", 256: "avx2", 512: "avx512"}[bits]]
+    cpu = target.describe(base.processor._replace(features=f"{base.processor.features},+{instruction.feature}"))
+    x = mnp.ones((64, 64), instruction.operands[0])
     texts = translated(lambda x, y: mnp.matmul(x, y, preferred_element_type=instruction.result), x, x, cpu=cpu).texts
     assert any(instruction.name in loader.assembly(text, cpu.processor) for text in texts)

@@ -58,7 +58,7 @@ def _vector_unit() -> str:
     name = {64: "AVX-512", 32: "AVX2" if host.has_fma else "AVX"}.get(host.vector_bytes)
     name = name or ("SSE" if host.processor.triple.startswith("x86") else "NEON")
     extras = ", fused multiply-add" * host.has_fma + "".join(
-        f", {dot.operand} products" for dot in host.dot_instructions
+        f", {name}" for name in dict.fromkeys([*(dot.name for dot in host.dot_instructions), *host.matrix_features])
     )
     return f"{name}: {host.registers} registers of {8 * host.vector_bytes} bits{extras} ({host.processor.name})"
 

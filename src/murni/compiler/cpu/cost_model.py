@@ -5,6 +5,7 @@ Each figure comes with its unit and its reason. What differs between CPUs is in 
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from murni.compiler.cpu.ir import expr as ex
 from murni.compiler.cpu.ir.axes import footprint
@@ -78,6 +79,15 @@ INDEX_MAP_COST = 3  # Instructions of a gather, pad or concatenation.
 MOVED_READS = 64  # Operations that may move ahead of an update, which bounds the search.
 SMALL_PIECE_SHARE = 4  # A read of at most this fraction of an array is cheaper than a copy of it.
 
+# Winograd's convolution (graph/winograd.py).
+WINOGRAD_ELEMENTS = 1 << 17  # Of the sliding windows. Fewer do not repay the code.
+WINOGRAD_CHANNELS = 32  # In and out. With fewer the transforms are most of the work.
+WINOGRAD_TILE_COST = 24  # Multiply-adds that take as long as transforming one element of a tile,
+WINOGRAD_KERNEL_COST = 36  # and as transforming one of the kernel, which leaves the cache.
+WINOGRAD_TASK_TILES = (24, 64)  # Tiles that repay reading the transformed kernel, or leaving a gradient of it,
+WINOGRAD_KERNEL_BYTES = 3 << 20  # if that is at most this large. Otherwise each step is a kernel of its own.
+WINOGRAD_GAIN = 0.8  # It is used if that leaves at most this share of the direct cost.
+
 # Streaming (graph/streaming/).
 STREAMED_BYTES = 8 << 20  # A smaller product stays in the shared cache.
 STREAMED_COLUMNS = 512  # With shorter rows, a whole matrix is no more than a few tiles.
@@ -126,8 +136,10 @@ TRANSPOSED_TERMS = 128  # in a sum of at least this many terms.
 OWN_PANEL_ROWS = (24, 800)  # With this many rows, each task packs the panel that it uses, which then crosses no cache,
 OWN_PANEL_BYTES = 64 << 10  # if the operand is at least this large.
 OWN_PANEL_COST = 0.2  # Of packing such a panel, as a share of `PACK_COST`.
+DECODING_COST = 16  # Instructions for a vector of such a weight that a task computes as it packs.
 PACKED_GROWTH = 4  # Times its buffer. Only a product repays a larger copy, such as one of sliding windows.
 RAGGED_SHARE = 16  # A last, narrow panel gets a nest of its own if it is at most this fraction of the whole.
+MATRIX_FILL = 0.1  # Of the matrix unit's registers. With less in use, vectors are quicker.
 DOT_REUSE = 16  # Terms of a sum, and reads of each element, that repay packing operands for a dot instruction.
 
 # Tiles (passes/tile.py, rows.py).
@@ -294,6 +306,35 @@ def nest_cycles(nest: Nest, target: Target) -> float:
     if nest.outputs[0].mode is Mode.RUNNING and nest.outputs[0].accumulator.kind == "f":
         busy = max(busy, nest.points * LATENCY / min(math.prod(a.extent for a in nest.parallel_axes), CHAINS * width))
     return max(busy + looked_up, moved / rate)
+
+
+class WinogradPlan(NamedTuple):
+    places: int  # Along a tile.
+    examples: int  # Of a task,
+    rows: int  # and its places along the first axis, or 0 if the steps are not grouped into tasks.
+
+
+def winograd_plan(
+    examples: int, sizes: Sequence[int], inputs: int, outputs: int, for_kernel: bool
+) -> WinogradPlan | None:
+    """For a 3 x 3 convolution or the gradient of its kernel. None if that is best done directly."""
+
+    def cost(places: int) -> int:
+        tiles = examples * math.prod(-(-size // places) for size in sizes)
+        each = inputs * outputs + WINOGRAD_TILE_COST * (inputs + outputs)
+        return (places + 2) ** 2 * (tiles * each + WINOGRAD_KERNEL_COST * inputs * outputs)
+
+    direct, places = 9 * examples * math.prod(sizes) * inputs * outputs, min((2, 4), key=cost)
+    if min(inputs, outputs) < WINOGRAD_CHANNELS or cost(places) > WINOGRAD_GAIN * direct:
+        return None
+    (down, across), wanted = (-(-size // places) for size in sizes), WINOGRAD_TASK_TILES[for_kernel]
+    is_cached = (places + 2) ** 2 * inputs * outputs * 4 <= WINOGRAD_KERNEL_BYTES
+    if not is_cached or examples * down * across < FEW_TASKS * wanted:
+        return WinogradPlan(places, 0, 0)
+    together = max(n for n in range(1, max(1, wanted // (down * across)) + 1) if examples % n == 0)
+    least = min(-(-wanted // across), down)
+    rows = min(range(least, min(2 * least, down) + 1), key=lambda n: -down % n)
+    return WinogradPlan(places, together, rows * places)
 
 
 def least_parallel(call_cycles: float) -> int:

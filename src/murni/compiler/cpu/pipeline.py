@@ -15,6 +15,7 @@ from murni.compiler.cpu.graph.reorder_reads import read_before_updating
 from murni.compiler.cpu.graph.shared_calls import shared_bodies
 from murni.compiler.cpu.graph.streaming import stream_wide_products
 from murni.compiler.cpu.graph.wide_scatters import widen_long_scatters
+from murni.compiler.cpu.graph.winograd import use_winograd
 from murni.compiler.cpu.ir.nodes import interning
 from murni.compiler.cpu.ir.program import Program
 from murni.compiler.cpu.ir.verify import Verifier
@@ -62,6 +63,7 @@ def graph_passes(target: Target) -> list[tuple[str, Callable[[Graph], Graph]]]:
         ("narrow sorts", narrow_sorts),
         ("sum after loops", sum_after_loops),
         ("widen long scatters", widen_long_scatters),
+        ("use Winograd", use_winograd),
         ("legalize", legalize),
         ("stream wide products", stream_wide_products),
         ("read before updating", read_before_updating),

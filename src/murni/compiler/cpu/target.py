@@ -17,33 +17,55 @@ class DotInstruction(NamedTuple):
 
     name: str
     feature: str  # LLVM's name for the extension that has it.
-    operand: DType
+    operands: tuple[DType, DType]
     result: DType
-    intrinsic: str  # It takes (sums, x, y). `{bits}` stands for the width of a vector,
-    widths: tuple[int, ...]  # which is one of these.
-    element: str  # LLVM's type for an element of x and y.
+    intrinsics: tuple[tuple[int, str], ...]  # By the bits of a vector. Each takes (sums, x, y),
+    adds: bool = True  # or only x and y.
+    matrix_feature: str = ""  # The extension that multiplies matrices of such words,
+    matrix_intrinsics: tuple[str, ...] = ()  # with x on the left, and on the right.
 
     @property
     def group(self) -> int:
-        return self.result.itemsize // self.operand.itemsize
+        return self.result.itemsize // self.operands[0].itemsize
 
     def __repr__(self) -> str:
         return self.name
 
 
+def _widths(intrinsic: str, *widths: int) -> tuple[tuple[int, str], ...]:
+    return tuple((bits, f"llvm.x86.{intrinsic}.{bits}") for bits in widths)
+
+
+_BYTES, _SHORTS, _SUM = (dtypes.uint8, dtypes.int8), (dtypes.int16, dtypes.int16), dtypes.int32
+_PMADDWD = (128, "llvm.x86.sse2.pmadd.wd"), (256, "llvm.x86.avx2.pmadd.wd"), (512, "llvm.x86.avx512.pmaddw.d.512")
+
+# The first that suits a product is used.
 DOT_INSTRUCTIONS = (
     DotInstruction(
         "vdpbf16ps",
         "avx512bf16",
-        dtypes.bfloat16,
+        (dtypes.bfloat16, dtypes.bfloat16),
         dtypes.float32,
-        "llvm.x86.avx512bf16.dpbf16ps.{bits}",
-        (128, 256, 512),
-        "bfloat",
+        _widths("avx512bf16.dpbf16ps", 128, 256, 512),
+        matrix_feature="amx-bf16",
+        matrix_intrinsics=("llvm.x86.tdpbf16ps", "llvm.x86.tdpbf16ps"),
     ),
     DotInstruction(
-        "vpdpwssd", "avx512vnni", dtypes.int16, dtypes.int32, "llvm.x86.avx512.vpdpwssd.{bits}", (128, 256, 512), "i16"
+        "vpdpbusd",
+        "avx512vnni",
+        _BYTES,
+        _SUM,
+        _widths("avx512.vpdpbusd", 128, 256, 512),
+        matrix_feature="amx-int8",
+        matrix_intrinsics=("llvm.x86.tdpbusd", "llvm.x86.tdpbsud"),
     ),
+    DotInstruction("vpdpbusd", "avxvnni", _BYTES, _SUM, _widths("avx512.vpdpbusd", 128, 256)),
+    DotInstruction("vpdpwssd", "avx512vnni", _SHORTS, _SUM, _widths("avx512.vpdpwssd", 128, 256, 512)),
+    DotInstruction("vpdpwssd", "avxvnni", _SHORTS, _SUM, _widths("avx512.vpdpwssd", 128, 256)),
+    DotInstruction("pmaddwd", "avx512bw", _SHORTS, _SUM, _PMADDWD, adds=False),
+    DotInstruction("pmaddwd", "avx2", _SHORTS, _SUM, _PMADDWD[:2], adds=False),
+    DotInstruction("pmaddwd", "sse2", _SHORTS, _SUM, _PMADDWD[:1], adds=False),
+    DotInstruction("sdot", "dotprod", (dtypes.int8, dtypes.int8), _SUM, ((128, "llvm.aarch64.neon.sdot.v4i32.v16i8"),)),
 )
 
 
@@ -56,6 +78,7 @@ class Target(NamedTuple):
     l2_bytes: int = _USUAL_L2_BYTES  # Of one core.
     dot_instructions: tuple[DotInstruction, ...] = ()
     l1_bytes: int = 32 << 10  # The least that a current core has.
+    matrix_features: tuple[str, ...] = ()
 
     @property
     def has_avx512(self) -> bool:
@@ -70,7 +93,9 @@ def describe(processor: Processor, l2_bytes: int = _USUAL_L2_BYTES) -> Target:
         return Target(processor, 16, 32, True, True, l2_bytes, dots)
     wide = {"avx512f", "avx512vl", "avx512bw", "avx512dq"} <= features
     vector_bytes = 64 if wide else 32 if "avx" in features else 16
-    return Target(processor, vector_bytes, 32 if wide else 16, "fma" in features, "f16c" in features, l2_bytes, dots)
+    dots = tuple(instruction for instruction in dots if 8 * vector_bytes in dict(instruction.intrinsics))
+    found = Target(processor, vector_bytes, 32 if wide else 16, "fma" in features, "f16c" in features, l2_bytes, dots)
+    return found._replace(matrix_features=tuple(own.matrix_feature for own in dots if own.matrix_feature in features))
 
 
 def _l2_bytes() -> int:

@@ -42,6 +42,8 @@ def host_processor() -> Processor:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot tell on every system; the processor's name then implies them.
         features = ""
+    if "+amx-tile" in features and not system.request_matrix_unit():
+        features = features.replace("+amx", "-amx")
     return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 

@@ -1,5 +1,6 @@
 """What the native runtime's Python needs of the operating system. `system.ll` is the same for its machine code."""
 
+import ctypes
 import functools
 import math
 import os
@@ -27,6 +28,12 @@ def at_fork(**hooks: Callable[[], object]) -> None:
 def allowed_cores() -> int:
     """How many cores this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def request_matrix_unit() -> bool:
+    """Whether this process may use AMX. Linux allows it only after a request, as its state enlarges signal frames."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
 
 
 def cpu_quota() -> float:

@@ -8,6 +8,7 @@ Neighbours along the summed axis are packed into one word, which shortens the su
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,15 +17,17 @@ from murni.compiler.cpu import cost_model
 from murni.compiler.cpu.target import DotInstruction, Target
 from murni.compiler.rewriting import Rewriter, Rules
 from murni.core import dtypes
-from murni.core.array import Array
+from murni.core.array import Array, scalar
 from murni.core.dtypes import DType
 from murni.core.graph import Graph, all_ops
 from murni.core.primitive import Primitive
 from murni.core.types import ArrayType
-from murni.primitives.arithmetic import shift_left
-from murni.primitives.elementwise import bitcast, convert, convert_p, or_
+from murni.primitives.arithmetic import mul, shift_left, sub
+from murni.primitives.elementwise import bitcast, convert, convert_p, or_, xor
 from murni.primitives.products import Labels, dot_p
-from murni.primitives.slicing import slice_axis
+from murni.primitives.reductions import reduce
+from murni.primitives.shapes import broadcast, transpose
+from murni.primitives.slicing import pad_axis, slice_axis
 
 
 def _infer(x: ArrayType, y: ArrayType, labels: Labels, instruction: DotInstruction) -> ArrayType:
@@ -38,18 +41,42 @@ def _never_folded(*_: Any, **__: Any) -> None:
 word_dot_p = Primitive("word_dot", _infer, _never_folded)
 
 
-def _takes(instruction: DotInstruction, dtype: DType) -> bool:
-    """Whether every value of `dtype` is one of the instruction's operand type."""
-    return dtype == instruction.operand or (
-        dtype.kind in "iu" and instruction.operand.kind in "iu" and np.can_cast(dtype, instruction.operand)
-    )
+def _offset(dtype: DType, operand: DType) -> int | None:
+    """What to add to every value of `dtype` to make it one of the type `operand`, or None if nothing does."""
+    if dtype == operand or (dtype.kind in "iu" and operand.kind in "iu" and np.can_cast(dtype, operand)):
+        return 0
+    are_alike = dtype.kind in "iu" and operand.kind in "iu" and dtype.itemsize == operand.itemsize
+    return int(dtypes.lowest(operand)) - int(dtypes.lowest(dtype)) if are_alike else None
 
 
-def _words(x: Array, axis: int, instruction: DotInstruction) -> Array:
-    bits, group = bitcast(convert(x, instruction.operand), dtypes.unsigned(instruction.operand)), instruction.group
-    word = dtypes.unsigned(instruction.result)
-    first, *others = (convert(slice_axis(bits, axis, start, x.shape[axis], group), word) for start in range(group))
-    return functools.reduce(or_, (shift_left(x, 8 * bits.dtype.itemsize * n) for n, x in enumerate(others, 1)), first)
+def _words(x: Array, axis: int, operand: DType, instruction: DotInstruction) -> Array:
+    group, word, bits = instruction.group, dtypes.unsigned(instruction.result), 8 * operand.itemsize
+    x, is_offset = pad_axis(x, 0, axis, 0, -x.shape[axis] % group), _offset(x.dtype, operand)
+    x = bitcast(x if is_offset else convert(x, operand), dtypes.unsigned(operand))
+    first, *others = (convert(slice_axis(x, axis, start, x.shape[axis], group), word) for start in range(group))
+    words = functools.reduce(or_, (shift_left(x, bits * n) for n, x in enumerate(others, 1)), first)
+    return xor(words, scalar(sum(1 << bits * (n + 1) - 1 for n in range(group)), word)) if is_offset else words
+
+
+def _product(operands: Sequence[Array], labels: Labels, label: int, instruction: DotInstruction) -> Array:
+    """With offsets a and b, the sum of x * y is that of (x + a) * (y + b) - b * x - a * y - a * b, wrapping alike."""
+    offsets = [_offset(x.dtype, operand) or 0 for x, operand in zip(operands, instruction.operands)]
+    words = [_words(x, own.index(label), t, instruction) for x, own, t in zip(operands, labels, instruction.operands)]
+    corrections = []  # They come first, so that the product's kernel can subtract them.
+    for x, own, offset in zip(operands, labels, offsets[::-1]):
+        if offset:
+            kept = [name for name in labels[2] if name in own]
+            sums = reduce(
+                convert(x, instruction.result), "sum", [axis for axis, name in enumerate(own) if name not in kept]
+            )
+            sums = transpose(sums, [[name for name in own if name in kept].index(name) for name in kept])
+            corrections.append((mul(sums, offset), [*map(labels[2].index, kept)]))
+    result = word_dot_p.bind(*words, labels=labels, instruction=instruction)
+    for sums, axes in corrections:
+        result = sub(result, broadcast(sums, result.shape, axes))
+    terms = instruction.group * math.prod(n for name, n in zip(labels[0], words[0].shape) if name not in labels[2])
+    both = np.int64(terms * math.prod(offsets)).astype(np.int32)
+    return sub(result, int(both)) if both else result
 
 
 @functools.cache
@@ -60,15 +87,24 @@ def _rules(instructions: tuple[DotInstruction, ...]) -> Rules:
     def product_of_words(rewriter: Rewriter, x: Array, y: Array, labels: Labels) -> Array | None:
         narrow = [made.operands[0] for operand in (x, y) if (made := rewriter.made(operand, convert_p))]
         sizes = dict(zip(labels[0] + labels[1], x.shape + y.shape))
-        if len(narrow) < 2 or math.prod(sizes.values()) < cost_model.DOT_REUSE * max(x.size, y.size):
+        label = max((label for label in labels[0] if label not in labels[2]), key=sizes.__getitem__, default=None)
+        if len(narrow) < 2 or label is None or sizes[label] < cost_model.DOT_REUSE:
             return None
-        for instruction in sorted(instructions, key=lambda instruction: -instruction.group):
-            summed = [label for label in labels[0] if label not in labels[2] and sizes[label] % instruction.group == 0]
-            label = max(summed, key=sizes.__getitem__, default=None)
-            fits = x.dtype == instruction.result and all(_takes(instruction, operand.dtype) for operand in narrow)
-            if fits and label is not None and sizes[label] >= cost_model.DOT_REUSE:
-                words = (_words(operand, own.index(label), instruction) for operand, own in zip(narrow, labels))
-                return word_dot_p.bind(*words, labels=labels, instruction=instruction)
+        if math.prod(sizes.values()) < cost_model.DOT_REUSE * max(x.size, y.size):
+            return None
+        for instruction in (own for own in instructions if own.result == x.dtype):
+            costs = {}
+            for first, second in ((0, 1), (1, 0)):
+                offsets = [_offset(narrow[n].dtype, own) for n, own in zip((first, second), instruction.operands)]
+                if None not in offsets:  # An offset to one operand takes a sum of the other.
+                    costs[first, second] = (
+                        bool(offsets[0]) * narrow[second].size + bool(offsets[1]) * narrow[first].size
+                    )
+            if costs:
+                first, second = min(costs, key=costs.__getitem__)
+                return _product(
+                    [narrow[first], narrow[second]], (labels[first], labels[second], labels[2]), label, instruction
+                )
         return None
 
     return rules
@@ -76,5 +112,5 @@ def _rules(instructions: tuple[DotInstruction, ...]) -> Rules:
 
 def use_dot_instructions(graph: Graph, target: Target) -> Graph:
     widened = {op.inputs[0].type.dtype for op in all_ops(graph) if op.primitive is convert_p}
-    may_fire = any(_takes(instruction, dtype) for instruction in target.dot_instructions for dtype in widened)
+    may_fire = any(_offset(dtype, own.operands[0]) is not None for own in target.dot_instructions for dtype in widened)
     return _rules(target.dot_instructions)(graph) if may_fire else graph

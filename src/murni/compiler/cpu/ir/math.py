@@ -335,12 +335,13 @@ def _narrow_to_half(x: X, dtype: Any, natively: bool) -> X:
 
 def _unpacked_dot(dot: Dot) -> X:
     """For vectors of a width that the instruction does not have."""
-    operand, result = dot.instruction.operand, dot.instruction.result
 
-    def element(word: Value, number: int) -> X:
-        return (X(word) >> 8 * operand.itemsize * number).to(dtypes.unsigned(operand)).read_as(operand).to(result)
+    def element(side: int, number: int) -> X:
+        operand = dot.instruction.operands[side]
+        bits = (X(dot.operands[side]) >> 8 * operand.itemsize * number).to(dtypes.unsigned(operand))
+        return bits.read_as(operand).to(dot.instruction.result)
 
-    products = [element(dot.operands[0], n) * element(dot.operands[1], n) for n in range(dot.instruction.group)]
+    products = [element(0, n) * element(1, n) for n in range(dot.instruction.group)]
     return functools.reduce(operator.add, [*products, *map(X, dot.operands[2:])])
 
 
@@ -396,7 +397,7 @@ def expanded(x: Value, target: Target, lanes: int) -> Value | None:
     """`x` in simpler operations, if it is not one that LLVM has for vectors of this many lanes."""
     bits = 8 * lanes * x.dtype.itemsize if x.vector else 0
     if type(x) is Dot:
-        return None if bits in x.instruction.widths and len(x.operands) == 3 else _unpacked_dot(x).node
+        return None if bits in dict(x.instruction.intrinsics) and len(x.operands) == 3 else _unpacked_dot(x).node
     if type(x) is not Apply:
         return None
     if x.op is Opcode.CONVERT:

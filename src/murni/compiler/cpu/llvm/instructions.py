@@ -83,9 +83,15 @@ class Instructions:
 
     def dot(self, instruction: DotInstruction, x: str, y: str, sums: str) -> str:
         type, bits = self.type(instruction.result), 8 * instruction.result.itemsize
-        unpacked = f"<{instruction.group * self.lanes} x {instruction.element}>"
+        operand = instruction.operands[0]
+        unpacked = (
+            f"<{instruction.group * self.lanes} x {'bfloat' if operand == dtypes.bfloat16 else element_type(operand)}>"
+        )
         operands = [(unpacked, self.write(f"bitcast {self.of(f'i{bits}')} {word} to {unpacked}")) for word in (x, y)]
-        return self.write.call(type, instruction.intrinsic.format(bits=bits * self.lanes), [(type, sums), *operands])
+        intrinsic = dict(instruction.intrinsics)[bits * self.lanes]
+        if instruction.adds:
+            return self.write.call(type, intrinsic, [(type, sums), *operands])
+        return self.write(f"add {type} {sums}, {self.write.call(type, intrinsic, operands)}")
 
     def unless_rare(self, op: Opcode, dtype: DType, rare: str, usual: str, *operands: str) -> str:
         taken = rare

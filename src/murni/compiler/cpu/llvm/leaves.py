@@ -16,6 +16,7 @@ from murni.compiler.cpu.ir.program import Sort
 from murni.compiler.cpu.ir.verify import Verifier
 from murni.compiler.cpu.llvm.builder import UNLIKELY, Builder
 from murni.compiler.cpu.llvm.kernel import NestWriter
+from murni.compiler.cpu.llvm.matrix_unit import matrix_product, write_matrix_product
 from murni.compiler.cpu.llvm.sort_rows import sort_parameters, write_sort
 from murni.compiler.cpu.schedule.plan import Schedule, schedule
 from murni.compiler.cpu.schedule.to_loops import to_loops
@@ -118,11 +119,14 @@ class LeafWriter:
             def write(builder: Builder, name: str) -> None:
                 own = {b: Buffer(b.dtype, b.size, f"p{n}", n, bounds=b.bounds) for n, b in enumerate(buffers)}
                 general = nest.renamed(own.__getitem__)
+                if product := matrix_product(general, self.target):
+                    writer = NestWriter(builder, self.target, 1, nest.counters, look_steps)
+                    return write_matrix_product(writer, general, product)
                 self.schedules[name] = general, (plan := schedule(general, self.target, runs))
                 statements = to_loops(general, plan)
                 if self.verifier:
                     self.verifier.statements(statements, frozenset(nest.counters))
-                NestWriter(builder, self.target, plan.lanes, nest.counters, look_steps).run(statements)
+                return NestWriter(builder, self.target, plan.lanes, nest.counters, look_steps).run(statements)
 
             parameters = [f"ptr noalias %p{n}" for n in range(len(buffers))]
             parameters += [f"i64 %c{n}" for n in range(len(nest.counters))]

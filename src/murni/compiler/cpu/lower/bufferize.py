@@ -14,7 +14,7 @@ from typing import Any
 
 from murni.compiler.cpu import cost_model
 from murni.compiler.cpu.graph.masked_loops import masked_test_p
-from murni.compiler.cpu.graph.streaming.loops import task_number_p
+from murni.compiler.cpu.graph.tasks import task_number_p
 from murni.compiler.cpu.ir import expr as ex
 from murni.compiler.cpu.ir.axes import by_stride, numbered, reordered, row_major, split_at_divisions
 from murni.compiler.cpu.ir.buffer import Buffer

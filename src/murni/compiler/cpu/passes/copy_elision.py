@@ -67,7 +67,17 @@ class _Coalescer:
                     continue
                 if self._is_local(target) and self._is_spare(source, target, position):
                     self._merge(target, source, position)
+            elif isinstance(step, Branch):
+                self._pass_through(step, position)
         return self.block
+
+    def _pass_through(self, branch: Branch, position: int) -> None:
+        """A result that one block copies from a value at the end of its life takes that value's place."""
+        for copy in (step for block in branch.bodies for step in block if isinstance(step, Copy)):
+            source, target = self.name(copy.source), self.name(copy.target)
+            meet = self.accesses[source][-1] == position == self.accesses[target][0]
+            if meet and self._is_local(source) and self._is_local(target) and self._hands_over(branch, target, source):
+                self._merge(source, target, -1)
 
     def _is_local(self, buffer: Buffer) -> bool:
         return buffer.temporary and self.inside[buffer] == self.touches[buffer]

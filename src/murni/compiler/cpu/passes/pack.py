@@ -10,17 +10,25 @@ does not change the operand. A product of few rows is left until it has tasks, a
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from murni.compiler.cpu import cost_model
 from murni.compiler.cpu.cost_model import full_width
 from murni.compiler.cpu.ir import expr as ex
-from murni.compiler.cpu.ir.axes import flat_index, footprint, normalised, split_at_divisions, typical_stride
+from murni.compiler.cpu.ir.axes import (
+    by_stride,
+    flat_index,
+    footprint,
+    normalised,
+    split_at_divisions,
+    typical_stride,
+    unflattened,
+)
 from murni.compiler.cpu.ir.buffer import Buffer
-from murni.compiler.cpu.ir.nest import Nest, Output, Step
+from murni.compiler.cpu.ir.nest import Mode, Nest, Output, Step
 from murni.compiler.cpu.ir.nodes import Axis, Index, Load, Value
-from murni.compiler.cpu.ir.program import Control, Kernel, Loop, Program, Within, all_steps
+from murni.compiler.cpu.ir.program import Control, Kernel, Loop, Program, Within, all_steps, expanding
 from murni.compiler.cpu.schedule.vectorize import choose_vector, lane_stride, lanes_for
 from murni.compiler.cpu.target import Target
 
@@ -40,16 +48,49 @@ def pack_operands(program: Program, target: Target) -> None:
     program.steps = _Packer(program, target).block(program.steps, None)
 
 
-def pack_in_tasks(kernel: Kernel, program: Program, target: Target) -> Kernel:
-    body = _Packer(program, target, in_task=True).block(kernel.body, None)
+def take_decoders(program: Program, users: Mapping[Buffer, int]) -> dict[Buffer, Nest]:
+    """Removes the maps of arguments that only make the weight of an unpacked product, such as its conversion."""
+    weights = {x.buffer for nest, columns in program.unpacked.items() for x in nest.factors if columns in x.axes}
+    written = set[Buffer]().union(*(step.writes for step in program.steps))
+    found = {}
+    for step in program.steps:
+        if isinstance(step, Nest) and not step.serial and len(step.outputs) == 1:
+            (out,), order = step.outputs, by_stride(step.axes, step.outputs[0].offset)
+            is_whole = out.offset is flat_index(order, [a.extent for a in order]) and step.points == out.buffer.size
+            is_private = out.buffer in weights and out.buffer.temporary and users[out.buffer] == 2
+            is_cheap = cost_model.arithmetic(step) <= cost_model.DECODING_COST and out.mode is Mode.STORE
+            if is_whole and is_private and is_cheap and step.reads.isdisjoint(written):
+                found[out.buffer] = step
+    program.steps = [step for step in program.steps if step not in found.values()]
+    return found
+
+
+def _decoding(step: Step, decoders: Mapping[Buffer, Nest]) -> Step:
+    def decoded(buffer: Buffer, offset: Index, guard: Value | None) -> Value:
+        if buffer not in decoders:
+            return ex.load(buffer, offset, guard)
+        (out,), axes = decoders[buffer].outputs, decoders[buffer].axes
+        order = by_stride(axes, out.offset)
+        value = ex.substituter(dict(zip(order, unflattened(offset, [axis.extent for axis in order]))))(out.value)
+        return ex.guarded(value, guard) if guard else value
+
+    is_affected = isinstance(step, Nest) and not step.reads.isdisjoint(decoders)
+    return normalised(step.mapped(ex.substituter({}, decoded))) if isinstance(step, Nest) and is_affected else step
+
+
+def pack_in_tasks(kernel: Kernel, program: Program, target: Target, decoders: Mapping[Buffer, Nest]) -> Kernel:
+    body = _Packer(program, target, in_task=True, forced=decoders).block(kernel.body, None)
+    body = expanding(lambda step: [_decoding(step, decoders)], body)
     copies = [buffer for step in all_steps(body) if isinstance(step, Nest) for buffer in step.writes]
     own = [buffer for buffer in copies if buffer not in kernel.writes and buffer not in kernel.scratch]
     return Kernel(kernel.grid, body, kernel.cycles, [*kernel.scratch, *own] if kernel.grid else [])
 
 
 class _Packer:
-    def __init__(self, program: Program, target: Target, in_task: bool = False) -> None:
-        self.program, self.target, self.in_task = program, target, in_task
+    def __init__(
+        self, program: Program, target: Target, in_task: bool = False, forced: Collection[Buffer] = ()
+    ) -> None:
+        self.program, self.target, self.in_task, self.forced = program, target, in_task, forced
         self.scopes: list[_Scope] = []
 
     def block(self, steps: list[Step], owner: Control | None) -> list[Step]:
@@ -157,7 +198,7 @@ class _Packer:
     def pays(self, nest: Nest, x: Load, vector: Axis, lanes: int, reuse: int) -> bool:
         if footprint(x, nest.axes) > cost_model.PACKED_GROWTH * x.buffer.size and not nest.factors:
             return False
-        if lane_stride(x.offset, vector, lanes) != 1:
+        if lane_stride(x.offset, vector, lanes) != 1 or x.buffer in self.forced:
             return True
         summed = [axis for axis in nest.axes if axis in nest.serial and axis in x.axes]
         if x not in nest.factors or not summed or vector in nest.serial:

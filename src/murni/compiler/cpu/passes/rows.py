@@ -62,7 +62,9 @@ def _whole_vectors(nest: Nest, axes: Sequence[Axis], target: Target) -> tuple[in
         if a.writes or cost_model.MINOR_SHARE * footprint(a.offset, nest.axes) > nest.points
     ]
     if nest.factors:  # Its vectors run where its operands are contiguous, even if the results must be scattered.
-        suited = [a for a in nest.parallel_axes if all(_is_contiguous(x.offset, a) for x in nest.factors if a in x.axes)]
+        suited = [
+            a for a in nest.parallel_axes if all(_is_contiguous(x.offset, a) for x in nest.factors if a in x.axes)
+        ]
         if suited and not any(_is_contiguous(nest.outputs[0].offset, axis) for axis in suited):
             large = [x.offset for x in nest.factors if not x.axes.isdisjoint(suited)]
     for position, axis in enumerate(axes):

@@ -14,7 +14,7 @@ epilogue and attention fuse. `grid.py` makes each group a kernel.
 import functools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from murni.compiler.cpu import cost_model
 from murni.compiler.cpu.ir.axes import by_stride, footprint, typical_stride
@@ -23,14 +23,15 @@ from murni.compiler.cpu.ir.nest import Access, Nest, Step
 from murni.compiler.cpu.ir.nodes import Axis
 from murni.compiler.cpu.ir.program import Program, all_steps, everywhere, own_buffers
 from murni.compiler.cpu.passes.grid import GridBuilder, Group
-from murni.compiler.cpu.passes.pack import pack_in_tasks
+from murni.compiler.cpu.passes.pack import pack_in_tasks, take_decoders
 from murni.compiler.cpu.passes.rows import Rows, rows_of
 from murni.compiler.cpu.target import Target
 
 
 def form_kernels(program: Program, target: Target) -> None:
     users = Counter(buffer for step in all_steps(program.steps) for buffer in own_buffers(step))
-    program.steps = everywhere(_Tiler(program, GridBuilder(program, target, users), target).block, program.steps)
+    tiler = _Tiler(program, GridBuilder(program, target, users), target, take_decoders(program, users))
+    program.steps = everywhere(tiler.block, program.steps)
 
 
 def _local_rows(access: Access, axes: Sequence[Axis]) -> int:
@@ -47,8 +48,8 @@ def _local_rows(access: Access, axes: Sequence[Axis]) -> int:
 
 
 class _Tiler:
-    def __init__(self, program: Program, builder: GridBuilder, target: Target) -> None:
-        self.program, self.builder, self.target = program, builder, target
+    def __init__(self, program: Program, builder: GridBuilder, target: Target, decoders: Mapping[Buffer, Nest]) -> None:
+        self.program, self.builder, self.target, self.decoders = program, builder, target, decoders
         self.cycles = functools.cache(functools.partial(cost_model.nest_cycles, target=target))
         self.least = cost_model.least_parallel(
             sum(
@@ -73,7 +74,7 @@ class _Tiler:
     def kernels(self, group: Group) -> list[Step]:
         kernels, combinations = self.builder.build(group)
         if group.packs:
-            kernels = [pack_in_tasks(kernel, self.program, self.target) for kernel in kernels]
+            kernels = [pack_in_tasks(kernel, self.program, self.target, self.decoders) for kernel in kernels]
         return [*kernels, *(new for nest in combinations for new in self.kernels(self.alone(nest)))]
 
     def alone(self, nest: Nest) -> Group:

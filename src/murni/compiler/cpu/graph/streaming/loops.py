@@ -26,11 +26,11 @@ from murni.compiler.cpu.graph.streaming.tiles import (
     tile_count,
     tile_shape,
 )
+from murni.compiler.cpu.graph.tasks import task_number_p
 from murni.core import dtypes
 from murni.core.array import Array, scalar
 from murni.core.graph import Graph, Var
 from murni.core.lists import cut
-from murni.core.primitive import Primitive
 from murni.core.staging import stage
 from murni.core.types import ArrayType
 from murni.primitives.arithmetic import add, div, max_, min_, mul, rem
@@ -41,9 +41,6 @@ from murni.primitives.products import dot_p
 from murni.primitives.reductions import cumulative, identity, reduce, reduce_p
 from murni.primitives.shapes import full, inverse, iota, move_axis, reshape, transpose, zeros
 from murni.primitives.slicing import pad_axis, slice_axis
-
-# The number of a step of a `scan` whose steps are tasks. No step touches a part of a carry that another one does.
-task_number_p = Primitive("task_number", lambda number: number, lambda number: number)
 
 _COMBINERS = {"sum": add, "max": max_, "min": min_, "or": or_, "and": and_}
 _UPDATES = {"sum": "add", "max": "max", "min": "min", "or": "max", "and": "min"}
