@@ -50,7 +50,7 @@ bench-processes: bytecode
 	$(FAIR) $(BIN)/python benchmarks/processes.py $(or $(ARGS),scaling)
 
 # These two download pretrained models from Hugging Face.
-bench-converted: bytecode
+bench-converted: bytecode .venv/runtimes
 	$(FAIR) $(BIN)/python benchmarks/converted.py $(ARGS)
 
 pretrained: bytecode
@@ -96,6 +96,12 @@ bytecode: .venv/test
 
 .venv/libraries: benchmarks/libraries/requirements.txt .venv/test
 	$(BIN)/python -m pip install -q --no-deps -r $<
+	touch $@
+
+# OpenVINO brings a package that reports its use.
+.venv/runtimes: .venv/test
+	$(BIN)/python -m pip install -q onnx onnxruntime onnxscript openvino
+	$(BIN)/python -m pip uninstall -q -y openvino-telemetry
 	touch $@
 
 .venv/conformance: conformance/requirements.txt .venv/libraries

@@ -1,15 +1,16 @@
-"""Race pretrained models, converted by murni.torch, against eager PyTorch and torch.compile.
+"""Race pretrained models, converted by murni.torch, against PyTorch, and in inference ONNX Runtime and OpenVINO.
 
     converted.py [--only distilgpt2_train,generation] [--contenders murni,torch] [--dropout]
 
 Every measurement has a process of its own, and the contenders take turns. A training step is the forward pass, the
-gradient and AdamW. Dropout is off, so that the answers can be compared, unless --dropout is given. Exit status 1: an
-answer differs from eager PyTorch's.
+gradient and AdamW. Dropout is off, so that the answers can be compared, unless --dropout is given. A `single` workload
+infers on a batch of one. All compute in float32. Exit status 1: an answer differs from eager PyTorch's.
 """
 
 import argparse
 import statistics
 import sys
+import tempfile
 
 import numpy as np
 from measuring import ask, median_seconds, run, seconds_of
@@ -20,6 +21,9 @@ MODELS = {
     "resnet50": ("microsoft/resnet-50", "AutoModelForImageClassification", (8, 3, 224, 224)),
 }
 WORKLOADS = [*(f"{name}_{task}" for name in MODELS for task in ("infer", "train")), "generation"]
+WORKLOADS += ["minilm_single", "resnet50_single"]
+RUNTIMES = ["onnxruntime", "openvino"]  # They only infer.
+CONTENDERS = ["murni", "torch", "torch-compile", *RUNTIMES]
 PROMPT, NEW_TOKENS, RATE = 16, 64, 1e-5
 
 
@@ -77,6 +81,29 @@ def prepare_torch(module, inputs, targets, task, is_compiled):
     return step
 
 
+def prepare_runtime(module, inputs, contender):
+    """From PyTorch's own export, with fixed shapes."""
+    import torch
+
+    threads, arrays = torch.get_num_threads(), {name: x.numpy() for name, x in inputs.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/model.onnx"
+        torch.onnx.export(module.eval(), (), path, kwargs=inputs, input_names=[*inputs], verbose=False)
+        if contender == "openvino":
+            import openvino
+
+            # It would otherwise compute in bfloat16 where the processor has that.
+            settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+            request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+            return lambda: request.infer(arrays)[0]
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        session = onnxruntime.InferenceSession(path, options)
+        return lambda: session.run(None, arrays)[0]
+
+
 def prepare_murni(module, inputs, targets, task):
     import murni
     import murni.torch
@@ -118,8 +145,15 @@ def prepare_murni(module, inputs, targets, task):
 
 def measure(contender, workload, seconds, has_dropout):
     name, task = ("distilgpt2", "generate") if workload == "generation" else workload.split("_")
-    problem = *load(name, has_dropout), task
-    call = prepare_murni(*problem) if contender == "murni" else prepare_torch(*problem, contender == "torch-compile")
+    module, inputs, targets = load(name, has_dropout)
+    if task == "single":
+        inputs, task = {key: x[:1] for key, x in inputs.items()}, "infer"
+    if contender in RUNTIMES:
+        call = prepare_runtime(module, inputs, contender)
+    elif contender == "murni":
+        call = prepare_murni(module, inputs, targets, task)
+    else:
+        call = prepare_torch(module, inputs, targets, task, contender == "torch-compile")
     first = seconds_of(call)
     answer = np.asarray(call()).ravel()  # In training, the loss after one update.
     answer = answer[:: len(answer) // 1000 + 1].tolist()
@@ -127,7 +161,7 @@ def measure(contender, workload, seconds, has_dropout):
 
 
 def agree(found, expected, workload):
-    tolerance = {"train": 2e-3, "infer": 1e-4}.get(workload.partition("_")[2], 0)
+    tolerance = {"train": 2e-3, "infer": 1e-4, "single": 1e-4}.get(workload.partition("_")[2], 0)
     return np.linalg.norm(np.subtract(found, expected)) <= tolerance * np.linalg.norm(expected)
 
 
@@ -135,21 +169,23 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     listed = {"type": lambda text: text.split(","), "metavar": "NAME,..."}
     parser.add_argument("--only", default=WORKLOADS, help=", ".join(WORKLOADS), **listed)
-    parser.add_argument("--contenders", default=["murni", "torch", "torch-compile"], **listed)
+    parser.add_argument("--contenders", default=CONTENDERS, **listed)
     parser.add_argument("--seconds", type=float, default=4, help="of timing in each process")
     parser.add_argument("--rounds", type=int, default=1, help="processes for each contender; the best counts")
     parser.add_argument("--dropout", action="store_true")
     options = parser.parse_args()
-    if unknown := {*options.only, *options.contenders} - {*WORKLOADS, "murni", "torch", "torch-compile"}:
+    if unknown := {*options.only, *options.contenders} - {*WORKLOADS, *CONTENDERS}:
         parser.error(f"unknown names: {', '.join(sorted(unknown))}")
     ratios, is_sound = [], True
     print(f"{'ms (first call, s)':20}{''.join(f'{name:>20}' for name in options.contenders)}{'speed-up':>10}")
     for workload in options.only:
-        runs = {name: [] for name in options.contenders}
-        for name in options.contenders * options.rounds:
+        has_export = workload.startswith(("minilm", "resnet50")) and not workload.endswith("train")
+        runs = {name: [] for name in options.contenders if has_export or name not in RUNTIMES}
+        for name in [*runs] * options.rounds:
             runs[name].append(ask(sys.executable, __file__, name, workload, options.seconds, options.dropout))
         best = {name: min(results, key=lambda result: result["seconds"]) for name, results in runs.items()}
-        cells = [f"{1e3 * result['seconds']:.1f} ({result['first']:.0f})" for result in best.values()]
+        figures = {name: f"{1e3 * result['seconds']:.1f} ({result['first']:.0f})" for name, result in best.items()}
+        cells = [figures.get(name, "") for name in options.contenders]
         line = f"{workload:20}{''.join(f'{cell:>20}' for cell in cells)}"
         if "murni" in best and len(best) > 1:
             ratio = min(r["seconds"] for name, r in best.items() if name != "murni") / best["murni"]["seconds"]

@@ -89,7 +89,7 @@ WINOGRAD_KERNEL_BYTES = 3 << 20  # if that is at most this large. Otherwise each
 WINOGRAD_GAIN = 0.8  # It is used if that leaves at most this share of the direct cost.
 
 # Streaming (graph/streaming/).
-STREAMED_BYTES = 8 << 20  # A smaller product stays in the shared cache.
+STREAMED_BYTES = 24 << 20  # A smaller product stays in the shared cache.
 STREAMED_COLUMNS = 512  # With shorter rows, a whole matrix is no more than a few tiles.
 STREAMED_GROWTH = 8  # Columns for each term of the product. With fewer, its operands are nearly as large.
 STREAMED_SUMS_SHARE = 2  # Each sum is at most this fraction of the product, or there is little to save.
@@ -150,6 +150,7 @@ TILE_CACHE_SHARE = 4  # A tile takes at most this fraction of the L2 cache, besi
 TILE_VECTORS = 4  # The width of a register tile, and so the least width of a product's tile.
 TILE_ROWS = 8  # Rows that repay reading a product's other operand from the L2 cache,
 TILE_ROWS_FROM_AFAR = 64  # and from beyond it.
+GROUP_ROWS = 32  # The same, if only the operands of several products together exceed that cache.
 TILE_ROWS_TO_PACK = 200  # Rows that repay packing a panel for themselves.
 NARROW_PANELS = 16  # With fewer panels than this, tasks take half of one each.
 TILE_HEIGHTS = (1 / 3, 3.2)  # Times the ideal height: within these, tiles that divide evenly beat a ragged last one.

@@ -22,6 +22,7 @@ from murni.compiler.cpu.ir.verify import Verifier
 from murni.compiler.cpu.llvm.module import Module, emit
 from murni.compiler.cpu.lower.bufferize import lower
 from murni.compiler.cpu.object_files import Listing, ObjectFiles
+from murni.compiler.cpu.passes.accumulate import accumulate_in_place
 from murni.compiler.cpu.passes.blocked_scans import block_scans
 from murni.compiler.cpu.passes.concurrent import run_concurrently
 from murni.compiler.cpu.passes.copy_elision import elide_copies
@@ -86,6 +87,7 @@ def nest_passes(target: Target, donated: Sequence[bool]) -> list[tuple[str, Call
         ("split sorts", split_sorts),
         ("pack operands", lambda program: pack_operands(program, target)),
         ("distribute loops", lambda program: distribute_loops(program, target)),
+        ("accumulate in place", accumulate_in_place),
         ("form kernels", lambda program: form_kernels(program, target)),
         ("run concurrently", run_concurrently),
     ]

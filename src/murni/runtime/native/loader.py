@@ -5,6 +5,8 @@ import contextlib
 import ctypes
 import functools
 import itertools
+import os
+import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -36,12 +38,20 @@ class Processor(NamedTuple):
     features: str
 
 
+# For each value of MURNI_MAX_ISA: the features that it turns off.
+_BEYOND = {"avx2": "avx512|avx10|avxvnni|avxifma|avxneconvert|amx", "avx512": "amx"}
+
+
 @functools.cache
 def host_processor() -> Processor:
     try:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot tell on every system; the processor's name then implies them.
         features = ""
+    if limit := os.environ.get("MURNI_MAX_ISA"):
+        if limit not in _BEYOND:
+            raise ValueError(f"MURNI_MAX_ISA is {limit!r}. Set it to {' or '.join(_BEYOND)}, or unset it.")
+        features = re.sub(rf"\+(?={_BEYOND[limit]})", "-", features)
     if "+amx-tile" in features and not system.request_matrix_unit():
         features = features.replace("+amx", "-amx")
     return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)

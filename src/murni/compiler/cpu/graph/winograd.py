@@ -135,13 +135,15 @@ def _checked(
     return cond_p.bind(convert(is_finite, dtypes.int32), *operands, branches=branches)[0]
 
 
-def _piece(x: _Named, starts: Mapping[Name, Array], sizes: Mapping[Name, int], ends: Mapping[Name, int]) -> _Named:
-    """A copy of a block of `x`, as if zeros followed it up to these `ends`."""
+def _piece(
+    x: _Named, across: Name, starts: Mapping[Name, Array], sizes: Mapping[Name, int], ends: Mapping[Name, int]
+) -> _Named:
+    """A copy of a block of `x`, as if zeros followed it up to these `ends`, with its channels last."""
     padded = pad(x.array, 0, [(0, ends[name] - x.size(name) if name in ends else 0, 0) for name in x.names])
     shape = [sizes[name] for name in starts]
     indices = [add(start, iota(dtypes.int32, shape, n)) for n, start in enumerate(starts.values())]
-    names = [*starts, *(name for name in x.names if name not in starts)]
-    return _Named(gather(padded, indices, [*map(x.names.index, starts)]), names)
+    names = [*starts, across, *(name for name in x.names if name not in starts and name != across)]
+    return _Named(gather(transpose(padded, [*map(x.names.index, names)]), indices, range(len(starts))), names)
 
 
 class _Convolution(NamedTuple):
@@ -171,8 +173,8 @@ class _Convolution(NamedTuple):
                 after = math.prod([*counts.values()][len(starts) + 1 :])
                 starts[name] = mul(rem(div(number, after), counts[name]), block[name])
             wider = [own | {first: own[first] + _TAPS - 1} for own in (block, ends)]
-            others = [_piece(other, starts, block, ends)] * 2 if for_kernel else [other, prepared]
-            piece = _piece(self.rebuild(source), starts, *wider)
+            others = [_piece(other, self.axes[1].place, starts, block, ends)] * 2 if for_kernel else [other, prepared]
+            piece = _piece(self.rebuild(source), self.axes[1].place, starts, *wider)
             return [_checked(piece, others[0], others[1], self.axes, order, self.places)]
 
         numbers = iota(dtypes.int32, [length := math.prod(counts.values())], 0)

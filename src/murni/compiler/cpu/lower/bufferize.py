@@ -14,7 +14,7 @@ from typing import Any
 
 from murni.compiler.cpu import cost_model
 from murni.compiler.cpu.graph.masked_loops import masked_test_p
-from murni.compiler.cpu.graph.tasks import task_number_p
+from murni.compiler.cpu.graph.tasks import is_a_task
 from murni.compiler.cpu.ir import expr as ex
 from murni.compiler.cpu.ir.axes import by_stride, numbered, reordered, row_major, split_at_divisions
 from murni.compiler.cpu.ir.buffer import Buffer
@@ -431,9 +431,8 @@ class _Block:
         for atom, value in zip(body.outputs, results):
             stack_up(atom, value)
         block._advance(state, results[:carries])
-        in_tasks = any(own.primitive is task_number_p for own in body.ops)
         self.steps.append(
-            Loop([block.steps], None, _buffers(state), counter, in_tasks=in_tasks, sources=_only(op.source))
+            Loop([block.steps], None, _buffers(state), counter, in_tasks=is_a_task(body), sources=_only(op.source))
         )
         return state + stacks
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from murni.compiler.cpu import cost_model
+from murni.compiler.cpu.graph.tasks import is_a_task
 from murni.core.graph import Atom, Graph, Op, Var
 from murni.core.lists import cut
 from murni.core.types import Shape
@@ -157,7 +158,8 @@ def _branches(op: Op, runs: int) -> Iterator[Site]:
 def _inside(graph: Graph, runs: int, invariant: Collection[Var] = ()) -> Iterator[Site]:
     for op in graph.ops:
         if op.primitive in (scan_p, while_p):
-            yield from _loop(op, runs)
+            if not is_a_task(op.params["body"]):  # The pass that made it has chosen its layouts.
+                yield from _loop(op, runs)
         elif op.primitive is cond_p:
             yield from _branches(op, runs)
         elif op.primitive.multiple:

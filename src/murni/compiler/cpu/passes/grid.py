@@ -26,7 +26,7 @@ from murni.compiler.cpu.ir.lazy import lazy
 from murni.compiler.cpu.ir.nest import Mode, Nest, Output, Step, nest_of
 from murni.compiler.cpu.ir.nodes import Axis, Index, Value
 from murni.compiler.cpu.ir.program import Kernel, Loop, Program, within
-from murni.compiler.cpu.passes.rows import Rows, divisors, rows_of
+from murni.compiler.cpu.passes.rows import Rows, divisors, least_rows, rows_of
 from murni.compiler.cpu.passes.slices import Slices
 from murni.compiler.cpu.target import Target
 
@@ -74,7 +74,7 @@ class Group(Step):
         """The rows of one tile."""
         rows, members = self.rows, self.members
         by_cache = max([member.touched for member in members]) * cost_model.TILE_CACHE_SHARE / target.l2_bytes
-        least = max([-(-member.least // (member.total // rows)) for member in members])
+        least = least_rows(members, rows, target)
         multiple = max([member.multiple // math.gcd(member.multiple, member.total // rows) for member in members])
         ideal = max(least, math.ceil(rows / max(self.wanted, by_cache)))
         if 2 * least > rows or ideal >= rows:
@@ -194,7 +194,7 @@ class GridBuilder:
 
     def even_width(self, slices: Slices, wanted: int) -> int:
         rows = [rows_of(nest, [axis], self.target) for nest, axis in slices.axes.values()]
-        least = max(slices.count / wanted, *(own.least for own in rows))
+        least = max(slices.count / wanted, least_rows(rows, slices.count, self.target))
         widths = (d for d in _divisors(slices.count) if d >= least and all(d % own.multiple == 0 for own in rows))
         return next(widths, slices.count)
 

@@ -186,10 +186,14 @@ class _Packer:
         return not self.in_task and not is_in_loop and any(fewest <= reuse.get(x, 0) <= most for x in nest.factors)
 
     def is_for_tasks(self, nest: Nest, vector: Axis, reuse: Mapping[Load, int]) -> bool:
-        """Whether this is a product of few rows with one large weight, whose columns run along `vector`."""
+        """Whether this is a product of few rows with one large weight, whose columns run along `vector`.
+
+        Every task reads all of its rows, so those must fit the cache.
+        """
         weights = {x: n for x, n in reuse.items() if [a for a in nest.parallel_axes if a in x.axes] == [vector]}
         large = {x: n for x, n in weights.items() if nest.points // n * x.dtype.itemsize >= cost_model.OWN_PANEL_BYTES}
-        return vector.extent >= 2 * self.target.vector_bytes and self.has_few_rows(nest, large)
+        is_cached = all(x.buffer.nbytes <= self.target.l2_bytes for x in nest.factors if x not in weights)
+        return is_cached and vector.extent >= 2 * self.target.vector_bytes and self.has_few_rows(nest, large)
 
     def panel(self, nest: Nest, x: Load, lanes: int) -> int:
         """The width of the register tile that will read `x`."""

@@ -54,6 +54,20 @@ def rows_of(nest: Nest, candidates: Sequence[Axis], target: Target, packs: int =
     return Rows(nest, axes, total, least, multiple, touched, results, packs)
 
 
+def least_rows(members: Sequence[Rows], rows: int, target: Target) -> int:
+    """The least height of a tile for nests that have these `rows` in common."""
+    least = max([-(-member.least // (member.total // rows)) for member in members])
+    shared = [
+        (member.total // rows, footprint(x, member.nest.axes) * x.dtype.itemsize)
+        for member in members
+        for x in member.nest.factors
+        if x.axes.isdisjoint(member.axes)
+    ]
+    if 2 * sum(size for _, size in shared) > target.l2_bytes:
+        least = max(least, cost_model.GROUP_ROWS // min(scale for scale, _ in shared))
+    return least
+
+
 def _whole_vectors(nest: Nest, axes: Sequence[Axis], target: Target) -> tuple[int, int]:
     """The least rows and their multiple, such that a tile keeps whole vectors along an axis that is contiguous."""
     large = [
