@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
-from compiler.harness import array, translated
+from compiler.harness import TARGETS, array, assert_close, normal, run_for, runnable, translated
 
 import murni
 import murni.numpy as mnp
-from murni.compiler.cpu.ir.program import Routine
+from murni.compiler.cpu.ir.program import Kernel, Routine
 
-SHAPES = [(1,), (2,), (3, 7), (17, 1), (33, 60), (2, 3, 122), (256,), (5, 2310), (4096,), (18, 61, 6), (2, 67)]
+SHAPES = [(1,), (2,), (3, 7), (17, 1), (33, 60), (2, 3, 122), (256,), (5, 2310), (4096,), (18, 61, 6), (2, 131)]
+SHAPES += [(3 * 7 * 11,), (1 << 18,)]
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -42,6 +43,37 @@ def test_a_nan_stays_in_its_own_signal():
     assert np.isnan(murni.jit(mnp.fft.rfft)(x)).any(axis=1).nonzero()[0].tolist() == [7]
 
 
-@pytest.mark.parametrize(("length", "calls"), [(1000, 0), (61 * 64, 0), (67, 1)])
-def test_only_a_large_prime_factor_calls_python(length, calls):
-    assert len(translated(mnp.fft.fft, mnp.ones((4, length))).steps(Routine)) == calls
+@pytest.mark.parametrize("length", [1000, 61 * 64, 10007])
+def test_no_length_calls_python(length):
+    assert not translated(mnp.fft.fft, mnp.ones((4, length))).steps(Routine)
+
+
+def test_the_work_for_a_prime_grows_as_n_log_n():
+    def work(length):
+        kernels = translated(mnp.fft.fft, mnp.ones(length), cpu=TARGETS["avx2"]).steps(Kernel)
+        return sum(kernel.cycles for kernel in kernels)
+
+    assert work(100_003) < 30 * work(10_007)
+
+
+@pytest.mark.parametrize("rows", [512, 1000])
+def test_the_stages_run_in_one_kernel_with_their_neighbours(rows):
+    found = translated(lambda x: mnp.fft.irfft(mnp.fft.rfft(x * 2) * 1j) + 1, normal(rows, 256), cpu=TARGETS["avx2"])
+    assert len(found.steps(Kernel)) == 1 and not any("gather" in text or "scatter" in text for text in found.texts)
+
+
+OPERANDS = {
+    "columns": lambda m, z: z.T,
+    "computed": lambda m, z: m.exp(z.real) * z,
+    "reversed": lambda m, z: z[::-1, ::-1],
+    "padded": lambda m, z: m.pad(z, [(3, 0), (5, 7)]),
+    "repeated": lambda m, z: m.broadcast_to(z[0], z.shape),
+    "channels last": lambda m, z: z.reshape(-1, 12, 3).transpose(0, 2, 1),
+}
+
+
+@pytest.mark.parametrize(("name", "cpu"), [*zip(OPERANDS, ["host", "avx2", "sse2"] * 2)])
+def test_an_operand_may_lie_in_any_order(name, cpu):
+    z = np.asarray(normal(37, 36)) + 1j * np.asarray(normal(37, 36, seed=1))
+    found = run_for(runnable(cpu), lambda z: mnp.fft.fft(OPERANDS[name](mnp, z)), array(z))
+    assert_close(found, [np.fft.fft(OPERANDS[name](np, z)).astype(z.dtype)], 1e-6)

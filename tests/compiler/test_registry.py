@@ -36,6 +36,7 @@ INTERNAL = {
     "host_effect",
     "network",
     "word_dot",
+    "short_fft",
     "masked_test",
     "task_number",
     "smallest",

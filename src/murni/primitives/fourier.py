@@ -2,21 +2,19 @@
 
 import enum
 import math
-from typing import Any
 
 import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, NumpyArray, from_numpy
-from murni.core.dtypes import DType
 from murni.core.primitive import Factors, Linear, Primitive
 from murni.core.types import ArrayType, Shape
-from murni.primitives import butterflies
+from murni.primitives import fft_algorithms
 from murni.primitives.arithmetic import mul
 from murni.primitives.base import common_dtype, linear_jvp, scipy_module, untouched_axes
-from murni.primitives.elementwise import and_, complex_, conj, imag, lt, or_, real, select
-from murni.primitives.shapes import iota, reshape
-from murni.primitives.slicing import concatenate, pad_axis, slice_axis
+from murni.primitives.elementwise import complex_, conj, imag, real
+from murni.primitives.shapes import move_axis, zeros
+from murni.primitives.slicing import pad_axis
 
 
 class FftType(enum.IntEnum):
@@ -45,37 +43,20 @@ def _evaluate(x: NumpyArray, kind: FftType, lengths: Shape) -> NumpyArray:
     return getattr(scipy_module("fft"), f"{kind.name.lower()}n")(x, lengths, range(-len(lengths), 0))
 
 
-def _weights(count: int, lengths: Shape, dtype: DType) -> Array:
-    """In half of a spectrum, each frequency but the first and the Nyquist one also stands for its mirror image."""
-    counts = np.where(2 * np.arange(count) % max(lengths[-1], 1), 2, 1)
-    return from_numpy(counts / max(math.prod(lengths), 1), dtype)
-
-
-def _with_real_ends(z: Array, length: int) -> Array:
-    """In half of a spectrum, the first frequency and the Nyquist one have no imaginary part."""
-    frequency = iota(dtypes.int32, z.shape, z.ndim - 1)
-    is_inside = and_(lt(0, frequency), lt(frequency, (length + 1) // 2))
-    return select(or_(is_inside, lt(iota(dtypes.int32, z.shape, 0), 1)), z, 0)
-
-
-def _expand(x: Array, kind: FftType, lengths: Shape) -> Any:
-    if not x.size or any(butterflies.radices(length) is None for length in lengths):
-        return NotImplemented
-    parts = [x] if kind is FftType.RFFT else [real(x), imag(x)]
-    if kind in (FftType.IFFT, FftType.IRFFT):
-        scale = 1 / math.prod(lengths) if kind is FftType.IFFT else _weights(x.shape[-1], lengths, parts[0].dtype)
-        parts = [mul(part, scale) for part in parts]
-    z, shape = concatenate([reshape(part, (1, *x.shape)) for part in parts], 0), _infer(x.type, kind, lengths).shape
-    axes = list(enumerate(lengths, x.ndim - len(lengths)))
-    for axis, length in reversed(axes) if kind is FftType.RFFT else axes:
-        sign, is_last = -1 if kind in (FftType.FFT, FftType.RFFT) else 1, axis == x.ndim - 1
-        if kind is FftType.IRFFT and is_last:
-            z = butterflies.transform(_with_real_ends(z, length), axis + 1, length, sign, length, 1)
+def _expand(x: Array, kind: FftType, lengths: Shape) -> Array:
+    if not x.size:
+        return zeros(_infer(x.type, kind, lengths))
+    last, sign = x.ndim - 1, -1 if kind in (FftType.FFT, FftType.RFFT) else 1
+    axes = range(x.ndim - len(lengths), x.ndim)
+    for axis in axes if kind is FftType.IRFFT else reversed(axes):
+        if axis == last and kind in (FftType.RFFT, FftType.IRFFT):
+            x = fft_algorithms.rfft(x) if kind is FftType.RFFT else fft_algorithms.irfft(x, lengths[-1])
         else:
-            z = butterflies.transform(z, axis + 1, length, sign, shape[axis], 2)
-            z = _with_real_ends(z, length) if kind is FftType.RFFT and is_last else z
-    parts = [reshape(slice_axis(z, 0, n, n + 1), shape) for n in range(len(z))]
-    return parts[0] if kind is FftType.IRFFT else complex_(*parts)
+            x = move_axis(fft_algorithms.fft(move_axis(x, axis, last), sign, in_rows=axis == last), last, axis)
+    if sign < 0:
+        return x
+    scale = 1 / math.prod(lengths)
+    return mul(x, scale) if kind is FftType.IRFFT else complex_(mul(real(x), scale), mul(imag(x), scale))
 
 
 def _transpose(cotangent: Array, x: Linear, kind: FftType, lengths: Shape) -> list[Array]:
@@ -83,7 +64,7 @@ def _transpose(cotangent: Array, x: Linear, kind: FftType, lengths: Shape) -> li
         whole = pad_axis(cotangent, 0, cotangent.ndim - 1, 0, lengths[-1] - cotangent.shape[-1])
         return [real(fft_p.bind(whole, kind=FftType.FFT, lengths=lengths))]
     if kind is FftType.IRFFT:
-        weights = _weights(x.type.shape[-1], lengths, x.type.dtype)
+        weights = from_numpy(fft_algorithms.mirror_counts(lengths[-1]) / max(math.prod(lengths), 1), x.type.dtype)
         return [mul(conj(fft_p.bind(cotangent, kind=FftType.RFFT, lengths=lengths)), weights)]
     return [fft_p.bind(cotangent, kind=kind, lengths=lengths)]  # The matrix of a complex transform is symmetric.
 

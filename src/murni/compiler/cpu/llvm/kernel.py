@@ -11,7 +11,7 @@ from murni.compiler.cpu.ir.nodes import Axis, Index, Lane, Load, Value, affine
 from murni.compiler.cpu.llvm.builder import Builder, Typed
 from murni.compiler.cpu.llvm.expressions import ExpressionWriter, Scope
 from murni.compiler.cpu.llvm.instructions import Instructions, element_type, lane_mask
-from murni.compiler.cpu.schedule.vectorize import is_spread
+from murni.compiler.cpu.schedule.vectorize import is_pair, is_spread
 from murni.compiler.cpu.target import Target
 from murni.core import dtypes
 
@@ -38,9 +38,13 @@ class NestWriter(ExpressionWriter):
                     "void", "llvm.prefetch.p0", [("ptr", address), *(("i32", str(n)) for n in (0, locality, 1))]
                 )
             else:
-                values = [self.operand(write.value, write.offset.vector) for write in statement.writes]
-                for write, value in zip(statement.writes, values):
-                    self.store(write, value)
+                pending = [(write, self.operand(write.value, write.offset.vector)) for write in statement.writes]
+                while pending:
+                    write, value = pending.pop(0)
+                    if pending and _are_interleaved(write, pending[0][0]):
+                        self.store_interleaved(write, value, pending.pop(0)[1])
+                    else:
+                        self.store(write, value)
 
     def loop(self, loop: For) -> None:
         carried = [register for register in dict.fromkeys(assigned(loop.body)) if register in self.registers]
@@ -102,12 +106,15 @@ class NestWriter(ExpressionWriter):
             if mask:
                 return build.masked_load(element, address, mask)
             return build.write(f"load {build.of(element)}, ptr {address[1]}, align {buffer.dtype.itemsize}")
-        if step and abs(step) <= cost_model.SHUFFLED_STRIDE and not guard:
+        if step and abs(step) <= cost_model.SHUFFLED_STRIDE:
             last, wide = lane.high * abs(step), build.with_lanes(1 << (self.lanes * abs(step) - 1).bit_length())
             shift = last if step < 0 else 0
-            row = wide.masked_load(
-                element, self.pointer(buffer, offset - lane * step - shift), lane_mask(last + 1, wide.lanes)
-            )
+            mask = lane_mask(last + 1, wide.lanes)
+            if guard:  # Each lane's element is read if its guard holds, and nothing between them.
+                lanes = {n * step + shift: n for n in range(lane.extent)}
+                picks = [lanes.get(n, self.lanes) for n in range(wide.lanes)]
+                mask = build.shuffle(build.of("i1"), self.operand(guard, True), "zeroinitializer", picks)
+            row = wide.masked_load(element, self.pointer(buffer, offset - lane * step - shift), mask)
             return build.shuffle(
                 wide.of(element), row, "poison", [min(n, lane.high) * step + shift for n in range(self.lanes)]
             )
@@ -123,6 +130,15 @@ class NestWriter(ExpressionWriter):
             picks = [n + self.lanes * (start <= n < start + count) for n in range(self.lanes)]
             result = build.shuffle(build.of(element), result, piece, picks)
         return result
+
+    def store_interleaved(self, write: Write, value: str, following: str) -> None:
+        buffer, lane, build = write.buffer, lane_of(write.offset), self.instructions(self.statement, True)
+        element = element_type(buffer.dtype, in_memory=True)
+        for start, count in _pieces(2 * lane.extent):
+            picks = [n // 2 + self.lanes * (n % 2) for n in range(start, start + count)]
+            piece = build.shuffle(build.of(element), value, following, picks)
+            address = self.address(buffer, write.offset - lane * 2 + start)
+            self.builder.do(f"store <{count} x {element}> {piece}, ptr {address}, align {buffer.dtype.itemsize}")
 
     def store(self, write: Write, value: str) -> None:
         buffer, offset = write.buffer, write.offset
@@ -147,6 +163,10 @@ class NestWriter(ExpressionWriter):
             piece = value if picks == [*range(self.lanes)] else build.shuffle(type, value, "poison", picks)
             self.builder.do(f"store <{count} x {element}> {piece}, ptr {self.address(buffer, first + start)}, {align}")
         return None
+
+
+def _are_interleaved(first: Write, second: Write) -> bool:
+    return first.offset.vector and is_pair(first, second) and ex.stride(first.offset, lane_of(first.offset)) == 2
 
 
 def _pieces(lanes: int) -> Iterator[tuple[int, int]]:

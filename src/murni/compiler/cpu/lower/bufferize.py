@@ -35,6 +35,8 @@ from murni.compiler.cpu.ir.program import (
     SortMethod,
     StartTransfer,
 )
+from murni.compiler.cpu.lower.dimensions import makes_pairs
+from murni.compiler.cpu.lower.fourier import lower_short_fft
 from murni.compiler.cpu.lower.fusion import fusible_ops, stored_values
 from murni.compiler.cpu.lower.index_maps import Point, Tensor, block_starts, fused, selected, stored, summation
 from murni.compiler.cpu.lower.layout import assign_layouts, reading_order, runs_across_rows, strides_with_innermost
@@ -168,8 +170,8 @@ class _Block:
         """Those of an array that passes from one step or block to another, and so inherits no layout."""
         return self.layout(var) or row_major(var.type.shape)
 
-    def emit(self, axes: Iterable[Index], output: Output, serial: Iterable[Index] = ()) -> None:
-        nest = nest_of(axes, output, serial=serial, sources=self.sources)
+    def emit(self, axes: Iterable[Index], *outputs: Output, serial: Iterable[Index] = ()) -> None:
+        nest = nest_of(axes, *outputs, serial=serial, sources=self.sources)
         self.steps.append(split_at_divisions(reordered(nest, nest.axes)))
 
     def store(self, x: Tensor, strides: Strides | None = None, row_order: bool = False) -> Tensor:
@@ -202,7 +204,7 @@ class _Block:
             kept = [axis for axis in order if axis in index]
             steps = dict(zip(kept, row_major([axis.extent for axis in kept])))
             strides = [steps[axis] for axis in index]
-        self.emit(order, output(buffer := self.new(type), _strided(strides, 0, index)), serial)
+        self.emit(order, output(buffer := self.new(type), _strided(strides, 0, index)), serial=serial)
         return stored(type, buffer, strides)
 
     def write(self, buffer: Buffer, value: Tensor, place: Callable[[Point], Index]) -> None:
@@ -260,11 +262,13 @@ class _Block:
         output = Output(buffer, _strided(strides, 0, place), x.at(place))
         if x.type.shape[axis] > 1:
             output = output._replace(mode=Mode.RUNNING, combine=COMBINERS[kind])
-        self.emit(by_stride(index, output.offset), output, [index[axis]])
+        self.emit(by_stride(index, output.offset), output, serial=[index[axis]])
         return [stored(x.type, buffer, strides)]
 
     def _lower_concatenate(self, op: Op, *pieces: Tensor, axis: int) -> list[Tensor]:
         result, start = op.output.type, 0
+        if makes_pairs(op) and self.strides(op.output)[axis] == 1:
+            return [self._interleaved(result, self.strides(op.output), pieces)]
         largest = max(pieces, key=lambda piece: piece.type.size)
         probe = [ex.axis(f"i{a}", size) for a, size in enumerate(largest.type.shape)]
         walked = iter([probe.index(x) for x in ex.real_axes(reading_order(probe, largest.at(probe)))])
@@ -275,6 +279,16 @@ class _Block:
             self.write(buffer, piece, functools.partial(_strided, strides, start * strides[axis]))
             start += piece.type.shape[axis]
         return [stored(result, buffer, strides)]
+
+    def _interleaved(self, type: ArrayType, strides: Strides, pieces: Sequence[Tensor]) -> Tensor:
+        """One nest stores both pieces, so that whole vectors can be written."""
+        index, buffer = numbered(pieces[0].type.shape), self.new(type)
+        outputs = [Output(buffer, _strided(strides, n, index), piece.at(index)) for n, piece in enumerate(pieces)]
+        self.emit(by_stride(index, outputs[0].offset), *outputs)
+        return stored(type, buffer, strides)
+
+    def _lower_short_fft(self, op: Op, *parts: Tensor, length: int, sign: int, results: int) -> list[Tensor]:
+        return lower_short_fft(self, self.shared.target, parts, [var.type for var in op.outputs], length, sign)
 
     def _updatable(self, op: Op, x: Tensor, operands: Sequence[Tensor]) -> tuple[Buffer, Strides, list[Tensor]]:
         """A copy of `x` to update. Operands that read `x` are stored first, so that the copy may be `x` itself."""
@@ -307,7 +321,7 @@ class _Block:
         output = Output(buffer, offset, updates.at(index), Mode.UPDATE, COMBINERS.get(combine), inside)
         # Two points that differ along an axis which is itself a coordinate of the place cannot collide.
         serial = [a for a in index if not any(a is i and a.extent <= n for i, n in zip(place, x.type.shape))]
-        self.emit(index, output, serial)
+        self.emit(index, output, serial=serial)
         return [stored(x.type, buffer, strides)]
 
     def _routine(self, op: Op, operands: Sequence[Tensor], kind: Callable[..., Routine], *fields: Any) -> list[Tensor]:

@@ -76,6 +76,11 @@ def _lookup(op: Op, table: Atom, selection: Atom, indices: Sequence[Atom], runs:
     )
 
 
+def makes_pairs(op: Op) -> bool:
+    """Whether a concatenation interleaves two arrays, such as the parts of complex numbers."""
+    return [atom.type.shape[op.params["axis"] :] for atom in op.inputs] == [(1,), (1,)]
+
+
 def _operation(op: Op, runs: int, invariant: Collection[Var]) -> Iterator[Site]:
     primitive, x, result, busy = op.primitive, op.inputs[0], _plain(op.output), cost_model.FUSED_NEIGHBOURS
     if primitive in ELEMENTWISE:  # Arrays of one shape and layout are walked as one long row.
@@ -94,7 +99,8 @@ def _operation(op: Op, runs: int, invariant: Collection[Var]) -> Iterator[Site]:
     elif primitive is cumulative_p:
         yield _site([_plain(x), result], result, runs, busy)._replace(scattered=[op.params["axis"]], inherits=False)
     elif primitive is concatenate_p:
-        yield from (_site([_plain(piece), result], _plain(piece), runs, busy) for piece in op.inputs)
+        for piece in op.inputs:
+            yield _site([_plain(piece), result], _plain(piece), runs, busy)._replace(inherits=not makes_pairs(op))
     elif primitive is reduce_p:
         kept = [axis for axis in range(x.type.ndim) if axis not in op.params["axes"]]
         yield _site([_plain(x), (op.output, kept)], _plain(x), runs, busy)._replace(summed=op.params["axes"])

@@ -120,9 +120,9 @@ class _Coalescer:
             return all(self._hands_over_within(block, new, old) for block in step.bodies)
         if not isinstance(step, Nest):
             return isinstance(step, Copy)
-        (output,) = step.outputs
+        output, *others = step.outputs
         same_place = all(x.offset is output.offset for x in step.loads if self.name(x.buffer) is old)
-        return same_place and output.mode is Mode.STORE
+        return same_place and output.mode is Mode.STORE and not others
 
     def _hands_over_within(self, block: list[Step], new: Buffer, old: Buffer) -> bool:
         started = False

@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterator, Sequence
 
 from murni.compiler.cpu import cost_model
 from murni.compiler.cpu.ir import expr as ex
-from murni.compiler.cpu.ir.buffer import Buffer
 from murni.compiler.cpu.ir.loop import (
     Across,
     Active,
@@ -32,7 +31,7 @@ from murni.compiler.cpu.ir.loop import (
     lane_of,
 )
 from murni.compiler.cpu.ir.nest import Mode, Nest, Output
-from murni.compiler.cpu.ir.nodes import Apply, Axis, Dot, Index, Lane, Node, Value
+from murni.compiler.cpu.ir.nodes import Apply, Axis, Dot, Index, Lane, Load, Node, Value
 from murni.compiler.cpu.ir.opcodes import Opcode
 from murni.compiler.cpu.schedule.plan import Schedule
 from murni.core.array import LINE_BYTES
@@ -207,15 +206,20 @@ class _LoopBuilder:
         lane, found = lane_of(values[vector]), dict[Node, Node]()
         corner = values | {vector: values[vector] - lane, across: copies[across][0] + Lane(len(copies[across]))}
         for x in self.nest.loads:
-            if not x.guard and ex.stride(x.offset, across) == 1 and (apart := ex.stride(x.offset, vector)):
-                block = self.transposed_block(x.buffer, ex.substituter(corner)(x.offset), apart, lane.extent, lanes)
-                found[x] = Across(block[copies[across].index(values[across])], lane)
+            if ex.stride(x.offset, across) == 1 and ex.stride(x.offset, vector):
+                block = self.transposed_block(x, tuple(corner.items()), vector, lane.extent, lanes)
+                if block:
+                    found[x] = Across(block[copies[across].index(values[across])], lane)
         return found
 
 
-def _transposed_block(buffer: Buffer, first: Index, apart: int, count: int, lanes: int) -> list[Value]:
+def _transposed_block(x: Load, corner: Sequence[tuple[Axis, Index]], down: Axis, count: int, lanes: int) -> list[Value]:
     """Interleaving the two halves of the rows, log2(lanes) times over, transposes them."""
-    rows, half = [ex.load(buffer, first + min(row, count - 1) * apart) for row in range(lanes)], lanes // 2
+    first, half = dict(corner), lanes // 2
+    rows = [ex.substituter(first | {down: first[down] + min(row, count - 1)})(x) for row in range(lanes)]
+    if not (loads := [row for row in rows if type(row) is Load]):
+        return []
+    rows = [row if type(row) is Load else loads[0] for row in rows]  # Where a guard is false, any value will do.
     patterns = [tuple(start + n // 2 + lanes * (n % 2) for n in range(lanes)) for start in (0, half)]
     for _ in range(lanes.bit_length() - 1):
         rows = [Shuffle(upper, lower, pattern) for upper, lower in zip(rows, rows[half:]) for pattern in patterns]

@@ -12,11 +12,12 @@ from murni.compiler.cpu import cost_model
 from murni.compiler.cpu.cost_model import full_width
 from murni.compiler.cpu.ir import expr as ex
 from murni.compiler.cpu.ir.axes import footprint
-from murni.compiler.cpu.ir.nest import Mode, Nest
+from murni.compiler.cpu.ir.loop import Write
+from murni.compiler.cpu.ir.nest import Mode, Nest, Output
 from murni.compiler.cpu.ir.nodes import Apply, Axis, Clamp, Index, Lane, Load, Mod, Node, Value
 from murni.compiler.cpu.ir.opcodes import Opcode
 from murni.compiler.cpu.target import Target
-from murni.core.dtypes import DType, float32, float64
+from murni.core.dtypes import DType, bool_, float32, float64
 
 
 def lanes_for(axis: Axis, width: int) -> int:
@@ -37,9 +38,15 @@ def is_spread(step: int | None, dtype: DType, target: Target) -> bool:
     return step in range(2, cost_model.SHUFFLED_STRIDE + 1) and dtype in (float32, float64) and target.has_avx512
 
 
+def is_pair(first: Output | Write, second: Output | Write) -> bool:
+    """Whether two stores go to neighbouring elements. With a stride of two, they are then shuffled into one."""
+    return first.buffer is second.buffer and first.offset + 1 is second.offset and first.buffer.dtype != bool_
+
+
 def transposing_axis(nest: Nest, x: Load, lanes: int) -> Axis | None:
     """The axis along which `x` is contiguous, if reading it in blocks and transposing those beats a gather."""
-    if x.guard or lanes < 4 or nest.serial or cost_model.arithmetic(nest) > cost_model.TRANSPOSED_BODY:
+    body = sum(cost_model.of_node(y) for y in nest.nodes if isinstance(y, Value))
+    if lanes < 4 or nest.serial or body > cost_model.TRANSPOSED_BODY:
         return None
     return next((a for a in nest.axes if ex.stride(x.offset, a) == 1 and 2 * a.extent >= lanes), None)
 
@@ -48,6 +55,7 @@ def choose_vector(nest: Nest, target: Target, pack_share: Callable[[Load], float
     """None if scalar code costs less. One run pays `pack_share` of the cost of packing a load."""
     width = full_width(nest, target)
     arithmetic = max(1, sum(cost_model.of_node(x) for x in nest.nodes if isinstance(x, Value)))
+    paired = {out for pair in itertools.pairwise(nest.outputs) if is_pair(*pair) for out in pair}
 
     @functools.cache
     def cost(axis: Axis) -> float:
@@ -59,7 +67,7 @@ def choose_vector(nest: Nest, target: Target, pack_share: Callable[[Load], float
             distinct, every = footprint(x, nest.axes) * per_point, nest.points * per_point
             reads = distinct if nest.factors else every  # A product's register tile shares its loads.
             if step not in (0, 1):
-                each = 2 * abs(step) if step and abs(step) <= cost_model.SHUFFLED_STRIDE and not x.guard else 2 * lanes
+                each = 2 * abs(step) if step and abs(step) <= cost_model.SHUFFLED_STRIDE else 2 * lanes
                 each = min(each, cost_model.TRANSPOSE_COST) if step and transposing_axis(nest, x, lanes) else each
                 reads = min(every * each, reads + distinct * cost_model.PACK_COST * pack_share(x))
             total += 0 if nest.factors and step == 0 else reads
@@ -70,7 +78,8 @@ def choose_vector(nest: Nest, target: Target, pack_share: Callable[[Load], float
             else:
                 step = lane_stride(out.offset, axis, lanes)
                 spread = 3 * (step if step and is_spread(step, out.buffer.dtype, target) else lanes)
-                total += written * per_point * (1 if step == 1 else 2 if step == -1 else spread)
+                is_shuffled = step == -1 or (step == 2 and out in paired)
+                total += written * per_point * (1 if step == 1 else 2 if is_shuffled else spread)
         return total
 
     best = min(reversed(cost_model.vector_axes(nest)), key=cost, default=None)

@@ -1,0 +1,136 @@
+"""Which of the signals in an array share a vector, one to a lane, and how such groups lie in memory.
+
+x: [3, 40, n], with 16 lanes  ->  3 runs of 40 signals, each in 3 groups, the last of which has 8 lanes of zeros
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from murni.compiler.cpu import cost_model
+from murni.compiler.cpu.ir import expr as ex
+from murni.compiler.cpu.ir.axes import flat_index, footprint, numbered, unflattened
+from murni.compiler.cpu.ir.buffer import Buffer
+from murni.compiler.cpu.ir.nest import Output
+from murni.compiler.cpu.ir.nodes import Index, Value
+from murni.compiler.cpu.lower.index_maps import Point, Tensor
+from murni.core.array import LINE_BYTES
+
+
+def first_step(offset: Index, axis: Index) -> float:
+    """How far `offset` moves with the first step along `axis`. It is infinite if that is no fixed distance, or none."""
+    origin = dict.fromkeys(offset.axes, ex.index(0))
+    step = ex.substituter(origin | {axis: ex.index(1)})(offset) - ex.substituter(origin)(offset)
+    return math.inf if step.args or axis not in offset.axes else abs(step.constant) or math.inf
+
+
+class Grouping(NamedTuple):
+    """The `inner` axes are flattened and cut into runs of `width` signals, and each run into groups of `lanes`."""
+
+    shape: Sequence[int]  # Of the axes that tell signals apart.
+    outer: Sequence[int]
+    inner: Sequence[int]
+    width: int
+    lanes: int
+
+    def extents(self, axes: Sequence[int]) -> list[int]:
+        return [self.shape[axis] for axis in axes]
+
+    @property
+    def runs(self) -> int:
+        return math.prod(self.shape) // self.width
+
+    @property
+    def groups_in_run(self) -> int:
+        return -(-self.width // self.lanes)
+
+    @property
+    def groups(self) -> int:
+        return self.runs * self.groups_in_run
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.width % self.lanes > 0
+
+    def in_run(self, group: Index, lane: Index) -> tuple[Index, Index]:
+        """A signal's run, and its place there."""
+        return group // self.groups_in_run, group % self.groups_in_run * self.lanes + lane
+
+    def locate(self, index: Point) -> tuple[Index, Index]:
+        """The same for the signal at an index of the array."""
+        outer, inner = (flat_index([index[a] for a in axes], self.extents(axes)) for axes in (self.outer, self.inner))
+        cuts = math.prod(self.extents(self.inner)) // self.width
+        return (outer * cuts + inner // self.width, inner % self.width) if cuts > 1 else (outer, inner)
+
+    def read(self, parts: Sequence[Tensor], group: Index, position: Index, lane: Index) -> list[Value]:
+        (run, place), cuts = self.in_run(group, lane), math.prod(self.extents(self.inner)) // self.width
+        within_run = ex.axis("place", self.width)  # Indices are simplified for the signals that exist.
+        index = dict(zip(self.outer, unflattened(run // cuts, self.extents(self.outer))))
+        index |= zip(self.inner, unflattened(run % cuts * self.width + within_run, self.extents(self.inner)))
+        values = [x.at([*(index.get(a, ex.index(0)) for a in range(len(self.shape))), position]) for x in parts]
+        values = [*map(ex.substituter(dict.fromkeys(ex.real_axes([within_run]), place)), values)]
+        if not self.is_ragged:
+            return values
+        inside = ex.within(place, 0, self.width)
+        return [ex.select(inside, ex.guarded(x, inside), ex.constant(0, x.dtype)) for x in values]
+
+
+def choose_grouping(parts: Sequence[Tensor]) -> Grouping:
+    """Lanes run along the axis that is innermost in memory, among those that fill them."""
+    shape, line = parts[0].type.shape[:-1], LINE_BYTES // parts[0].type.dtype.itemsize
+    index = numbered(parts[0].type.shape)
+    offsets = (x.offset for part in parts for x in ex.loads_in(part.at(index)))
+    offset = max(offsets, key=lambda x: footprint(x, index), default=ex.index(0))
+    steps = {axis: first_step(offset, index[axis]) for axis, size in enumerate(shape) if size > 1}
+
+    def fill(width: int) -> float:
+        return width / (width + -width % line)
+
+    def along(last: int) -> Grouping:
+        first, count = last, shape[order[last]]
+        while first and count % line and steps[order[first - 1]] == count * steps[order[last]] < math.inf:
+            first, count = first - 1, count * shape[order[first - 1]]
+        # Readers of the result can follow it run by run, but not to a ragged group in the middle of a long run.
+        longest = cost_model.FFT_RUN_GROUPS * line
+        widths = (n for n in range(line // 2, longest) if count % n == 0) if count > longest and count % line else ()
+        width = max(widths, key=lambda n: min(fill(n), cost_model.FFT_RUN_FILL), default=count)
+        lanes = min(line, 1 << (width - 1).bit_length())
+        return Grouping(shape, order[:first] + order[last + 1 :], order[first : last + 1], width, lanes)
+
+    order = sorted(steps, key=lambda axis: -steps[axis])
+    options = map(along, reversed(range(len(order))))
+    return max(options, key=lambda x: min(fill(x.width), cost_model.FFT_FILL), default=Grouping(shape, [], [], 1, 1))
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Signals in memory, as [group, position, part, lane], or if `by_runs` as [run, part, position, place in the run].
+
+    The first keeps a group together. In the second every offset is affine, which suits any reader.
+    """
+
+    buffer: Buffer
+    grouping: Grouping
+    length: int
+    parts: int
+    by_runs: bool = False
+
+    def in_run(self, run: Index, place: Index, position: Index, part: Index | int) -> Index:
+        lanes, groups = self.grouping.lanes, self.grouping.groups_in_run
+        if self.by_runs:
+            return ((run * self.parts + part) * self.length + position) * groups * lanes + place
+        return self.offset(run * groups + place // lanes, position, part, place % lanes)
+
+    def offset(self, group: Index, position: Index, part: Index | int, lane: Index) -> Index:
+        if self.by_runs:
+            return self.in_run(*self.grouping.in_run(group, lane), position, part)
+        return ((group * self.length + position) * self.parts + part) * self.grouping.lanes + lane
+
+    def __call__(self, group: Index, position: Index, lane: Index) -> list[Value]:
+        return [ex.load(self.buffer, self.offset(group, position, part, lane)) for part in range(self.parts)]
+
+    def stores(self, group: Index, position: Index, lane: Index, values: Sequence[Value]) -> list[Output]:
+        """Each value is a part. In a real signal, two are neighbouring elements."""
+        places = [(position * len(values) + n, 0) if self.parts == 1 else (position, n) for n in range(len(values))]
+        return [Output(self.buffer, self.offset(group, *place, lane), x) for place, x in zip(places, values)]
