@@ -40,7 +40,7 @@ COARSE_IN_JAX = {
 
 
 def factorisations(n):
-    """Unrolled up to 4, then loops: up to 32 for the SVD, 64 for eigh and 128 for the rest. Tiles or LAPACK beyond."""
+    """Unrolled up to 4, then loops: up to 12 for spectra, 128 for QR and 256 for the rest. Tiles or LAPACK beyond."""
     square = dominant(n, n) + np.roll(n**0.5 * np.eye(n, dtype="f4"), 1, 0)
     triangle, tall = heavy(n, n) + n**0.5 * np.eye(n, dtype="f4"), floats(n, max(n - 2, 1))
     return [
@@ -73,8 +73,8 @@ def factorisations(n):
 
 
 def at_thresholds():
-    yield from (each for n in (1, 3, 4, 5, 32, 33, 65, 129) for each in factorisations(n))
-    for n, sides in ((8, 256), (8, 257), (128, 4), (129, 3), (129, 4)):
+    yield from (each for n in (1, 3, 4, 5, 12, 13, 33, 65) for each in factorisations(n))
+    for n, sides in ((8, 256), (8, 257), (256, 4), (257, 3), (257, 4)):
         yield case("scipy.linalg.solve_triangular", heavy(n, n) + n**0.5 * np.eye(n, dtype="f4"), floats(n, sides))
     for n in (512, 513):
         yield case("lax.linalg.lu_pivots_to_permutation", ints(n, high=n), n)

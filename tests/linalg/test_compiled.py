@@ -99,7 +99,7 @@ def assert_rebuilds(a, left, right):
     np.testing.assert_allclose(left.astype("f8") @ right / scale, a / scale, atol=2e-5)
 
 
-@pytest.mark.parametrize("size", [3, 10])
+@pytest.mark.parametrize("size", [3, 14])
 def test_awkward_matrices_are_rebuilt_from_unitary_factors(size):
     def factors(a):
         return mnp.linalg.eigh(a), mnp.linalg.svd(a), mnp.linalg.qr(a), scipy_linalg.lu(a, permute_l=True)
@@ -139,7 +139,7 @@ def test_cholesky_loops_fail_as_lapack_does():
     assert_agrees_with_lapack(mnp.linalg.cholesky, data)
 
 
-@pytest.mark.parametrize(("size", "dtype"), [(192, "f4"), (150, "c16")])
+@pytest.mark.parametrize(("size", "dtype"), [(320, "f4"), (260, "c16")])
 def test_tiles_keep_the_residuals_of_ill_conditioned_matrices_small(size, dtype):
     def solutions(a, b):
         factor = mnp.linalg.cholesky(a)
@@ -154,6 +154,19 @@ def test_tiles_keep_the_residuals_of_ill_conditioned_matrices_small(size, dtype)
     assert np.isnan(failed[np.tri(size, dtype=bool)]).all()
     for left, right, whole in ((factor, adjoint(factor), a[0]), (factor, x, b[0]), (adjoint(factor), y, b[0])):
         assert (abs(left.astype("c16") @ right - whole) <= 20 * eps * (abs(left) @ abs(right))).all()
+
+
+def test_lu_by_tiles_has_lapacks_pivots_and_survives_bad_matrices():
+    a = random((4, 260, 260), "f8")
+    a[1, :, 100], a[2, 70, 3], a[3, 200, 258] = 0, np.nan, np.inf
+    factors, pivots, orders, inverses = compiled(lambda a: (lax.linalg.lu(a), mnp.linalg.inv(a)), a)
+    for own in range(2):
+        expected = scipy.linalg.lapack.dgetrf(a[own])
+        np.testing.assert_array_equal(pivots[own], expected[1])
+        np.testing.assert_allclose(factors[own], expected[0], atol=1e-9)
+    np.testing.assert_array_equal(np.sort(orders), [np.arange(260)] * 4)
+    np.testing.assert_allclose(inverses[0], np.linalg.inv(a[0]), atol=1e-9)
+    assert not any(np.isfinite(x).all() for x in (inverses[1], *factors[2:]))
 
 
 def test_slopes_of_a_large_cholesky_factor():

@@ -10,6 +10,7 @@ from murni.core import dtypes
 from murni.core.array import Array, NumpyArray, as_array
 from murni.core.source import at, user_source
 from murni.core.types import ArrayType
+from murni.lax._norms import binary_scales
 from murni.lax.linalg import _lanes as lanes
 from murni.lax.linalg import _matrices as mx
 from murni.lax.linalg._lapack import (
@@ -23,9 +24,11 @@ from murni.lax.linalg._lapack import (
     workspace,
 )
 from murni.lax.linalg._triangular import batch_system, require_constant, substitute, substitute_right
+from murni.primitives.arithmetic import rounded
 from murni.primitives.elementwise import bitcast, conj, convert, eq, imag, ne, select, stop_gradient
 from murni.primitives.shapes import full
 from murni.primitives.slicing import concatenate
+from murni.primitives.transcendental import sqrt
 from murni.transforms.autodiff.forward import Tangents, push_forward
 
 
@@ -106,13 +109,16 @@ def reflection(column: Array, k: mx.Step) -> tuple[Array, Array, Array]:
     These are LAPACK's conventions, so that signs do not depend on where the code runs.
     """
     rows = lanes.rows(column)
-    head, length = lanes.row(column, k), convert(lanes.column_norms(select(rows >= k, column, 0)), column.dtype)
+    # At unit scale, since a reflection made of subnormal numbers would not be unitary.
+    unit, inverse = binary_scales(lanes.down(select(rows >= k, lanes.sizes(stop_gradient(column)), 0), "max"))
     needed = lanes.down(select(rows > k, convert(ne(column, 0), dtypes.int32), 0)) > 0
+    column = rounded(select(rows >= k, column, 0) * inverse)
+    head = lanes.row(column, k)
     needed = needed | ne(imag(head), 0) if mx.is_complex(column) else needed
-    needed = needed & ne(length, 0)
+    length = convert(sqrt(select(needed, lanes.down(mx.squared_magnitude(column)), 1)), column.dtype)
     top = select(needed, select(_is_negative(mx.real_part(head)), length, -length), head)
-    vector = select(rows > k, column / select(needed, head - top, 1), convert(eq(rows, k), column.dtype))
-    return vector, (top - head) / select(needed, top, 1), top
+    vector = select(rows > k, column * (1 / select(needed, head - top, 1)), convert(eq(rows, k), column.dtype))
+    return vector, (top - head) / select(needed, top, 1), top * unit
 
 
 def _reflect_column(k: mx.Step, state: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -3,6 +3,7 @@
 Pairs of columns are rotated until all are orthogonal. Their lengths are then the singular values.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,19 @@ from murni.core.array import Array
 from murni.lax.linalg import _lanes as lanes
 from murni.lax.linalg import _matrices as mx
 from murni.lax.linalg._householder import qr_kernel
+from murni.lax.linalg._qr_iteration import eigh_kernel
 from murni.primitives.arithmetic import abs_, max_, min_
 from murni.primitives.elementwise import conj, convert, eq, select
 from murni.primitives.indexing import gather
-from murni.primitives.products import dot
 from murni.primitives.shapes import full, iota, reshape
 from murni.primitives.slicing import concatenate
 from murni.primitives.transcendental import rsqrt, sqrt
 from murni.transforms.control.while_loop import fori_loop, while_loop
 
-_MOST_SWEEPS = 60  # Random matrices take up to ten.
+_PLAIN_COLUMNS = 12  # With more, a better start than the identity repays its cost.
+# Random matrices take up to ten sweeps. After the first number, the tolerance covers the worst rounding of an inner
+# product, and not only the usual one. After the second, the result is NaN.
+_PATIENT_SWEEPS, _MOST_SWEEPS = 30, 60
 
 
 def _partners(count: int, turn: Array) -> Array:
@@ -35,23 +39,19 @@ def _partners(count: int, turn: Array) -> Array:
     return select(eq(players, odd), resting, select(eq(players, resting), odd, partners))
 
 
-def _inner_products(x: Array, y: Array) -> Array:
-    return reshape(dot(conj(x), y, "ikl", "ikl", "il"), (len(x), 1, x.shape[2]))
-
-
 def _orthogonalised(x: Array, length: int) -> tuple[Array, Array]:
     """`x` with its rows mixed until their first `length` elements are orthogonal, and the lanes where that failed."""
     count, info = len(x), np.finfo(x.dtype)
-    tolerance, negligible = float(info.eps) * max(length**0.5, 2), float(info.tiny / info.eps)
+    eps, negligible = full((), info.eps, info.dtype), float(info.tiny / info.eps)
 
-    def rotate(turn: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def rotate(tolerance: Array, turn: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         x, moved = state
         partners, rows = _partners(count, turn), lanes.rows(x)
         own, other = lanes.block(x, right=length), gather(x, [partners], [0])
-        squares = mx.real_part(_inner_products(own, own))
+        squares = lanes.across(mx.squared_magnitude(own))
         # Both rows of a pair take their rotation from the first one's figures, so that it is exactly the same.
         first, second = min_(partners, reshape(rows, (count,))), max_(partners, reshape(rows, (count,)))
-        cross = gather(_inner_products(own, lanes.block(other, right=length)), [first], [0])
+        cross = gather(lanes.across(conj(own) * gather(own, [partners], [0])), [first], [0])
         low, high, size = gather(squares, [first], [0]), gather(squares, [second], [0]), abs_(cross)
         partners, gap, squared = reshape(partners, rows.shape), (high - low) * 0.5, size * size
         is_skew = (squared > (tolerance * low) * (tolerance * high)) & (partners != rows)
@@ -65,7 +65,10 @@ def _orthogonalised(x: Array, length: int) -> tuple[Array, Array]:
     def sweep(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         sweeps, x, moved = state
         start = x, full(moved.shape, 0, dtypes.int32)
-        x, moved = fori_loop(full((), 0, dtypes.int32), count - 1 + count % 2, rotate, start)
+        step = functools.partial(
+            rotate, select(sweeps < _PATIENT_SWEEPS, eps * max(length**0.5, 2), eps * (length + 8))
+        )
+        x, moved = fori_loop(full((), 0, dtypes.int32), count - 1 + count % 2, step, start)
         return sweeps + 1, x, moved
 
     start = full((), 0, dtypes.int32), x, full((count, 1, x.shape[2]), 1, dtypes.int32)
@@ -81,7 +84,12 @@ def svd_kernel(a: Array, full: bool, vectors: bool, **_: Any) -> list[Array]:
         return [values, *map(lanes.adjoint, bases[::-1])]
     # Fourth powers stay in range, and those of much smaller columns too.
     x, unscaled, unless_broken = lanes.normalised(lanes.transposed(a), 2.0 ** (np.finfo(a.dtype).maxexp // 4 - 10))
-    x, failed = _orthogonalised(concatenate([x, lanes.identity(width, width, a)], 1) if vectors else x, height)
+    basis = lanes.identity(width, width, a)
+    if width > _PLAIN_COLUMNS:  # The eigenvectors of a^H a are nearly right, which leaves two or three sweeps.
+        x = mx.stored(x)
+        basis = lanes.transposed(eigh_kernel(lanes.product(conj(x), lanes.transposed(x)), lower=True, vectors=True)[1])
+        x = lanes.product(basis, x)
+    x, failed = _orthogonalised(concatenate([x, basis], 1) if vectors else x, height)
     lengths = lanes.transposed(lanes.column_norms(lanes.transposed(lanes.block(x, right=height))))
     order = lanes.ascending(-lengths)
     results = [unscaled(lanes.chosen_rows(lengths, order))]

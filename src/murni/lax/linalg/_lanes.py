@@ -15,7 +15,7 @@ from murni.lax._norms import binary_scales, vector_norm
 from murni.lax.linalg import _matrices as mx
 from murni.primitives.arithmetic import abs_, is_finite, max_, min_, rounded
 from murni.primitives.elementwise import conj, convert, eq, imag, real, select
-from murni.primitives.indexing import dynamic_slice, dynamic_update_slice, take_along
+from murni.primitives.indexing import dynamic_slice, dynamic_update_slice, scatter, take_along
 from murni.primitives.products import dot
 from murni.primitives.reductions import reduce
 from murni.primitives.shapes import broadcast_to, full, iota, reshape, transpose
@@ -30,10 +30,9 @@ _VECTOR_BYTES = 64  # Of the widest vectors. Narrower ones take several to a gro
 _GROUP_BYTES = 16 << 10  # Tiny matrices take several vectors to a group, up to this size, to hide latency,
 _MOST_VECTORS = 4  # but no more than this many,
 _FEWEST_GROUPS = 8  # and only if that leaves this many groups to share out.
-_CACHED_BYTES = (
-    512 << 10
-)  # A larger group would leave the cache, so its matrices go one at a time, with vectors along rows.
-_SHORT_ROW = 8  # Elements. A longer row fills vectors better than half a group does.
+LONG_SIDE = 48  # Elements. A longer row or column fills vectors by itself, so its matrix goes alone,
+_SHORT_SIDE = 8  # and so does one beyond this size, if there are too few to fill half a vector.
+_COMPARED_ROWS = 64  # Comparing all pairs of this many is quicker than a scatter.
 _UNROLLED = 4  # Steps,
 _UNROLLED_ELEMENTS = 512  # on matrices of at most this size.
 _STAGE_STEPS = 8  # The fewest in a stage,
@@ -46,9 +45,12 @@ def side_by_side(kernel: Kernel, stacks: Sequence[Array]) -> list[Array]:
     return [transpose(y, (2, 0, 1)) for y in kernel(*(transpose(x, (1, 2, 0)) for x in stacks))]
 
 
-def in_groups(kernel: Kernel, stacks: Sequence[Array]) -> list[Array]:
-    """The same, by a loop over groups. The last group overlaps the one before, so that it is full too."""
-    count, width = len(stacks[0]), group_width(stacks)
+def in_groups(kernel: Kernel, stacks: Sequence[Array], longest: int) -> list[Array]:
+    """The same, by a loop over groups. The last group overlaps the one before, so that it is full too.
+
+    Matrices with a side beyond the `longest` go one at a time.
+    """
+    count, width = len(stacks[0]), _group_width(stacks, longest)
     if width == count:
         return side_by_side(kernel, stacks)
 
@@ -65,10 +67,12 @@ def in_groups(kernel: Kernel, stacks: Sequence[Array]) -> list[Array]:
     ]
 
 
-def group_width(stacks: Sequence[Array]) -> int:
+def _group_width(stacks: Sequence[Array], longest: int) -> int:
     count, lanes = len(stacks[0]), _VECTOR_BYTES // dtypes.real_part(stacks[0].dtype).itemsize
     vector_bytes = lanes * max(x.type.nbytes for x in stacks) // count
-    if vector_bytes > _CACHED_BYTES or (2 * count < lanes and min(stacks[0].shape[1:]) > _SHORT_ROW):
+    if max(max(x.shape[1:]) for x in stacks) > longest or (
+        2 * count < lanes and min(stacks[0].shape[1:]) > _SHORT_SIDE
+    ):
         return 1
     vectors = min(_GROUP_BYTES // vector_bytes, count // (_FEWEST_GROUPS * lanes), _MOST_VECTORS)
     return min(count, lanes * max(vectors, 1))
@@ -136,8 +140,12 @@ def across(x: Array, kind: str = "sum") -> Array:
 
 
 def combined(weights: Array, x: Array) -> Array:
-    """The sum of the rows of `x`, each times its element of the column `weights`."""
+    """For each column of `weights`, the sum of the rows of `x` with those weights."""
     return dot(weights, x, "kil", "kjl", "ijl")
+
+
+def product(x: Array, y: Array) -> Array:
+    return dot(x, y, "ikl", "kjl", "ijl")
 
 
 def column_norms(x: Array) -> Array:
@@ -192,8 +200,16 @@ def ascending(values: Array) -> Array:
 
 
 def inverse_order(order: Array) -> Array:
+    if len(order) > _COMPARED_ROWS:
+        places = [order, columns(order), iota(dtypes.int32, order.shape, 2)]
+        return scatter(order, iota(dtypes.int32, order.shape, 0), places, range(3), unique=True)
     places = transposed(order)
     return across(select(eq(places, rows(order)), columns(places), 0))
+
+
+def sizes(x: Array) -> Array:
+    """Of each element's larger part."""
+    return max_(abs_(real(x)), abs_(imag(x))) if mx.is_complex(x) else abs_(x)
 
 
 def normalised(x: Array, largest: float) -> tuple[Array, Callable[[Array], Array], Callable[[Array], Array]]:
@@ -201,8 +217,7 @@ def normalised(x: Array, largest: float) -> tuple[Array, Callable[[Array], Array
 
     The first undoes the scaling. The second gives NaN in the lanes that held a NaN or an infinity, and are zero now.
     """
-    parts = max_(abs_(real(x)), abs_(imag(x))) if mx.is_complex(x) else abs_(x)
-    size = across(down(parts, "max"), "max")
+    size = across(down(sizes(x), "max"), "max")
     fine, (scale, inverse) = is_finite(size), binary_scales(size)
     return (
         select(fine, rounded(x * inverse) * largest, 0),

@@ -1,6 +1,7 @@
 """The family of primitives that apply a LAPACK routine, or compiled loops like it, to each matrix of a stack."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -99,14 +100,17 @@ def matrix_primitive(
     ranks: Sequence[int] = (2,),
     kernel: _lanes.Kernel | None = None,
     is_small: Callable[..., bool] = lambda *_, **__: True,
+    longest_in_lanes: int = _lanes.LONG_SIDE,
     tiled: Rule | None = None,
+    finish: Rule = lambda results, operands: results,
     iterative: bool = False,
     **rules: Any,
 ) -> MatrixPrimitive:
     """Define an operation on stacks, whose operands have `ranks` axes of their own after equal leading ones.
 
     `results` gives the result types and `evaluate_one` the results for one item of the stack; a LinAlgError there
-    gives NaN. An `iterative` routine never sees NaN or infinity, on which it might not end.
+    gives NaN. `finish` may then rework those of the whole stack. An `iterative` routine never sees NaN or infinity, on
+    which it might not end.
 
     Compiled code runs the `kernel` of `_lanes`, to which a vector is a column, if `is_small` holds for types of the
     shape [count, rows, columns]. That is also the default derivative. Otherwise the CPU runs `tiled` on operands of
@@ -132,24 +136,31 @@ def matrix_primitive(
         return [type.with_shape(stack + type.shape) for type in own]
 
     def attempt(operands: Sequence[NumpyArray], own: Sequence[ArrayType], params: dict[str, Any]) -> Sequence[Any]:
-        if not all(x.size for x in operands):
-            return [_of_nothing(type) for type in own]
-        if iterative and not all(np.isfinite(x).all() for x in operands):
-            return [_failed(type) for type in own]
         try:
             return evaluate_one(*operands, **params)
         except np.linalg.LinAlgError:
             return [_failed(type) for type in own]
 
+    def careful(operands: Sequence[NumpyArray], own: Sequence[ArrayType], params: dict[str, Any]) -> Sequence[Any]:
+        if not all(x.size for x in operands):
+            return [_of_nothing(type) for type in own]
+        if iterative and not all(np.isfinite(x).all() for x in operands):
+            return [_failed(type) for type in own]
+        return attempt(operands, own, params)
+
     def evaluate(*operands: NumpyArray, **params: Any) -> list[NumpyArray]:
         stack, own = own_types(*[(x.shape, x.dtype) for x in operands], **params)
         if not stack:
-            return [np.asarray(value, type.dtype) for value, type in zip(attempt(operands, own, params), own)]
+            return finish(
+                [np.asarray(value, type.dtype) for value, type in zip(careful(operands, own, params), own)], operands
+            )
         outputs = [np.empty(stack + type.shape, type.dtype) for type in own]
-        for place in np.ndindex(stack):
-            for output, value in zip(outputs, attempt([x[place] for x in operands], own, params)):
+        is_ordinary = all(x.size and (not iterative or np.isfinite(x).all()) for x in operands)
+        for place in itertools.product(*map(range, stack)):
+            found = (attempt if is_ordinary else careful)([x[place] for x in operands], own, params)
+            for output, value in zip(outputs, found):
                 output[place] = value
-        return outputs
+        return finish(outputs, operands)
 
     def factors(*types: ArrayType, **params: Any) -> Factors:
         return stack_factors(types[0].ndim - ranks[0], types, infer(*types, **params))
@@ -174,7 +185,7 @@ def matrix_primitive(
 
     def expand_on_cpu(*operands: Array, **params: Any) -> Any:
         if suits_kernel(*(x.type for x in operands), **params):
-            return by_kernel(_lanes.in_groups, *operands, **params)
+            return by_kernel(functools.partial(_lanes.in_groups, longest=longest_in_lanes), *operands, **params)
         if tiled and all(x.size for x in operands):
             return on_flat_stacks(lambda stacks: tiled(*stacks, **params), operands, params)
         return NotImplemented

@@ -12,15 +12,14 @@ from murni.core.source import at, user_source
 from murni.core.types import ArrayType
 from murni.lax.linalg import _lanes as lanes
 from murni.lax.linalg import _matrices as mx
+from murni.lax.linalg import _tiles
+from murni.lax.linalg._elimination import eliminated
 from murni.lax.linalg._lapack import MatrixPrimitive, matrices, matrix_primitive, routine
 from murni.lax.linalg._triangular import batch_system, require_constant, substitute, substitute_right
-from murni.primitives.arithmetic import abs_
-from murni.primitives.elementwise import convert, eq, imag, ne, real, select
-from murni.primitives.indexing import dynamic_update_slice
-from murni.primitives.products import dot
+from murni.primitives.elementwise import convert, eq, select
 from murni.primitives.reductions import argsort
-from murni.primitives.shapes import full, iota
-from murni.primitives.slicing import concatenate
+from murni.primitives.shapes import iota
+from murni.transforms.custom.derivatives import custom_jvp
 
 
 def lu(x: Any) -> tuple[Array, Array, Array]:
@@ -81,57 +80,12 @@ def _evaluate_lu(a: NumpyArray) -> list[NumpyArray]:
     return [factors, pivots, _order_after(pivots, len(a))]
 
 
-def _panels(a: Array, count: int) -> list[Array]:
-    """Crout's method for `count` steps: columns of `L` (as rows), rows of `U`, the pivots, and each row's new place.
-
-    Neither is `a` updated nor are its rows swapped, so a step touches only one row and one column of it.
-    """
-    (height, width, _), rows = a.shape, iota(dtypes.int32, (1, len(a), a.shape[2]), 1)
-    shift = height.bit_length()
-
-    def step(k: mx.Step, state: list[Array]) -> list[Array]:
-        lower, upper, _, places = state
-        column = lanes.transposed(lanes.column(a, k)) - lanes.combined(lanes.column(upper, k), lower)
-        sizes = abs_(real(column)) + abs_(imag(column)) if mx.is_complex(a) else abs_(column)  # As LAPACK measures.
-        sizes = select(places >= k, sizes, -1)
-        is_largest = eq(sizes, lanes.across(sizes, "max")) | ne(sizes, sizes)
-        first = lanes.across(select(is_largest, places << shift | rows, height << shift), "min")
-        place, best = first >> shift, first & ((1 << shift) - 1)
-        pivot, weights = (lanes.transposed(lanes.chosen_rows(lanes.transposed(x), best)) for x in (column, lower))
-        row = lanes.chosen_rows(a, best) - lanes.combined(weights, upper)
-        row = select(lanes.columns(row) > k, row, select(eq(lanes.columns(row), k), pivot, 0))
-        places = select(eq(places, place), k, select(eq(places, k), place, places))
-        ratios = select(places > k, column / select(eq(pivot, 0), 1, pivot), 0)
-        return [*(lanes.with_row(x, k, new) for x, new in zip(state, (ratios, row, place))), places]
-
-    blanks = [
-        full((count, size, a.shape[2]), 0, dtype)
-        for size, dtype in ((height, a.dtype), (width, a.dtype), (1, dtypes.int32))
-    ]
-    return lanes.repeat(range(count), step, [*blanks, rows])
-
-
-def _factor_from(a: Array, stages: Sequence[range], result: Array) -> list[Array]:
-    """Writes the factors of `a` into the corner of `result` at which the first of `stages` starts."""
-    (stage, *later), count = stages, len(stages[0])
-    lower, upper, pivots, places = _panels(a, count)
-    lower, order = lanes.transposed(lower), lanes.inverse_order(lanes.transposed(places))
-    result = dynamic_update_slice(result, upper, [stage.start, stage.start, 0])
-    if later:
-        left = lanes.block(order, top=count)
-        known = dot(lanes.chosen_rows(lower, left), lanes.block(upper, left=count), "ikl", "kjl", "ijl")
-        result, more, inner = _factor_from(lanes.chosen_rows(lanes.block(a, left=count), left) - known, later, result)
-        order = concatenate([lanes.block(order, bottom=count), lanes.chosen_rows(left, inner)], 0)
-        pivots = concatenate([pivots, more + count], 0)
-    lower = lanes.chosen_rows(lower, order)
-    lower = select(lanes.rows(lower) > lanes.columns(lower), lower, lanes.resized(upper, *lower.shape[:2]))
-    return [dynamic_update_slice(result, lower, [stage.start, stage.start, 0]), pivots, order]
-
-
 def _lu_kernel(a: Array) -> list[Array]:
-    return _factor_from(
-        mx.stored(a) if a.shape[2] > 1 else a, lanes.stages(min(a.shape[:2]), a), full(a.shape, 0, a.dtype)
-    )
+    return eliminated(mx.stored(a) if a.shape[2] > 1 else a)
+
+
+def _lu_tiled(a: Array) -> Any:
+    return _tiles.for_each_matrix(_tiles.lu, a) if a.shape[1] == a.shape[2] else NotImplemented
 
 
 def _jvp_lu(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
@@ -147,7 +101,7 @@ def _jvp_lu(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
 
 
 def _is_small(a: ArrayType) -> bool:
-    return a.shape[1] * a.shape[2] <= 128**2
+    return a.shape[1] * a.shape[2] <= _tiles.UNTILED**2
 
 
 lu_p: MatrixPrimitive = matrix_primitive(
@@ -156,6 +110,7 @@ lu_p: MatrixPrimitive = matrix_primitive(
     _evaluate_lu,
     kernel=_lu_kernel,
     is_small=_is_small,
+    tiled=_lu_tiled,
     jvp=_jvp_lu,
 )
 
@@ -175,6 +130,25 @@ def solve_factored(factors: Array, order: Array, b: Array, transposed: bool = Fa
 def solve(a: Array, b: Array) -> Array:
     """`inverse(a) @ b` for stacks with the same leading axes."""
     return solve_p(a, b)[0]
+
+
+def inverse(a: Array) -> Array:
+    return _large_inverse(a) if a.shape[-1] > _tiles.UNTILED else solve(a, mx.identity(a.shape, a.dtype))
+
+
+@custom_jvp
+def _large_inverse(a: Array) -> Array:
+    """`inverse(U)` comes first, since it is a triangle."""
+    factors, _, order = lu(a)
+    upper = substitute(factors, mx.identity(a.shape, a.dtype), lower=False, upper_only=True)
+    permuted = substitute(mx.transposed(factors), mx.transposed(upper), lower=False, unit=True)
+    return mx.transposed(mx.reordered(permuted, inverse_order(order), -2))
+
+
+@_large_inverse.defjvp
+def _jvp_inverse(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+    x = _large_inverse(*primals)
+    return x, -mx.product(mx.product(x, tangents[0]), x)
 
 
 def _evaluate_solve(a: NumpyArray, b: NumpyArray) -> Sequence[NumpyArray]:

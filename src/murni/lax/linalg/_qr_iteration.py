@@ -102,14 +102,16 @@ def _qr_step(state: _Iteration) -> _Iteration:
         carry = below - sine * mixed, cosine * following, cosine * mixed - link, sine * following
         return carry, (here + sine * mixed, select(turns & (i > start), length, above), cosine, sine)
 
-    def turn(row: Array, item: Sequence[Array]) -> tuple[Array, Array]:
-        below, cosine, sine = item
-        return cosine * below - sine * row, cosine * row + sine * below
+    def turn(state: tuple[Array, Array], item: Sequence[Array]) -> tuple[tuple[Array, Array], None]:
+        (x, row), (i, cosine, sine) = state, item
+        below = lanes.row(x, i + 1)
+        return (lanes.with_row(x, i, cosine * row + sine * below), cosine * below - sine * row), None
 
     zero, places = full(shift.shape, 0, shift.dtype), iota(dtypes.int32, (len(middle) - 1,), 0)
     first = lanes.row(middle, 0), lanes.row(beside, 0), zero, zero
     (last, _, link, _), (middle, beside, *rotations) = scan(chase, first, (places, *map(_one_by_one, (middle, beside))))
-    bases = [_joined(*scan(turn, lanes.row(x, 0), (_one_by_one(x), *rotations))[::-1]) for x in bases]
+    turned = [scan(turn, (x, lanes.row(x, 0)), (places, *rotations))[0] for x in bases]
+    bases = [lanes.with_row(x, len(x) - 1, row) for x, row in turned]
     return _Iteration(steps + 1, _joined(middle, last), pad_axis(_joined(beside, link), 0, 0, -1, 1), bases)
 
 

@@ -1,6 +1,8 @@
 """Eigenvalue, singular value and Schur decompositions."""
 
 import enum
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +10,9 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, NumpyArray, from_numpy
+from murni.core.dtypes import DType
 from murni.core.source import at, user_source
-from murni.core.types import ArrayType
+from murni.core.types import ArrayType, Shape
 from murni.lax.linalg import _matrices as mx
 from murni.lax.linalg._jacobi import svd_kernel
 from murni.lax.linalg._lapack import MatrixPrimitive, matrices, matrix_primitive, routine, succeeded, workspace
@@ -24,7 +27,10 @@ from murni.primitives.reductions import arg_extreme
 from murni.primitives.shapes import full
 from murni.primitives.slicing import concatenate, slice_axis
 
-_SIGNED_ROWS, _SIGNED_VALUES = 64, 32  # The longest side, and the most singular values, of a matrix with fixed signs.
+# Kernels find other signs than LAPACK, so a convention fixes the signs of every matrix that they could take.
+_SIGNED_ROWS = 64  # For `eigh`. For `svd`, those with
+_SIGNED_VALUES, _SIGNED_ELEMENTS = 32, 2048  # at most this many singular values and elements.
+_FEW, _SMALL = 8, 12  # For fewer matrices than this, a kernel beats LAPACK only up to this many values.
 
 
 class EigImplementation(enum.Enum):
@@ -65,9 +71,12 @@ def _real_values(a: ArrayType) -> ArrayType:
     return ArrayType([min(a.shape)], dtypes.real_part(a.dtype))
 
 
-def _is_signed(a: Array | ArrayType, longest: int) -> bool:
-    """Whether `_conventional_phases` applies. Kernels find other signs than LAPACK, so they take no larger matrices."""
-    return max(a.shape[-2:]) <= _SIGNED_ROWS and min(a.shape[-2:]) <= longest
+def _is_signed_svd(a: Array | ArrayType) -> bool:
+    return min(a.shape[-2:]) <= _SIGNED_VALUES and math.prod(a.shape[-2:]) <= _SIGNED_ELEMENTS
+
+
+def _repays_kernel(a: ArrayType) -> bool:
+    return a.shape[0] >= _FEW or min(a.shape[1:]) <= _SMALL
 
 
 def _conventional_phases(vectors: Array) -> Array:
@@ -88,7 +97,7 @@ def eigh(
 ) -> tuple[Array, Array]:
     """The eigenvectors, as columns, and the eigenvalues of a Hermitian matrix. They always come in ascending order."""
     x = matrices("eigh", x, square=True)
-    x, count, signed = mx.hermitian_part(x) if symmetrize_input else x, x.shape[-1], _is_signed(x, _SIGNED_ROWS)
+    x, count, signed = mx.hermitian_part(x) if symmetrize_input else x, x.shape[-1], x.shape[-1] <= _SIGNED_ROWS
     values, vectors = eigh_p(x, lower=bool(lower), vectors=True, any_signs=signed)
     vectors = vectors * _conventional_phases(vectors) if signed else vectors
     return _subset("eigh", vectors, -1, subset_by_index, count), _subset("eigh", values, -1, subset_by_index, count)
@@ -122,7 +131,7 @@ def _jvp_eigh(primals: Sequence[Array], tangents: Sequence[Array], lower: bool, 
 
 
 def _suits_qr_iteration(a: ArrayType, any_signs: bool, **_: Any) -> bool:
-    return any_signs and a.shape[1] <= _SIGNED_ROWS
+    return any_signs and a.shape[1] <= _SIGNED_ROWS and _repays_kernel(a)
 
 
 eigh_p: MatrixPrimitive = matrix_primitive(
@@ -131,6 +140,7 @@ eigh_p: MatrixPrimitive = matrix_primitive(
     _evaluate_eigh,
     kernel=eigh_kernel,
     is_small=_suits_qr_iteration,
+    longest_in_lanes=_SIGNED_ROWS,
     jvp=_jvp_eigh,
 )
 
@@ -145,7 +155,7 @@ def svd(
 ) -> Any:
     """`(u, s, vh)` with `u @ diag(s) @ vh == x` and `s` descending, or only `s` without `compute_uv`."""
     x = matrices("svd", x)
-    count, signed = min(x.shape[-2:]), _is_signed(x, _SIGNED_VALUES)
+    count, signed = min(x.shape[-2:]), _is_signed_svd(x)
     driver = "gesvd" if algorithm is SvdAlgorithm.QR else "gesdd"
     values, *bases = svd_p(
         x, full=bool(full_matrices), vectors=bool(compute_uv), driver=driver, any_signs=signed or not compute_uv
@@ -175,8 +185,14 @@ def _svd_types(a: ArrayType, full: bool, vectors: bool, **_: Any) -> list[ArrayT
 
 
 def _evaluate_svd(a: NumpyArray, full: bool, vectors: bool, driver: str, any_signs: bool) -> Sequence[NumpyArray]:
-    found = scipy_module("linalg").svd(a, full, vectors, check_finite=False, lapack_driver=driver)
-    return [found[1], found[0], found[2]] if vectors else [found]
+    size = _svd_workspace(driver, a.dtype, a.shape, full, vectors)
+    u, values, vh = succeeded(routine(driver, a.dtype)(a, compute_uv=vectors, full_matrices=full, lwork=size))
+    return [values, u, vh] if vectors else [values]
+
+
+@functools.lru_cache(maxsize=256)
+def _svd_workspace(driver: str, dtype: DType, shape: Shape, full: bool, vectors: bool) -> int:
+    return workspace(succeeded(routine(f"{driver}_lwork", dtype)(*shape, compute_uv=vectors, full_matrices=full))[0])
 
 
 def _jvp_svd(primals: Sequence[Array], tangents: Sequence[Array], full: bool, vectors: bool, **params: Any) -> Any:
@@ -206,12 +222,20 @@ def _completed(basis: Array, moved: Array, scaled: Array, other: Array, da: Arra
     return concatenate([moved, -turned if extra.shape[-1] == 1 else turned * mx.not_a_number(basis.dtype)], axis)
 
 
-def _suits_jacobi(a: ArrayType, any_signs: bool, **_: Any) -> bool:
-    return any_signs and _is_signed(a, _SIGNED_VALUES)
+def _suits_jacobi(a: ArrayType, full: bool, vectors: bool, any_signs: bool, **_: Any) -> bool:
+    has_large_basis = full and vectors and max(a.shape[1:]) > _SIGNED_ROWS
+    return any_signs and _is_signed_svd(a) and _repays_kernel(a) and not has_large_basis
 
 
 svd_p: MatrixPrimitive = matrix_primitive(
-    "svd", _svd_types, _evaluate_svd, kernel=svd_kernel, is_small=_suits_jacobi, iterative=True, jvp=_jvp_svd
+    "svd",
+    _svd_types,
+    _evaluate_svd,
+    kernel=svd_kernel,
+    is_small=_suits_jacobi,
+    longest_in_lanes=_SIGNED_ELEMENTS,
+    iterative=True,
+    jvp=_jvp_svd,
 )
 
 
@@ -239,8 +263,24 @@ def _eig_types(a: ArrayType, left: bool, right: bool, smooth: bool) -> list[Arra
 
 
 def _evaluate_eig(a: NumpyArray, left: bool, right: bool, smooth: bool) -> Sequence[NumpyArray]:
-    found = scipy_module("linalg").eig(a, left=left, right=right, check_finite=False)
-    return found if left or right else [found]
+    options = {"compute_vl": left, "compute_vr": right, "lwork": _eig_workspace(a.dtype, len(a), left, right)}
+    *parts, lefts, rights = succeeded(routine("geev", a.dtype)(a, **options))
+    return [parts[0] if len(parts) == 1 else parts[0] + 1j * parts[1], *[lefts] * left, *[rights] * right]
+
+
+def _with_conjugate_pairs(results: list[NumpyArray], operands: Sequence[NumpyArray]) -> list[NumpyArray]:
+    """For a real matrix, LAPACK gives such a pair of vectors as the real and the imaginary part of the first."""
+    values = results[0].imag[..., None, :]
+    for x in results[1:] if operands[0].dtype.kind == "f" else ():
+        starts = (values > 0)[..., :-1]
+        np.copyto(x.imag[..., :-1], x.real[..., 1:], where=starts)
+        np.copyto(x[..., 1:], x[..., :-1].conj(), where=starts)
+    return results
+
+
+@functools.lru_cache(maxsize=256)
+def _eig_workspace(dtype: DType, size: int, left: bool, right: bool) -> int:
+    return workspace(succeeded(routine("geev_lwork", dtype)(size, compute_vl=left, compute_vr=right))[0])
 
 
 def _moved_eigenvectors(values: Array, basis: Array, inner: Array) -> Array:
@@ -268,7 +308,9 @@ def _jvp_eig(primals: Sequence[Array], tangents: Sequence[Array], left: bool, ri
     return [values, *bases][: len(moved)], moved
 
 
-eig_p: MatrixPrimitive = matrix_primitive("eig", _eig_types, _evaluate_eig, iterative=True, jvp=_jvp_eig)
+eig_p: MatrixPrimitive = matrix_primitive(
+    "eig", _eig_types, _evaluate_eig, finish=_with_conjugate_pairs, iterative=True, jvp=_jvp_eig
+)
 
 
 def schur(

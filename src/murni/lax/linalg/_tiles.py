@@ -1,4 +1,4 @@
-"""Large triangular systems and Cholesky factors, by loops over square tiles.
+"""Large triangular systems, Cholesky factors and LU, by loops over square tiles.
 
 Nearly all the work is one small product, which is compiled once and runs near the peak. The loops leave out the tiles
 that are known to be zero. A diagonal tile is solved by substitution, never by its inverse, so errors are as LAPACK's.
@@ -7,19 +7,20 @@ that are known to be zero. A diagonal tile is solved by substitution, never by i
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from murni.core import dtypes
+from murni.core import dtypes, tree
 from murni.core.array import Array
 from murni.lax.linalg import _matrices as mx
-from murni.lax.linalg._elimination import substituted, upper_cholesky
+from murni.lax.linalg._elimination import eliminated, substituted, upper_cholesky
 from murni.primitives.arithmetic import div, min_
 from murni.primitives.elementwise import conj, eq, select
-from murni.primitives.indexing import dynamic_slice, dynamic_update_slice
+from murni.primitives.indexing import dynamic_slice, dynamic_update_slice, gather, scatter
 from murni.primitives.products import dot
 from murni.primitives.shapes import full, iota, reshape, transpose
 from murni.transforms.control.cond import cond
 from murni.transforms.control.scan import scan
 from murni.transforms.control.while_loop import fori_loop
 
+UNTILED = 256  # Rows. A smaller matrix would spend too much on padding and on copies.
 _PANEL_BYTES = 256  # Of a row of right-hand sides that one task solves for: the width of a product's register tile.
 _TILE = 64  # Rows. A larger tile would put more of the work into substitution, and a smaller one into loads and stores.
 
@@ -57,8 +58,8 @@ def _one_lane(x: Array) -> Array:
     return reshape(x, (*x.shape, 1))
 
 
-def for_each_matrix(function: Callable[..., Array], *stacks: Array, **params: Any) -> list[Array]:
-    return [scan(lambda _, matrices: (None, function(*matrices, **params)), None, stacks)[1]]
+def for_each_matrix(function: Callable[..., Any], *stacks: Array, **params: Any) -> list[Array]:
+    return tree.leaves(scan(lambda _, matrices: (None, function(*matrices, **params)), None, stacks)[1])
 
 
 def substitution(a: Array, b: Array, lower: bool, unit: bool, upper_only: bool) -> Array:
@@ -111,3 +112,50 @@ def cholesky(a: Array) -> Array:
     u = fori_loop(zero, count, step, full(tiles.shape, 0, a.dtype))
     factor = mx.resized(reshape(mx.stored(transpose(u, (0, 3, 1, 2))), (count * _TILE, count * _TILE)), *a.shape)
     return select(mx.real_part(factor[-1, -1]) > 0, factor, mx.not_a_number(a.dtype))
+
+
+def lu(a: Array) -> list[Array]:
+    """Crout's method. No row is swapped: `L` is kept in the rows' first order, and gathered a tile at a time."""
+    tiles = _in_tiles(a, _TILE, _TILE, diagonal=True)
+    count, size, zero = len(tiles), len(tiles) * _TILE, full((), 0, dtypes.int32)
+    panels, blank = (
+        mx.stored(reshape(transpose(tiles, (1, 0, 2, 3)), (count, size, _TILE))),
+        full(tiles.shape[2:], 0, a.dtype),
+    )
+
+    def step(i: Array, state: list[Array]) -> list[Array]:
+        lower, upper, pivots, order = state  # Columns of tiles, tiles by columns, and a tail of places out of range.
+
+        def remainder(rows: Array, j: Array, left: Callable[[Array], Array]) -> Array:
+            def subtract(k: Array, rest: Array) -> Array:
+                return rest - mx.product(left(k), _at(upper, j, k))
+
+            return fori_loop(zero, i, subtract, gather(panels, [j, rows], [0, 1]))
+
+        def below(j: Array) -> Array:
+            rows = dynamic_slice(order, [j * _TILE], [_TILE])
+            return remainder(rows, i, lambda k: gather(lower, [k, rows], [0, 1]))
+
+        def beside(j: Array) -> Array:
+            rest = _one_lane(remainder(rows[:_TILE], j, lambda k: _at(chosen, k)))
+            return reshape(substituted(factors[:_TILE], rest, lower=True, unit=True), blank.shape)
+
+        panel = _each(lambda j: cond(i + j < count, lambda: below(i + j), lambda: blank), count)
+        factors, swaps, inner = eliminated(reshape(panel, (size, _TILE, 1)), len(a) - i * _TILE)
+        rows = gather(order, [reshape(inner, (size,)) + i * _TILE], [0])
+        chosen = transpose(gather(lower, [rows[:_TILE]], [1]), (1, 0, 2))
+        row = _each(lambda j: cond(j > i, lambda: beside(j), lambda: blank), count)
+        return [
+            scatter(lower, reshape(factors, (size, _TILE)), [i, rows], [0, 1], "set", unique=True),
+            dynamic_update_slice(upper, reshape(row, (count, 1, _TILE, _TILE)), [0, i, 0, 0]),
+            dynamic_update_slice(pivots, reshape(swaps, (_TILE,)) + i * _TILE, [i * _TILE]),
+            dynamic_update_slice(order, rows, [i * _TILE]),
+        ]
+
+    places = iota(dtypes.int32, (2 * size,), 0)
+    start = [full(panels.shape, 0, a.dtype), full(tiles.shape, 0, a.dtype), places[:size], places]
+    lower, upper, pivots, order = fori_loop(zero, count, step, start)
+    lower = transpose(reshape(gather(lower, [order[:size]], [1]), (count, _TILE, count, _TILE)), (0, 2, 1, 3))
+    is_lower = iota(dtypes.int32, lower.shape, 0) >= iota(dtypes.int32, lower.shape, 1)
+    factors = _from_tiles(select(is_lower, lower, transpose(upper, (1, 0, 2, 3))), a.shape)
+    return [factors, pivots[: len(a)], order[: len(a)]]

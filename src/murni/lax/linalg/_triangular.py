@@ -21,7 +21,7 @@ from murni.primitives.shapes import all_batched, move_axis, reshape
 from murni.primitives.slicing import concatenate, pad_axis
 from murni.transforms.autodiff.forward import Tangents
 
-_UNTILED, _FEW_SIDES = 128, 3  # Rows, and right-hand sides.
+_FEW_SIDES = 3
 _BANDS, _BAND_COLUMNS = 5, 128  # The most that a triangular product is cut into, and the least width of each.
 
 
@@ -72,7 +72,7 @@ def _evaluate_substitution(a: NumpyArray, b: NumpyArray, lower: bool, unit: bool
 
 def _is_small_system(a: ArrayType, b: ArrayType, **_: Any) -> bool:
     """With few right-hand sides, reading `a` once is all the work, and tiles gain nothing."""
-    return b.shape[2] <= _FEW_SIDES or (a.shape[1] <= _UNTILED and b.shape[2] <= 2 * _UNTILED)
+    return b.shape[2] <= _FEW_SIDES or max(b.shape[1:]) <= _tiles.UNTILED
 
 
 def _jvp_substitution(
@@ -167,7 +167,7 @@ cholesky_p: MatrixPrimitive = matrix_primitive(
     _evaluate_cholesky,
     kernel=_cholesky_kernel,
     tiled=functools.partial(_tiles.for_each_matrix, _tiles.cholesky),
-    is_small=lambda a: a.shape[1] <= _UNTILED,
+    is_small=lambda a: a.shape[1] <= _tiles.UNTILED,
     jvp=_jvp_cholesky,
 )
 

@@ -44,7 +44,7 @@ def _slogdet(a: Array) -> SlogdetResult:
 
 
 def _moved_slogdet(result: SlogdetResult, a: Array, da: Array) -> tuple[SlogdetResult, SlogdetResult]:
-    change = mnp.sum(mx.transposed(_lu.solve(a, mx.identity(a.shape, a.dtype))) * da, axis=(-2, -1))
+    change = mnp.sum(mx.transposed(_lu.inverse(a)) * da, axis=(-2, -1))
     turn = 1j * result.sign * imag(change) if mx.is_complex(a) else zeros(change.type)
     return result, SlogdetResult(turn, mx.real_part(change))
 

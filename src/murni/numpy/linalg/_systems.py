@@ -38,8 +38,7 @@ def solve(a: Any, b: Any) -> Array:
 
 def inv(a: Any) -> Array:
     """The inverse. A singular `a` gives inf or NaN."""
-    a = stack_of("inv", a, square=True)
-    return _lu.solve(a, mx.identity(a.shape, a.dtype))
+    return _lu.inverse(stack_of("inv", a, square=True))
 
 
 def _reciprocals(values: Array, kept: Array) -> Array:
