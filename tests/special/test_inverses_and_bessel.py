@@ -71,3 +71,20 @@ def test_bessel_functions_and_their_slopes(ours, theirs):
     assert_allclose(found, slope(2, turned), 1e-9)
     with pytest.raises(TypeError, match="one static integer"):
         function(0.5, 1.0)
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [("jn", "jv"), ("yn", "yv"), ("iv", "iv"), ("kn", "kv")])
+def test_bessel_functions_of_real_numbers(ours, theirs):
+    x = np.concatenate([POINTS, -POINTS[:5], 10.0 ** np.arange(-30, 0, 3), [0, np.nan, 4, 690]])
+    for n in (0, 1, 2, -3, 30, 400):
+        expected = getattr(scipy.special, theirs)(n, x)
+        assert_allclose(getattr(special, ours)(n, wide(x)), expected, 1e-10, 1e-290)
+
+
+def test_float32_quantiles_and_slopes_have_all_their_digits():
+    a, b, mass = np.float32(10 ** RANDOM.uniform([[-1.5], [-0.5], [-9]], [[5], [3], [0]], (3, 300)))
+    exact = [np.float64(x) for x in (a, b, mass)]
+    assert_allclose(x := special.gammainccinv(a, mass), scipy.special.gammainccinv(*exact[::2]), 2e-7, 1e-37)
+    assert_allclose(special.betaincinv(a, b, mass), scipy.special.betaincinv(*exact), 2e-7, 1e-37)
+    for function in (murni.lax.random_gamma_grad, murni.lax.igamma_grad_a):
+        assert_allclose(function(a, x), function(wide(exact[0]), wide(np.float64(x))), 3e-7, 1e-37)

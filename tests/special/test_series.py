@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+from compiler.harness import array, translated
 from scipy import special
 
 import murni
 import murni.numpy as mnp
 import murni.scipy.special
+from murni.compiler.cpu.ir.program import Kernel, Loop
 from murni.core.primitive import registry
 
 RNG = np.random.default_rng(0)
@@ -147,3 +149,16 @@ def test_special_values_are_those_of_scipy(name):
     with np.errstate(all="ignore"):
         expected = getattr(special, name)(*operands)
     np.testing.assert_allclose(getattr(murni.scipy.special, name)(*operands), expected, 1e-6)
+
+
+@pytest.mark.parametrize("name", ["betainc", "igamma"])
+def test_a_series_stops_block_by_block_and_no_element_feels_its_neighbours(name):
+    *shapes, x = RNG.uniform(0.5, 30, (3 if name == "betainc" else 2, 4096))
+    operands = [*shapes, x / 30 if name == "betainc" else x]
+    function = murni.jit(registry[name])
+    alone = np.asarray(function(*map(array, operands)))
+    operands[0][1::2] = np.resize([1e-3, 9e4, 1e11, np.nan], 2048)
+    assert np.asarray(function(*map(array, operands)))[::2].tobytes() == alone[::2].tobytes()
+    translation = translated(registry[name], *map(array, operands))
+    blocks = [loop for kernel in translation.steps(Kernel) for loop in translation.steps(Loop, kernel.body)]
+    assert any(loop.masked for loop in blocks) and not translation.steps(Loop)

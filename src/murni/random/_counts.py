@@ -7,13 +7,14 @@ from murni.core import dtypes
 from murni.core.array import Array
 from murni.core.dtypes import DType
 from murni.core.types import Shape
-from murni.lax._special.gamma import lgamma_p
-from murni.lax._special.series import INF, NAN, any_of, first_of, like
+from murni.lax._special.gamma import log_factorial
+from murni.lax._special.iteration import any_of, while_each
+from murni.lax._special.series import INF, NAN, first_of, like
 from murni.primitives.arithmetic import abs_, ceil, clamp, floor
 from murni.primitives.elementwise import convert, select
 from murni.primitives.overflow import narrow_integers
 from murni.primitives.reductions import cumulative
-from murni.primitives.shapes import broadcast_to, full, move_axis
+from murni.primitives.shapes import broadcast_to, move_axis
 from murni.primitives.transcendental import log, log1p, sqrt
 from murni.random._discrete import floating
 from murni.random._draw import check_method, result_dtype, result_shape, unit
@@ -25,16 +26,16 @@ from murni.transforms.jit.placement import places_result
 
 
 def _arrivals(
-    key: Array, own: int, limit: Array, wait: Callable[[Array], Array], within: Callable[..., Array]
+    key: Array, own: int, needed: Array, limit: Array, wait: Callable[[Array], Array], within: Callable[..., Array]
 ) -> Array:
     """How many waiting times fit `within` the limit. Each step draws from child `own`, and passes on the other."""
 
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        key, elapsed, count = state
-        u = unit(child(key, own), shape=limit.shape, dtype=limit.dtype)
-        return child(key, 1 - own), elapsed + wait(u), select(within(elapsed, limit), count + 1, count)
+    def step(_: Array, count: Array, key: Array, elapsed: Array) -> list[Array]:
+        elapsed = elapsed + wait(unit(child(key, own), shape=limit.shape, dtype=limit.dtype))
+        return [within(elapsed, limit), count + 1, child(key, 1 - own), elapsed]
 
-    return while_loop(lambda state: any_of(within(state[1], limit)), step, (key, like(limit, 0), like(limit, -1)))[2]
+    start = like(limit, 0)
+    return while_each(step, needed & within(start, limit), [like(limit, -1)], [key, start])[0]
 
 
 class _Hat(NamedTuple):
@@ -47,8 +48,11 @@ class _Hat(NamedTuple):
     height: Array
 
 
-def _transformed_rejection(key: Array, hat: _Hat, log_mass: Callable[[Array], Array]) -> Array:
-    """`log_mass` takes and gives float64, because its terms are large and cancel."""
+def _transformed_rejection(key: Array, needed: Array, hat: _Hat, log_mass: Callable[[Array], Array]) -> Array:
+    """`log_mass` takes and gives float64, because its terms are large and cancel.
+
+    JAX's bits are those of an element's last accepted attempt, so all go on until every one has had its first.
+    """
     shape, dtype = hat.a.shape, hat.a.dtype
 
     def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -61,7 +65,7 @@ def _transformed_rejection(key: Array, hat: _Hat, log_mass: Callable[[Array], Ar
         accepted = ((margin >= 0.07) & (v <= hat.squeeze)) | ((k >= 0) & below)
         return child(key, 0, of=3), select(accepted, k, result), pending & ~accepted
 
-    return while_loop(lambda state: any_of(state[2]), attempt, (key, hat.a, full(shape, True, dtypes.bool_)))[1]
+    return while_loop(lambda state: any_of(state[2]), attempt, (key, hat.a, broadcast_to(any_of(needed), shape)))[1]
 
 
 def _wide(x: Array) -> Array:
@@ -72,11 +76,11 @@ def _wide(x: Array) -> Array:
 def _poisson(key: Array, lam: Array, *, shape: Shape, dtype: DType) -> Array:
     lam = broadcast_to(convert(lam, dtypes.float32), shape)
     large = lam >= 10
-    few = _arrivals(key, 1, select(large, 0, lam), lambda u: -log(u), lambda elapsed, limit: elapsed < limit)
+    few = _arrivals(key, 1, ~large, lam, lambda u: -log(u), lambda elapsed, limit: elapsed < limit)
     mean = select(large, lam, 1e5)
     b = 0.931 + 2.53 * sqrt(mean)
     hat = _Hat(-0.059 + 0.02483 * b, b, mean + 0.43, 0.9277 - 3.6224 / (b - 2), 1.1239 + 1.1328 / (b - 3.4))
-    many = _transformed_rejection(key, hat, lambda k: k * log(_wide(mean)) - _wide(mean) - lgamma_p(k + 1))
+    many = _transformed_rejection(key, large, hat, lambda k: k * log(_wide(mean)) - _wide(mean) - log_factorial(k))
     narrow_integers(convert(select(large & (lam < INF), many, 0), dtypes.int64), dtype, "count")
     return convert(first_of((lam == INF, INF), (large, many), (lam == 0, 0), few), dtype)
 
@@ -91,17 +95,18 @@ def poisson(
     return _poisson(single("poisson", key), lam, shape=result_shape("poisson", shape, lam.shape), dtype=dtype)
 
 
-def _many_successes(key: Array, n: Array, p: Array) -> Array:
+def _many_successes(key: Array, needed: Array, n: Array, p: Array) -> Array:
+    n, p = select(needed, n, 1e4), select(needed, p, 0.5)
     spread, mode = sqrt(n * p * (1 - p)), _wide(floor((n + 1) * p))
     b = 1.15 + 2.53 * spread
     hat = _Hat(-0.0873 + 0.0248 * b + 0.01 * p, b, n * p + 0.5, 0.92 - 4.2 / b, (2.83 + 5.1 / b) * spread)
     log_odds = log(_wide(p) / (1 - _wide(p)))
 
     def log_weight(k: Array) -> Array:
-        return k * log_odds - lgamma_p(k + 1) - lgamma_p(_wide(n) - k + 1)
+        return k * log_odds - log_factorial(k) - log_factorial(_wide(n) - k)
 
     peak = log_weight(mode)
-    return _transformed_rejection(key, hat, lambda k: select(k <= n, log_weight(k) - peak, NAN))
+    return _transformed_rejection(key, needed, hat, lambda k: select(k <= n, log_weight(k) - peak, NAN))
 
 
 @fast_eager(jit_from=0)
@@ -112,10 +117,8 @@ def _binomial(key: Array, n: Array, p: Array, *, shape: Shape, dtype: DType) -> 
     usable = valid & (n < INF)
     large, n = usable & (n * rarer > 10), floor(n)
     rate = abs_(log1p(-select(usable, rarer, 0.5)))
-    few = _arrivals(
-        key, 0, select(usable & ~large, n, 0), lambda u: ceil(-log(u) / rate), lambda trials, limit: trials <= limit
-    )
-    count = select(large, _many_successes(key, select(large, n, 1e4), select(large, rarer, 0.5)), few)
+    few = _arrivals(key, 0, usable & ~large, n, lambda u: ceil(-log(u) / rate), lambda trials, limit: trials <= limit)
+    count = select(large, _many_successes(key, large, n, rarer), few)
     return convert(first_of((~valid, NAN), (n == INF, INF), (p < 0.5, count), n - count), dtype)
 
 

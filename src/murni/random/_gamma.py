@@ -9,7 +9,8 @@ from murni.core.array import Array, as_array
 from murni.core.dtypes import DType
 from murni.core.types import Shape
 from murni.lax._special.incomplete import log_quantile_slope, quantile_slope
-from murni.lax._special.series import NAN, any_of, like
+from murni.lax._special.iteration import while_each
+from murni.lax._special.series import NAN, like
 from murni.primitives.arithmetic import abs_
 from murni.primitives.elementwise import select, stop_gradient
 from murni.primitives.reductions import reduce, restore_axes
@@ -18,7 +19,6 @@ from murni.primitives.transcendental import exp, log, logistic, pow_, sqrt
 from murni.random._continuous import random_sign
 from murni.random._draw import check_method, draw, result_shape, standard_exponential, standard_normal, unit
 from murni.random._keys import child, children, complaint, static_shape
-from murni.transforms.control.while_loop import while_loop
 from murni.transforms.custom.derivatives import custom_jvp
 from murni.transforms.jit.fast_eager import fast_eager
 from murni.transforms.jit.placement import places_result
@@ -28,8 +28,7 @@ def _accepted_cube(keys: Array, d: Array) -> Array:
     """Marsaglia and Tsang's rejection loop (2000), with one key for each element. The variate is d times this."""
     step = (1 / 3) / sqrt(d)
 
-    def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        keys, normal_keys, cube, pending = state
+    def attempt(_: Array, cube: Array, keys: Array, normal_keys: Array) -> list[Array]:
         x = standard_normal(child(normal_keys, 1), shape=(), dtype=d.dtype)
         u, base = unit(child(keys, 2, of=3), shape=(), dtype=d.dtype), 1 + x * step
         square, candidate, negative = x * x, base * base * base, base <= 0
@@ -39,10 +38,9 @@ def _accepted_cube(keys: Array, d: Array) -> Array:
         # A negative base only draws the normal again; a rejection moves on to new keys for both variates.
         keys = select(negative, keys, child(keys, 0, of=3))
         normal_keys = select(negative, child(normal_keys, 0), child(keys, 1, of=3))
-        return keys, normal_keys, select(pending, candidate, cube), pending & (negative | rejected)
+        return [negative | rejected, candidate, keys, normal_keys]
 
-    start = keys, child(keys, 1, of=3), like(d, 1), full(d.shape, True, dtypes.bool_)
-    return while_loop(lambda state: any_of(state[3]), attempt, start)[2]
+    return while_each(attempt, full(d.shape, True, dtypes.bool_), [like(d, 1)], [keys, child(keys, 1, of=3)])[0]
 
 
 @functools.partial(custom_jvp, nondiff_argnums=(0,))

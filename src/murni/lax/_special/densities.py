@@ -13,9 +13,9 @@ from murni.lax._special.gamma import (
     ASYMPTOTIC,
     digamma_difference,
     digamma_p,
-    lgamma_p,
     log_beta,
     log_minus_digamma,
+    positive_lgamma,
     stirling_remainder,
 )
 from murni.lax._special.series import INF, NAN, in_working_precision, like, patched, polynomial, special_function
@@ -41,7 +41,7 @@ def log_peak(a: Array) -> Array:
 def _gamma(a: Array, x: Array) -> Array:
     log_x, large = log(select((a == 1) & (x == 0), 1, x)), select(a < ASYMPTOTIC, ASYMPTOTIC, a)
     saddle = log_peak(large) - deviance(large, x, large - x, log(large) - log_x) - log_x
-    return select((a >= ASYMPTOTIC) & (x > 0), saddle, (a - 1) * log_x - x - lgamma_p(a))
+    return select((a >= ASYMPTOTIC) & (x > 0), saddle, (a - 1) * log_x - x - positive_lgamma(a))
 
 
 def _reference_gamma(special: Any, a: NumpyArray, x: NumpyArray) -> NumpyArray:
@@ -69,7 +69,7 @@ def log_gamma_density(a: Array, x: Array) -> Array:
 
 def _beta(a: Array, b: Array, x: Array) -> Array:
     log_x, log_rest = log(select((a == 1) & (x == 0), 1, x)), log1p(-select((b == 1) & (x == 1), 0, x))
-    plain = (a - 1) * log_x + (b - 1) * log_rest - log_beta(a, b)
+    plain = (a - 1) * log_x + (b - 1) * log_rest - log_beta(a, b, positive=True)
     large = (a >= ASYMPTOTIC) & (b >= ASYMPTOTIC)
     a, b = select(large, a, ASYMPTOTIC), select(large, b, ASYMPTOTIC)
     total, gap = a + b, a * (1 - x) - b * x

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from murni.core import dtypes
 from murni.core.array import Array, NumpyArray
-from murni.lax._special.series import INF, NAN, Fit, any_of, first_of, like, polynomial, special_function
+from murni.lax._special.iteration import while_each
+from murni.lax._special.series import INF, NAN, Fit, first_of, is_narrow, like, polynomial, special_function
 from murni.primitives.arithmetic import abs_, floor, rem, round_
 from murni.primitives.elementwise import Elementwise, select, where
+from murni.primitives.shapes import full
 from murni.primitives.transcendental import exp, expm1, log, log1p, pow_, sin, tan
-from murni.transforms.control.while_loop import while_loop
 
 # The Bernoulli numbers B2, B4, ...
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
@@ -30,13 +32,26 @@ def stirling_remainder(x: Array) -> Array:
     return inverse * polynomial(inverse * inverse, [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)])
 
 
-def _lgamma(x: Array) -> Array:
-    z = abs_(x)
-    log_z, small = log(z), z < 1
-    fitted = (z - 1) * select(small, z, z - 2) * _lgamma_without_roots(select(small, z + 1, z))
-    stirling = (z - 0.5) * (log_z - 1) + ((math.log(2 * math.pi) - 1) / 2 + stirling_remainder(z))
-    positive = first_of((small, fitted - log_z), (z < ASYMPTOTIC, fitted), stirling)
-    reflected = math.log(math.pi) - log(abs_(sin(math.pi * (x - round_(x))))) - log_z - positive
+def positive_lgamma(x: Array) -> Array:
+    """For `x` of 0 or more, which needs no reflection."""
+    log_x, small = log(x), x < 1
+    fitted = (x - 1) * select(small, x, x - 2) * _lgamma_without_roots(select(small, x + 1, x))
+    return first_of((small, fitted - log_x), (x < ASYMPTOTIC, fitted), _stirling(x, log_x))
+
+
+def _stirling(x: Array, log_x: Array) -> Array:
+    return (x - 0.5) * (log_x - 1) + ((math.log(2 * math.pi) - 1) / 2 + stirling_remainder(x))
+
+
+def log_factorial(k: Array) -> Array:
+    """For a whole float64 `k` of 0 or more."""
+    first = [(k < n + 0.5, math.lgamma(n + 1)) for n in range(ASYMPTOTIC - 1)]
+    return first_of(*first, _stirling(k + 1, log(k + 1)))
+
+
+def reflected_lgamma(x: Array) -> Array:
+    positive = positive_lgamma(abs_(x))
+    reflected = math.log(math.pi) - log(abs_(sin(math.pi * (x - round_(x))))) - log(abs_(x)) - positive
     return first_of((is_pole(x), INF), (x < 0, reflected), positive)
 
 
@@ -46,16 +61,17 @@ def log_minus_digamma(x: Array) -> Array:
     return 0.5 * inverse + polynomial(inverse * inverse, [0, *(b / (2 * k) for k, b in enumerate(_BERNOULLI, 1))])
 
 
-def log_beta(a: Array, b: Array) -> Array:
-    """log |B(a, b)|, without the cancellation between the two large terms."""
+def log_beta(a: Array, b: Array, positive: bool = False) -> Array:
+    """log |B(a, b)|, without the cancellation between the two large terms. `positive` operands cost less."""
+    lgamma = positive_lgamma if positive else lgamma_p
     ordered = a < b
     small, large = select(ordered, a, b), select(ordered, b, a)
     is_far = (large >= ASYMPTOTIC) & (small > 0)
     near, far = select(is_far, small, 1), select(is_far, large, ASYMPTOTIC)
     stirling = stirling_remainder(far) - stirling_remainder(near + far) - near * log(far)
     stirling = stirling + near - (near + far - 0.5) * log1p(near / far)
-    plain = lgamma_p(large) - lgamma_p(small + large)
-    return lgamma_p(small) + first_of((is_far & (large == INF), -INF), where(is_far, stirling, plain))
+    plain = lgamma(large) - lgamma(small + large)
+    return lgamma(small) + first_of((is_far & (large == INF), -INF), where(is_far, stirling, plain))
 
 
 def log_rising(x: Array, step: Array) -> Array:
@@ -93,20 +109,27 @@ def _digamma(x: Array) -> Array:
     return first_of((x < 0, select(is_pole(x), NAN, reflected)), positive)
 
 
+def _power(x: Array, y: Array) -> Array:
+    """A narrow result can spare the last digits, which take a call of the C library."""
+    if not is_narrow():
+        return pow_(x, y)
+    half = y / 2 - floor(y / 2)
+    size = select((y == 0) | (abs_(x) == 1), 1, exp(y * log(abs_(x))))
+    return first_of((~(x < 0) | (half == 0), size), (half == 0.5, -size), NAN)
+
+
 def euler_maclaurin_zeta(s: Array, q: Array) -> Array:
     """The sum of (q + k) ** -s over k, continued to s below 1, by the Euler-Maclaurin formula."""
 
     def unfinished(n: Array) -> Array:
         return (n < 12) | ((q + n < 12) & (q > -(2**24)))
 
-    def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        n, total = state
-        going = unfinished(n)
-        return select(going, n + 1, n), select(going, total + pow_(q + n, -s), total)
+    def step(_: Array, n: Array, total: Array) -> list[Array]:
+        return [unfinished(n + 1), n + 1, total + _power(q + n, -s)]
 
-    count, total = while_loop(lambda state: any_of(unfinished(state[0])), step, (like(q, 0), like(q, 0)))
+    count, total = while_each(step, full(q.shape, True, dtypes.bool_), [like(q, 0), like(q, 0)])
     start = q + count
-    power, rising, correction = pow_(start, -s), s / start, 0.5 + start / (s - 1)
+    power, rising, correction = _power(start, -s), s / start, 0.5 + start / (s - 1)
     for k, bernoulli in enumerate(_BERNOULLI, 1):
         correction = correction + rising * (bernoulli / math.factorial(2 * k))
         rising = rising * ((s + (2 * k - 1)) * (s + 2 * k) / (start * start))
@@ -118,7 +141,7 @@ def _zeta(s: Array, q: Array) -> Array:
 
 
 def _polygamma(m: Array, x: Array) -> Array:
-    return select(m == 0, _digamma(x), (2 * rem(m, 2) - 1) * exp(_lgamma(m + 1)) * _zeta(m + 1, x))
+    return select(m == 0, _digamma(x), (2 * rem(m, 2) - 1) * exp(positive_lgamma(m + 1)) * _zeta(m + 1, x))
 
 
 def _reference_lgamma(special: Any, x: NumpyArray) -> NumpyArray:
@@ -129,7 +152,7 @@ def _no_order_derivative(*_: Array) -> Array:
     raise TypeError("polygamma has no derivative by its order, which is a whole number. Use stop_gradient on it.")
 
 
-lgamma_p = special_function("lgamma", _reference_lgamma, _lgamma, [lambda y, x: digamma_p(x)], wide=False)
+lgamma_p = special_function("lgamma", _reference_lgamma, reflected_lgamma, [lambda y, x: digamma_p(x)], wide=False)
 digamma_p: Elementwise = special_function("digamma", "digamma", _digamma, [lambda y, x: polygamma_p(1, x)])
 polygamma_p: Elementwise = special_function(
     "polygamma", "polygamma", _polygamma, [_no_order_derivative, lambda y, m, x: polygamma_p(m + 1, x)]

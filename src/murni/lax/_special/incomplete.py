@@ -11,6 +11,7 @@ from murni.core.array import Array, NumpyArray
 from murni.core.primitive import Rule
 from murni.lax._special.densities import log_beta_density, log_gamma_density, log_peak
 from murni.lax._special.gamma import digamma_p, log_rising
+from murni.lax._special.iteration import only_where
 from murni.lax._special.quantiles import scaled_erfc
 from murni.lax._special.series import (
     INF,
@@ -20,6 +21,7 @@ from murni.lax._special.series import (
     first_of,
     hypergeometric_sum,
     in_working_precision,
+    is_narrow,
     like,
     log_complement,
     partial_derivative,
@@ -35,12 +37,13 @@ from murni.primitives.transcendental import erfc, exp, expm1, log, log1p, rsqrt,
 from murni.transforms.jit.fast_eager import fast_eager
 
 _HUGE = 1e5  # Above this shape the series would be long near the mean, and two terms of Temme's expansion are exact.
+_HUGE_IF_NARROW = 500  # The same for float32.
 _NORMAL = 1e10  # Above these shapes, the middle of the beta distribution is a normal one with a little skew.
 _TINY = 0.01  # Below this shape one tail is nearly 1, so its logarithm needs a series of its own.
 _UNDERFLOW = 1e-250  # SciPy's tails lose digits below this, as their factors underflow.
 
 
-class _Tail(NamedTuple):
+class Tail(NamedTuple):
     """The one of the two tails at a point that can be computed directly. The other is its complement."""
 
     is_lower: Array
@@ -59,7 +62,7 @@ class Tails(NamedTuple):
 
 def _tails(
     names: tuple[str, str],
-    tail: Callable[..., _Tail],
+    tail: Callable[..., Tail],
     limits: Rule,
     log_density: Rule,
     reference: Reference,
@@ -110,21 +113,25 @@ def _tails(
     return Tails(*(primitive(upper, in_logs) for in_logs in (False, True) for upper in (False, True)))
 
 
+def _huge() -> float:
+    return _HUGE_IF_NARROW if is_narrow() else _HUGE
+
+
 def _uses_series(a: Array, x: Array) -> Array:
-    return x - a < select(a > _HUGE, 0, like(a, 1))
+    return x - a < select(a > _huge(), 0, like(a, 1))
 
 
 def _is_central(a: Array, x: Array) -> Array:
-    return (a > _HUGE) & (abs_(x - a) < 0.14 * a)
+    return (a > _huge()) & (abs_(x - a) < 0.14 * a)
 
 
 def _summed_tail(a: Array, x: Array) -> Array:
     """P(a, x) where `_uses_series`, else Q(a, x), over x**a exp(-x) / gamma(a)."""
     usable, lower = (a > 0) & (a < INF) & (x >= 0) & (x < INF) & ~_is_central(a, x), _uses_series(a, x)
     a = select(usable, a, 1)
-    series = hypergeometric_sum(select(usable & lower, x, 0), [], [a + 1]) / a
+    series = hypergeometric_sum(select(usable & lower, x, 0), [], [a + 1], usable & lower) / a
     far = select(usable & ~lower, x, 1e30) - a + 1
-    return select(lower, series, continued_fraction(far, lambda n: (a - n, n, far + 2 * n)))
+    return select(lower, series, continued_fraction(far, lambda n: (a - n, n, far + 2 * n), usable & ~lower))
 
 
 def _temme_tail(a: Array, x: Array) -> Array:
@@ -136,16 +143,20 @@ def _temme_tail(a: Array, x: Array) -> Array:
     return (0.5 * scaled_erfc(sign * eta * sqrt(a / 2)) + sign * rsqrt(2 * math.pi * a) * terms) * exp(-log_peak(a))
 
 
-def _gamma_tail(a: Array, x: Array) -> _Tail:
-    is_lower, central = _uses_series(a, x), _is_central(a, x)
-    temme = _temme_tail(select(central, a, _HUGE), select(central, x, _HUGE))
-    scaled = select(central, temme, _summed_tail(a, x))
+def _scaled_gamma_tail(a: Array, x: Array) -> Array:
+    return only_where(_is_central(a, x), _temme_tail, _summed_tail(a, x), (a, _HUGE), (x, _HUGE))
+
+
+def _tiny_gamma_tail(a: Array, x: Array) -> Array:
+    rest = -x * a / (a + 1) * hypergeometric_sum(-x, [a + 1], [like(a, 2), a + 2])
+    return a * log(x) - log_rising(like(a, 1), a) + log1p(rest)
+
+
+def gamma_tail(a: Array, x: Array) -> Tail:
+    is_lower, scaled = _uses_series(a, x), _scaled_gamma_tail(a, x)
+    usual = log_gamma_density(a, x) + select(is_lower, log(x), 0) + log(select(is_lower, scaled, x * scaled))
     is_tiny = is_lower & (a < _TINY) & (a > 0) & (x > 0)
-    p, z = select(is_tiny, a, _TINY), select(is_tiny, x, 0)
-    rest = -z * p / (p + 1) * hypergeometric_sum(-z, [p + 1], [like(p, 2), p + 2])
-    tiny = p * log(x) - log_rising(like(p, 1), p) + log1p(rest)
-    usual = log_gamma_density(a, x) + select(is_lower, log(x) + log(scaled), log(x * scaled))
-    return _Tail(is_lower, select(is_tiny, tiny, usual), x * scaled)
+    return Tail(is_lower, only_where(is_tiny, _tiny_gamma_tail, usual, (a, _TINY), (x, _TINY)), x * scaled)
 
 
 def _gamma_limits(a: Any, x: Any) -> tuple[Any, Any, Any]:
@@ -158,14 +169,14 @@ def _reference_gamma(special: Any, upper: bool, a: NumpyArray, x: NumpyArray) ->
     return np.where(a > _HUGE, np.nan, (special.gammaincc if upper else special.gammainc)(a, x))
 
 
-GAMMA = _tails(("igamma", "igammac"), _gamma_tail, _gamma_limits, log_gamma_density, _reference_gamma, shapes=1)
+GAMMA = _tails(("igamma", "igammac"), gamma_tail, _gamma_limits, log_gamma_density, _reference_gamma, shapes=1)
 igamma_p, igammac_p = GAMMA.cdf, GAMMA.sf
 igamma_slope = fast_eager(partial_derivative(igamma_p, 0), jit_from=0)
 
 
 def _log_quantile_slope(a: Array, log_x: Array) -> Array:
     x = exp(log_x)
-    tail, slope = value_and_slope(_summed_tail, 0, a, x)
+    tail, slope = value_and_slope(_scaled_gamma_tail, 0, a, x)
     change = tail * (log_x - digamma_p(a)) + slope
     excess = (x - a) / a
     asymptotic = (select(excess == 0, 1, log1p(excess) / excess) + 1 / (6 * a)) / a
@@ -181,7 +192,17 @@ quantile_slope = fast_eager(in_working_precision(_quantile_slope), jit_from=0)
 log_quantile_slope = fast_eager(in_working_precision(_log_quantile_slope), jit_from=0)
 
 
-def _beta_tail(a: Array, b: Array, x: Array) -> _Tail:
+def _normal_beta_tail(score: Array, skew: Array, log_kernel: Array) -> Array:
+    edgeworth = exp(-score * score / 2) * (1 - score * score) * skew / math.sqrt(72 * math.pi)
+    return (edgeworth + 0.5 * erfc(score * math.sqrt(0.5))) * exp(-log_kernel)
+
+
+def _tiny_beta_tail(p: Array, q: Array, z: Array, log_z: Array) -> Array:
+    rest = p / (p + 1) * (1 - q) * z * hypergeometric_sum(z, [2 - q, p + 1], [like(p, 2), p + 2])
+    return p * log_z + log_rising(q, p) - log_rising(like(p, 1), p) + log1p(rest)
+
+
+def beta_tail(a: Array, b: Array, x: Array) -> Tail:
     """By the continued fraction of DiDonato and Morris (1992), in which `gap` holds all that would cancel."""
     usable = (a > 0) & (a < INF) & (b > 0) & (b < INF) & (x > 0) & (x < 1)
     a, b, x = select(usable, a, 1), select(usable, b, 1), select(usable, x, 0.5)
@@ -191,7 +212,6 @@ def _beta_tail(a: Array, b: Array, x: Array) -> _Tail:
     inverse_spread = sqrt((a + b + 1) / a / b)
     score, skew = gap * inverse_spread, 2 * (q - p) / (a + b + 2) * inverse_spread
     is_central = (min_(a, b) > _NORMAL) & (score < 1)
-    z = select(is_central, 0, z)
 
     def terms(n: Array) -> tuple[Array, Array, Array]:
         odd = p + (2 * n - 1)
@@ -201,16 +221,12 @@ def _beta_tail(a: Array, b: Array, x: Array) -> _Tail:
 
     log_x, log_rest = log(x), log1p(-x)
     log_kernel = log_beta_density(a, b, x) + log_x + log_rest
-    score, skew, central_kernel = (select(is_central, v, 0) for v in (score, skew, log_kernel))
-    edgeworth = exp(-score * score / 2) * (1 - score * score) * skew / math.sqrt(72 * math.pi)
-    edgeworth = edgeworth + 0.5 * erfc(score * math.sqrt(0.5))
-    scaled = select(is_central, edgeworth * exp(-central_kernel), continued_fraction(p / (p + 1) * (gap + 1), terms))
-    usual = log_kernel + log(scaled)
-    is_tiny = p < _TINY
-    p, z = select(is_tiny, p, _TINY), select(is_tiny, z, 0)
-    rest = p / (p + 1) * (1 - q) * z * hypergeometric_sum(z, [2 - q, p + 1], [like(p, 2), p + 2])
-    tiny = p * select(is_lower, log_x, log_rest) + log_rising(q, p) - log_rising(like(p, 1), p) + log1p(rest)
-    return _Tail(is_lower, select(is_tiny, tiny, usual), x * (1 - x) * scaled)
+    scaled = continued_fraction(p / (p + 1) * (gap + 1), terms, ~is_central)
+    scaled = only_where(is_central, _normal_beta_tail, scaled, (score, 0), (skew, 0), (log_kernel, 0))
+    operands = (p, _TINY), (q, 1), (z, 0), (select(is_lower, log_x, log_rest), 0)
+    return Tail(
+        is_lower, only_where(p < _TINY, _tiny_beta_tail, log_kernel + log(scaled), *operands), x * (1 - x) * scaled
+    )
 
 
 def _beta_limits(a: Any, b: Any, x: Any) -> tuple[Any, Any, Any]:
@@ -224,7 +240,7 @@ def _reference_beta(special: Any, upper: bool, a: NumpyArray, b: NumpyArray, x: 
     return np.where(np.minimum(a, b) > _HUGE, np.nan, (special.betaincc if upper else special.betainc)(a, b, x))
 
 
-BETA = _tails(("betainc", "betaincc"), _beta_tail, _beta_limits, log_beta_density, _reference_beta, shapes=2)
+BETA = _tails(("betainc", "betaincc"), beta_tail, _beta_limits, log_beta_density, _reference_beta, shapes=2)
 betainc_p = BETA.cdf
 
 

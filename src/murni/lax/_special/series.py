@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import ml_dtypes
@@ -12,18 +13,19 @@ from murni.core import dtypes
 from murni.core.array import Array, NumpyArray, adopt
 from murni.core.dtypes import DType
 from murni.core.primitive import Rule
+from murni.lax._special.iteration import while_each
 from murni.primitives.arithmetic import abs_, add, max_, mul
 from murni.primitives.base import broadcast_shapes, scipy_module
 from murni.primitives.elementwise import Elementwise, convert, elementwise, select, stop_gradient, where
-from murni.primitives.reductions import reduce
 from murni.primitives.shapes import broadcast_to, full, instantiate
 from murni.primitives.transcendental import exp, expm1, log, log1p
 from murni.transforms.autodiff.forward import push_forward
-from murni.transforms.control.while_loop import while_loop
 from murni.transforms.jit.fast_eager import fast_eager
 
 INF, NAN = float("inf"), float("nan")
-NEGLIGIBLE = 1e-18  # A relative term that changes neither a float64 sum nor its derivative.
+# A relative term that changes neither a sum nor its derivative, once those are rounded to float64, or to less.
+_NEGLIGIBLE, _NEGLIGIBLE_IF_NARROW = 1e-18, 1e-11
+_is_narrow = ContextVar("is_narrow", default=False)
 _MOST_TERMS = 100_000
 _MOST_CANCELLED = 1e10
 _NODES = 160
@@ -80,10 +82,23 @@ def in_working_precision(series: Rule, wide: bool = True) -> Rule:
     def run(*operands: Array) -> Array:
         dtype, shape = operands[0].dtype, broadcast_shapes(*(x.shape for x in operands))
         working = dtypes.float64 if wide else dtypes.computed_in(dtype)
-        result = series(*(broadcast_to(convert(x, working), shape) for x in operands))
+        outer = _is_narrow.set(dtype != dtypes.float64)
+        try:
+            result = series(*(broadcast_to(convert(x, working), shape) for x in operands))
+        finally:
+            _is_narrow.reset(outer)
         return convert(result, dtype, all(x.type.weak for x in operands))
 
     return run
+
+
+def is_narrow() -> bool:
+    """Within `in_working_precision`: whether the result is rounded to float32 or less, and so needs fewer digits."""
+    return _is_narrow.get()
+
+
+def negligible() -> float:
+    return _NEGLIGIBLE_IF_NARROW if is_narrow() else _NEGLIGIBLE
 
 
 def value_and_slope(function: Rule, position: int, *operands: Array) -> tuple[Array, Array]:
@@ -103,10 +118,6 @@ def like(x: Array, value: float) -> Array:
 
 def typed_like(result: Array, x: Array) -> Array:
     return convert(result, x.dtype, x.type.weak)
-
-
-def any_of(flags: Array) -> Array:
-    return reduce(flags, "or", range(flags.ndim))
 
 
 def first_of(*cases: Any) -> Array:
@@ -145,7 +156,9 @@ class Fit:
     def _needed(self, dtype: DType) -> list[float]:
         sizes = np.abs(self._coefficients)
         noise = 2 * sizes[-_NODES // 2 :].max()  # These would be zero, but for the rounding of SciPy's values.
-        count = np.flatnonzero(sizes > max(noise, sizes.max() * ml_dtypes.finfo(dtype).eps / 32))[-1] + 1
+        count = (
+            np.flatnonzero(sizes > max(noise, sizes.max() * max(ml_dtypes.finfo(dtype).eps / 32, negligible())))[-1] + 1
+        )
         return [float(coefficient) for coefficient in self._coefficients[:count]]
 
     def __call__(self, x: Array) -> Array:
@@ -158,46 +171,47 @@ class Fit:
         return 0.5 * twice * current + (first / 2 - previous)
 
 
-def _accumulate(first: Array, step: Rule, *state: Array) -> Array:
+def _accumulate(needed: Any, first: Array, step: Rule, *state: Array) -> Array:
     """Add up terms until they are negligible; NaN where that does not happen, or where they cancel too much.
 
     `step(n, *state)` gives the ratio of term n to the one before, a bound on the size of that ratio, and the
     next state. The bound decides when to stop, because a sum that ends exactly may have a derivative that does not.
+    An element that is not `needed` takes no step.
     """
 
-    def unfinished(total: Array, size: Array) -> Array:
-        return size > NEGLIGIBLE * abs_(total)
+    tolerance = negligible()
 
-    def advance(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        n, total, size, largest, term, *rest = carry
-        ratio, bound, *rest = step(n, *rest)
-        term = term * ratio
-        return (n + 1, total + term, size * stop_gradient(bound), max_(largest, stop_gradient(abs_(term))), term, *rest)
+    def advance(
+        _: Array, total: Array, largest: Array, n: Array, size: Array, term: Array, *rest: Array
+    ) -> list[Array]:
+        ratio, bound, *following = step(n, *rest)
+        term, size = term * ratio, size * stop_gradient(bound)
+        total, largest = total + term, max_(largest, stop_gradient(abs_(term)))
+        going, is_last = size > tolerance * abs_(total), n >= _MOST_TERMS
+        return [going & ~is_last, total, select(going & is_last, INF, largest), n + 1, size, term, *following]
 
     scale = stop_gradient(abs_(first))
-    start = (full((), 1, first.dtype), first, scale, scale, first, *state)
-    _, total, size, largest, *_ = while_loop(
-        lambda c: any_of(unfinished(*c[1:3])) & (c[0] < _MOST_TERMS), advance, start
-    )
-    return select(unfinished(total, size) | (largest > _MOST_CANCELLED * max_(abs_(total), scale)), NAN, total)
+    pending = (scale > 0) & (scale < INF) & needed
+    total, largest = while_each(advance, pending, [first, scale], [full((), 1, first.dtype), scale, first, *state])
+    return select(largest > _MOST_CANCELLED * max_(abs_(total), scale), NAN, total)
 
 
-def hypergeometric_sum(x: Array, above: Sequence[Array], below: Sequence[Array]) -> Array:
+def hypergeometric_sum(x: Array, above: Sequence[Array], below: Sequence[Array], needed: Any = True) -> Array:
     """The sum over n of x**n times the rising factorials of `above`, over those of `below`, up to their first zero."""
     # Outside the radius of convergence only a polynomial has a sum, so it must be allowed to end.
     least = 1 if len(above) < len(below) else convert(abs_(x) < 0.999, x.dtype)
 
     def step(n: Array) -> tuple[Array, Array]:
-        divisors = [b + (n - 1) for b in below]
-        ratio = functools.reduce(lambda ratio, b: select(b == 0, 0, ratio / b), divisors, x)
+        divisor = functools.reduce(mul, [b + (n - 1) for b in below])
+        ratio = select(divisor == 0, 0, x / divisor)
         factors = [a + (n - 1) for a in above]
         bounds = [max_(abs_(factor), least) for factor in factors]
         return functools.reduce(mul, factors, ratio), functools.reduce(mul, bounds, abs_(ratio))
 
-    return _accumulate(like(x, 1), step)
+    return _accumulate(needed, like(x, 1), step)
 
 
-def continued_fraction(first: Array, terms: Rule) -> Array:
+def continued_fraction(first: Array, terms: Rule, needed: Any = True) -> Array:
     """1 / (first + a1 / (b1 + a2 / ...)) by Steed's method. `terms(n)` gives a_n as two factors, and b_n.
 
     The first factor is the one that may pass through zero.
@@ -209,4 +223,4 @@ def continued_fraction(first: Array, terms: Rule) -> Array:
         ratio = -scale * before * after
         return crossing * ratio, max_(abs_(crossing), 1) * abs_(ratio), after
 
-    return _accumulate(1 / first, step, 1 / first)
+    return _accumulate(needed, 1 / first, step, 1 / first)

@@ -1,8 +1,7 @@
-"""Bessel functions of integer order. All four come from I and K in the right half of the complex plane."""
+"""Bessel functions of integer order. For complex numbers, all four come from I and K in the right half-plane."""
 
 import functools
 import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,11 @@ from murni import numpy as mnp
 from murni.core import dtypes
 from murni.core.array import Array, as_array, from_numpy
 from murni.lax._common import require
-from murni.lax._special.series import INF, NAN, first_of, polynomial
+from murni.lax._special.series import INF, NAN, in_working_precision, typed_like
 from murni.numpy._promotion import as_inexact
 from murni.primitives.elementwise import complex_, convert, select
 from murni.primitives.transcendental import cos, exp, log, sin, sqrt
+from murni.scipy.special._real_bessel import power_series, real_bessel
 from murni.transforms.control.while_loop import fori_loop
 from murni.transforms.custom.derivatives import custom_jvp
 from murni.transforms.jit.fast_eager import fast_eager
@@ -36,12 +36,7 @@ def _value(scaled: Scaled, factor: Any = 1) -> Array:
 
 def _first_two(z: Array, root: Array) -> tuple[Array, Array]:
     """K0 and K1, times exp(z). `root` is the square root of z on the side of the cut that is meant."""
-    square, logarithm = z * z / 4, log(z / 2) + np.euler_gamma
-    harmonic = [sum(1 / j for j in range(1, k + 1)) for k in range(_TERMS + 1)]
-    even, odd = ([1 / (math.factorial(k) * math.factorial(k + n)) for k in range(_TERMS)] for n in (0, 1))
-    zeroth = polynomial(square, [*map(operator.mul, even, harmonic)]) - logarithm * polynomial(square, even)
-    means = [term * (harmonic[k] + harmonic[k + 1]) / 2 for k, term in enumerate(odd)]
-    first = 1 / z + z / 2 * (logarithm * polynomial(square, odd) - polynomial(square, means))
+    zeroth, first = power_series(z, 1, _TERMS)[1]
     # With t = s * s, the integrals of exp(-t) (t + t * t / 2z) ** (n - 1/2) have even and smooth integrands.
     nodes = from_numpy((np.arange(_NODES) + 0.5) * _STEP, dtypes.float64) ** 2
     roots, weights, scale = sqrt(1 + nodes * (0.5 / z)[..., None]), exp(-nodes), _STEP * math.sqrt(2) / root
@@ -75,18 +70,22 @@ def _both_kinds(n: Array, z: Array) -> tuple[Scaled, Scaled]:
     jump = (values[1] - (1 - 2 * (order % 2)) * values[0] * exp(exponents[0] - exponents[1])) * (-1j / math.pi)
     # Elsewhere, the recurrence downwards gives the ratio of I's, and the Wronskian their size.
     reach = mnp.minimum(size, 10 * sqrt(size) + (size - z.real) * _FAR) + 12 * size ** (1 / 3) + 20
-    steps = convert(mnp.max(select(far | ~(size < INF), 0, reach), initial=0), dtypes.int32)
+    own_steps = convert(select(far | ~(size < INF), 0, reach), dtypes.int32)
+    steps = mnp.max(own_steps, initial=0)
 
     def step(k: Array, ratio: Array) -> Array:
-        return z / (2 * (order + convert(steps - k, dtypes.float64)) + z * ratio)
+        return select(steps - k <= own_steps, z / (2 * (order + convert(steps - k, dtypes.float64)) + z * ratio), 0)
 
     near = 1 / (z * (ratios[0] + fori_loop(0, steps, step, mnp.zeros_like(z))) * values[0])
     return (select(far, jump, near), select(far, exponents[1], -exponents[0])), (values[0], exponents[0])
 
 
-@fast_eager(jit_from=0)
-def _evaluated(n: Array, given: Array, *, name: str) -> Array:
-    z, is_real = convert(given, dtypes.complex128), dtypes.kind(given.dtype) == "f"
+def _of_real(name: str, n: Array, x: Array) -> Array:
+    value = select(abs(x) == INF, INF if name == "iv" else 0, real_bessel(name, n, abs(x)))
+    return select(x < 0, NAN if name in ("kn", "yn") else select(n % 2 == 0, value, -value), value)
+
+
+def _of_complex(name: str, n: Array, z: Array) -> Array:
     left, below = z.real < 0, z.imag < 0
     x, y = abs(z.real), abs(z.imag)
     parity, quarter = convert(1 - 2 * (n % 2), dtypes.float64), from_numpy(np.array([1, 1j, -1, -1j]), z.dtype)[n % 4]
@@ -104,12 +103,17 @@ def _evaluated(n: Array, given: Array, *, name: str) -> Array:
         if name == "yn":
             mirrored = _value(second, -2 / math.pi * quarter) + _value(first, -1j * quarter.conj())
     result = select(left, mirrored, value)
-    result = select(left != below, result.conj(), result)
-    at_zero = {"kn": INF, "yn": -INF}.get(name, convert(n == 0, dtypes.float64))
-    if is_real:
-        limit = select(left, parity, 1) * INF if name == "iv" else 0
-        result = first_of((left & (name in ("kn", "yn")), NAN), (x == INF, limit), result.real)
-    return convert(select(z == 0, convert(as_array(at_zero), result.dtype), result), given.dtype, given.type.weak)
+    return select(left != below, result.conj(), result)
+
+
+@fast_eager(jit_from=0)
+def _evaluated(n: Array, z: Array, *, name: str) -> Array:
+    if dtypes.kind(z.dtype) == "f":
+        result = in_working_precision(functools.partial(_of_real, name, n))(z)
+    else:
+        result = typed_like(_of_complex(name, n, convert(z, dtypes.complex128)), z)
+    at_zero = {"kn": INF, "yn": -INF}.get(name, n == 0)
+    return typed_like(select(z == 0, convert(as_array(at_zero), z.dtype), result), z)
 
 
 @functools.partial(custom_jvp, nondiff_argnums=(0, 1))

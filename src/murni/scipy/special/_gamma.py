@@ -18,10 +18,13 @@ from murni.lax._special.gamma import (
     lgamma_p,
     log_beta,
     polygamma_p,
+    positive_lgamma,
+    reflected_lgamma,
     stirling_remainder,
     zeta_p,
 )
 from murni.lax._special.incomplete import betainc_p, igamma_p, igammac_p
+from murni.lax._special.iteration import only_where
 from murni.lax._special.series import INF, NAN, first_of, in_working_precision, like, special_function, typed_like
 from murni.numpy._promotion import as_inexact, promote_inexact
 from murni.primitives.arithmetic import abs_, floor, rem, round_
@@ -74,7 +77,9 @@ def loggamma(x: Any) -> Array:
     return select(x < 0, NAN, lgamma_p(x))
 
 
-gamma_p = special_function("gamma", "gamma", lambda x: gammasgn(x) * exp(lgamma_p(x)), [lambda y, x: y * digamma_p(x)])
+gamma_p = special_function(
+    "gamma", "gamma", lambda x: gammasgn(x) * exp(reflected_lgamma(x)), [lambda y, x: y * digamma_p(x)]
+)
 
 
 def gamma(x: Any) -> Array:
@@ -178,13 +183,20 @@ def comb(N: Any, k: Any, *, repetition: bool = False) -> Array:
     return typed_like(where((chosen < 0) | (chosen > n), 0, count), N)
 
 
-def _poch(z: Array, m: Array) -> Array:
+def _signed_poch(z: Array, m: Array) -> Array:
     both = is_pole(z) & is_pole(z + m)  # Their ratio is finite, and follows from the reflection formula.
     start = select(both, 1 - z - m, z)
-    plain = lgamma_p(start + m) - lgamma_p(start)
-    size = select((start > 0) & (m > 0), lgamma_p(m) - log_beta(start, m), plain)
+    size = select((start > 0) & (m > 0), _log_positive_poch(start, m), lgamma_p(start + m) - lgamma_p(start))
     sign = first_of((both, _parity(m)), (is_pole(z + m), 1), _sign(z) * _sign(z + m))
     return select(m == 0, 1, sign * exp(size))
+
+
+def _log_positive_poch(z: Array, m: Array) -> Array:
+    return positive_lgamma(m) - log_beta(z, m, positive=True)
+
+
+def _poch(z: Array, m: Array) -> Array:
+    return only_where(~((z > 0) & (m > 0)), _signed_poch, exp(_log_positive_poch(z, m)), (z, 1), (m, 1))
 
 
 poch_p = special_function(

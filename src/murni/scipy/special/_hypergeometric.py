@@ -4,13 +4,22 @@ from typing import Any
 
 from murni.core.array import Array
 from murni.lax._special.gamma import is_pole, lgamma_p
-from murni.lax._special.series import INF, NAN, any_of, first_of, hypergeometric_sum, like, special_function
+from murni.lax._special.iteration import only_where, while_each
+from murni.lax._special.series import (
+    INF,
+    NAN,
+    first_of,
+    hypergeometric_sum,
+    in_working_precision,
+    like,
+    special_function,
+)
 from murni.numpy._promotion import promote_inexact
 from murni.primitives.arithmetic import min_
 from murni.primitives.elementwise import Elementwise, select
 from murni.primitives.transcendental import exp, log, log1p
 from murni.scipy.special._gamma import gammasgn
-from murni.transforms.control.while_loop import fori_loop, while_loop
+from murni.transforms.control.while_loop import fori_loop
 
 _FAR_LEFT = -500  # Beyond this, the terms of Kummer's series overflow, and the asymptotic one takes over.
 _NEAR_ONE = 0.01  # Closer to 1, Gauss's series is too slow, and the differential equation takes over.
@@ -30,16 +39,21 @@ def _ends_first(a: Array, below: Array) -> Array:
     return is_pole(a) & (a >= below)
 
 
+def _far_left(a: Array, b: Array, x: Array) -> Array:
+    def add_term(k: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        term = sums[0] * ((a + k) * (a - b + (k + 1)) / (x * -(k + 1)))
+        return term, sums[1] + term
+
+    term, total = fori_loop(0, 30, add_term, (like(x, 1), like(x, 1)))
+    return select(term * term < 1e-26 * total * total, total, NAN) * _gamma_ratio([b], [b - a], -a * log(-x))
+
+
 def _hyp1f1(a: Array, b: Array, x: Array) -> Array:
-    one, is_polynomial = like(x, 1), is_pole(a)
+    is_polynomial = is_pole(a)
     far, kummer = (x < _FAR_LEFT) & ~is_polynomial & ~is_pole(b - a), (x < 0) & ~is_polynomial
-    series = hypergeometric_sum(first_of((far, 0), (kummer, -x), x), [select(kummer, b - a, a)], [b, one])
-    term = total = one
-    for k in range(30):
-        term = term * ((a + k) * (a - b + (k + 1)) / (x * -(k + 1)))
-        total = total + term
-    asymptotic = select(term * term < 1e-26 * total * total, total, NAN) * _gamma_ratio([b], [b - a], -a * log(-x))
-    return first_of((is_pole(b) & ~_ends_first(a, b), INF), (far, asymptotic), (kummer, exp(x) * series), series)
+    series = hypergeometric_sum(first_of((far, 0), (kummer, -x), x), [select(kummer, b - a, a)], [b, like(x, 1)])
+    value = only_where(far, _far_left, select(kummer, exp(x) * series, series), (a, 1), (b, 2), (x, _FAR_LEFT))
+    return select(is_pole(b) & ~_ends_first(a, b), INF, value)
 
 
 hyp1f1_p: Elementwise = special_function(
@@ -52,12 +66,11 @@ def hyp1f1(a: Any, b: Any, x: Any) -> Array:
     return hyp1f1_p(*promote_inexact(a, b, x))
 
 
-def _toward_one(a: Array, b: Array, c: Array, gap: Array, value: Array, slope: Array) -> Array:
+@in_working_precision  # The equation may magnify the errors of its start, so that gets every digit.
+def _toward_one(a: Array, b: Array, c: Array, gap: Array) -> Array:
     """Follow the hypergeometric equation from 1 - _NEAR_ONE to 1 - gap, in Taylor steps."""
 
-    def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        left, value, slope = state
-        going = left > gap
+    def advance(_: Array, value: Array, slope: Array, left: Array) -> list[Array]:
         z, h = 1 - left, min_(left / 4, left - gap)
 
         def add_term(n: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -67,21 +80,26 @@ def _toward_one(a: Array, b: Array, c: Array, gap: Array, value: Array, slope: A
             return last, term, total + term, rate + (n + 2) * term
 
         *_, total, rate = fori_loop(0, 60, add_term, (value, slope * h, value + slope * h, slope * h))
-        return select(going, left - h, left), select(going, total, value), select(going, rate / h, slope)
+        return [left - h > gap, total, rate / h, left - h]
 
-    return while_loop(lambda state: any_of(state[0] > gap), advance, (like(gap, _NEAR_ONE), value, slope))[1]
+    start, one, walks = like(gap, 1 - _NEAR_ONE), like(gap, 1), gap < _NEAR_ONE
+    value = hypergeometric_sum(start, [a, b], [c, one], walks)
+    slope = a * b / c * hypergeometric_sum(start, [a + 1, b + 1], [c + 1, one], walks)
+    return while_each(advance, walks, [value], [slope, like(gap, _NEAR_ONE)])[0]
+
+
+def _at_one(a: Array, b: Array, c: Array) -> Array:
+    return select(c > a + b, _gamma_ratio([c, c - a - b], [c - a, c - b]), INF)
 
 
 def _hyp2f1(a: Array, b: Array, c: Array, x: Array) -> Array:
-    one, is_polynomial = like(x, 1), is_pole(a) | is_pole(b)
+    is_polynomial = is_pole(a) | is_pole(b)
     pfaff = (x < 0) & ~is_polynomial  # Maps the negative axis into (0, 1).
     z, gap, other = select(pfaff, x / (x - 1), x), select(pfaff, 1 / (1 - x), 1 - x), select(pfaff, c - b, b)
     close = (gap < _NEAR_ONE) & ~is_polynomial & ~is_pole(other)
-    start, walks = select(close, select(gap > 0, like(z, 1 - _NEAR_ONE), 0), z), close & (gap > 1e-300)
-    value = hypergeometric_sum(start, [a, other], [c, one])
-    slope = a * other / c * hypergeometric_sum(select(walks, start, 0), [a + 1, other + 1], [c + 1, one])
-    value = select(close & ~walks, NAN, _toward_one(a, other, c, select(walks, gap, _NEAR_ONE), value, slope))
-    at_one = select(c > a + b, _gamma_ratio([c, c - a - b], [c - a, c - b]), INF)
+    value = select(close, NAN, hypergeometric_sum(select(close, 0, z), [a, other], [c, like(x, 1)]))
+    value = only_where(close & (gap > 1e-300), _toward_one, value, (a, 1), (other, 1), (c, 1), (gap, _NEAR_ONE))
+    at_one = only_where(x == 1, _at_one, value, (a, 1), (b, 1), (c, 3))
     return first_of(
         (x == 0, 1),
         (is_pole(c) & ~_ends_first(a, c) & ~_ends_first(b, c), INF),

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from murni.core.array import Array, NumpyArray
-from murni.lax._special.gamma import digamma_p, lgamma_p
+from murni.lax._special.gamma import digamma_p, positive_lgamma
+from murni.lax._special.iteration import only_where
 from murni.lax._special.series import (
     INF,
     NAN,
@@ -14,6 +15,7 @@ from murni.lax._special.series import (
     continued_fraction,
     first_of,
     hypergeometric_sum,
+    is_narrow,
     like,
     polynomial,
     special_function,
@@ -24,16 +26,22 @@ from murni.primitives.elementwise import Elementwise, select, where
 from murni.primitives.transcendental import cos, exp, log, log1p, sin
 
 
+def _expn_near(n: Array, x: Array) -> Array:
+    total = (2 * rem(n, 2) - 1) * exp((n - 1) * log(x) - positive_lgamma(n)) * (digamma_p(n) - log(x))
+    term = like(x, 1)
+    for k in range(14 if is_narrow() else 20):
+        total, term = total + select(n == k + 1, 0, term / (n - (k + 1))), term * x * (-1 / (k + 1))
+    return total
+
+
 def _expn(n: Array, x: Array) -> Array:
     n = floor(n)
-    start = select((x > 1) & (x < INF) & (n >= 0), x + n, 1e30)
-    far = exp(-x) * continued_fraction(start, lambda i: (-i, select(start < 1e30, n + i - 1, 0), start + 2 * i))
-    near = (2 * rem(n, 2) - 1) * exp((n - 1) * log(x) - lgamma_p(n)) * (digamma_p(n) - log(x))
-    term = like(x, 1)
-    for k in range(20):
-        near, term = near + select(n == k + 1, 0, term / (n - (k + 1))), term * x * (-1 / (k + 1))
+    is_far = (x > 1) & (x < INF) & (n >= 0)
+    start = select(is_far, x + n, 1e30)
+    far = exp(-x) * continued_fraction(start, lambda i: (-i, n + i - 1, start + 2 * i), is_far & (start < 1e30))
+    value = only_where((x <= 1) & (n > 0), _expn_near, far, (n, 1), (x, 1))
     at_zero = select(n > 1, 1 / (n - 1), INF)
-    return first_of((~((n >= 0) & (x >= 0)), NAN), (x == 0, at_zero), (n == 0, exp(-x) / x), (x > 1, far), near)
+    return first_of((~((n >= 0) & (x >= 0)), NAN), (x == 0, at_zero), (n == 0, exp(-x) / x), value)
 
 
 def _expn_slope(y: Array, n: Array, x: Array) -> Array:

@@ -9,18 +9,21 @@ from murni.core import dtypes
 from murni.core.array import Array
 from murni.core.primitive import Rule
 from murni.lax._common import require
-from murni.lax._special.incomplete import betainc_p, igamma_p, igammac_p
+from murni.lax._special.gamma import positive_lgamma
+from murni.lax._special.incomplete import Tail, beta_tail, betainc_p, gamma_tail, igamma_p, igammac_p
+from murni.lax._special.iteration import while_each
 from murni.lax._special.quantiles import erf_inv_p, ndtri_p
 from murni.lax._special.series import (
     INF,
     NAN,
-    any_of,
     first_of,
     in_working_precision,
+    is_narrow,
     like,
+    log_complement,
     partial_derivative,
+    polynomial,
     special_function,
-    value_and_slope,
 )
 from murni.numpy._promotion import as_inexact, promote_inexact
 from murni.primitives.arithmetic import abs_, clamp, max_, min_
@@ -28,7 +31,6 @@ from murni.primitives.elementwise import select
 from murni.primitives.shapes import full
 from murni.primitives.transcendental import exp, expm1, log, logistic, sqrt
 from murni.scipy.special._error import erfcx_p, log_ndtr_p
-from murni.transforms.control.while_loop import while_loop
 from murni.transforms.custom.derivatives import custom_jvp
 from murni.transforms.jit.fast_eager import fast_eager
 
@@ -49,35 +51,54 @@ def _slopes(forward: Rule, count: int) -> list[Rule]:
     return [in_working_precision(functools.partial(slope, position)) for position in range(count + 1)]
 
 
-def _solved(tail: Callable[[Array], Array], mass: Array, start: Array) -> Array:
-    """Where a rising `tail` has the value `mass`, or an infinity if that is out of reach.
+def _solved(log_tail: Callable[[Array], tuple[Array, Array]], mass: Array, start: Array) -> Array:
+    """Where a rising tail has the value `mass`, or an infinity if that is out of reach.
 
-    The logarithm of each tail here is concave, so Newton's method converges. Bisection takes over where it underflows.
+    `log_tail` gives its logarithm and the slope of that. Each logarithm here is concave, so Newton's method converges.
+    Bisection takes over where the slope is out of range.
     """
+    settled = 1e-6 if is_narrow() else 1e-9  # One more step follows, which squares the error.
 
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        count, u, low, high, pending = state
-        error, slope = value_and_slope(lambda u: log(tail(u)) - log(mass), 0, u)
+    def step(_: Array, u: Array, count: Array, low: Array, high: Array) -> list[Array]:
+        value, slope = log_tail(u)
+        error = value - log(mass)
         low, high, newton = select(error < 0, u, low), select(error < 0, high, u), u - error / slope
         following = select((low <= newton) & (newton <= high) & (slope < INF), newton, (low + high) / 2)
-        unsettled = ~(abs_(error) < 1e-9) & (abs_(following - u) > 2e-16 * max_(abs_(u), 1))
-        return count + 1, select(pending, following, u), low, high, pending & unsettled
+        unsettled = ~(abs_(error) < settled) & (abs_(following - u) > 2e-16 * max_(abs_(u), 1))
+        is_last = count == _MOST_STEPS
+        return [unsettled & ~is_last, select(unsettled & is_last, NAN, following), count + 1, low, high]
 
-    state = full((), 0, dtypes.int32), clamp(start, -_REACH, _REACH), like(mass, -_REACH), like(mass, _REACH), mass > 0
-    _, u, _, _, pending = while_loop(lambda state: any_of(state[4]) & (state[0] < _MOST_STEPS), step, state)
-    return first_of((pending, NAN), ((mass == 0) | (u < 1e-9 - _REACH), -INF), (u > _REACH - 1e-9, INF), u)
+    working = full((), 1, dtypes.int32), like(mass, -_REACH), like(mass, _REACH)
+    (u,) = while_each(step, mass > 0, [clamp(start, -_REACH, _REACH)], working)
+    return first_of(((mass == 0) | (u < 1e-9 - _REACH), -INF), (u > _REACH - 1e-9, INF), u)
+
+
+def _logarithm_and_slope(tail: Tail, upper: Array, stretch: Array) -> tuple[Array, Array]:
+    """Of the lower or the `upper` tail, by a variable of which a unit moves the point `stretch` into that tail."""
+    value = select(tail.is_lower != upper, tail.logarithm, log_complement(tail.logarithm))
+    return value, stretch / tail.over_density * exp(tail.logarithm - value)
+
+
+def _rough_score(mass: Array) -> Array:
+    """How many deviations out a normal tail has this mass, to 0.003 (Abramowitz and Stegun, 26.2.22)."""
+    t = sqrt(-2 * log(mass))
+    return t - polynomial(t, [2.30753, 0.27061]) / polynomial(t, [1, 0.99229, 0.04481])
 
 
 def _gamma_quantile(a: Array, y: Array, upper: bool) -> Array:
     """In terms of log(x), or of -log(x) where the upper tail is the smaller."""
     right, valid = (y <= 0.5) == upper, (a >= 0) & (y >= 0) & (y <= 1)
     usable, sign = valid & (a > 0) & (a < INF), select(right, like(a, -1), 1)
-    shape = select(usable, a, 1)
+    shape, mass = select(usable, a, 1), select(usable, min_(y, 1 - y), 0)
 
-    def tail(u: Array) -> Array:
-        return select(right, igammac_p(shape, exp(-u)), igamma_p(shape, exp(u)))
+    def log_tail(u: Array) -> tuple[Array, Array]:
+        return _logarithm_and_slope(gamma_tail(shape, x := exp(sign * u)), right, x)
 
-    x = exp(sign * _solved(tail, select(usable, min_(y, 1 - y), 0), sign * log(shape)))
+    # Wilson and Hilferty's normal cube root, or else the first term of the series, which never overshoots.
+    root = 1 - 1 / (9 * shape) - sign * _rough_score(mass) / sqrt(9 * shape)
+    least = (log(select(right, 1 - mass, mass)) + positive_lgamma(shape + 1)) / shape
+    start = select(root > 0, max_(log(shape) + 3 * log(root), select(least < INF, least, -INF)), least)
+    x = exp(sign * _solved(log_tail, mass, sign * start))
     return select(usable | (valid & ((y == 0) | (y == 1))), x, NAN)
 
 
@@ -87,12 +108,15 @@ def _beta_quantile(a: Array, b: Array, y: Array) -> Array:
     usable = valid & (a < INF) & (b < INF)
     p, q = (select(usable, select(right, second, first), 1) for first, second in ((a, b), (b, a)))
 
-    def tail(u: Array) -> Array:
-        far = u > 9  # There, x is too near 1 to keep its digits.
-        mass = betainc_p(select(far, q, p), select(far, p, q), logistic(select(far, -u, u)))
-        return select(far, 1 - mass, mass)
+    mass = select(usable, min_(y, 1 - y), 0)
 
-    u = _solved(tail, select(usable, min_(y, 1 - y), 0), log(p) - log(q))
+    def log_tail(u: Array) -> tuple[Array, Array]:
+        far = u > 9  # There, x is too near 1 to keep its digits.
+        x = logistic(select(far, -u, u))
+        return _logarithm_and_slope(beta_tail(select(far, q, p), select(far, p, q), x), far, x * (1 - x))
+
+    spread = select(min_(p, q) > 0.5, sqrt(1 / p + 1 / q), 0)  # The log-odds are then roughly normal.
+    u = _solved(log_tail, mass, log(p) - log(q) - spread * _rough_score(mass))
     return select(usable | (valid & ((y == 0) | (y == 1))), logistic(select(right, -u, u)), NAN)
 
 

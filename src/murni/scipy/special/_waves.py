@@ -9,14 +9,15 @@ from murni.core.array import Array, as_array
 from murni.core.source import at, user_source
 from murni.lax._special.bessel import bessel_i0e_p, bessel_i1e_p
 from murni.lax._special.gamma import lgamma_p
-from murni.lax._special.series import any_of, like
+from murni.lax._special.iteration import any_of
+from murni.lax._special.series import like
 from murni.numpy._promotion import as_inexact, promote_inexact
 from murni.primitives.arithmetic import abs_, max_, rem
 from murni.primitives.base import broadcast_shapes
 from murni.primitives.elementwise import complex_, convert, select, stop_gradient
-from murni.primitives.reductions import cumulative, reduce
+from murni.primitives.reductions import cumulative
 from murni.primitives.shapes import broadcast_to, iota
-from murni.primitives.slicing import pad_axis, slice_axis
+from murni.primitives.slicing import pad_axis
 from murni.primitives.transcendental import cos, exp, pow_, sin, sqrt
 from murni.transforms.control.scan import scan
 from murni.transforms.control.while_loop import fori_loop, while_loop
@@ -69,15 +70,18 @@ def _bessel_jn(z: Array, *, v: int, start: int) -> Array:
     """Miller's backward recurrence, on the ratios J(k) / J(k - 1); J0 + 2 J2 + 2 J4 + ... = 1 sets the scale."""
     x = convert(z, dtypes.float64)
 
-    def step(ratio: Array, order: Array) -> tuple[Array, Array]:
+    def step(state: tuple[Array, ...], order: Array) -> tuple[tuple[Array, ...], Array]:
+        """Relative to J(order - 1): the next function, the last one, and the sum of those between of even order."""
+        ratio, last, total = state
         ratio = x / (2 * order - x * ratio)
-        return ratio, ratio
+        return (ratio, last * ratio, (total + (1 - rem(order, 2))) * ratio), ratio
 
-    ratios = scan(step, like(x, 0), iota(x.dtype, (start,), 0) + 1, reverse=True)[1]
-    relative = cumulative(pad_axis(ratios, 1, 0, 1, 0), "prod", 0)
-    total = 2 * reduce(slice_axis(relative, 0, 0, start + 1, 2), "sum", [0]) - 1
-    too_short = (abs_(x) > start) | (abs_(relative[-1] / total) > 1e-4)  # The last function must be negligible.
-    return convert(select(too_short, math.nan, slice_axis(relative, 0, 0, v + 1) / total), z.dtype)
+    orders, state = iota(x.dtype, (start,), 0) + 1, (like(x, 0), like(x, 1), like(x, 0))
+    state = scan(lambda *own: (step(*own)[0], None), state, orders[v:], reverse=True)[0]
+    (_, last, evens), ratios = scan(step, state, orders[:v], reverse=True)
+    total = 1 + 2 * evens
+    too_short = (abs_(x) > start) | (abs_(last / total) > 1e-4)  # The last function must be negligible.
+    return convert(select(too_short, math.nan, cumulative(pad_axis(ratios, 1, 0, 1, 0), "prod", 0) / total), z.dtype)
 
 
 def bessel_jn(z: Any, *, v: int, n_iter: int = 50) -> Array:
