@@ -95,6 +95,12 @@ def test_a_one_row_update_in_a_loop_copies_no_array(name, counted):
     assert translation.module.arena.size < x.nbytes
 
 
+def test_a_complex_carry_is_updated_in_place_too():
+    z = floats(1000, 64) * 1j
+    translation = translated(lambda z: lax.fori_loop(1, 1000, lambda k, z: z.at[k].set(z[k - 1] * 1j), z), z)
+    assert max(work(translation, translation.steps(Loop))) <= 1000
+
+
 def test_a_donated_array_is_updated_where_it_is():
     translation = translated(lambda x, i: x.at[i].set(1.0), floats(1000, 64), mnp.int32(9), donated=(True, False))
     assert max(work(translation)) <= 64

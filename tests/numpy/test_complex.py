@@ -53,3 +53,20 @@ def test_slopes_on_both_sides_of_the_cuts(name):
         nudged = [mpmath.mpc(*(float(v) or np.copysign(1e-40, float(v)) for v in (w.real, w.imag))) for w in z]
         expected = [complex(mpmath.diff(getattr(mpmath, name), w, h=mpmath.mpf(1e-45))) for w in nudged]
     np.testing.assert_allclose(found, expected, 1e-5)
+
+
+def test_loops_take_complex_constants_carries_and_sequences_among_real_ones():
+    def function(z, x):
+        def step(state, item):
+            return (state[0] + abs(item[1]), state[1] * z[0] + item[0]), (state[1] * x[0], state[0])
+
+        (total, last), (stack, _) = murni.lax.scan(step, (x[0], z[1]), (x, z))
+        return stack, murni.lax.while_loop(
+            lambda s: abs(s[0]) > s[1] / 99, lambda s: (s[0] * z[2], s[1]), (last, total)
+        )
+
+    z, x = mnp.asarray([0.5 + 1j, 2 - 1j, 0.3j, -1]), mnp.asarray([1.0, 2, 3, 4])
+    with murni.disable_jit():
+        expected = murni.tree.leaves(function(z, x))
+    for ours, theirs in zip(murni.tree.leaves(murni.jit(function)(z, x)), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, 1e-5)

@@ -1,7 +1,7 @@
 """Complex numbers become pairs of real ones, so that no later stage knows them.
 
-Within a graph a value is its two parts. Where it crosses a boundary, such as an argument or a loop's carry, it is
-one real array with a last axis of two, which is how complex arrays lie in memory.
+Within a graph a value is its two parts, and so it is in a loop, which can then update each in place. Where it crosses
+another boundary, such as an argument, it is one real array with a last axis of two, as complex arrays lie in memory.
 """
 
 import math
@@ -18,7 +18,7 @@ from murni.core.primitive import registry
 from murni.core.staging import graph_of
 from murni.core.types import ArrayType
 from murni.primitives.base import broadcast_shapes
-from murni.primitives.control import scan_p
+from murni.primitives.control import scan_p, while_p
 from murni.primitives.elementwise import and_, convert, eq, ne, or_
 from murni.primitives.indexing import gather, scatter
 from murni.primitives.shapes import broadcast_to, full, reshape
@@ -47,6 +47,34 @@ def split_complex(graph: Graph) -> Graph:
     return graph_of(function, [real_type(type) for type in graph.input_types])
 
 
+def _in_parts(values: Sequence[Any]) -> list[Array]:
+    return [part for x in map(_parts, values) for part in (x if isinstance(x, Pair) else [x])]
+
+
+def _paired(parts: Sequence[Array], types: Sequence[ArrayType]) -> list[Any]:
+    rest = iter(parts)
+    return [Pair(next(rest), next(rest)) if _is_complex(type) else next(rest) for type in types]
+
+
+def _part_types(types: Sequence[ArrayType]) -> list[ArrayType]:
+    return [own for t in types for own in ([t.with_dtype(dtypes.real_part(t.dtype))] * 2 if _is_complex(t) else [t])]
+
+
+def _on_parts(graph: Graph) -> Graph:
+    if not any(map(_is_complex, [*graph.input_types, *graph.output_types])):
+        return split_complex(graph)
+    types = graph.input_types
+    return graph_of(lambda *parts: _in_parts(graph.run(_paired(parts, types), _apply)), _part_types(types))
+
+
+def _loop(op: Op, operands: Sequence[Any]) -> list[Any]:
+    params, types = map_subgraphs(op.params, _on_parts), [atom.type for atom in op.inputs]
+    if "carries" in params:
+        params["carries"] = len(_part_types(types[params["constants"] :][: params["carries"]]))
+    params["constants"] = len(_part_types(types[: params["constants"]]))
+    return _paired(op.primitive.bind(*_in_parts(operands), **params), [var.type for var in op.outputs])
+
+
 def _parts(x: Any) -> Any:
     if isinstance(x, Concrete) and _is_complex(x.type):
         return Pair(adopt(x.buffer.real.copy()), adopt(x.buffer.imag.copy()))
@@ -63,6 +91,8 @@ def _unpacked(x: Array, type: ArrayType) -> Any:
 
 def _apply(op: Op, operands: list[Any]) -> Sequence[Any]:
     primitive, operands, params = op.primitive, [_parts(x) for x in operands], op.params
+    if primitive in (scan_p, while_p):
+        return _loop(op, operands)
     if primitive.multiple or primitive is constant_p:
         if primitive is constant_p:
             params = params | {"type": real_type(params["type"])}
