@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from compiler.harness import array, translated
+from combinations.guards import guard_pages
+from compiler.harness import array, run_for, runnable, translated
 
 import murni
 import murni.numpy as mnp
@@ -71,3 +72,12 @@ def test_a_loop_tests_the_order_of_its_segments_once():
     for _ in range(3):
         x = expected("max", np.full_like(x, -np.inf), target, x[source])
     np.testing.assert_array_equal(found, x)
+
+
+@pytest.mark.parametrize(("cpu", "dtype"), [("avx2", np.float32), ("avx2", np.int64), ("sse2", np.int32)])
+def test_vectors_of_any_width_merge_the_updates_of_a_segment(cpu, dtype):
+    places, updates = orders(9000)[2], np.random.default_rng(2).integers(-99, 99, COUNT).astype(dtype)
+    with guard_pages(at_start=False):
+        (found,) = run_for(runnable(cpu), lambda *xs: murni.ops.segment_max(*xs, 9000), array(updates), array(places))
+    lowest = np.full(9000, -np.inf if dtype == np.float32 else np.iinfo(dtype).min, dtype)
+    np.testing.assert_array_equal(found, expected("max", lowest, places, updates))

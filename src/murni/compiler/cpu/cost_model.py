@@ -189,10 +189,10 @@ BINNING_CYCLES = 7  # To count and to move one update.
 TABLE_BYTES = 4  # Of private tables that one update, or four elements of it, repay clearing and combining.
 WIDE_ROW_BYTES = 256  # Beside an update this wide, binning costs little, so it gets no other method.
 NARROW_UPDATES = 4096  # The fewest narrower ones that are split,
-ORDERED_UPDATES = 1 << 17  # and that repay compiling a kernel for places that rise.
+ORDERED_UPDATES = 1 << 16  # and that repay compiling a kernel for places that rise.
 ORDER_SAMPLES = 32  # Places that must rise before all are compared. Those in no order never do.
 STAGED_UPDATES = 512  # Whose places and values are computed together, and wait in the L1 cache.
-STAGED_STRIDES = 16  # Distant updates of such a tile that are applied in turn, to hide the latency of each.
+MERGED_RUN = 2  # Updates for each place that repay merging the neighbours in such a tile.
 STAGED_TILES = 8  # The fewest tiles in a task.
 FLOAT32_TERMS = 4096  # A running float32 sum of this many equal terms is off by about 4e-5.
 SAMPLE_BITS = 6  # One update in 2**6 is looked at to find such sums, which keeps that under 2% of the work.
@@ -216,6 +216,7 @@ SORT_CYCLES = {  # For each key.
 SHUFFLED_STRIDE = 4  # Elements. Up to this stride, one wide load and a shuffle replace a gather.
 TRANSPOSE_COST = 6  # Instructions for a vector that comes from a transposed block,
 TRANSPOSED_BODY = 16  # in an expression of at most this many, as that is repeated for every row of the block.
+SCATTERED_BODY = 12  # Instructions of an update that do not repay gathering and scattering a vector of old values.
 PACK_COST = 12  # Instructions to pack one vector.
 SUMMED_TERMS = 2048  # No accumulator adds more terms than this in a row, which bounds rounding error.
 SPARE_REGISTERS = 8  # That a sum which is no product leaves for its terms.
@@ -297,7 +298,7 @@ def vector_axes(nest: Nest) -> Sequence[Axis]:
     """Those that vectors may run along."""
     if (out := nest.outputs[0]).mode in (Mode.STORE, Mode.REDUCE):
         return nest.axes
-    if out.reads_old and nest.serial:  # A gather and a scatter of the old values take longer than scalar code.
+    if out.reads_old and nest.serial and arithmetic(nest) <= SCATTERED_BODY:
         return [axis for axis in nest.parallel_axes if ex.stride(out.offset, axis) is not None]
     return nest.parallel_axes
 

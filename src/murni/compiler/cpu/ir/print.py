@@ -14,6 +14,7 @@ from murni.compiler.cpu.ir.program import (
     Copy,
     Kernel,
     Loop,
+    MergeRuns,
     Program,
     Routine,
     Sort,
@@ -99,6 +100,8 @@ def _routine_name(step: Routine) -> str:
             return step.callee.name
         case Sort():
             return f"sort_by_{step.method.name.lower()}<{step.rows} x {step.length}>"
+        case MergeRuns():
+            return "merge_runs"
         case StartTransfer():
             return "start"
         case AwaitTransfer():

@@ -13,10 +13,12 @@ from murni.compiler.cpu.ir.buffer import Buffer
 from murni.compiler.cpu.ir.lazy import lazy
 from murni.compiler.cpu.ir.nest import Nest, Output, Sources, Step, nest_of
 from murni.compiler.cpu.ir.nodes import Axis, Bounds, Index, Table
+from murni.compiler.cpu.ir.opcodes import Opcode
 from murni.core.dtypes import DType
 from murni.runtime.distributed.link import Transfer
 
 DIGIT_BITS = 8  # Of a radix sort.
+RUNS_MARGIN = 16  # Elements at both ends of the places of `MergeRuns`, which it loads and ignores.
 SAMPLED_KEYS = 64  # Of each round of a selection. It is a power of two.
 
 
@@ -125,6 +127,16 @@ class Sort(Routine):
             return 0
         kept = self.length if self.method is SortMethod.RADIX else self.count
         return 2 * (kept + 1) * (self.inputs[0].dtype.itemsize + 4) + (4 << DIGIT_BITS) + 64
+
+
+@dataclass(eq=False)
+class MergeRuns(Routine):
+    """Within a task, shortens a tile of a scatter's updates by combining neighbours that go to one place.
+
+    It takes their rising places, which are -1 for those to drop, and their values. It gives the same two, and a count.
+    """
+
+    combine: Opcode | None  # None keeps the last.
 
 
 @dataclass(eq=False)

@@ -9,7 +9,7 @@ from murni.compiler.cpu.ir.nest import Mode, Nest, Output, Step
 from murni.compiler.cpu.ir.nodes import RANGES, Apply, AsIndex, AsValue, Axis, Dot, Index, Lane, Load, Node, Value
 from murni.compiler.cpu.ir.opcodes import CASTS, COMPARISONS, SIGNATURES, Opcode
 from murni.compiler.cpu.ir.print import step_lines
-from murni.compiler.cpu.ir.program import Branch, Call, Control, Copy, Kernel, Loop, Program, Routine, Within
+from murni.compiler.cpu.ir.program import Branch, Call, Control, Copy, Kernel, Loop, MergeRuns, Program, Routine, Within
 from murni.core import dtypes
 from murni.core.errors import VerificationError
 
@@ -103,7 +103,7 @@ class Verifier:
 
     def block(self, steps: Sequence[Step], scope: Scope, written: set[Buffer], in_task: bool) -> None:
         for step in steps:
-            _require(not in_task or isinstance(step, Nest | Control), "A task holds only nests and control", step)
+            _require(not in_task or isinstance(step, Nest | Control | MergeRuns), "A task holds no other routine", step)
             if isinstance(step, Kernel):
                 _require(
                     len(step.grid) <= 2 and written.isdisjoint(step.scratch), "A kernel's scratch is its own", step

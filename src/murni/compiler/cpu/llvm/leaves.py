@@ -12,11 +12,12 @@ from murni.compiler.cpu import cost_model
 from murni.compiler.cpu.ir.buffer import Buffer
 from murni.compiler.cpu.ir.nest import Nest
 from murni.compiler.cpu.ir.nodes import Axis, Constant, Load, Node, Value
-from murni.compiler.cpu.ir.program import Sort
+from murni.compiler.cpu.ir.program import MergeRuns, Sort
 from murni.compiler.cpu.ir.verify import Verifier
 from murni.compiler.cpu.llvm.builder import UNLIKELY, Builder
 from murni.compiler.cpu.llvm.kernel import NestWriter
 from murni.compiler.cpu.llvm.matrix_unit import matrix_product, write_matrix_product
+from murni.compiler.cpu.llvm.runs import RUNS_PARAMETERS, write_runs
 from murni.compiler.cpu.llvm.sort_rows import sort_parameters, write_sort
 from murni.compiler.cpu.schedule.plan import Schedule, schedule
 from murni.compiler.cpu.schedule.to_loops import to_loops
@@ -133,6 +134,12 @@ class LeafWriter:
             self.known[key] = self._define((key, runs, look_steps), parameters, bool(look_steps), write)
         self.sources[self.known[key].name] |= nest.sources
         return self.known[key], buffers, nest.counters
+
+    def runs(self, runs: MergeRuns) -> Leaf:
+        if (key := ("runs", runs.inputs[1].dtype, runs.inputs[1].size, runs.combine)) not in self.known:
+            self.known[key] = self._define(key, RUNS_PARAMETERS, False, lambda w, _: write_runs(w, runs, self.target))
+        self.sources[self.known[key].name] |= runs.sources
+        return self.known[key]
 
     def sort(self, sort: Sort) -> Leaf:
         """A function of the inputs, the results, scratch space, the first row and the row to stop at."""

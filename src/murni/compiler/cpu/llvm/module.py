@@ -21,6 +21,7 @@ from murni.compiler.cpu.ir.program import (
     HostCall,
     Kernel,
     Loop,
+    MergeRuns,
     Program,
     Sort,
     Stamp,
@@ -412,6 +413,9 @@ class _Task(_Writer):
         return total
 
     def other(self, step: Step, runs: int) -> None:
+        if isinstance(step, MergeRuns):
+            self.call(self.module.leaves.runs(step), [("ptr", self.address(b)) for b in (*step.inputs, *step.results)])
+            return
         assert isinstance(step, Within)
         value, count = self.evaluated(step.index), step.position.extent
         with self.w.when(self.w(f"icmp ult i64 {value}, {count}")):

@@ -12,6 +12,7 @@ from murni.compiler.cpu.ir.program import SAMPLED_KEYS
 from murni.compiler.cpu.llvm.builder import Builder
 from murni.compiler.cpu.llvm.sort import each
 from murni.compiler.cpu.llvm.sort_network import Network
+from murni.compiler.cpu.llvm.vectors import Vectors
 from murni.compiler.cpu.target import Target
 
 _GOLDEN = 0x9E3779B1  # Multiples of it spread evenly over 32 bits.
@@ -30,12 +31,12 @@ class _Candidates(NamedTuple):
     ceiling: str  # and at most this.
 
 
-class Selection:
+class Selection(Vectors):
     """`%scratch` holds the sample, and two rows between which the candidates go back and forth."""
 
     def __init__(self, w: Builder, keys: str, key_bytes: int, length: int, target: Target) -> None:
-        self.w, self.keys, self.key_bytes, self.length, self.target = w, keys, key_bytes, length, target
-        self.key, self.lanes = f"i{8 * key_bytes}", target.vector_bytes // key_bytes
+        super().__init__(w, target.vector_bytes // key_bytes, target)
+        self.keys, self.key_bytes, self.key, self.length = keys, key_bytes, f"i{8 * key_bytes}", length
         self.sample = "%scratch"
         self.copies = [w.element(self.key, "%scratch", SAMPLED_KEYS + n * (length + self.lanes)) for n in (0, 1)]
         self.everything = _Candidates(keys, str(length), "0", "0", "-1")
@@ -55,21 +56,21 @@ class Selection:
         """The positions of the `count` least keys, in rising order. Of equal keys, the first are taken."""
         w, rank = self.w, str(count - 1)
         limit, ties = self._wanted(self._narrowed(self.everything, rank), rank)
-        limits = self._splat(self.key, limit)
+        limits = self.splat(self.key, limit)
 
         def taking(last: str | None) -> str:
             def keep(keys: str, positions: str, inside: str, kept: Sequence[str]) -> list[str]:
                 chosen = self._compare("ule", keys, limits)
                 if last:
-                    is_early = w(f"icmp ule {self._of('i32')} {positions}, {last}")
+                    is_early = w(f"icmp ule {self.of('i32')} {positions}, {last}")
                     is_less = self._compare("ult", keys, limits)
-                    chosen = w(f"or {self._of('i1')} {is_less}, {self._both(chosen, is_early)}")
-                return [self._append("i32", self.copies[0], kept[0], positions, self._both(chosen, inside))]
+                    chosen = w(f"or {self.of('i1')} {is_less}, {self.both(chosen, is_early)}")
+                return [self.append("i32", self.copies[0], kept[0], positions, self.both(chosen, inside))]
 
             return self._sweep(self.keys, str(self.length), keep, 1)[0]
 
         with w.when(w(f"icmp ne i64 {taking(None)}, {count}")):
-            taking(self._splat("i32", w(f"trunc i64 {self._position(limit, ties)} to i32")))
+            taking(self.splat("i32", w(f"trunc i64 {self._position(limit, ties)} to i32")))
         with each(w, count) as i:
             w.store("i32", result, i, w.load("i32", self.copies[0], i))
 
@@ -102,20 +103,20 @@ class Selection:
 
     def _take_sample(self, now: _Candidates) -> None:
         """One key from a scattered place in each of as many equal stretches; or all the keys, and padding."""
-        w, words, keys = self.w, self._of("i64"), self._of(self.key)
+        w, words, keys = self.w, self.of("i64"), self.of(self.key)
         span = w(f"call i64 @llvm.umax.i64(i64 {now.size}, i64 {SAMPLED_KEYS})")
-        span = self._splat("i64", w(f"and i64 {span}, {2**32 - 1}"))  # A product of halves is one instruction.
-        last = self._splat("i32", w(f"trunc i64 {w(f'sub i64 {now.size}, 1')} to i32"))
+        span = self.splat("i64", w(f"and i64 {span}, {2**32 - 1}"))  # A product of halves is one instruction.
+        last = self.splat("i32", w(f"trunc i64 {w(f'sub i64 {now.size}, 1')} to i32"))
         for start in range(0, SAMPLED_KEYS, self.lanes):
             fractions = ((n << 32 | n * _GOLDEN % 2**32) // SAMPLED_KEYS for n in range(start, start + self.lanes))
             scaled = w(f"mul {words} {span}, <{', '.join(f'i64 {fraction}' for fraction in fractions)}>")
-            places = w(f"trunc {words} {w(f'lshr {words} {scaled}, splat (i64 32)')} to {self._of('i32')}")
-            is_padding = w(f"icmp sgt {self._of('i32')} {places}, {last}")
-            places = w(f"select {self._of('i1')} {is_padding}, {self._of('i32')} {last}, {self._of('i32')} {places}")
-            addresses = w(f"getelementptr {self.key}, ptr {now.keys}, {self._of('i32')} {places}")
-            operands = f"{self._of('ptr')} align 4 {addresses}, {self._of('i1')} splat (i1 1), {keys} poison"
+            places = w(f"trunc {words} {w(f'lshr {words} {scaled}, splat (i64 32)')} to {self.of('i32')}")
+            is_padding = w(f"icmp sgt {self.of('i32')} {places}, {last}")
+            places = w(f"select {self.of('i1')} {is_padding}, {self.of('i32')} {last}, {self.of('i32')} {places}")
+            addresses = w(f"getelementptr {self.key}, ptr {now.keys}, {self.of('i32')} {places}")
+            operands = f"{self.of('ptr')} align 4 {addresses}, {self.of('i1')} splat (i1 1), {keys} poison"
             found = w(f"call {keys} @llvm.masked.gather.v{self.lanes}{self.key}.v{self.lanes}p0({operands})")
-            padding = w(f"sext {self._of('i1')} {is_padding} to {keys}")
+            padding = w(f"sext {self.of('i1')} {is_padding} to {keys}")
             w.store(keys, self.sample, start // self.lanes, w(f"or {keys} {found}, {padding}"))
         Network(w, self.key_bytes, SAMPLED_KEYS, SAMPLED_KEYS, self.target).sort(self.sample, self.sample)
 
@@ -146,13 +147,13 @@ class Selection:
 
     def _filter(self, now: _Candidates, low: str, high: str, copy: str) -> list[str]:
         """Copy the keys from `low` to `high`. Gives how many are below those, and how many those are."""
-        w, lows, highs = self.w, self._splat(self.key, low), self._splat(self.key, high)
+        w, lows, highs = self.w, self.splat(self.key, low), self.splat(self.key, high)
 
         def keep(keys: str, _: str, inside: str, counts: Sequence[str]) -> list[str]:
-            is_below = self._both(self._compare("ult", keys, lows), inside)
-            is_kept = w(f"xor {self._of('i1')} {self._both(self._compare('ule', keys, highs), inside)}, {is_below}")
-            below = w(f"add i64 {counts[0]}, {self._count(is_below)}")
-            return [below, self._append(self.key, copy, counts[1], keys, is_kept)]
+            is_below = self.both(self._compare("ult", keys, lows), inside)
+            is_kept = w(f"xor {self.of('i1')} {self.both(self._compare('ule', keys, highs), inside)}, {is_below}")
+            below = w(f"add i64 {counts[0]}, {self.count(is_below)}")
+            return [below, self.append(self.key, copy, counts[1], keys, is_kept)]
 
         return self._sweep(now.keys, now.size, keep, 2)
 
@@ -161,18 +162,18 @@ class Selection:
         w = self.w
         ties = w(f"sub i64 {rank}, {found.first_rank}")
         key = w.load(self.key, self.sample, w.least(ties, SAMPLED_KEYS - 1))
-        wanted = self._splat(self.key, key)
+        wanted = self.splat(self.key, key)
         for start in range(0, SAMPLED_KEYS, self.lanes):
-            ties = w(f"sub i64 {ties}, {self._count(self._compare('ult', self._load(self.sample, start), wanted))}")
+            ties = w(f"sub i64 {ties}, {self.count(self._compare('ult', self._load(self.sample, start), wanted))}")
         return key, ties
 
     def _position(self, key: str, ties: str) -> str:
         """Of `key` in the row, after that many equal ones. Whole vectors are skipped first."""
-        w, wanted = self.w, self._splat(self.key, key)
+        w, wanted = self.w, self.splat(self.key, key)
         with w.loop(("i64", "0"), ("i64", ties)) as loop:
             start, ties = loop.values
             loop.leave_unless(w(f"icmp sle i64 {start}, {self.length - self.lanes}"))
-            left = w(f"sub i64 {ties}, {self._count(self._compare('eq', self._load(self.keys, start), wanted))}")
+            left = w(f"sub i64 {ties}, {self.count(self._compare('eq', self._load(self.keys, start), wanted))}")
             loop.leave_unless(w(f"icmp sge i64 {left}, 0"))
             loop.values[:] = w(f"add i64 {start}, {self.lanes}"), left
         with w.loop(("i64", start), ("i64", ties)) as loop:
@@ -184,7 +185,7 @@ class Selection:
 
     def _sweep(self, keys: str, length: str, visit: Visit, counts: int) -> list[str]:
         """Visit a row of at least one whole vector. The last vector overlaps the one before it."""
-        w, lanes, integers = self.w, self.lanes, self._of("i32")
+        w, lanes, integers = self.w, self.lanes, self.of("i32")
         first = f"<{', '.join(f'i32 {n}' for n in range(lanes))}>"
         whole, last = w(f"and i64 {length}, {-lanes}"), w(f"sub i64 {length}, {lanes}")
         with w.loop(("i64", "0"), (integers, first), *[("i64", "0")] * counts) as loop:
@@ -193,58 +194,15 @@ class Selection:
             following = w(f"add i64 {start}, {lanes}")
             loop.values[:] = [following, w(f"add {integers} {positions}, splat (i32 {lanes})"), *totals]
             loop.again = w(f"icmp ne i64 {following}, {whole}")
-        ends = [self._splat("i32", w(f"trunc i64 {end} to i32")) for end in (last, whole)]
+        ends = [self.splat("i32", w(f"trunc i64 {end} to i32")) for end in (last, whole)]
         positions = w(f"add {integers} {first}, {ends[0]}")
         return visit(self._load(keys, last), positions, w(f"icmp sge {integers} {positions}, {ends[1]}"), totals)
 
-    def _append(self, element: str, row: str, count: str, values: str, mask: str) -> str:
-        """Store the chosen lanes after `count` elements, and anything after them. Gives the new count."""
-        w, type = self.w, self._of(element)
-        if self.target.has_avx512:
-            name = f"llvm.experimental.vector.compress.v{self.lanes}{element}"
-            packed = w(f"call {type} @{name}({type} {values}, {self._of('i1')} {mask}, {type} {values})")
-        else:
-            packed = self._permuted(element, values, mask)
-        w.do(f"store {type} {packed}, ptr {w.element(element, row, count)}, align 4")
-        return w(f"add i64 {count}, {self._count(mask)}")
-
-    def _permuted(self, element: str, values: str, mask: str) -> str:
-        """With the chosen lanes first. A table holds their numbers for each mask, in four bits each."""
-        w, type, lanes = self.w, self._of(element), range(self.lanes)
-        chosen = ([lane for lane in lanes if bits >> lane & 1] for bits in range(1 << self.lanes))
-        rows = ", ".join(f"i32 {sum(lane << 4 * n for n, lane in enumerate(own))}" for own in chosen)
-        w.declarations.add(f"@chosen{self.lanes} = private unnamed_addr constant [{1 << self.lanes} x i32] [{rows}]")
-        row = self._splat("i32", w.load("i32", f"@chosen{self.lanes}", self._bits(mask)))
-        picks = w(f"lshr {self._of('i32')} {row}, <{', '.join(f'i32 {4 * n}' for n in lanes)}>")
-        picks, result = w(f"and {self._of('i32')} {picks}, splat (i32 {self.lanes - 1})"), "poison"
-        for lane in lanes:  # LLVM makes one permutation of these.
-            pick = w(f"extractelement {self._of('i32')} {picks}, i32 {lane}")
-            value = w(f"extractelement {type} {values}, i32 {pick}")
-            result = w(f"insertelement {type} {result}, {element} {value}, i32 {lane}")
-        return result
-
-    def _of(self, element: str) -> str:
-        return f"<{self.lanes} x {element}>"
-
     def _load(self, row: str, start: object) -> str:
-        return self.w(f"load {self._of(self.key)}, ptr {self.w.element(self.key, row, start)}, align 4")
-
-    def _splat(self, element: str, value: str) -> str:
-        first = self.w(f"insertelement {(type := self._of(element))} poison, {element} {value}, i32 0")
-        return self.w(f"shufflevector {type} {first}, {type} poison, {self._of('i32')} zeroinitializer")
+        return self.w(f"load {self.of(self.key)}, ptr {self.w.element(self.key, row, start)}, align 4")
 
     def _compare(self, predicate: str, x: str, y: str) -> str:
-        return self.w(f"icmp {predicate} {self._of(self.key)} {x}, {y}")
-
-    def _both(self, mask: str, other: str) -> str:
-        return self.w(f"and {self._of('i1')} {mask}, {other}") if other else mask
-
-    def _bits(self, mask: str) -> str:
-        bits = self.w(f"bitcast {self._of('i1')} {mask} to i{self.lanes}")
-        return self.w(f"zext i{self.lanes} {bits} to i64")
-
-    def _count(self, mask: str) -> str:
-        return self.w(f"call i64 @llvm.ctpop.i64(i64 {self._bits(mask)})")
+        return self.w(f"icmp {predicate} {self.of(self.key)} {x}, {y}")
 
     def _select(self, condition: str, type: str, x: object, y: object) -> str:
         return self.w(f"select i1 {condition}, {type} {x}, {type} {y}")

@@ -4,6 +4,7 @@ Whether they rise is seen at run time. That test and the sort into bins are shar
 and leave a loop that does not change those.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -53,8 +54,10 @@ def _plan(nest: Nest, target: Target) -> _Plan | None:
         return None
     updates = as_updates(nest)
     is_narrow = updates.row_bytes < cost_model.WIDE_ROW_BYTES
-    # Threads share out a batch of scatters as it is, unless their narrow rows are interleaved.
-    if not (is_mostly_serial(nest, target) or (is_narrow and nest.axes[0] in nest.serial)):
+    # Threads share out a batch of scatters as it is, unless they are interleaved in a few cache lines.
+    batch_bytes = math.prod(axis.extent for axis in nest.parallel_axes) * updates.table.dtype.itemsize
+    is_interleaved = nest.axes[0] in nest.serial and batch_bytes < cost_model.FEW_TASKS * cost_model.FALSE_SHARING_BYTES
+    if not (is_mostly_serial(nest, target) or (is_narrow and is_interleaved)):
         return None
     if (is_narrow and updates.length < cost_model.NARROW_UPDATES) or 2 * max(
         updates.length, updates.table.size
@@ -63,7 +66,7 @@ def _plan(nest: Nest, target: Target) -> _Plan | None:
     tables, tasks = repaid_tables(updates) if is_narrow else 0, most_tasks(updates, cycles)
     has_tables = tables >= (2 if updates.table.nbytes <= target.l2_bytes else cost_model.FEW_TASKS)
     is_long = updates.length >= cost_model.ORDERED_UPDATES
-    test = _OrderTest(updates.places, tasks) if is_narrow and is_long and tables < cost_model.CHAINS * tasks else None
+    test = _OrderTest(updates.places, tasks) if is_narrow and is_long and updates.table.size >= tasks else None
     binning = None if has_tables else binning_for(updates, cycles)
     return _Plan(updates, cycles, has_tables, test, binning and _Sorting(binning, test))
 

@@ -69,5 +69,7 @@ def find_segments(program: Program, places: Places, tasks: int, sources: Sources
 def by_segments(program: Program, updates: Updates, segments: Segments, cycles: float) -> Kernel:
     task, places = Axis("task", segments.starts.size - 1), ex.as_value(updates.places.corner, dtypes.int32)
     start, stop = (ex.as_index(ex.load(segments.starts, task + n)) for n in (0, 1))
-    run, private = run_of_updates(program, updates, updates.table, places, (start, stop), rising=True)
+    has_runs = updates.length >= cost_model.MERGED_RUN * updates.table.size
+    is_word = not updates.row and updates.table.dtype.itemsize >= 4
+    run, private = run_of_updates(program, updates, updates.table, places, (start, stop), has_runs and is_word)
     return Kernel((task,), run, cycles, private)

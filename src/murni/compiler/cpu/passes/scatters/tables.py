@@ -40,7 +40,9 @@ def in_private_tables(program: Program, updates: Updates, cycles: float) -> list
     tables, length = program.new_buffer(table.dtype, task.extent * turns * pitch), -(-updates.length // task.extent)
     own, number, place = Axis("place", turns * pitch), Axis("table", task.extent * turns), ex.axis("place", table.size)
     total = Output(table, place, ex.load(tables, number * pitch + place), Mode.UPDATE, updates.combine)
-    clear = nest_of([own], Output(tables, task * own.extent + own, updates.neutral), sources=sources)
+    is_float_sum = updates.combine is Opcode.ADD and table.dtype.kind == "f"
+    neutral = ex.constant(-0.0, table.dtype) if is_float_sum else total.neutral  # Adding +0 would change a -0.
+    clear = nest_of([own], Output(tables, task * own.extent + own, neutral), sources=sources)
     places = ex.as_index(updates.places.of(item, table.size)) + (task * turns + item % turns) * pitch
     start, stop = (ex.clamp(task * length + end, 0, updates.length) for end in (0, length))
     run, private = run_of_updates(program, updates, tables, ex.as_value(places, dtypes.int32), (start, stop))

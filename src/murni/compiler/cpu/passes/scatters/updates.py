@@ -11,7 +11,7 @@ from murni.compiler.cpu.ir.buffer import Buffer
 from murni.compiler.cpu.ir.nest import Mode, Nest, Output, Sources, Step, nest_of
 from murni.compiler.cpu.ir.nodes import Axis, Index, Value, affine
 from murni.compiler.cpu.ir.opcodes import Opcode
-from murni.compiler.cpu.ir.program import Loop, Program
+from murni.compiler.cpu.ir.program import RUNS_MARGIN, Loop, MergeRuns, Program
 from murni.core import dtypes
 
 
@@ -45,13 +45,6 @@ class Updates(NamedTuple):
     def row_bytes(self) -> int:
         return math.prod(axis.extent for axis in self.row) * self.table.dtype.itemsize
 
-    @property
-    def neutral(self) -> Value:
-        """Adding +0 would change a -0."""
-        if self.combine is Opcode.ADD and self.table.dtype.kind == "f":
-            return ex.constant(-0.0, self.table.dtype)
-        return Output(self.table, self.row_offset, self.value, Mode.UPDATE, self.combine).neutral
-
     def applied(self, table: Buffer, item: Axis, place: Index, value: Value) -> Nest:
         output = Output(table, place + self.row_offset, value, Mode.UPDATE, self.combine)
         return nest_of([item, *self.row], output, serial=[item], sources=self.sources)
@@ -74,41 +67,61 @@ def _assignment(buffer: Buffer, value: Value, sources: Sources) -> Nest:
     return nest_of([], Output(buffer, ex.index(0), value), sources=sources)
 
 
+class _Tile(NamedTuple):
+    """Updates that are ready to be applied, after some steps."""
+
+    steps: list[Step]
+    place: Value
+    value: Value
+    span: tuple[Index, Index]
+
+
+def _stored(program: Program, updates: Updates, position: Axis, tile: _Tile) -> _Tile:
+    """The value of a row is computed with vectors as it is."""
+    place, value = tile.place, tile.value
+    outputs = [Output(program.new_buffer(dtypes.int32, position.extent, (place.low, place.high)), position, place)]
+    if not updates.row and position in value.axes:
+        outputs.append(Output(program.new_buffer(value.dtype, position.extent), position, value))
+        value = ex.load(outputs[1].buffer, position)
+    store = normalised(nest_of([position], *outputs, sources=updates.sources))
+    return _Tile([store], ex.load(outputs[0].buffer, position), value, tile.span)
+
+
+def _merged(program: Program, updates: Updates, position: Axis, tile: _Tile) -> _Tile:
+    new, size, (begin, end), zero = program.new_buffer, position.extent, tile.span, ex.index(0)
+    is_own = ex.both(ex.within(position - begin, 0, size), ex.within(end - position, 1, size + 1))
+    place = ex.select(is_own, tile.place, ex.constant(-1, dtypes.int32))
+    outputs = (
+        Output(new(dtypes.int32, size + 2 * RUNS_MARGIN), position + RUNS_MARGIN, place),
+        Output(new(tile.value.dtype, size), position, tile.value),
+    )
+    places, values = new(dtypes.int32, size, (tile.place.low, tile.place.high)), new(tile.value.dtype, size)
+    count, sources = new(dtypes.int32, 1, (0, size)), updates.sources
+    merge = MergeRuns([out.buffer for out in outputs], [places, values, count], updates.combine, sources=sources)
+    steps = [normalised(nest_of([position], *outputs, sources=sources)), merge]
+    return _Tile(steps, ex.load(places, position), ex.load(values, position), (zero, ex.as_index(ex.load(count, zero))))
+
+
 def run_of_updates(
-    program: Program, updates: Updates, table: Buffer, places: Value, span: tuple[Index, Index], rising: bool = False
+    program: Program, updates: Updates, table: Buffer, places: Value, span: tuple[Index, Index], merges: bool = False
 ) -> tuple[list[Step], list[Buffer]]:
     """The steps that apply a span of the updates at these `places`, and the buffers that are private to them.
 
-    Updates go one by one, so vectors first work out the places and the values of a tile of them. At `rising` places
-    each would wait for the one before it, so a tile is then applied in strides, unless the order matters.
+    Updates go one by one, so vectors first work out the places and the values of a tile of them. At rising places each
+    would wait for the one before it, unless a step `merges` those that go to one place.
     """
-    item, size, sources, (start, stop) = updates.places.item, cost_model.STAGED_UPDATES, updates.sources, span
+    item, sources, (start, stop) = updates.places.item, updates.sources, span
     cursor, going = program.new_buffer(dtypes.int32, 1, (0, item.extent)), program.new_buffer(dtypes.bool_, 1)
-    now, position = ex.as_index(ex.load(cursor, ex.index(0))), Axis("position", size)
-    first = ex.clamp(now, 0, item.extent - size)  # The last tile overlaps the one before it.
-    end = ex.clamp(stop - first, 0, size)
-    place, value = map(ex.substituter({item: first + position}), (places, updates.value))
-    if strides := rising and updates.combine is not None:  # The rest of the tile changes nothing, at an own place.
-        is_own = ex.both(ex.within(position + first - now, 0, size), ex.within(end - position, 1, size + 1))
-        place = ex.select(is_own, place, ex.substituter({item: ex.clamp(now, 0, item.high)})(places))
-        value = ex.select(is_own, value, updates.neutral)
-    staged = [Output(program.new_buffer(dtypes.int32, size, (places.low, places.high)), position, place)]
-    if not updates.row and position in value.axes:
-        staged.append(Output(program.new_buffer(table.dtype, size), position, value))
-        value = ex.load(staged[-1].buffer, position)
-    scatter = updates.applied(table, position, ex.as_index(ex.load(staged[0].buffer, position)), value)
-    if strides:
-        outer, inner = Axis("outer", size // cost_model.STAGED_STRIDES), Axis("inner", cost_model.STAGED_STRIDES)
-        axes = [outer, inner, *updates.row]
-        scatter = scatter.reindexed(axes, [outer, inner], {position: inner * outer.extent + outer})
-    body: list[Step] = [
-        normalised(nest_of([position], *staged, sources=sources)),
-        normalised(scatter if strides else replace(scatter, span=(now - first, end))),
-        _assignment(cursor, ex.as_value(first + end, dtypes.int32), sources),
-    ]
+    now, position = ex.as_index(ex.load(cursor, ex.index(0))), Axis("position", cost_model.STAGED_UPDATES)
+    first = ex.clamp(now, 0, item.extent - position.extent)  # The last tile overlaps the one before it.
+    end, in_tile = ex.clamp(stop - first, 0, position.extent), ex.substituter({item: first + position})
+    tile = _Tile([], in_tile(places), in_tile(updates.value), (now - first, end))
+    tile = (_merged if merges else _stored)(program, updates, position, tile)
+    apply = normalised(replace(updates.applied(table, position, ex.as_index(tile.place), tile.value), span=tile.span))
+    enter, advance = (_assignment(cursor, ex.as_value(x, dtypes.int32), sources) for x in (start, first + end))
     test = _assignment(going, ex.apply(Opcode.LT, *(ex.as_value(x, dtypes.int32) for x in (now, stop))), sources)
-    steps = [_assignment(cursor, ex.as_value(start, dtypes.int32), sources), Loop([[test], body], going, [cursor])]
-    return steps, [cursor, going, *(out.buffer for out in staged)]
+    staged = sorted((buffer for step in tile.steps for buffer in step.writes), key=lambda buffer: buffer.name)
+    return [enter, Loop([[test], [*tile.steps, apply, advance]], going, [cursor])], [cursor, going, *staged]
 
 
 def most_tasks(updates: Updates, cycles: float) -> int:
