@@ -89,10 +89,11 @@ def _transformed(
 
 
 def _transformed_kernel(kernel: _Named, axes: Sequence[_Axis], result: list[Name], places: int) -> _Named:
-    taps = [axis.tap for axis in axes]
-    channels = sorted((name for name in kernel.names if name not in taps), key=result.__contains__)
-    order = [*(name for axis in axes for name in (("point", axis), axis.tap)), *channels]
-    return _transformed(_matrices(places)[1], kernel, axes, taps, order)
+    """Both axes at once, as a product, whose operand is packed in whatever order the kernel is stored."""
+    taps, points, matrix = [axis.tap for axis in axes], [("point", axis) for axis in axes], _matrices(places)[1]
+    names = [*points, *sorted((name for name in kernel.names if name not in taps), key=result.__contains__)]
+    both = from_numpy(np.einsum("ai,bj->abij", matrix, matrix).astype(np.float32), dtypes.float32)
+    return _Named(dot(both, kernel.array, [*points, *taps], kernel.names, names), names)
 
 
 def _winograd(image: _Named, other: _Named, axes: Sequence[_Axis], result: list[Name], places: int) -> Array:

@@ -247,7 +247,10 @@ class _Block:
         order = reading_order(index + position, value)
         # A product's result keeps the order of its labels, unless both operands are contiguous along one of them.
         if op.primitive.name != "reduce" and not any(_is_contiguous_in_all(value, axis) for axis in index[:-1]):
-            order = index + [axis for axis in order if axis in position]
+            terms = [axis for axis in order if axis in position]
+            if terms and terms[-1].extent < cost_model.CONTIGUOUS_RUN:  # As a kernel's taps, they go outside a long sum.
+                terms.sort(key=lambda axis: axis.extent >= cost_model.NARROW_AXIS)
+            order = index + terms
 
         def output(buffer: Buffer, offset: Index) -> Output:
             return Output(buffer, offset, value, Mode.REDUCE, combine)

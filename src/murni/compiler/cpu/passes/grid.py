@@ -199,6 +199,13 @@ class GridBuilder:
         return next(widths, slices.count)
 
 
+def has_columns(members: Sequence[Rows]) -> bool:
+    """Whether all can be cut along the columns of the first, which is a product that packs its own panels."""
+    product = members[0]
+    anchors = (axis for axis in product.nest.parallel_axes if axis.extent == product.packs and axis not in product.axes)
+    return any(_sliced([member.nest for member in members], product.nest, anchor) for anchor in anchors)
+
+
 def _sliced(nests: Sequence[Nest], anchor: Nest, like: Axis) -> Slices | None:
     touches = Counter(access.buffer for nest in nests for access in nest.accesses)
     slices = Slices(nests, like.extent, ignored={buffer for buffer, count in touches.items() if count == 1})

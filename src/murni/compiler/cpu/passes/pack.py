@@ -188,11 +188,12 @@ class _Packer:
     def is_for_tasks(self, nest: Nest, vector: Axis, reuse: Mapping[Load, int]) -> bool:
         """Whether this is a product of few rows with one large weight, whose columns run along `vector`.
 
-        Every task reads all of its rows, so those must fit the cache.
+        Every task reads all of its rows, so those must fit the cache or be the smaller operand.
         """
         weights = {x: n for x, n in reuse.items() if [a for a in nest.parallel_axes if a in x.axes] == [vector]}
         large = {x: n for x, n in weights.items() if nest.points // n * x.dtype.itemsize >= cost_model.OWN_PANEL_BYTES}
-        is_cached = all(x.buffer.nbytes <= self.target.l2_bytes for x in nest.factors if x not in weights)
+        room = max([self.target.l2_bytes, *(x.buffer.nbytes for x in large)])
+        is_cached = all(x.buffer.nbytes <= room for x in nest.factors if x not in weights)
         return is_cached and vector.extent >= 2 * self.target.vector_bytes and self.has_few_rows(nest, large)
 
     def panel(self, nest: Nest, x: Load, lanes: int) -> int:

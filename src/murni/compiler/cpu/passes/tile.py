@@ -22,7 +22,7 @@ from murni.compiler.cpu.ir.buffer import Buffer
 from murni.compiler.cpu.ir.nest import Access, Nest, Step
 from murni.compiler.cpu.ir.nodes import Axis
 from murni.compiler.cpu.ir.program import Program, all_steps, everywhere, own_buffers
-from murni.compiler.cpu.passes.grid import GridBuilder, Group
+from murni.compiler.cpu.passes.grid import GridBuilder, Group, has_columns
 from murni.compiler.cpu.passes.pack import pack_in_tasks, take_decoders
 from murni.compiler.cpu.passes.rows import Rows, rows_of
 from murni.compiler.cpu.target import Target
@@ -149,6 +149,7 @@ class _Tiler:
             return None  # A nest does not turn from its rows to its columns just to follow one operand.
         members = [*group.members, member]
         pointwise = group.pointwise and not nest.serial and all(_is_pointwise(own.nest, shared) for own in members)
+        pointwise = pointwise and (not group.packs or has_columns(members))
         result = self.group(members, [*group.costs, *alone.costs], rows, pointwise)
         # Apart, what the two share may have to cross between cores.
         readers = min(alone.tasks, cost_model.PLANNED_CORES)
