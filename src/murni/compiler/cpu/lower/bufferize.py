@@ -248,7 +248,9 @@ class _Block:
         # A product's result keeps the order of its labels, unless both operands are contiguous along one of them.
         if op.primitive.name != "reduce" and not any(_is_contiguous_in_all(value, axis) for axis in index[:-1]):
             terms = [axis for axis in order if axis in position]
-            if terms and terms[-1].extent < cost_model.CONTIGUOUS_RUN:  # As a kernel's taps, they go outside a long sum.
+            if (
+                terms and terms[-1].extent < cost_model.CONTIGUOUS_RUN
+            ):  # As a kernel's taps, they go outside a long sum.
                 terms.sort(key=lambda axis: axis.extent >= cost_model.NARROW_AXIS)
             order = index + terms
 
