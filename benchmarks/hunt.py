@@ -28,7 +28,7 @@ from table import families
 from test_table import flat_function, is_inexact
 
 import murni
-from murni.core.array import as_array
+import murni.numpy
 
 ELEMENTS, SIDE, BATCH = 1 << 18, 256, 2048
 PEERS = {
@@ -89,17 +89,22 @@ def seconds(call):
 
 
 def compiled(library, case, is_batched, is_gradient):
-    function, data = flat_function(library, case)
+    # The function must not hold the large arrays, or every call would look whether they have changed.
+    args, kwargs = jax.tree.map(lambda x: np.zeros(()) if is_array(x) else x, (case.args, case.kwargs))
+    function = flat_function(library, dataclasses.replace(case, args=args, kwargs=kwargs))[0]
+    data = flat_function(library, case)[1]
     if is_gradient:
         value = function
 
         def function(*arrays):
             results, pull = library.vjp(lambda *xs: [y for y in value(*xs) if is_inexact(y)], *arrays)
+            assert results
             return [g for g, x in zip(pull(results), arrays) if is_inexact(x)]
 
     if is_batched:
         function, data = library.vmap(function), [np.stack([x] * BATCH) for x in data]
-    function, arrays = library.jit(function), [*map(as_array if library is murni else jax.numpy.asarray, data)]
+    arrays = [*map(library.numpy.asarray, data)]
+    function = library.jit(function)
     return lambda: library.block_until_ready(function(*arrays))
 
 
@@ -127,7 +132,7 @@ def race(case, size, is_gradient):
     try:
         theirs = compiled(jax, own, size == "batched", is_gradient)
         times = {"jax": seconds(theirs)}
-    except Exception:  # The case has no form of this size.
+    except Exception:  # The case has no form of this size, or no gradient.
         return None
     if size != "batched" and not is_gradient and not case.via and not case.name.startswith("random."):
         times |= eager_peers(own, theirs())
