@@ -10,7 +10,7 @@ FAIR := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
 .PHONY: train test check bench sweep conformance soak test-x64 test-xla test-gpu test-torch bytecode
 .PHONY: bench-libraries bench-newest-libraries
-.PHONY: bench-second bench-hard bench-processes bench-converted pretrained architectures release-check
+.PHONY: hunt bench-second bench-hard bench-processes bench-converted pretrained architectures release-check
 
 train: .venv/examples
 	$(BIN)/python examples/gpt.py $(ARGS)
@@ -29,6 +29,9 @@ bench: bytecode $(if $(NEWER_PYTHON),.venv-jax/jax)
 
 sweep: bytecode
 	$(FAIR) $(BIN)/python benchmarks/sweep.py murni=$(BIN)/python jax=$(BIN)/python numpy=$(BIN)/python torch=$(BIN)/python $(ARGS)
+
+hunt: bytecode
+	PYTHONPATH=tests $(FAIR) $(BIN)/python benchmarks/hunt.py $(ARGS)
 
 conformance: bytecode .venv/conformance
 	$(BIN)/python conformance/suites.py --jobs 2 $(ARGS)

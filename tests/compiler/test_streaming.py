@@ -147,6 +147,25 @@ def test_memory_grows_with_the_length_and_not_its_square():
     assert long < 4.5 * short < 4.5 * 8 * 4096 * 4096 * 4 / 3
 
 
+def stack_of_layers(length, width):
+    keys = random.split(random.key(0), 3)
+    stack = nn.Stack([nn.MultiheadAttention(2, width, causal=True, dropout_p=0.1, key=key) for key in keys])
+    leaves, structure = murni.tree.flatten(stack)
+
+    def step(x, *leaves):
+        return murni.grad(lambda stack: mnp.sin(stack(x, key=random.key(1))).sum())(structure.unflatten(leaves))
+
+    return step, normal(length, width), *leaves
+
+
+def test_a_scan_over_layers_computes_its_softmax_again(small_tiles):
+    check(*stack_of_layers(50, 8))
+
+
+def test_a_scan_over_layers_stacks_no_scores():
+    assert arena_bytes(*stack_of_layers(8192, 32)) < 2 * 8192 * 8192 * 4 / 3
+
+
 def test_the_logits_never_exist_whole():
     step = murni.grad(lambda w, h, y: LOSSES["take_along_axis"](h @ w.T, y), (0, 1))
     labels = mnp.broadcast_to(mnp.int32(0), (4096,))

@@ -85,7 +85,8 @@ WINOGRAD_CHANNELS = 32  # In and out. With fewer the transforms are most of the 
 WINOGRAD_TILE_COST = 24  # Multiply-adds that take as long as transforming one element of a tile,
 WINOGRAD_KERNEL_COST = 36  # and as transforming one of the kernel, which leaves the cache.
 WINOGRAD_TASK_TILES = (24, 64)  # Tiles that repay reading the transformed kernel, or leaving a gradient of it,
-WINOGRAD_KERNEL_BYTES = 3 << 20  # if that is at most this large. Otherwise each step is a kernel of its own.
+WINOGRAD_KERNEL_BYTES = 3 << 20  # if that is at most this large,
+WINOGRAD_TASKS = 16  # and they make this many tasks. Otherwise each step is a kernel of its own.
 WINOGRAD_GAIN = 0.8  # It is used if that leaves at most this share of the direct cost.
 
 # Streaming (graph/streaming/).
@@ -341,7 +342,7 @@ def winograd_plan(
         return None
     (down, across), wanted = (-(-size // places) for size in sizes), WINOGRAD_TASK_TILES[for_kernel]
     is_cached = (places + 2) ** 2 * inputs * outputs * 4 <= WINOGRAD_KERNEL_BYTES
-    if not is_cached or examples * down * across < FEW_TASKS * wanted:
+    if not is_cached or examples * down * across < WINOGRAD_TASKS * wanted:
         return WinogradPlan(places, 0, 0)
     together = max(n for n in range(1, max(1, wanted // (down * across)) + 1) if examples % n == 0)
     least = min(-(-wanted // across), down)

@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from murni.compiler.cpu.graph.streaming.loops import Tiling, choose_tiling, write_sweep
 from murni.compiler.cpu.graph.streaming.one_hots import with_one_hots
 from murni.compiler.cpu.graph.streaming.regions import Sweep, find_regions, is_seed
+from murni.compiler.cpu.graph.streaming.residuals import recompute_wide_residuals
 from murni.compiler.rewriting import once_a_graph
 from murni.compiler.simplify.pruning import prune
 from murni.core.graph import Graph, Op, Var, all_ops, map_subgraphs, pruned, variables
@@ -29,6 +30,7 @@ from murni.primitives.shapes import reshape_p
 def stream_wide_products(graph: Graph) -> Graph:
     if not any(map(is_seed, all_ops(graph))):
         return graph
+    graph = prune(recompute_wide_residuals(graph))
     ops = [
         Op(op.primitive, op.inputs, map_subgraphs(op.params, stream_wide_products), op.outputs, op.source)
         if op.primitive.multiple

@@ -83,7 +83,7 @@ def _flat(dims: Dims) -> list[Label]:
     return [label for axis in dims for label in axis]
 
 
-def _terms(op: Op) -> int:
+def terms(op: Op) -> int:
     left, _, result = op.params["labels"]
     return math.prod(size for label, size in zip(left, op.inputs[0].type.shape) if label not in result)
 
@@ -91,7 +91,7 @@ def _terms(op: Op) -> int:
 def is_seed(op: Op) -> bool:
     if op.primitive is not dot_p or (type := op.output.type).nbytes < cost_model.STREAMED_BYTES:
         return False
-    is_wide = max(type.shape) >= max(cost_model.STREAMED_COLUMNS, cost_model.STREAMED_GROWTH * _terms(op))
+    is_wide = max(type.shape) >= max(cost_model.STREAMED_COLUMNS, cost_model.STREAMED_GROWTH * terms(op))
     return is_wide and type.dtype.kind == "f"
 
 
@@ -202,7 +202,7 @@ class _Search:
         if cost_model.STREAMED_SUMS_SHARE * max(var.type.nbytes for var in self.sums) > nbytes:
             raise _Unfit
         sweeps = [self.sweep(number) for number in sorted(set(self.sums.values()))]
-        is_cheap = _terms(self.seed) <= cost_model.RECOMPUTED_TERMS or nbytes >= cost_model.RECOMPUTED_BYTES
+        is_cheap = terms(self.seed) <= cost_model.RECOMPUTED_TERMS or nbytes >= cost_model.RECOMPUTED_BYTES
         if len(sweeps) > (cost_model.SWEEPS if is_cheap else 1):
             raise _Unfit
         return Region(self.batch, self.rows, self.column, sweeps, nbytes)
@@ -225,7 +225,7 @@ class _Search:
         op = self.producers.get(atom) if type(atom) is Var else None
         if op is None or not self.is_wide(dims) or (found := _unified(op, {len(op.inputs): dims})) is None:
             return None
-        if op.primitive is dot_p and cost_model.STREAMED_GROWTH * _terms(op) > self.column.size:
+        if op.primitive is dot_p and cost_model.STREAMED_GROWTH * terms(op) > self.column.size:
             return None
         return op, found[:-1]
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from murni.compiler.cpu import cost_model
-from murni.compiler.cpu.graph.streaming.regions import VIEWS, Label, Node, Sweep
+from murni.compiler.cpu.graph.streaming.regions import VIEWS, Label, Node, Sweep, terms
 from murni.compiler.cpu.graph.streaming.tiles import Read, Sizes, Tile, kind_of, pieces, tile_count
 from murni.core import dtypes
 from murni.core.array import Array, Concrete, scalar
@@ -71,8 +71,8 @@ def _rising(apply: Callable[..., Array], *operands: Interval) -> Interval:
     return Interval(*(select(is_known, apply(*ends), math.nan) for ends in zip(*operands)))
 
 
-def _dot(x: Interval, y: Interval, terms: int) -> Interval:
-    largest = mul(mul(*(max_(*map(abs_, own)) for own in (x, y))), 2 * terms)  # Twice, for rounding.
+def _dot(x: Interval, y: Interval, count: int) -> Interval:
+    largest = mul(mul(*(max_(*map(abs_, own)) for own in (x, y))), 2 * count)  # Twice, for rounding.
     return Interval(neg(largest), largest)
 
 
@@ -124,9 +124,7 @@ class _Hidden:
         if op.primitive is convert_p:
             return Interval(*(op.apply([end])[0] for end in intervals[0]))
         if op.primitive is dot_p:
-            left, _, result = op.params["labels"]
-            sizes = zip(left, op.inputs[0].type.shape)
-            return _dot(intervals[0], intervals[1], math.prod(size for name, size in sizes if name not in result))
+            return _dot(intervals[0], intervals[1], terms(op))
         return _RULES[op.primitive](*intervals) if op.primitive in _RULES else None
 
     def adds_nothing(self, node: Node) -> Array | None:
@@ -136,13 +134,13 @@ class _Hidden:
             return scalar(True, dtypes.bool_) if found[0] is (kind == "and") else None
         if len(intervals := [x for x in found if isinstance(x, Interval)]) < len(found):
             return None
-        terms = functools.reduce(_product, intervals)
+        term = functools.reduce(_product, intervals)
         if kind == "sum":
-            return and_(eq(terms.low, 0), eq(terms.high, 0))
+            return and_(eq(term.low, 0), eq(term.high, 0))
         if self.column in node.labels:
             return None
         result = self.known(node)
-        return le(terms.high, result.low) if kind == "max" else le(result.high, terms.low)
+        return le(term.high, result.low) if kind == "max" else le(result.high, term.low)
 
 
 def is_exact(sweep: Sweep, gate: Gate, column: Label, known: Callable[[Node], Interval]) -> Array | None:
