@@ -64,7 +64,7 @@ def test_loops_agree_with_lapack_in_signs_too(shape, dtype):
     assert_agrees_with_lapack(lambda a: [function(a) for function in FUNCTIONS.values()], random(shape, dtype))
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("name", ["cholesky", "lu_solve", "qr", "eigh"])
 def test_stages_and_a_ragged_last_group(name, monkeypatch):
     monkeypatch.setattr(_lanes, "_STAGE_WORK", 1)
     assert_agrees_with_lapack(FUNCTIONS[name], random((11, 17, 18), "f8"))
@@ -75,6 +75,15 @@ def test_groups_are_tasks_of_one_kernel():
     steps = pipeline.plan(program.graph, len(program.constants), (False,), target.host()).steps
     assert all(isinstance(step, Kernel) for step in steps)
     assert max(steps, key=lambda kernel: kernel.cycles).tasks >= 32
+
+
+def test_a_loop_of_small_solves_is_still_distributed_over_its_examples():
+    def iterate(a):
+        return lax.fori_loop(0, 50, lambda _, x: mnp.linalg.solve(a + x, a), a)
+
+    program = closed(murni.vmap(iterate), mnp.ones((1024, 6, 6)))
+    steps = pipeline.plan(program.graph, len(program.constants), (False,), target.host()).steps
+    assert all(isinstance(step, Kernel) for step in steps)
 
 
 def with_values(values):

@@ -22,7 +22,7 @@ from murni.core.source import Source
 from murni.core.staging import StagingTrace, graph_of
 from murni.core.tracing import Params
 from murni.primitives import small_types
-from murni.primitives.control import call_p, checkpoint_p, cond_p
+from murni.primitives.control import call_p, checkpoint_p, cond_p, scan_p, while_p
 from murni.primitives.effects import check_p
 from murni.primitives.elementwise import convert, convert_p
 from murni.primitives.reductions import reduce
@@ -147,35 +147,36 @@ def expand_on_cpu(closed: Closed) -> Closed:
     closer = _Closer(tables, {}, ())
 
     @functools.cache
-    def expansion(number: int, source: Source | None) -> Graph | None:
+    def expansion(number: int, in_loop: bool, source: Source | None) -> Graph | None:
         """Its operations get the line that is being replayed, which is `source`."""
         primitive, params, types, _ = tables.sites[number]
 
         def results(*operands: Array) -> list[Array]:
-            found = primitive.expand_on_cpu(*operands, **params) if primitive.expand_on_cpu else NotImplemented
+            found = primitive.expand_on_cpu(in_loop, *operands, **params) if primitive.expand_on_cpu else NotImplemented
             return [] if found is NotImplemented else found
 
         graph = graph_of(results, [type.strong for type in types])
-        return expanded(closer.close(graph)) if graph.outputs else None
+        return expanded(closer.close(graph), in_loop) if graph.outputs else None
 
     @functools.cache
-    def expanded(graph: Graph) -> Graph:
+    def expanded(graph: Graph, in_loop: bool) -> Graph:
         calls: dict[Any, Sequence[Array]] = {}  # Equal ones are shared now, as pruning would tell their loops apart.
 
         def apply(op: Op, operands: list[Array]) -> Sequence[Array]:
-            if op.primitive is host_p and (inner := expansion(op.params["site"], op.source)):
+            if op.primitive is host_p and (inner := expansion(op.params["site"], in_loop, op.source)):
                 if (key := (op.params["site"], *map(id, op.inputs))) not in calls:
                     calls[key] = inner(*operands)
                 return calls[key]
             if op.primitive.multiple:
-                return op.primitive.bind(*operands, **map_subgraphs(op.params, expanded))
+                inside = functools.partial(expanded, in_loop=in_loop or op.primitive in (scan_p, while_p))
+                return op.primitive.bind(*operands, **map_subgraphs(op.params, inside))
             return op.apply(operands)
 
         if not any(op.primitive is host_p for op in all_ops(graph)):
             return graph
         return graph_of(lambda *values: graph.run(values, apply), graph.input_types)
 
-    return tables._replace(graph=expanded(closed.graph))
+    return tables._replace(graph=expanded(closed.graph, False))
 
 
 def fingerprint(graph: Graph) -> str:

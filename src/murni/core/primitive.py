@@ -82,7 +82,7 @@ class Primitive:
     predicate: Rule | None = None
     # (*operands) -> result, or NotImplemented: the same meaning in other primitives, for the compiler.
     expand: Rule | None = None
-    # The same for one that is `on_host` and `multiple`, in a form that suits only the CPU, and only whole operands.
+    # (in_loop, *operands): the same for one that is `on_host` and `multiple`, in a form that suits only one CPU.
     expand_on_cpu: Rule | None = None
     multiple: bool = False
     effects: Effect = Effect.NONE

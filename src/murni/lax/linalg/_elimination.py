@@ -70,9 +70,9 @@ def _panels(a: Array, count: int, usable: Any) -> list[Array]:
     (height, width, _), rows = a.shape, iota(dtypes.int32, (1, len(a), a.shape[2]), 1)
     shift = height.bit_length()
 
-    def step(k: mx.Step, state: list[Array]) -> list[Array]:
+    def step(k: mx.Step, column: Array, state: list[Array]) -> list[Array]:
         lower, upper, _, places = state
-        column = lanes.transposed(lanes.column(a, k)) - lanes.combined(lanes.column(upper, k), lower)
+        column = column - lanes.combined(lanes.column(upper, k), lower)
         sizes = abs_(real(column)) + abs_(imag(column)) if mx.is_complex(a) else abs_(column)  # As LAPACK measures.
         sizes = select(eq(places, k) | (places > k) & (places < usable), sizes, -1)
         is_largest = eq(sizes, lanes.across(sizes, "max")) | ne(sizes, sizes)
@@ -89,7 +89,7 @@ def _panels(a: Array, count: int, usable: Any) -> list[Array]:
         full((count, size, a.shape[2]), 0, dtype)
         for size, dtype in ((height, a.dtype), (width, a.dtype), (1, dtypes.int32))
     ]
-    return lanes.repeat(range(count), step, [*blanks, rows])
+    return lanes.over_rows(lanes.transposed(lanes.block(a, right=count)), step, [*blanks, rows])
 
 
 def _factor_from(a: Array, stages: Sequence[range], result: Array, usable: Any) -> list[Array]:

@@ -30,10 +30,11 @@ _VECTOR_BYTES = 64  # Of the widest vectors. Narrower ones take several to a gro
 _GROUP_BYTES = 16 << 10  # Tiny matrices take several vectors to a group, up to this size, to hide latency,
 _MOST_VECTORS = 4  # but no more than this many,
 _FEWEST_GROUPS = 8  # and only if that leaves this many groups to share out.
-LONG_SIDE = 48  # Elements. A longer row or column fills vectors by itself, so its matrix goes alone,
+_LONG_SIDE = 48  # Elements. A longer row or column fills vectors by itself, so its matrix goes alone,
 _SHORT_SIDE = 8  # and so does one beyond this size, if there are too few to fill half a vector.
+_PICKED_ROWS = 4  # Choosing among this many rows is quicker than a gather.
 _COMPARED_ROWS = 64  # Comparing all pairs of this many is quicker than a scatter.
-_UNROLLED = 4  # Steps,
+UNROLLED = 4  # Steps,
 _UNROLLED_ELEMENTS = 512  # on matrices of at most this size.
 _STAGE_STEPS = 8  # The fewest in a stage,
 _STAGE_WORK = 1 << 18  # and the multiply-adds of a group that repay compiling one.
@@ -45,12 +46,9 @@ def side_by_side(kernel: Kernel, stacks: Sequence[Array]) -> list[Array]:
     return [transpose(y, (2, 0, 1)) for y in kernel(*(transpose(x, (1, 2, 0)) for x in stacks))]
 
 
-def in_groups(kernel: Kernel, stacks: Sequence[Array], longest: int) -> list[Array]:
-    """The same, by a loop over groups. The last group overlaps the one before, so that it is full too.
-
-    Matrices with a side beyond the `longest` go one at a time.
-    """
-    count, width = len(stacks[0]), _group_width(stacks, longest)
+def in_groups(kernel: Kernel, stacks: Sequence[Array], converges: bool) -> list[Array]:
+    """The same, by a loop over groups. The last group overlaps the one before, so that it is full too."""
+    count, width = len(stacks[0]), _group_width(stacks, converges)
     if width == count:
         return side_by_side(kernel, stacks)
 
@@ -67,12 +65,12 @@ def in_groups(kernel: Kernel, stacks: Sequence[Array], longest: int) -> list[Arr
     ]
 
 
-def _group_width(stacks: Sequence[Array], longest: int) -> int:
+def _group_width(stacks: Sequence[Array], converges: bool) -> int:
     count, lanes = len(stacks[0]), _VECTOR_BYTES // dtypes.real_part(stacks[0].dtype).itemsize
     vector_bytes = lanes * max(x.type.nbytes for x in stacks) // count
-    if max(max(x.shape[1:]) for x in stacks) > longest or (
-        2 * count < lanes and min(stacks[0].shape[1:]) > _SHORT_SIDE
-    ):
+    # An iteration that `converges` has long scalar chains, which only other matrices can fill vectors for.
+    is_long = not converges and max(max(x.shape[1:]) for x in stacks) > _LONG_SIDE
+    if is_long or (2 * count < lanes and min(stacks[0].shape[1:]) > _SHORT_SIDE):
         return 1
     vectors = min(_GROUP_BYTES // vector_bytes, count // (_FEWEST_GROUPS * lanes), _MOST_VECTORS)
     return min(count, lanes * max(vectors, 1))
@@ -105,7 +103,7 @@ def over_rows(x: Array, step: Callable[[mx.Step, Array, State], State], state: S
 
 
 def _is_unrolled(steps: int, state: Any) -> bool:
-    return steps <= _UNROLLED and all(math.prod(x.shape[:2]) <= _UNROLLED_ELEMENTS for x in tree.leaves(state))
+    return steps <= UNROLLED and all(math.prod(x.shape[:2]) <= _UNROLLED_ELEMENTS for x in tree.leaves(state))
 
 
 def rows(x: Array) -> Array:
@@ -189,7 +187,12 @@ def diagonal(x: Array) -> Array:
 
 def chosen_rows(x: Array, order: Array) -> Array:
     """In each lane, the rows that its own column of `order` names."""
-    return take_along(x, broadcast_to(order, (len(order), *x.shape[1:])), 0)
+    if len(x) > _PICKED_ROWS:
+        return take_along(x, broadcast_to(order, (len(order), *x.shape[1:])), 0)
+    chosen = broadcast_to(row(x, 0), (len(order), *x.shape[1:]))
+    for k in range(1, len(x)):
+        chosen = select(eq(order, k), row(x, k), chosen)
+    return chosen
 
 
 def ascending(values: Array) -> Array:

@@ -21,6 +21,10 @@ from murni.primitives.elementwise import convert
 from murni.primitives.shapes import all_batched, reshape
 from murni.transforms.autodiff.forward import Tangents, push_forward
 
+# Matrices up to this size are not cut into groups. Their operations then fuse with their neighbours, and a loop round
+# them can still be distributed over its examples.
+_FUSED, _FUSED_IN_LOOPS = 2, 16
+
 
 class MatrixPrimitive(Primitive):
     """Calling it binds it. Half-precision operands are computed in float32."""
@@ -100,7 +104,7 @@ def matrix_primitive(
     ranks: Sequence[int] = (2,),
     kernel: _lanes.Kernel | None = None,
     is_small: Callable[..., bool] = lambda *_, **__: True,
-    longest_in_lanes: int = _lanes.LONG_SIDE,
+    converges: bool = False,
     tiled: Rule | None = None,
     finish: Rule = lambda results, operands: results,
     iterative: bool = False,
@@ -113,8 +117,8 @@ def matrix_primitive(
     which it might not end.
 
     Compiled code runs the `kernel` of `_lanes`, to which a vector is a column, if `is_small` holds for types of the
-    shape [count, rows, columns]. That is also the default derivative. Otherwise the CPU runs `tiled` on operands of
-    that shape, unless it gives NotImplemented.
+    shape [count, rows, columns]. That is also the default derivative. One that `converges` runs until all its lanes
+    are done. Otherwise the CPU runs `tiled` on operands of that shape, unless it gives NotImplemented.
     """
 
     @functools.lru_cache(maxsize=256)
@@ -183,9 +187,12 @@ def matrix_primitive(
         assert kernel
         return on_flat_stacks(functools.partial(arrange, functools.partial(kernel, **params)), operands, params)
 
-    def expand_on_cpu(*operands: Array, **params: Any) -> Any:
+    def expand_on_cpu(in_loop: bool, *operands: Array, **params: Any) -> Any:
         if suits_kernel(*(x.type for x in operands), **params):
-            return by_kernel(functools.partial(_lanes.in_groups, longest=longest_in_lanes), *operands, **params)
+            side = max(max(shape[1:]) for shape in flattened(operands))
+            if not converges and side <= (_FUSED_IN_LOOPS if in_loop else _FUSED):
+                return by_kernel(_lanes.side_by_side, *operands, **params)
+            return by_kernel(functools.partial(_lanes.in_groups, converges=converges), *operands, **params)
         if tiled and all(x.size for x in operands):
             return on_flat_stacks(lambda stacks: tiled(*stacks, **params), operands, params)
         return NotImplemented

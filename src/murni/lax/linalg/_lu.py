@@ -81,7 +81,8 @@ def _evaluate_lu(a: NumpyArray) -> list[NumpyArray]:
 
 
 def _lu_kernel(a: Array) -> list[Array]:
-    return eliminated(mx.stored(a) if a.shape[2] > 1 else a)
+    """Each step reads a column and a row of `a`, which repays a copy unless they are all unrolled."""
+    return eliminated(mx.stored(a) if a.shape[2] > 1 and len(a) > lanes.UNROLLED else a)
 
 
 def _lu_tiled(a: Array) -> Any:

@@ -133,7 +133,7 @@ def line(x: Array, k: Step, axis: int) -> Array:
 
 def stored(x: Array) -> Array:
     """`x` in memory in the order of its axes. A view would be read in place, but an update gives it a buffer."""
-    return dynamic_update_slice(x, slice_(x, [0] * x.ndim, [1] * x.ndim), [0] * x.ndim)
+    return dynamic_update_slice(x, slice_(x, [0] * x.ndim, [*[1] * (x.ndim - 1), x.shape[-1]]), [0] * x.ndim)
 
 
 def reordered(x: Array, order: Array, axis: int) -> Array:

@@ -140,7 +140,7 @@ eigh_p: MatrixPrimitive = matrix_primitive(
     _evaluate_eigh,
     kernel=eigh_kernel,
     is_small=_suits_qr_iteration,
-    longest_in_lanes=_SIGNED_ROWS,
+    converges=True,
     jvp=_jvp_eigh,
 )
 
@@ -233,7 +233,7 @@ svd_p: MatrixPrimitive = matrix_primitive(
     _evaluate_svd,
     kernel=svd_kernel,
     is_small=_suits_jacobi,
-    longest_in_lanes=_SIGNED_ELEMENTS,
+    converges=True,
     iterative=True,
     jvp=_jvp_svd,
 )

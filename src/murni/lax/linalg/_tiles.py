@@ -143,7 +143,7 @@ def lu(a: Array) -> list[Array]:
         panel = _each(lambda j: cond(i + j < count, lambda: below(i + j), lambda: blank), count)
         factors, swaps, inner = eliminated(reshape(panel, (size, _TILE, 1)), len(a) - i * _TILE)
         rows = gather(order, [reshape(inner, (size,)) + i * _TILE], [0])
-        chosen = transpose(gather(lower, [rows[:_TILE]], [1]), (1, 0, 2))
+        chosen = mx.stored(transpose(gather(lower, [rows[:_TILE]], [1]), (1, 0, 2)))
         row = _each(lambda j: cond(j > i, lambda: beside(j), lambda: blank), count)
         return [
             scatter(lower, reshape(factors, (size, _TILE)), [i, rows], [0, 1], "set", unique=True),

@@ -11,9 +11,11 @@ from murni.core.source import at, user_source
 from murni.lax.linalg import _lu
 from murni.lax.linalg import _matrices as mx
 from murni.lax.linalg._lapack import matrices
-from murni.numpy.linalg._decompositions import svd
+from murni.numpy.linalg._decompositions import svd, svdvals
 from murni.numpy.linalg._operands import epsilon, inexact, stack_of
 from murni.primitives.elementwise import select
+from murni.primitives.shapes import zeros
+from murni.transforms.autodiff.gradients import jvp
 from murni.transforms.custom.derivatives import custom_jvp
 
 
@@ -45,9 +47,10 @@ def _reciprocals(values: Array, kept: Array) -> Array:
     return select(kept, 1 / select(kept, values, 1), 0)
 
 
-def _pinv(a: Array, rtol: Array, hermitian: bool) -> Array:
+def _pinv(a: Array, rtol: Array, hermitian: bool) -> tuple[Array, Array]:
+    """With the singular values, which have no derivative here."""
     u, s, vh = svd(a, full_matrices=False, hermitian=hermitian)
-    return mx.adjoint(mx.product(u * mx.as_row(_reciprocals(s, s > rtol[..., None] * s[..., :1])), vh))
+    return mx.adjoint(mx.product(u * mx.as_row(_reciprocals(s, s > rtol[..., None] * s[..., :1])), vh)), s
 
 
 def pinv(a: Any, rtol: Any = None, hermitian: bool = False, *, rcond: Any = None) -> Array:
@@ -56,17 +59,28 @@ def pinv(a: Any, rtol: Any = None, hermitian: bool = False, *, rcond: Any = None
     if rtol is not None and rcond is not None:
         raise ValueError("pinv got both rtol and rcond, which mean the same. Pass only rtol.")
     rtol = rcond if rtol is None else rtol
-    return _pseudo_inverse(a, as_array(10 * max(a.shape[-2:]) * epsilon(a) if rtol is None else rtol), hermitian)
+    return _pseudo_inverse(a, as_array(10 * max(a.shape[-2:]) * epsilon(a) if rtol is None else rtol), hermitian)[0]
 
 
-def _jvp_pinv(hermitian: bool, primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+def _jvp_pinv(hermitian: bool, primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
     """Golub and Pereyra's formula, which needs only a constant rank, not distinct singular values."""
     (a, rtol), da = primals, tangents[0]
     a, da = (mx.hermitian_part(a), mx.hermitian_part(da)) if hermitian else (a, da)
-    p = _pseudo_inverse(a, rtol, hermitian)
-    if a.shape[-2] < a.shape[-1]:
-        return p, mx.adjoint(_moved_pinv(*map(mx.adjoint, (a, da, p))))
-    return p, _moved_pinv(a, da, p)
+    p, s = _pseudo_inverse(a, rtol, hermitian)
+    is_wide = a.shape[-2] < a.shape[-1]
+    moved = mx.adjoint(_moved_pinv(*map(mx.adjoint, (a, da, p)))) if is_wide else _moved_pinv(a, da, p)
+    return (p, s), (moved, zeros(s.type))
+
+
+@custom_jvp
+def _singular_values(a: Array, known: Array) -> Array:
+    """Those of `a`, which are `known` already. Only their derivative needs another decomposition."""
+    return known
+
+
+@_singular_values.defjvp
+def _jvp_singular_values(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+    return _singular_values(*primals), jvp(svdvals, (primals[0],), (tangents[0],))[1]
 
 
 def _moved_pinv(a: Array, da: Array, p: Array) -> Array:
@@ -89,12 +103,12 @@ def lstsq(a: Any, b: Any, rcond: Any = None, *, numpy_resid: bool = False) -> tu
         error = TypeError if a.ndim != 2 or b.ndim not in (1, 2) else ValueError
         raise error(f"lstsq needs [m, n] and [m] or [m, k], not {a.type} and {b.type}. Use vmap for stacks.")
     rcond = epsilon(a) * max(a.shape) if rcond is None else mnp.where(rcond < 0, epsilon(a), rcond)
-    side, s = b if b.ndim == 2 else b[:, None], svd(a, compute_uv=False)
-    x, rank = _pseudo_inverse(a, as_array(rcond), False) @ side, mnp.sum(s > rcond * s[:1])
+    side, (inverse, s) = b if b.ndim == 2 else b[:, None], _pseudo_inverse(a, as_array(rcond), False)
+    x, rank = inverse @ side, mnp.sum(s > rcond * s[:1])
     residuals = mnp.sum(mx.squared_magnitude(side - a @ x), axis=0)
     if numpy_resid and (a.shape[0] <= a.shape[1] or rank < a.shape[1]):
         residuals = residuals[:0]
-    return x if b.ndim == 2 else x[:, 0], residuals, rank, s
+    return x if b.ndim == 2 else x[:, 0], residuals, rank, _singular_values(a, s)
 
 
 def matrix_power(a: Any, n: int) -> Array:
