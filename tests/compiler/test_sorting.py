@@ -65,6 +65,8 @@ PARTS = {
     "two slices": lambda xp, x: (lambda y: y[:, 3] - y[:, 20])(xp.sort(x)),
     "partition": lambda xp, x: xp.partition(x, 300)[:, 300],
     "argpartition": lambda xp, x: xp.sort(xp.take_along_axis(x, xp.argpartition(x, 10)[:, :10], 1)),
+    "top partition": lambda xp, x: xp.sort(xp.partition(x, -10)[:, -10:]),
+    "top argpartition": lambda xp, x: xp.sort(xp.take_along_axis(x, xp.argpartition(x, -10)[:, -10:], 1)),
     "median": lambda xp, x: xp.median(x, 1),
 }
 
@@ -95,7 +97,7 @@ def test_quantiles_by_selection_skip_nans_and_have_gradients():
         np.testing.assert_allclose(run(data, q, 1), np.nanquantile(data, q, 1), atol=1e-5)
 
 
-@pytest.mark.parametrize("kth", [0, 7, 150, -1])
+@pytest.mark.parametrize("kth", [0, 7, 148, 150, -1])
 def test_argpartition_gives_the_others_in_their_order(kth):
     data = np.random.default_rng(6).integers(0, 50, (300, 4), np.int32)
     low, high = np.split(np.argsort(data, 0, stable=True), [kth % 300 + 1])

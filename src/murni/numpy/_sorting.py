@@ -106,9 +106,10 @@ def partition(a: Any, kth: int, axis: int = -1) -> Array:
 def argpartition(a: Any, kth: int, axis: int = -1) -> Array:
     """Positions that partition `a` around its `kth` smallest element."""
     low, high, axis = _cut_after(argsort(a, axis, dtype=dtypes.int32), kth, axis)
-    return concatenate(
-        [low, move_axis(_others(move_axis(low, axis, low.ndim - 1), high.shape[axis]), low.ndim - 1, axis)], axis
-    )
+    if high.shape[axis] <= low.shape[axis]:
+        return concatenate([low, sort(high, axis)], axis)
+    others = _others(move_axis(low, axis, low.ndim - 1), high.shape[axis])  # So that only the least are sorted.
+    return concatenate([low, move_axis(others, low.ndim - 1, axis)], axis)
 
 
 def _others(taken: Array, count: int) -> Array:
@@ -116,7 +117,7 @@ def _others(taken: Array, count: int) -> Array:
     last, shape = taken.ndim - 1, (*taken.shape[:-1], count)
     *rows, numbers = (iota(dtypes.int32, taken.shape, axis) for axis in range(taken.ndim))
     ones, places = full(taken.shape, 1, dtypes.int32), [*rows, sort(taken) - numbers]
-    skipped = scatter(full(shape, 0, dtypes.int32), ones, places, range(taken.ndim), "add") if count else ones[..., :0]
+    skipped = scatter(full(shape, 0, dtypes.int32), ones, places, range(taken.ndim), "add")
     return iota(dtypes.int32, shape, last) + cumulative(skipped, "sum", last)
 
 

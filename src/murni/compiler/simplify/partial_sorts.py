@@ -20,7 +20,7 @@ from murni.primitives.indexing import gather_p, take_along
 from murni.primitives.reductions import argsort, argsort_p, sort_p
 from murni.primitives.selection import argselect, repays_selection
 from murni.primitives.shapes import broadcast_p, iota, reshape_p, reverse, reverse_p, transpose_p
-from murni.primitives.slicing import pad_axis, slice_p
+from murni.primitives.slicing import concatenate_p, pad_axis, slice_p
 
 Box = Sequence[range]
 
@@ -45,6 +45,12 @@ def _read_by(op: Op, box: Box) -> Iterator[Box]:
     elif primitive is slice_p:
         steps = zip(box, params["starts"], params["strides"])
         yield [range(start + own[0] * step, start + own[-1] * step + 1) for own, start, step in steps]
+    elif primitive is concatenate_p:
+        axis, start = params["axis"], 0
+        for piece in (shape, *others):
+            own = range(max(box[axis].start - start, 0), min(box[axis].stop - start, piece[axis]))
+            yield [*box[:axis], own, *box[axis + 1 :]]
+            start += piece[axis]
     elif primitive is reverse_p:
         flipped = [range(size - own.stop, size - own.start) for own, size in zip(box, shape)]
         yield [flipped[axis] if axis in params["axes"] else own for axis, own in enumerate(box)]
@@ -60,12 +66,15 @@ def _read_by(op: Op, box: Box) -> Iterator[Box]:
 
 
 def _boxes_read(graph: Graph) -> dict[Var, Box]:
-    boxes = {var: _whole(var.type.shape) for var in variables(graph.outputs)}
+    """A value of which nothing is read has none."""
+    boxes = {var: _whole(var.type.shape) for var in variables(graph.outputs) if var.type.size}
     for op in reversed(graph.ops):
-        box = None if op.primitive.multiple or not op.inputs else boxes.get(op.output)
-        read = _read_by(op, box) if box is not None and all(box) else (_whole(x.type.shape) for x in op.inputs)
+        if op.primitive.multiple or op.ordered or not op.inputs:
+            read = [_whole(atom.type.shape) for atom in op.inputs]
+        else:
+            read = [*_read_by(op, boxes[op.output])] if op.output in boxes else []
         for atom, own in zip(op.inputs, read):
-            if type(atom) is Var:
+            if type(atom) is Var and all(own):
                 pairs = zip(own, boxes.get(atom, own))
                 boxes[atom] = [range(min(a.start, b.start), max(a.stop, b.stop)) for a, b in pairs]
     return boxes
@@ -95,10 +104,10 @@ def narrow_sorts(graph: Graph) -> Graph:
         if op.primitive.multiple:
             params = map_subgraphs(op.params, narrow_sorts)
             return Op(op.primitive, op.inputs, params, op.outputs, op.source).apply(operands)
-        if op.primitive in (sort_p, argsort_p) and op.output in boxes and op.output.type.size:
+        if op.primitive in (sort_p, argsort_p) and op.output in boxes:
             (keys,), ranks, count = operands, boxes[op.output][-1], op.output.type.shape[-1]
             is_long = repays_selection(keys.shape[-1], 1)
-            if is_long and 0 < len(ranks) < count and (found := _positions(keys, ranks)) is not None:
+            if is_long and len(ranks) < count and (found := _positions(keys, ranks)) is not None:
                 found = take_along(keys, found, keys.ndim - 1) if op.primitive is sort_p else found
                 return [pad_axis(found, 0, keys.ndim - 1, ranks.start, count - ranks.stop)]
         return op.apply(operands)
