@@ -12,8 +12,9 @@ import numpy as np
 from murni import numpy as jnp
 from murni.core import dtypes
 from murni.core.array import Array, as_array
-from murni.core.tracing import Tracer
+from murni.core.tracing import EAGER, Tracer, under
 from murni.lax._common import axes_of, require, sizes_of
+from murni.primitives.bands import Band, banded, shrinking_first
 from murni.primitives.elementwise import select
 from murni.primitives.indexing import gather, scatter
 from murni.primitives.shapes import move_axis
@@ -88,7 +89,7 @@ def _weighted(weights: Array, pixels: Array) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Band:
+class _Resampler:
     """The weights of `size` old pixels in `count` new ones, which are `step` old pixels wide and moved by `shift`."""
 
     size: int
@@ -128,12 +129,20 @@ class _Band:
             counts &= (self.centres(new) >= -0.5) & (self.centres(new) <= self.size - 0.5)
         return jnp.where(counts, weights / totals, 0)
 
-    def gathered(self, x: Array, reach: float, taps: int) -> Array:
-        """Resamples the first axis: each new pixel reads the old ones within `reach`."""
+    def taps(self, reach: float, taps: int) -> tuple[Array, Array]:
+        """For each new pixel, old ones within `reach`, and their weights."""
         new, margin = jnp.arange(self.count), self.radius if self.repeats_edges else 0
         old = _windows(self.centres(new), reach, taps, -margin, self.size + margin)
         weights = self.weights(old, new[:, None])
-        weights = self.normalised(weights, weights.sum(1, keepdims=True), new[:, None])
+        return old, self.normalised(weights, weights.sum(1, keepdims=True), new[:, None])
+
+    def reach(self, step: float | None) -> float:
+        """The radius in old pixels, for a step that is known or does not widen the kernel."""
+        return self.radius * min(step, self.size) if step and step > 1 and self.widens else self.radius
+
+    def gathered(self, x: Array, reach: float, taps: int) -> Array:
+        """Resamples the first axis: each new pixel reads the old ones within `reach`."""
+        old, weights = self.taps(reach, taps)
         return _weighted(weights, gather(x, [old], [0])).sum(1)
 
     def scattered(self, x: Array) -> Array:
@@ -147,19 +156,18 @@ class _Band:
         return scatter(jnp.zeros((self.count, *x.shape[1:]), shares.dtype), shares, [new], [0], "add")
 
 
-def _resampled(x: Array, axis: int, band: _Band, step: float | None) -> Array:
-    """`step` is the band's, or None if that is traced."""
+def _resampled(x: Array, axis: int, resampler: _Resampler, step: float | None) -> Array:
+    """`step` is the resampler's, or None if that is traced."""
     rows = move_axis(x.astype(dtypes.computed_in(x.dtype)), axis, 0)
-    if not band.size or not band.count:
-        rows = jnp.zeros((band.count, *rows.shape[1:]), x.dtype)
-    elif step is None and band.widens:
-        enlarged = functools.partial(band.gathered, reach=band.radius, taps=2 * band.radius + 1)
-        rows = cond(band.step > 1, band.scattered, enlarged, rows)
+    if not resampler.size or not resampler.count:
+        rows = jnp.zeros((resampler.count, *rows.shape[1:]), x.dtype)
+    elif step is None and resampler.widens:
+        enlarged = functools.partial(resampler.gathered, reach=resampler.radius, taps=2 * resampler.radius + 1)
+        rows = cond(resampler.step > 1, resampler.scattered, enlarged, rows)
     else:
-        reach = band.radius * min(step, band.size) if step and step > 1 and band.widens else band.radius
         # A pixel at the very end of the kernel has no weight, but has a slope by a traced scale or translation.
-        has_slope = step is None or isinstance(band.shift, Tracer)
-        rows = band.gathered(rows, reach, math.ceil(2 * reach) + has_slope)
+        has_slope = step is None or isinstance(resampler.shift, Tracer)
+        rows = resampler.gathered(rows, resampler.reach(step), math.ceil(2 * resampler.reach(step)) + has_slope)
     return move_axis(rows, 0, axis).astype(x.dtype)
 
 
@@ -193,25 +201,39 @@ def scale_and_translate(
     x = x.astype(dtypes.to_inexact(x.dtype))
     for number, axis in enumerate(axes):
         step = 1 / scale[number].astype(dtypes.computed_in(dtypes.real_part(x.dtype)))
-        band = _Band(x.shape[axis], shape[axis], step, translation[number].astype(step.dtype), method, antialias)
-        x = _resampled(x, axis, band, None if isinstance(scale, Tracer) else 1 / (scale.tolist()[number] or 1))
+        resampler = _Resampler(
+            x.shape[axis], shape[axis], step, translation[number].astype(step.dtype), method, antialias
+        )
+        x = _resampled(x, axis, resampler, None if isinstance(scale, Tracer) else 1 / (scale.tolist()[number] or 1))
     return x
+
+
+@functools.lru_cache(maxsize=32)
+def _band(size: int, count: int, method: ResizeMethod, antialias: bool) -> Band:
+    with under(EAGER):
+        step = size / count  # Along a long axis, float32 would misplace the centres.
+        resampler = _Resampler(size, count, jnp.asarray(step, dtypes.float64), 0, method, antialias)
+        old, weights = (
+            np.asarray(x).T for x in resampler.taps(resampler.reach(step), math.ceil(2 * resampler.reach(step)))
+        )
+    return Band(old.clip(0, size - 1), np.where(abs(weights) > _ROUNDING, weights, 0), size)
 
 
 @fast_eager(jit_from=LARGE)
 def _resized(x: Array, *, shape: tuple[int, ...], method: ResizeMethod, antialias: bool) -> Array:
-    if method is not ResizeMethod.NEAREST:
-        x = x.astype(dtypes.to_inexact(x.dtype))
-    for axis, (size, count) in enumerate(zip(x.shape, shape)):
-        if size == count:
-            continue
-        if method is ResizeMethod.NEAREST:
-            nearest = (2 * np.arange(count) + 1) * size // max(2 * count, 1)
+    changed = [axis for axis in shrinking_first(x.shape, shape) if x.shape[axis] != shape[axis]]
+    if method is ResizeMethod.NEAREST:
+        for axis in sorted(changed):
+            nearest = (2 * np.arange(shape[axis]) + 1) * x.shape[axis] // max(2 * shape[axis], 1)
             x = move_axis(gather(x, [nearest], [axis]), 0, axis)
-        else:
-            step = size / max(count, 1)  # Along a long axis, float32 would misplace the centres.
-            x = _resampled(x, axis, _Band(size, count, jnp.asarray(step, dtypes.float64), 0, method, antialias), step)
-    return x
+        return x
+    dtype = dtypes.to_inexact(x.dtype)
+    if not x.size or 0 in shape:
+        return jnp.zeros(shape, dtype)
+    x = x.astype(dtypes.computed_in(dtype))
+    for axis in changed:
+        x = banded(x, axis, _band(x.shape[axis], shape[axis], method, antialias))
+    return x.astype(dtype)
 
 
 def resize(

@@ -147,3 +147,16 @@ def test_impossible_selections_are_refused():
 def test_odeint_reads_a_list_of_slopes_in_order():
     end = odeint(lambda y, t: [y[1], -y[0]], mnp.asarray([0.0, 1.0]), mnp.asarray([0.0, 1.0]))[1]
     np.testing.assert_allclose(end, [np.sin(1), np.cos(1)], 1e-5)
+
+
+@pytest.mark.parametrize("shape", [(5, 31, 3), (40, 4, 3), (9, 12, 7)], ids=str)
+def test_the_gradient_of_resizing_gathers(shape):
+    x = np.random.default_rng(0).normal(size=(17, 12, 3)).astype(np.float32)
+    ours, theirs = (m.grad(lambda x, m=m: (m.image.resize(x, shape, "cubic") ** 3).sum()) for m in (murni, jax))
+    np.testing.assert_allclose(murni.jit(ours)(x), theirs(x), 1e-4, 1e-4)
+    assert "scatter" not in str(murni.make_jaxpr(ours)(x))
+
+
+def test_a_pixel_that_resizing_skips_has_no_gradient():
+    gradient = murni.grad(lambda x: image.resize(x**0.5, (2,), "linear", antialias=False).sum())
+    np.testing.assert_array_equal(gradient(np.float32([-1, 1, 1, -1, -1, 1, 1, -1])), [0, 0.25, 0.25, 0] * 2)

@@ -206,7 +206,7 @@ concatenate_p = rearrangement(
     factors=_concatenate_factors,
 )
 
-_UNROLLED_WINDOW = 8  # The transpose of a wider window is one scatter, not a sum of shifted copies.
+_UNROLLED_WINDOW = 8  # The transpose of windows that overlap more is one scatter, not a sum of shifted copies.
 
 
 def window(x: Array, axis: int, size: int, stride: int = 1, dilation: int = 1) -> Array:
@@ -234,10 +234,15 @@ def _transpose_window(cotangent: Array, x: Linear, axis: int, size: int, stride:
     count, length, is_mask = cotangent.shape[axis], x.type.shape[axis], cotangent.dtype == dtypes.bool_
     if not count:
         return [zeros(x.type.with_dtype(cotangent.dtype))]
-    if size <= stride and dilation == 1:  # The windows do not overlap, so they only need laying end to end.
-        spaced = move_axis(pad_axis(cotangent, 0, x.type.ndim, 0, stride - size), x.type.ndim, axis + 1)
-        joined = reshape(spaced, (*x.type.shape[:axis], count * stride, *x.type.shape[axis + 1 :]))
-        return [pad_axis(joined, 0, axis, 0, length - count * stride)]
+    hops = -(-size // stride)
+    if dilation == 1 and (hops == 1 or hops <= _UNROLLED_WINDOW < size):
+        # The same hop of every window meets no other, so those only need laying end to end.
+        spaced, shares = move_axis(pad_axis(cotangent, 0, x.type.ndim, 0, -size % stride), x.type.ndim, axis + 1), []
+        for hop in range(hops):
+            own = pad_axis(slice_axis(spaced, axis + 1, hop * stride, (hop + 1) * stride), 0, axis, hop, hops - 1 - hop)
+            shares.append(reshape(own, (*x.type.shape[:axis], own.shape[axis] * stride, *x.type.shape[axis + 1 :])))
+        joined = functools.reduce(or_ if is_mask else add, shares)
+        return [pad_axis(joined, 0, axis, 0, length - joined.shape[axis])]
     if size > _UNROLLED_WINDOW:
         grid = (count, size)
         positions = add(mul(iota(dtypes.int32, grid, 0), stride), mul(iota(dtypes.int32, grid, 1), dilation))

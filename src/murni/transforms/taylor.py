@@ -30,7 +30,7 @@ from murni.transforms.custom.custom_batching import custom_vmap_p
 Term = Array | None  # None is zero.
 
 _LINEAR = frozenset(
-    """add all_gather barrier broadcast complex concatenate constrain convert cumulative dynamic_slice
+    """add all_gather band barrier broadcast complex concatenate constrain convert cumulative dynamic_slice
     dynamic_update_slice fft gather imag match neg pad real reduce reshape reverse rounded scatter select slice sub
     transpose window""".split()  # noqa: SIM905
 )

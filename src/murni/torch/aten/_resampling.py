@@ -1,6 +1,7 @@
 """Resizing images, one axis at a time. Positions are known while tracing, and are rounded as PyTorch rounds them."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy as np
 import murni.numpy as jnp
 from murni.core import dtypes
 from murni.core.array import Array
-from murni.torch.aten._operands import Ints, along, cast, level, require, wide
+from murni.primitives.bands import Band, banded, shrinking_first
+from murni.torch.aten._operands import Ints, cast, level, require, wide
 from murni.torch.aten._registry import named
 
 # Resizes an axis of an array to a size, given the scale factor if the caller named one, and whether corners align.
@@ -63,8 +65,8 @@ def _interpolated(x: Array, axis: int, size: int, factor: float | None, align_co
     source = source if cubic else np.maximum(source, 0)
     below = np.floor(source)
     weights = (cubic_weights if cubic else linear_weights)(source - below)
-    terms = [_taken(x, axis, below + i) * along(cast(w, x.dtype), axis, x.ndim) for i, w in enumerate(weights, -cubic)]
-    return functools.reduce(jnp.add, terms)
+    places = np.clip(below.astype(int) + np.arange(len(weights))[:, None] - cubic, 0, x.shape[axis] - 1)
+    return banded(x, axis, Band(places, np.array(weights), x.shape[axis], skips_zeros=False))
 
 
 def _triangle(distance: Any) -> Any:
@@ -80,13 +82,16 @@ def _lanczos(distance: Any) -> Any:
 
 
 def _antialiased(
-    x: Array, axis: int, size: int, factor: float | None, align_corners: bool, kernel: Callable[[Any], Any]
+    x: Array, axis: int, size: int, factor: float | None, align_corners: bool, kernel: Callable[[Any], Any], radius: int
 ) -> Array:
     if size == x.shape[axis]:
         return x
     step = float(_step(x, axis, size, factor, align_corners))
-    weights = kernel(np.abs(np.arange(x.shape[axis])[:, None] + 0.5 - (np.arange(size) + 0.5) * step) / max(step, 1))
-    return jnp.moveaxis(jnp.moveaxis(x, axis, -1) @ cast(weights / weights.sum(0), x.dtype), -1, axis)
+    centres, reach = (np.arange(size) + 0.5) * step - 0.5, radius * max(step, 1)
+    taps = min(math.ceil(2 * reach), x.shape[axis])
+    places = np.clip(np.ceil(centres - reach).astype(int), 0, x.shape[axis] - taps) + np.arange(taps)[:, None]
+    weights = kernel(np.abs(places - centres) / max(step, 1))
+    return banded(x, axis, Band(places, weights / weights.sum(0), x.shape[axis]))
 
 
 def _resized(
@@ -109,8 +114,8 @@ def _resized(
     if factors and resize is _nearest and ((rank == 2 and sum(sizes) <= 128) or (channels_last and x.shape[1] > 3)):
         factors = [None if new in (old, 2 * old) else f for old, new, f in zip(x.shape[2:], sizes, factors)]
     result = wide(x) if mixes else x
-    for axis, size, factor in zip(range(2, x.ndim), sizes, factors or [None] * rank):
-        result = resize(result, axis, size, factor, align_corners)
+    for n in shrinking_first(x.shape[2:], tuple(sizes)) if mixes else range(rank):
+        result = resize(result, n + 2, sizes[n], factors[n] if factors else None, align_corners)
     return cast(result, x.dtype)
 
 
@@ -161,5 +166,5 @@ for _rank, _prefix in enumerate(("", "bi", "tri"), 1):
     _register_nearest(f"_upsample_nearest_exact{_rank}d", _rank, functools.partial(_nearest, offset=0.5))
     _register_mixing(f"upsample_{_prefix}linear{_rank}d", _rank, functools.partial(_interpolated, cubic=False))
 _register_mixing("upsample_bicubic2d", 2, functools.partial(_interpolated, cubic=True))
-for _name, _kernel in {"bilinear": _triangle, "bicubic": _keys, "lanczos": _lanczos}.items():
-    _register_mixing(f"_upsample_{_name}2d_aa", 2, functools.partial(_antialiased, kernel=_kernel))
+for _radius, (_name, _kernel) in enumerate([("bilinear", _triangle), ("bicubic", _keys), ("lanczos", _lanczos)], 1):
+    _register_mixing(f"_upsample_{_name}2d_aa", 2, functools.partial(_antialiased, kernel=_kernel, radius=_radius))
