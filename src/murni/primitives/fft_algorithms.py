@@ -33,7 +33,7 @@ def _is_smooth(length: int) -> bool:
 
 def fast_length(least: int) -> int:
     """A length from `least` on whose transform is quick: a power of two times a small odd number."""
-    return min(odd << (-(-least // odd) - 1).bit_length() for odd in (1, 3, 5, 7, 9, 15, 25))
+    return min(odd << (-(-least // odd) - 1).bit_length() for odd in (1, 3, 5, 7, 9, 15, 25, 45))
 
 
 def _height(x: Array, length: int, is_real: bool, in_rows: bool = False) -> int | None:

@@ -14,7 +14,6 @@ from murni.primitives.arithmetic import mul
 from murni.primitives.base import common_dtype, linear_jvp, scipy_module, untouched_axes
 from murni.primitives.elementwise import complex_, conj, imag, real
 from murni.primitives.shapes import move_axis, zeros
-from murni.primitives.slicing import pad_axis
 
 
 class FftType(enum.IntEnum):
@@ -61,8 +60,15 @@ def _expand(x: Array, kind: FftType, lengths: Shape) -> Array:
 
 def _transpose(cotangent: Array, x: Linear, kind: FftType, lengths: Shape) -> list[Array]:
     if kind is FftType.RFFT:
-        whole = pad_axis(cotangent, 0, cotangent.ndim - 1, 0, lengths[-1] - cotangent.shape[-1])
-        return [real(fft_p.bind(whole, kind=FftType.FFT, lengths=lengths))]
+        # The real part of a transform of half a spectrum is itself a real transform, at half the work.
+        if outer := lengths[:-1]:
+            last, first = cotangent.ndim - 1, cotangent.ndim - len(lengths)
+            cotangent = fft_p.bind(move_axis(cotangent, last, first), kind=FftType.FFT, lengths=outer)
+            cotangent = move_axis(cotangent, first, last)
+        counts, length = fft_algorithms.mirror_counts(lengths[-1]), lengths[-1]
+        weights = (from_numpy(own, x.type.dtype) for own in (length / counts, length / 2 * (1 - counts)))
+        spectrum = complex_(*map(mul, (real(cotangent), imag(cotangent)), weights))
+        return [fft_p.bind(spectrum, kind=FftType.IRFFT, lengths=lengths[-1:])]
     if kind is FftType.IRFFT:
         weights = from_numpy(fft_algorithms.mirror_counts(lengths[-1]) / max(math.prod(lengths), 1), x.type.dtype)
         return [mul(conj(fft_p.bind(cotangent, kind=FftType.RFFT, lengths=lengths)), weights)]

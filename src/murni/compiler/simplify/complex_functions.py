@@ -29,6 +29,10 @@ class Pair(NamedTuple):
         return Pair(function(self.re), function(self.im))
 
 
+class Real(Pair):
+    """A pair whose imaginary part is known to be zero."""
+
+
 def _choose(condition: Array, on_true: Pair, on_false: Pair) -> Pair:
     return Pair(*(select(condition, a, b) for a, b in zip(on_true, on_false)))
 
@@ -89,6 +93,9 @@ def times(z: Pair, w: Pair, multiply: Callable[..., Array] = mul) -> Pair:
 
 def _over(z: Pair, w: Pair) -> Pair:
     """Smith's division, which avoids the overflow of |w| squared."""
+    if isinstance(w, Real):
+        ratio = _with_sign(w.im, w.re)
+        return Pair(div(add(z.re, mul(z.im, ratio)), w.re), div(sub(z.im, mul(z.re, ratio)), w.re))
     largest = float(np.finfo(w.re.dtype).max)
     shrink = select(gt(max_(_larger(z), _larger(w)), largest / 2), 0.5, _one(w).re)
     z, w = (v.map(lambda part: mul(part, shrink)) for v in (z, w))

@@ -8,9 +8,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from murni.compiler.closing import constant_p, host_effect_p, host_p
 from murni.compiler.rewriting import once_a_graph
-from murni.compiler.simplify.complex_functions import FUNCTIONS, Pair, times
+from murni.compiler.simplify.complex_functions import FUNCTIONS, Pair, Real, times
 from murni.core import dtypes
 from murni.core.array import Array, Concrete, adopt
 from murni.core.graph import Graph, Op, all_ops, map_subgraphs
@@ -77,7 +79,8 @@ def _loop(op: Op, operands: Sequence[Any]) -> list[Any]:
 
 def _parts(x: Any) -> Any:
     if isinstance(x, Concrete) and _is_complex(x.type):
-        return Pair(adopt(x.buffer.real.copy()), adopt(x.buffer.imag.copy()))
+        is_real = not (x.buffer.imag.any() or np.signbit(x.buffer.imag).any())
+        return (Real if is_real else Pair)(adopt(x.buffer.real.copy()), adopt(x.buffer.imag.copy()))
     return x
 
 
@@ -111,12 +114,12 @@ def _apply(op: Op, operands: list[Any]) -> Sequence[Any]:
             *(primitive.bind(*(x[n] if isinstance(x, Pair) else x for x in operands), **params) for n in (0, 1))
         )
     shape = op.output.type.shape
-    return [result.map(lambda part: broadcast_to(part, shape)) if isinstance(result, Pair) else result]
+    return [type(result)(*(broadcast_to(part, shape) for part in result)) if isinstance(result, Pair) else result]
 
 
 def _convert(x: Any, dtype: Any, weak: bool) -> Pair:
     part = dtypes.real_part(dtype)
-    return x.map(lambda v: convert(v, part)) if isinstance(x, Pair) else Pair(convert(x, part), full((), 0, part))
+    return x.map(lambda v: convert(v, part)) if isinstance(x, Pair) else Real(convert(x, part), full((), 0, part))
 
 
 def _running_product(z: Pair, kind: str, axis: int, reverse: bool) -> Pair:

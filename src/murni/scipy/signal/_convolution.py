@@ -13,8 +13,8 @@ from murni.lax.linalg._matrices import is_complex
 from murni.numpy import fft
 from murni.numpy._arguments import choice
 from murni.numpy.linalg._operands import inexact
-from murni.primitives.base import scipy_module
 from murni.primitives.elementwise import conj
+from murni.primitives.fft_algorithms import fast_length
 from murni.primitives.products import conv
 from murni.primitives.shapes import reverse
 from murni.primitives.slicing import slice_axis
@@ -98,7 +98,7 @@ def fftconvolve(in1: Any, in2: Any, mode: str = "full", axes: int | Sequence[int
     # Along an axis of one element a convolution is a product that broadcasts.
     own = [axis for axis in (canonical_axis(a, x.ndim) for a in listed) if 1 not in (x.shape[axis], y.shape[axis])]
     spans = _spans(mode, [x.shape[axis] for axis in own], [y.shape[axis] for axis in own])
-    sizes = [scipy_module("fft").next_fast_len(x.shape[axis] + y.shape[axis] - 1, True) for axis in own]
+    sizes = [fast_length(x.shape[axis] + y.shape[axis] - 1) for axis in own]
     forward, back = (fft.fftn, fft.ifftn) if is_complex(x) else (fft.rfftn, fft.irfftn)
     result = back(forward(x, sizes, own) * forward(y, sizes, own), sizes, own)
     kept = (

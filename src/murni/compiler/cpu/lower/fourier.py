@@ -27,7 +27,7 @@ from murni.compiler.cpu.ir.nest import Mode, Output
 from murni.compiler.cpu.ir.nodes import Constant, Index, Load, Value
 from murni.compiler.cpu.ir.opcodes import Opcode
 from murni.compiler.cpu.lower.codelets import Complex, dft
-from murni.compiler.cpu.lower.index_maps import Point, Tensor
+from murni.compiler.cpu.lower.index_maps import Point, Tensor, stored
 from murni.compiler.cpu.lower.signal_groups import Groups, choose_grouping, first_step
 from murni.compiler.cpu.target import Target
 from murni.core.array import LINE_BYTES, Concrete, NumpyArray, adopt
@@ -59,7 +59,10 @@ def lower_short_fft(
     block: Block, target: Target, parts: Sequence[Tensor], types: Sequence[ArrayType], length: int, sign: int
 ) -> list[Tensor]:
     stages, half = _Stages(block, target, parts, sign), length // 2
-    signals, result = stages.gathered(parts), stages.result(types)
+    signals, grouping = stages.gathered(parts), stages.grouping
+    # No reader can follow a long and ragged run, so its signals go back into rows while they are in the cache.
+    is_restored = grouping.is_ragged and not stages.is_small(types) and (stages.transposes or len(types) == 1)
+    result = stages.new(types[0].shape[-1], len(types)) if is_restored else stages.result(types)
     if len(parts) == 1:
         stages.transform(_in_pairs(signals, half), half, result)
         stages.mirror(result, half, result, is_forward=True)
@@ -69,8 +72,13 @@ def lower_short_fft(
     else:
         stages.transform(signals, length, result)
 
+    rows = stages.in_rows(result, result.length) if is_restored else None
+
     def element(part: int, index: Point) -> Value:
-        return ex.load(result.buffer, result.in_run(*result.grouping.locate(index), index[-1], part))
+        run, place = grouping.locate(index)
+        if rows:
+            return rows[part].at([run * grouping.groups_in_run * grouping.lanes + place, index[-1]])
+        return ex.load(result.buffer, result.in_run(run, place, index[-1], part))
 
     return [Tensor(type, functools.partial(element, part)) for part, type in enumerate(types)]
 
@@ -86,6 +94,7 @@ class _Stages:
     def __init__(self, block: Block, target: Target, parts: Sequence[Tensor], sign: int) -> None:
         self.block, self.target, self.sign = block, target, sign
         self.grouping, self.type = choose_grouping(parts), parts[0].type
+        self.transposes = False  # Whether the operands do not lie along the lanes.
 
     def axes(self, *extents: int) -> list[Index]:
         return numbered([self.grouping.groups, *extents, self.grouping.lanes])
@@ -97,16 +106,33 @@ class _Stages:
     def writable(self, signals: Signals, length: int) -> Groups:
         return signals if isinstance(signals, Groups) else self.new(length)
 
+    def is_small(self, types: Sequence[ArrayType]) -> bool:
+        """Whether one run of such results stays in the cache."""
+        lines = self.grouping.groups_in_run * types[0].shape[-1] * len(types)
+        return lines * LINE_BYTES <= cost_model.FFT_SMALL_RUN_BYTES
+
     def result(self, types: Sequence[ArrayType]) -> Groups:
         """It is laid out by runs, unless that keeps its readers from following it group by group."""
         grouping, length = self.grouping, types[0].shape[-1]
-        is_small = grouping.groups_in_run * length * len(types) * LINE_BYTES <= cost_model.FFT_SMALL_RUN_BYTES
         slack = -length % grouping.lanes if length > grouping.lanes else 0  # The next transform reads whole vectors.
-        return replace(self.new(length + slack, len(types)), by_runs=grouping.is_ragged or is_small)
+        return replace(self.new(length + slack, len(types)), by_runs=grouping.is_ragged or self.is_small(types))
 
     def table(self, values: NumpyArray) -> Callable[..., Complex]:
         pairs = self.block.literal(adopt(np.stack([values.real, values.imag], -1).astype(self.type.dtype)))
         return lambda *index: Complex(*(pairs.at([*index, ex.index(part)]) for part in (0, 1)))
+
+    def in_rows(self, signals: Signals, length: int) -> list[Tensor]:
+        """Each part as a row-major matrix, with a row for every lane of every group."""
+        group, position, lane = self.axes(length)
+        type, values = self.type.with_shape((group.extent * lane.extent, length)), signals(group, position, lane)
+        buffers, offset = [self.block.new(type) for _ in values], (group * lane.extent + lane) * length + position
+        self.emit_parts([group, lane, position], [Output(buffer, offset, x) for buffer, x in zip(buffers, values)])
+        return [stored(type, buffer) for buffer in buffers]
+
+    def emit_parts(self, axes: Sequence[Index], stores: Sequence[Output]) -> None:
+        """Plain copies go one by one, as two transpositions at once would spill registers."""
+        for own in zip(stores) if all(type(out.value) in (Load, Constant) for out in stores) else [stores]:
+            self.block.emit(axes, *own)
 
     def gathered(self, parts: Sequence[Tensor]) -> Signals:
         """The operands, copied into groups unless the first stage can read them where they are."""
@@ -118,7 +144,7 @@ class _Stages:
         steps = [first_step(x.offset, position) for x in loads if ex.stride(x.offset, lane) not in (0, 1, -1, 2)]
         if not steps and work + len(loads) <= cost_model.FFT_FUSED_READ * len(parts):
             return signals
-        copy = self.new(length, len(parts))
+        copy, self.transposes = self.new(length, len(parts)), bool(steps)
         if steps and len(parts) == 2 and _shifted(values[0], 1) is values[1]:  # Interleaved parts are one long row.
             both = group, position, part, lane = self.axes(length, 2)
             self.block.emit(
@@ -128,13 +154,8 @@ class _Stages:
         is_plain = work <= cost_model.TRANSPOSED_BODY and len(steps) <= 2 and set(steps) <= {1}
         if not is_plain and min(steps, default=math.inf) <= 2 and length >= cost_model.CONTIGUOUS_RUN:
             # Only a plain read is transposed well, so the values are first computed along their own rows.
-            extents, rows = [self.grouping.groups, len(parts), lane.extent, length], self.new(length, len(parts)).buffer
-            offsets = [flat_index([group, ex.index(part), lane, position], extents) for part in range(len(parts))]
-            self.block.emit([group, lane, position], *(Output(rows, at, x) for at, x in zip(offsets, values)))
-            values = [ex.load(rows, at) for at in offsets]
-        stores = copy.stores(group, position, lane, values)
-        for own in zip(stores) if all(type(x) in (Load, Constant) for x in values) else [stores]:
-            self.block.emit(axes, *own)  # Two transpositions at once would spill registers.
+            values = [x.at([group * lane.extent + lane, position]) for x in self.in_rows(signals, length)]
+        self.emit_parts(axes, copy.stores(group, position, lane, values))
         return copy
 
     def transform(self, signals: Signals, length: int, result: Groups) -> None:
@@ -142,9 +163,9 @@ class _Stages:
         factors = radices(length, self.target.registers // cost_model.FFT_REGISTERS) or (1,)
         for number, radix in enumerate(factors):
             rest = math.prod(factors[number + 1 :])
-            stored = self.writable(signals, length) if rest > 1 else result
-            self.stage(signals, factors[:number], radix, rest, stored)
-            signals = stored
+            written = self.writable(signals, length) if rest > 1 else result
+            self.stage(signals, factors[:number], radix, rest, written)
+            signals = written
 
     def stage(self, signals: Signals, earlier: Sequence[int], radix: int, rest: int, result: Groups) -> None:
         """Transforms one axis of [*earlier, radix, rest], and turns each result by its twiddle factor."""
