@@ -6,6 +6,7 @@ from compiler.harness import TARGETS, array, assert_close, normal, run_for, runn
 
 import murni
 import murni.numpy as mnp
+from murni import lax
 from murni.compiler.cpu.ir.program import Kernel, Routine
 
 SHAPES = [(1,), (2,), (3, 7), (17, 1), (33, 60), (2, 3, 122), (256,), (5, 2310), (4096,), (18, 61, 6), (2, 131)]
@@ -77,3 +78,30 @@ def test_an_operand_may_lie_in_any_order(name, cpu):
     z = np.asarray(normal(37, 36)) + 1j * np.asarray(normal(37, 36, seed=1))
     found = run_for(runnable(cpu), lambda z: mnp.fft.fft(OPERANDS[name](mnp, z)), array(z))
     assert_close(found, [np.fft.fft(OPERANDS[name](np, z)).astype(z.dtype)], 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(263, 10), (2, 300, 6), (272, 4, 6)], ids=str)
+def test_many_signals_in_ragged_and_nested_runs(shape):
+    def transforms(fft, x):
+        return fft.rfft(x), fft.irfft2(x[..., ::-1] * 1j + x), fft.fft2(x)
+
+    x = normal(*shape)
+    assert_close(murni.jit(lambda x: transforms(mnp.fft, x))(x), transforms(np.fft, np.asarray(x)), 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(1,), (6,), (3, 7), (2, 3, 4)], ids=str)
+def test_the_gradient_of_a_real_transform_is_a_real_transform(shape):
+    x = normal(*shape)
+    cotangent = np.fft.rfftn(np.asarray(normal(*shape, seed=1))) * np.complex64(1 + 2j)
+    whole = np.pad(cotangent, [*[(0, 0)] * (x.ndim - 1), (0, shape[-1] - cotangent.shape[-1])])
+    pullback = murni.jit(lambda c: murni.vjp(mnp.fft.rfftn, x)[1](c)[0])
+    assert_close(pullback(cotangent), np.fft.fftn(whole).real, 1e-6)
+    assert "IRFFT" in str(murni.make_jaxpr(pullback)(cotangent))
+
+
+def test_division_by_a_real_number_has_the_edge_cases_of_complex_division():
+    parts = np.float32([0, -0.0, 3, -3, np.inf, -np.inf, np.nan])
+    re, im, by = (array(x.ravel()) for x in np.meshgrid(parts, parts, parts))
+    direct = murni.jit(lambda re, im, by: lax.complex(re, im) / by)(re, im, by)
+    general = murni.jit(lambda re, im, w: lax.complex(re, im) / w)(re, im, by.astype(np.complex64))
+    assert repr(np.asarray(direct).tolist()) == repr(np.asarray(general).tolist())

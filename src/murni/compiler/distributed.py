@@ -16,7 +16,6 @@ from murni.core.mesh import AbstractMesh, Mesh
 from murni.core.primitive import Primitive
 from murni.core.sharding import Layout
 from murni.core.tracing import EAGER, under
-from murni.primitives.fourier import fft_p
 from murni.primitives.placement import constrain_p
 from murni.runtime.native.team import Team
 
@@ -36,7 +35,7 @@ def partitioned(
 
     def make() -> Partitioned:
         with under(EAGER), settings.using(disable_jit=False):
-            closed = close(graph, whole.union([constrain_p, fft_p] * (mesh.size > 1)))
+            closed = close(graph, whole.union([constrain_p] * (mesh.size > 1)))
             closed = closed._replace(graph=tidy(closed.graph))
             if mesh.size == 1:
                 return Partitioned(closed, [((),) * type.ndim for type in graph.output_types])

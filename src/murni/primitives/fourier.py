@@ -87,6 +87,6 @@ fft_p: Primitive = Primitive(
     transpose=_transpose,
     batch=lambda xs, batched, **params: fft_p.bind(xs[0], **params),
     factors=_factors,
-    expand=_expand,
+    expand_on_cpu=lambda x, **params: [_expand(x, **params)],
     on_host=True,
 )

@@ -113,10 +113,10 @@ FFT_REGISTERS = 2  # For each element of a butterfly. A larger radix would spill
 FFT_FUSED_READ = 6  # Instructions for each number that the first stage reads. Its code repeats them for every one.
 FFT_UNROLLED_ODD = 9  # The largest odd factor of a radix, as its code grows with its square.
 FFT_UNROLLED_PRIME = 13  # A larger prime radix is a matrix product.
-FFT_FILL = 0.5  # An axis that fills this share of its vectors beats a fuller one that lies further out in memory.
-FFT_RUN_GROUPS = 8  # More signals than fill this many vectors are cut into even runs, if the last would be ragged:
-FFT_RUN_FILL = 0.8  # the shortest that fill this share of their vectors, or else the fullest.
-FFT_SMALL_RUN_BYTES = 256 << 10  # A run of this size stays in the cache, so its groups need not lie apart.
+FFT_FILL = 0.52  # An axis that fills this share of its vectors beats a fuller one that lies further out in memory.
+FFT_RUN_GROUPS = 16  # More signals than fill this many vectors are cut into even runs, if the last would be ragged:
+FFT_RUN_FILL = 0.75  # the shortest that fill this share of their vectors, or else the fullest.
+FFT_SMALL_RUN_BYTES = 64 << 10  # A run of this size stays about in the L1 cache, so its groups need not lie apart.
 
 # Layouts (lower/layout.py).
 SHORT_AXIS = 4  # Elements. Unless an operand says otherwise, such an axis goes outside a long one.

@@ -94,8 +94,8 @@ def times(z: Pair, w: Pair, multiply: Callable[..., Array] = mul) -> Pair:
 def _over(z: Pair, w: Pair) -> Pair:
     """Smith's division, which avoids the overflow of |w| squared."""
     if isinstance(w, Real):
-        ratio = _with_sign(w.im, w.re)
-        return Pair(div(add(z.re, mul(z.im, ratio)), w.re), div(sub(z.im, mul(z.re, ratio)), w.re))
+        ratio, scale = select(lt(w.re, 0), neg(w.im), w.im), add(w.re, w.im)  # The zeros keep their signs as below.
+        return Pair(div(add(z.re, mul(z.im, ratio)), scale), div(sub(z.im, mul(z.re, ratio)), scale))
     largest = float(np.finfo(w.re.dtype).max)
     shrink = select(gt(max_(_larger(z), _larger(w)), largest / 2), 0.5, _one(w).re)
     z, w = (v.map(lambda part: mul(part, shrink)) for v in (z, w))

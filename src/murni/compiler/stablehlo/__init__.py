@@ -9,7 +9,6 @@ from murni.compiler.stablehlo.translation import translate
 from murni.core.devices import platform
 from murni.core.mesh import Mesh
 from murni.core.primitive import Primitive
-from murni.primitives.fourier import fft_p
 from murni.primitives.products import conv_p
 from murni.primitives.selection import top_positions_p
 from murni.runtime.pjrt.failures import FIRST_CHECK
@@ -18,7 +17,7 @@ from murni.runtime.pjrt.program import Program
 
 __all__ = ["WHOLE", "needs_python", "portable_text", "program"]
 
-WHOLE = frozenset([conv_p, fft_p, top_positions_p])  # The composite primitives that StableHLO has as they are.
+WHOLE = frozenset([conv_p, top_positions_p])  # The composite primitives that StableHLO has as they are.
 
 
 def needs_python(primitive: Primitive) -> bool:

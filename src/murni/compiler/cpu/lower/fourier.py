@@ -21,13 +21,13 @@ import numpy as np
 
 from murni.compiler.cpu import cost_model
 from murni.compiler.cpu.ir import expr as ex
-from murni.compiler.cpu.ir.axes import flat_index, numbered, unflattened
+from murni.compiler.cpu.ir.axes import by_stride, flat_index, numbered, unflattened
 from murni.compiler.cpu.ir.buffer import Buffer
 from murni.compiler.cpu.ir.nest import Mode, Output
-from murni.compiler.cpu.ir.nodes import Constant, Index, Load, Value
+from murni.compiler.cpu.ir.nodes import Index, Load, Value
 from murni.compiler.cpu.ir.opcodes import Opcode
 from murni.compiler.cpu.lower.codelets import Complex, dft
-from murni.compiler.cpu.lower.index_maps import Point, Tensor, stored
+from murni.compiler.cpu.lower.index_maps import Point, Tensor
 from murni.compiler.cpu.lower.signal_groups import Groups, choose_grouping, first_step
 from murni.compiler.cpu.target import Target
 from murni.core.array import LINE_BYTES, Concrete, NumpyArray, adopt
@@ -35,6 +35,7 @@ from murni.core.types import ArrayType
 from murni.primitives.short_fft import prime_factors, roots_of_unity
 
 Signals = Callable[[Index, Index, Index], Sequence[Value]]  # The parts of an element, by group, position and lane.
+Offset = Callable[[Index, Index, Index, Index], Index]  # By group, position, part and lane.
 
 
 class Block(Protocol):
@@ -61,7 +62,8 @@ def lower_short_fft(
     stages, half = _Stages(block, target, parts, sign), length // 2
     signals, grouping = stages.gathered(parts), stages.grouping
     # No reader can follow a long and ragged run, so its signals go back into rows while they are in the cache.
-    is_restored = grouping.is_ragged and not stages.is_small(types) and (stages.transposes or len(types) == 1)
+    is_long = grouping.is_ragged and grouping.groups_in_run > cost_model.FFT_RUN_GROUPS
+    is_restored = is_long and (len(parts) == 1 or len(types) == 1 or stages.came_in_rows)
     result = stages.new(types[0].shape[-1], len(types)) if is_restored else stages.result(types)
     if len(parts) == 1:
         stages.transform(_in_pairs(signals, half), half, result)
@@ -72,12 +74,12 @@ def lower_short_fft(
     else:
         stages.transform(signals, length, result)
 
-    rows = stages.in_rows(result, result.length) if is_restored else None
+    rows = stages.in_rows(result, result.length, result.parts) if is_restored else None
 
     def element(part: int, index: Point) -> Value:
         run, place = grouping.locate(index)
         if rows:
-            return rows[part].at([run * grouping.groups_in_run * grouping.lanes + place, index[-1]])
+            return rows(run * grouping.groups_in_run + place // grouping.lanes, index[-1], place % grouping.lanes)[part]
         return ex.load(result.buffer, result.in_run(run, place, index[-1], part))
 
     return [Tensor(type, functools.partial(element, part)) for part, type in enumerate(types)]
@@ -94,7 +96,7 @@ class _Stages:
     def __init__(self, block: Block, target: Target, parts: Sequence[Tensor], sign: int) -> None:
         self.block, self.target, self.sign = block, target, sign
         self.grouping, self.type = choose_grouping(parts), parts[0].type
-        self.transposes = False  # Whether the operands do not lie along the lanes.
+        self.came_in_rows = False  # Whether each signal was one contiguous row of complex numbers.
 
     def axes(self, *extents: int) -> list[Index]:
         return numbered([self.grouping.groups, *extents, self.grouping.lanes])
@@ -106,57 +108,56 @@ class _Stages:
     def writable(self, signals: Signals, length: int) -> Groups:
         return signals if isinstance(signals, Groups) else self.new(length)
 
-    def is_small(self, types: Sequence[ArrayType]) -> bool:
-        """Whether one run of such results stays in the cache."""
-        lines = self.grouping.groups_in_run * types[0].shape[-1] * len(types)
-        return lines * LINE_BYTES <= cost_model.FFT_SMALL_RUN_BYTES
-
     def result(self, types: Sequence[ArrayType]) -> Groups:
         """It is laid out by runs, unless that keeps its readers from following it group by group."""
         grouping, length = self.grouping, types[0].shape[-1]
+        is_small = grouping.groups_in_run * length * len(types) * LINE_BYTES <= cost_model.FFT_SMALL_RUN_BYTES
         slack = -length % grouping.lanes if length > grouping.lanes else 0  # The next transform reads whole vectors.
-        return replace(self.new(length + slack, len(types)), by_runs=grouping.is_ragged or self.is_small(types))
+        return replace(self.new(length + slack, len(types)), by_runs=grouping.is_ragged or is_small)
 
     def table(self, values: NumpyArray) -> Callable[..., Complex]:
         pairs = self.block.literal(adopt(np.stack([values.real, values.imag], -1).astype(self.type.dtype)))
         return lambda *index: Complex(*(pairs.at([*index, ex.index(part)]) for part in (0, 1)))
 
-    def in_rows(self, signals: Signals, length: int) -> list[Tensor]:
-        """Each part as a row-major matrix, with a row for every lane of every group."""
-        group, position, lane = self.axes(length)
-        type, values = self.type.with_shape((group.extent * lane.extent, length)), signals(group, position, lane)
-        buffers, offset = [self.block.new(type) for _ in values], (group * lane.extent + lane) * length + position
-        self.emit_parts([group, lane, position], [Output(buffer, offset, x) for buffer, x in zip(buffers, values)])
-        return [stored(type, buffer) for buffer in buffers]
+    def copy(self, signals: Signals, length: int, buffer: Buffer, offset: Offset) -> None:
+        """Parts that lie a fixed distance apart take turns in one transposition. Two at once would spill registers."""
+        axes = group, position, lane = self.axes(length)
+        if gap := _gap(values := signals(*axes)):
+            both = group, position, part, lane = self.axes(length, 2)
+            value = _shifted(signals(group, position, lane)[0], part * gap)
+            self.block.emit(by_stride(both, offset(*both)), Output(buffer, offset(*both), value))
+        else:
+            stores = [Output(buffer, offset(group, position, ex.index(n), lane), x) for n, x in enumerate(values)]
+            self.block.emit(by_stride(axes, stores[0].offset), *stores)
 
-    def emit_parts(self, axes: Sequence[Index], stores: Sequence[Output]) -> None:
-        """Plain copies go one by one, as two transpositions at once would spill registers."""
-        for own in zip(stores) if all(type(out.value) in (Load, Constant) for out in stores) else [stores]:
-            self.block.emit(axes, *own)
+    def in_rows(self, signals: Signals, length: int, parts: int) -> Signals:
+        """A copy in which each part of each signal is contiguous."""
+        extents = [self.grouping.groups, self.grouping.lanes, parts, length]
+        buffer = self.block.new(self.type.with_shape(extents))
+
+        def offset(group: Index, position: Index, part: Index, lane: Index) -> Index:
+            return flat_index([group, lane, part, position], extents)
+
+        self.copy(signals, length, buffer, offset)
+        return lambda group, at, lane: [ex.load(buffer, offset(group, at, ex.index(n), lane)) for n in range(parts)]
 
     def gathered(self, parts: Sequence[Tensor]) -> Signals:
         """The operands, copied into groups unless the first stage can read them where they are."""
-        signals, length = functools.partial(self.grouping.read, parts), parts[0].type.shape[-1]
-        axes = group, position, lane = self.axes(length)
+        signals: Signals = functools.partial(self.grouping.read, parts)
+        axes = _, position, lane = self.axes(length := parts[0].type.shape[-1])
         values = signals(*axes)
         nodes = [x for x in ex.walk(values) if isinstance(x, Value)]
         work, loads = sum(map(cost_model.of_node, nodes)), [x for x in nodes if type(x) is Load]
         steps = [first_step(x.offset, position) for x in loads if ex.stride(x.offset, lane) not in (0, 1, -1, 2)]
         if not steps and work + len(loads) <= cost_model.FFT_FUSED_READ * len(parts):
             return signals
-        copy, self.transposes = self.new(length, len(parts)), bool(steps)
-        if steps and len(parts) == 2 and _shifted(values[0], 1) is values[1]:  # Interleaved parts are one long row.
-            both = group, position, part, lane = self.axes(length, 2)
-            self.block.emit(
-                both, Output(copy.buffer, copy.offset(*both), _shifted(signals(group, position, lane)[0], part))
-            )
-            return copy
-        is_plain = work <= cost_model.TRANSPOSED_BODY and len(steps) <= 2 and set(steps) <= {1}
+        self.came_in_rows = 2 in steps
+        is_plain = work <= cost_model.TRANSPOSED_BODY and len(steps) <= 2 and (set(steps) <= {1} or _gap(values) == 1)
         if not is_plain and min(steps, default=math.inf) <= 2 and length >= cost_model.CONTIGUOUS_RUN:
-            # Only a plain read is transposed well, so the values are first computed along their own rows.
-            values = [x.at([group * lane.extent + lane, position]) for x in self.in_rows(signals, length)]
-        self.emit_parts(axes, copy.stores(group, position, lane, values))
-        return copy
+            signals = self.in_rows(signals, length, len(parts))  # Only a plain read is transposed well.
+        result = self.new(length, len(parts))
+        self.copy(signals, length, result.buffer, result.offset)
+        return result
 
     def transform(self, signals: Signals, length: int, result: Groups) -> None:
         """By decimation in frequency, in place. The last stage puts the digits of a position in their order."""
@@ -227,6 +228,13 @@ class _Stages:
         even = even.scaled(scale) if is_forward else even
         low, high = even.plus(1, odd), even.plus(-1, odd).conjugate
         self.block.emit(axes, *result.stores(group, opposite, lane, high), *result.stores(group, k, lane, low))
+
+
+def _gap(parts: Sequence[Value]) -> int:
+    """If the imaginary part is the real one, read some elements further on: how many. Otherwise 0."""
+    loads = [ex.loads_in(part) for part in parts]
+    gap = loads[1][0].offset.constant - loads[0][0].offset.constant if len(parts) == 2 and all(loads) else 0
+    return gap if gap and _shifted(parts[0], gap) is parts[1] else 0
 
 
 def _shifted(x: Value, by: Index | int) -> Value:

@@ -26,16 +26,25 @@ def first_step(offset: Index, axis: Index) -> float:
 
 
 class Grouping(NamedTuple):
-    """The `inner` axes are flattened and cut into runs of `width` signals, and each run into groups of `lanes`."""
+    """The axes `across` are flattened and cut into runs of `width` signals, and each run into groups of `lanes`.
+
+    Runs are numbered in the order of memory: by the axes `outside`, the cut, and the axes `inside`.
+    """
 
     shape: Sequence[int]  # Of the axes that tell signals apart.
-    outer: Sequence[int]
-    inner: Sequence[int]
+    outside: Sequence[int]
+    across: Sequence[int]
+    inside: Sequence[int]
     width: int
     lanes: int
 
     def extents(self, axes: Sequence[int]) -> list[int]:
         return [self.shape[axis] for axis in axes]
+
+    @property
+    def run_extents(self) -> list[int]:
+        cuts = math.prod(self.extents(self.across)) // self.width
+        return [*self.extents(self.outside), cuts, *self.extents(self.inside)]
 
     @property
     def runs(self) -> int:
@@ -59,21 +68,23 @@ class Grouping(NamedTuple):
 
     def locate(self, index: Point) -> tuple[Index, Index]:
         """The same for the signal at an index of the array."""
-        outer, inner = (flat_index([index[a] for a in axes], self.extents(axes)) for axes in (self.outer, self.inner))
-        cuts = math.prod(self.extents(self.inner)) // self.width
-        return (outer * cuts + inner // self.width, inner % self.width) if cuts > 1 else (outer, inner)
+        outside, across, inside = ([index[a] for a in axes] for axes in (self.outside, self.across, self.inside))
+        flat, is_cut = flat_index(across, self.extents(self.across)), self.run_extents[len(outside)] > 1
+        cut, place = (flat // self.width, flat % self.width) if is_cut else (ex.index(0), flat)
+        return flat_index([*outside, cut, *inside], self.run_extents), place
 
     def read(self, parts: Sequence[Tensor], group: Index, position: Index, lane: Index) -> list[Value]:
-        (run, place), cuts = self.in_run(group, lane), math.prod(self.extents(self.inner)) // self.width
+        run, place = self.in_run(group, lane)
         within_run = ex.axis("place", self.width)  # Indices are simplified for the signals that exist.
-        index = dict(zip(self.outer, unflattened(run // cuts, self.extents(self.outer))))
-        index |= zip(self.inner, unflattened(run % cuts * self.width + within_run, self.extents(self.inner)))
+        others = unflattened(run, self.run_extents)
+        across = unflattened(others.pop(len(self.outside)) * self.width + within_run, self.extents(self.across))
+        index = dict(zip([*self.outside, *self.inside, *self.across], others + across, strict=True))
         values = [x.at([*(index.get(a, ex.index(0)) for a in range(len(self.shape))), position]) for x in parts]
         values = [*map(ex.substituter(dict.fromkeys(ex.real_axes([within_run]), place)), values)]
         if not self.is_ragged:
             return values
-        inside = ex.within(place, 0, self.width)
-        return [ex.select(inside, ex.guarded(x, inside), ex.constant(0, x.dtype)) for x in values]
+        exists = ex.within(place, 0, self.width)
+        return [ex.select(exists, ex.guarded(x, exists), ex.constant(0, x.dtype)) for x in values]
 
 
 def choose_grouping(parts: Sequence[Tensor]) -> Grouping:
@@ -89,18 +100,25 @@ def choose_grouping(parts: Sequence[Tensor]) -> Grouping:
 
     def along(last: int) -> Grouping:
         first, count = last, shape[order[last]]
-        while first and count % line and steps[order[first - 1]] == count * steps[order[last]] < math.inf:
+        # A short axis that needs transposing anyway leaves the lanes to a long one, which the next transform can keep.
+        may_merge = count >= line or steps[order[last]] <= 2 or max(shape) < cost_model.FFT_RUN_GROUPS * line
+        while may_merge and first and count % line and steps[order[first - 1]] == count * steps[order[last]] < math.inf:
             first, count = first - 1, count * shape[order[first - 1]]
+        inside, longest, width = order[last + 1 :], cost_model.FFT_RUN_GROUPS * line, count
         # Readers of the result can follow it run by run, but not to a ragged group in the middle of a long run.
-        longest = cost_model.FFT_RUN_GROUPS * line
-        widths = (n for n in range(line // 2, longest) if count % n == 0) if count > longest and count % line else ()
-        width = max(widths, key=lambda n: min(fill(n), cost_model.FFT_RUN_FILL), default=count)
+        if count > longest and count % line:
+            widths = (n for n in range(line // 2, longest) if count % n == 0)
+            width = max(widths, key=lambda n: min(fill(n), cost_model.FFT_RUN_FILL), default=count)
+        elif inside and count % line == 0:
+            width = line
         lanes = min(line, 1 << (width - 1).bit_length())
-        return Grouping(shape, order[:first] + order[last + 1 :], order[first : last + 1], width, lanes)
+        return Grouping(shape, order[:first], order[first : last + 1], inside, width, lanes)
 
     order = sorted(steps, key=lambda axis: -steps[axis])
     options = map(along, reversed(range(len(order))))
-    return max(options, key=lambda x: min(fill(x.width), cost_model.FFT_FILL), default=Grouping(shape, [], [], 1, 1))
+    return max(
+        options, key=lambda x: min(fill(x.width), cost_model.FFT_FILL), default=Grouping(shape, [], [], [], 1, 1)
+    )
 
 
 @dataclass(frozen=True)
