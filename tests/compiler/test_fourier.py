@@ -99,9 +99,10 @@ def test_the_gradient_of_a_real_transform_is_a_real_transform(shape):
     assert "IRFFT" in str(murni.make_jaxpr(pullback)(cotangent))
 
 
-def test_division_by_a_real_number_has_the_edge_cases_of_complex_division():
-    parts = np.float32([0, -0.0, 3, -3, np.inf, -np.inf, np.nan])
-    re, im, by = (array(x.ravel()) for x in np.meshgrid(parts, parts, parts))
-    direct = murni.jit(lambda re, im, by: lax.complex(re, im) / by)(re, im, by)
-    general = murni.jit(lambda re, im, w: lax.complex(re, im) / w)(re, im, by.astype(np.complex64))
-    assert repr(np.asarray(direct).tolist()) == repr(np.asarray(general).tolist())
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+def test_complex_division_by_a_real_number_has_the_edge_cases_of_eager_mode(dtype):
+    parts = np.float32([0, -0.0, 4, -4, np.inf, -np.inf, np.nan])
+    re, im, by = (x.ravel() for x in np.meshgrid(parts, parts, parts))
+    z = lax.complex(re, im)
+    expected = np.asarray(z / by)
+    assert repr(np.asarray(murni.jit(mnp.divide)(z, by.astype(dtype))).tolist()) == repr(expected.tolist())

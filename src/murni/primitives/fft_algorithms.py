@@ -36,13 +36,13 @@ def fast_length(least: int) -> int:
     return min(odd << (-(-least // odd) - 1).bit_length() for odd in (1, 3, 5, 7, 9, 15, 25, 45))
 
 
-def _height(x: Array, length: int, is_real: bool, in_rows: bool = False) -> int | None:
+def _height(x: Array, length: int, is_real: bool, apart: bool = False) -> int | None:
     """If the four-step method suits the signals of `x`: the height of their matrices."""
     lanes, signals = LINE_BYTES // dtypes.real_part(x.dtype).itemsize, math.prod(x.shape[:-1])
     if not _is_smooth(length) or len(prime_factors(length)) < 2:
         return None
     elements = length // 2 if is_real else length
-    fills_square = in_rows and length % lanes**2 == 0  # It then takes one transposition, where groups take two.
+    fills_square = apart and length % lanes**2 == 0
     if elements <= _LONGEST and not fills_square and (2 * signals >= lanes or elements < _SHORTEST_SPLIT):
         return None
 
@@ -111,10 +111,13 @@ def mirror_counts(length: int) -> NumpyArray:
     return np.where(2 * np.arange(length // 2 + 1 if length else 0) % max(length, 1), 2, 1)
 
 
-def fft(z: Array, sign: int, in_rows: bool = False) -> Array:
-    """The sums of z[j] exp(sign 2 pi i j k / length). `in_rows` is a guess that each signal is contiguous."""
+def fft(z: Array, sign: int, apart: bool = False) -> Array:
+    """The sums of z[j] exp(sign 2 pi i j k / length).
+
+    `apart` asks for the four-step method if it fills vectors: contiguous signals then take one transposition, not two.
+    """
     length = z.shape[-1]
-    if (height := _height(z, length, is_real=False, in_rows=in_rows)) is None:
+    if (height := _height(z, length, is_real=False, apart=apart)) is None:
         return _first_sums(z, length, length, sign)
     columns = fft(_transposed(_as_matrix(z, height)), sign)
     return _flattened(_transposed(fft(_twiddled(columns, length, sign), sign)))
@@ -157,7 +160,7 @@ def _first_sums(z: Array, length: int, count: int, sign: int) -> Array:
         return _cut(complex_(*short_fft(real(z), imag(z), length=length, sign=sign)), 0, count)
     chirp, spectrum = (complex_(*parts) for parts in _chirp(length, z.shape[-1], count, sign, dtype))
     z = _padded(mul(z, _cut(chirp, 0, z.shape[-1])), spectrum.size)
-    return mul(_cut(fft(mul(fft(z, -1, in_rows=True), spectrum), 1, in_rows=True), 0, count), _cut(chirp, 0, count))
+    return mul(_cut(fft(mul(fft(z, -1, apart=True), spectrum), 1, apart=True), 0, count), _cut(chirp, 0, count))
 
 
 @functools.lru_cache(maxsize=16)

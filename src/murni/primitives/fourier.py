@@ -15,6 +15,8 @@ from murni.primitives.base import common_dtype, linear_jvp, scipy_module, untouc
 from murni.primitives.elementwise import complex_, conj, imag, real
 from murni.primitives.shapes import move_axis, zeros
 
+_LONGEST_APART = 512  # Longer rows gain nothing from the four-step method, and lose if they are really columns.
+
 
 class FftType(enum.IntEnum):
     """Forward or inverse, between complex arrays or between a real one and half of its spectrum."""
@@ -51,7 +53,8 @@ def _expand(x: Array, kind: FftType, lengths: Shape) -> Array:
         if axis == last and kind in (FftType.RFFT, FftType.IRFFT):
             x = fft_algorithms.rfft(x) if kind is FftType.RFFT else fft_algorithms.irfft(x, lengths[-1])
         else:
-            x = move_axis(fft_algorithms.fft(move_axis(x, axis, last), sign, in_rows=axis == last), last, axis)
+            apart = axis == last and x.shape[axis] <= _LONGEST_APART
+            x = move_axis(fft_algorithms.fft(move_axis(x, axis, last), sign, apart), last, axis)
     if sign < 0:
         return x
     scale = 1 / math.prod(lengths)
@@ -66,8 +69,8 @@ def _transpose(cotangent: Array, x: Linear, kind: FftType, lengths: Shape) -> li
             cotangent = fft_p.bind(move_axis(cotangent, last, first), kind=FftType.FFT, lengths=outer)
             cotangent = move_axis(cotangent, first, last)
         counts, length = fft_algorithms.mirror_counts(lengths[-1]), lengths[-1]
-        weights = (from_numpy(own, x.type.dtype) for own in (length / counts, length / 2 * (1 - counts)))
-        spectrum = complex_(*map(mul, (real(cotangent), imag(cotangent)), weights))
+        scales = (from_numpy(own, x.type.dtype) for own in (length / counts, length / 2 * (1 - counts)))
+        spectrum = complex_(*map(mul, (real(cotangent), imag(cotangent)), scales))
         return [fft_p.bind(spectrum, kind=FftType.IRFFT, lengths=lengths[-1:])]
     if kind is FftType.IRFFT:
         weights = from_numpy(fft_algorithms.mirror_counts(lengths[-1]) / max(math.prod(lengths), 1), x.type.dtype)
@@ -87,6 +90,6 @@ fft_p: Primitive = Primitive(
     transpose=_transpose,
     batch=lambda xs, batched, **params: fft_p.bind(xs[0], **params),
     factors=_factors,
-    expand_on_cpu=lambda x, **params: [_expand(x, **params)],
+    expand_on_cpu=lambda in_loop, x, **params: [_expand(x, **params)],
     on_host=True,
 )

@@ -101,7 +101,7 @@ def _over(z: Pair, w: Pair) -> Pair:
     z, w = (v.map(lambda part: mul(part, shrink)) for v in (z, w))
     flat = ge(abs_(w.re), abs_(w.im))
     large, small = select(flat, w.re, w.im), select(flat, w.im, w.re)
-    ratio = select(or_(eq(large, 0), _is_infinite(small)), 0, div(small, large))
+    ratio = select(or_(_is_zero(w), _is_infinite(small)), 0, div(small, large))
     scale, first, second = add(large, _scaled(small, ratio)), select(flat, z.re, z.im), select(flat, z.im, z.re)
     im = div(sub(second, mul(first, ratio)), scale)
     return Pair(div(add(first, mul(second, ratio)), scale), select(flat, im, neg(im)))
