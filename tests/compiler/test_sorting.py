@@ -56,6 +56,7 @@ def test_selection_finds_every_rank_in_stable_order(length, dtype, cpu):
     order = np.argsort(keys, stable=True)
     np.testing.assert_array_equal(found[0], np.take_along_axis(order, ranks.clip(0, length - 1), 1))
     np.testing.assert_array_equal(found[1], order[:, :37])
+    np.testing.assert_array_equal(argselect(array(keys), array(ranks[:, ::50])), found[0][:, ::50])
 
 
 PARTS = {

@@ -32,7 +32,8 @@ def test_bits_are_those_of_jax(x64):
         for seed in (-1, 2**40 + 1):
             np.testing.assert_array_equal(random.PRNGKey(seed), jax.random.PRNGKey(seed), strict=True)
         for name, *args in calls[::2] if x64 else calls:
-            expected = getattr(jax.random, name)(jax.random.key(3), *args)
+            with jax.disable_jit(np.float16 in args):  # On a CPU with float16 arithmetic, XLA would round only once.
+                expected = getattr(jax.random, name)(jax.random.key(3), *args)
             np.testing.assert_array_equal(getattr(random, name)(KEY, *args), expected, name, strict=True)
 
 

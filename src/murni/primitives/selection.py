@@ -36,7 +36,11 @@ def _infer_argselect(keys: ArrayType, ranks: ArrayType) -> ArrayType:
 
 
 def _evaluate_argselect(keys: NumpyArray, ranks: NumpyArray) -> NumpyArray:
-    return np.take_along_axis(stable_order(keys), np.clip(ranks, 0, keys.shape[-1] - 1), -1)
+    """NumPy sorts values much faster than it finds their stable order."""
+    ranks, rows = np.clip(ranks, 0, keys.shape[-1] - 1), keys[..., None, :]
+    wanted = np.take_along_axis(np.sort(keys), ranks, -1)[..., None]
+    ties, equals = ranks - np.count_nonzero(rows < wanted, -1), rows == wanted
+    return np.argmax(equals.cumsum(-1, np.int32) > ties[..., None] if ties.any() else equals, -1)
 
 
 def _factors(keys: ArrayType, ranks: ArrayType) -> Factors:
