@@ -70,6 +70,12 @@ def test_stages_and_a_ragged_last_group(name, monkeypatch):
     assert_agrees_with_lapack(FUNCTIONS[name], random((11, 17, 18), "f8"))
 
 
+def test_a_pivot_far_down_a_tall_matrix():
+    a = random((60000, 1), "f4")
+    a[-5] = 9
+    assert_agrees_with_lapack(lax.linalg.lu, a)
+
+
 def test_groups_are_tasks_of_one_kernel():
     program = closed(mnp.linalg.eigvalsh, mnp.ones((1024, 12, 12)))
     steps = pipeline.plan(program.graph, len(program.constants), (False,), target.host()).steps

@@ -68,7 +68,8 @@ def _panels(a: Array, count: int, usable: Any) -> list[Array]:
     Neither is `a` updated nor are its rows swapped, so a step touches only one row and one column of it.
     """
     (height, width, _), rows = a.shape, iota(dtypes.int32, (1, len(a), a.shape[2]), 1)
-    shift = height.bit_length()
+    shift = height.bit_length()  # One key holds a row's place and its number.
+    key = dtypes.int32 if 2 * shift < 32 else dtypes.int64
 
     def step(k: mx.Step, column: Array, state: list[Array]) -> list[Array]:
         lower, upper, _, places = state
@@ -76,8 +77,9 @@ def _panels(a: Array, count: int, usable: Any) -> list[Array]:
         sizes = abs_(real(column)) + abs_(imag(column)) if mx.is_complex(a) else abs_(column)  # As LAPACK measures.
         sizes = select(eq(places, k) | (places > k) & (places < usable), sizes, -1)
         is_largest = eq(sizes, lanes.across(sizes, "max")) | ne(sizes, sizes)
-        first = lanes.across(select(is_largest, places << shift | rows, height << shift), "min")
-        place, best = first >> shift, first & ((1 << shift) - 1)
+        keys = convert(places, key) << shift | convert(rows, key)
+        first = lanes.across(select(is_largest, keys, full((), height << shift, key)), "min")
+        place, best = convert(first >> shift, dtypes.int32), convert(first & ((1 << shift) - 1), dtypes.int32)
         pivot, weights = (lanes.transposed(lanes.chosen_rows(lanes.transposed(x), best)) for x in (column, lower))
         row = lanes.chosen_rows(a, best) - lanes.combined(weights, upper)
         row = select(lanes.columns(row) > k, row, select(eq(lanes.columns(row), k), pivot, 0))

@@ -204,8 +204,8 @@ def ascending(values: Array) -> Array:
 
 def inverse_order(order: Array) -> Array:
     if len(order) > _COMPARED_ROWS:
-        places = [order, columns(order), iota(dtypes.int32, order.shape, 2)]
-        return scatter(order, iota(dtypes.int32, order.shape, 0), places, range(3), unique=True)
+        indices = [order, columns(order), iota(dtypes.int32, order.shape, 2)]
+        return scatter(order, iota(dtypes.int32, order.shape, 0), indices, range(3), unique=True)
     places = transposed(order)
     return across(select(eq(places, rows(order)), columns(places), 0))
 

@@ -10,7 +10,7 @@ from murni.core import dtypes, tree
 from murni.core.array import Array
 from murni.core.dtypes import DType
 from murni.lax._norms import vector_norm
-from murni.primitives.arithmetic import abs_, is_finite
+from murni.primitives.arithmetic import abs_
 from murni.primitives.base import broadcast_shapes
 from murni.primitives.elementwise import conj, convert, eq, ge, imag, le, real, select, stop_gradient
 from murni.primitives.indexing import dynamic_slice, dynamic_update_slice, gather, take_along
@@ -157,12 +157,6 @@ def scale_of(x: Array, *axes: int) -> Array:
 
 def column_norms(x: Array) -> Array:
     return convert(vector_norm(x, [x.ndim - 2], keepdims=True), dtypes.real_part(x.dtype))
-
-
-def nan_unless_finite(a: Array, results: Sequence[Array]) -> list[Array]:
-    """The results, with NaN throughout those of each matrix of `a` that holds a NaN or an infinity."""
-    fine = reduce(is_finite(a), "and", [a.ndim - 2, a.ndim - 1])
-    return [select(broadcast(fine, x.shape, range(fine.ndim)), x, not_a_number(x.dtype)) for x in results]
 
 
 def not_a_number(dtype: DType) -> complex | float:
