@@ -74,6 +74,18 @@ def log_beta(a: Array, b: Array, positive: bool = False) -> Array:
     return lgamma(small) + first_of((is_far & (large == INF), -INF), where(is_far, stirling, plain))
 
 
+def plain_log_beta(a: Array, b: Array) -> Array:
+    """log B(a, b) by Stirling's series alone, for positive operands of float32's range. Its large terms cancel."""
+
+    def shifted(x: Array) -> tuple[Array, Array]:
+        """lgamma(x + ASYMPTOTIC), and the factor by which that shift has grown gamma(x)."""
+        far = x + ASYMPTOTIC
+        return _stirling(far, log(far)), math.prod((x + k for k in range(1, ASYMPTOTIC)), start=x)
+
+    (first, of_a), (second, of_b), (both, of_sum) = shifted(a), shifted(b), shifted(a + b)
+    return first + second - both + log(of_sum / (of_a * of_b))
+
+
 def log_rising(x: Array, step: Array) -> Array:
     """lgamma(x + step) - lgamma(x) for positive `x`, to full relative accuracy however small `step` is."""
     growth = step / x

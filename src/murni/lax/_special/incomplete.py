@@ -10,7 +10,7 @@ import numpy as np
 from murni.core.array import Array, NumpyArray
 from murni.core.primitive import Rule
 from murni.lax._special.densities import log_beta_density, log_gamma_density, log_peak
-from murni.lax._special.gamma import digamma_p, log_rising
+from murni.lax._special.gamma import digamma_p, log_rising, plain_log_beta
 from murni.lax._special.iteration import only_where
 from murni.lax._special.quantiles import scaled_erfc
 from murni.lax._special.series import (
@@ -192,6 +192,10 @@ quantile_slope = fast_eager(in_working_precision(_quantile_slope), jit_from=0)
 log_quantile_slope = fast_eager(in_working_precision(_log_quantile_slope), jit_from=0)
 
 
+def _log_beta_kernel(a: Array, b: Array, x: Array) -> Array:
+    return log_beta_density(a, b, x) + log(x) + log1p(-x)
+
+
 def _normal_beta_tail(score: Array, skew: Array, log_kernel: Array) -> Array:
     edgeworth = exp(-score * score / 2) * (1 - score * score) * skew / math.sqrt(72 * math.pi)
     return (edgeworth + 0.5 * erfc(score * math.sqrt(0.5))) * exp(-log_kernel)
@@ -220,7 +224,11 @@ def beta_tail(a: Array, b: Array, x: Array) -> Tail:
         return q - n, scale, n + n * (q - n) * share + (p + n) / (odd + 2) * (gap + 1 + n * (2 - z))
 
     log_x, log_rest = log(x), log1p(-x)
-    log_kernel = log_beta_density(a, b, x) + log_x + log_rest
+    if is_narrow():  # Until the shapes are huge, the plain formula keeps digits enough.
+        plain = a * log_x + b * log_rest - plain_log_beta(a, b)
+        log_kernel = only_where(a + b > _HUGE, _log_beta_kernel, plain, (a, 1), (b, 1), (x, 0.5))
+    else:
+        log_kernel = _log_beta_kernel(a, b, x)
     scaled = continued_fraction(p / (p + 1) * (gap + 1), terms, ~is_central)
     scaled = only_where(is_central, _normal_beta_tail, scaled, (score, 0), (skew, 0), (log_kernel, 0))
     operands = (p, _TINY), (q, 1), (z, 0), (select(is_lower, log_x, log_rest), 0)
