@@ -158,7 +158,9 @@ def test_products_of_narrow_integers_are_exact(shape, kinds, cpu):
         np.testing.assert_array_equal(found, (x.astype(np.int64) @ y.astype(np.int64)).astype(np.int32))
 
 
-@pytest.mark.parametrize("shape", [(3, 50, 72, 45), (1, 130, 512, 200), (2, 16, 64, 16), (1, 1000, 96, 64)])
+@pytest.mark.parametrize(
+    "shape", [(3, 50, 72, 45), (1, 130, 512, 200), (2, 16, 64, 16), (1, 1000, 96, 64), (1, 16, 130, 515)]
+)
 def test_bfloat16_products_sum_in_float32(shape):
     batch, rows, terms, columns = shape
     x, y = (normal(batch, *sides).astype(mnp.bfloat16) for sides in [(rows, terms), (terms, columns)])

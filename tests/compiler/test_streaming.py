@@ -64,6 +64,8 @@ HIDINGS = {
     "capped in a window": lambda s: mnp.where(~window(s), -1e9, 5 * mnp.tanh(s / 5)),
     "added": lambda s: s + mnp.where(causal(s), 0, mnp.finfo(s.dtype).min),
     "a weak penalty": lambda s: mnp.where(causal(s), s, -3),
+    "a sliced table": lambda s: mnp.where(mnp.tril(mnp.ones((70, 70)))[:53, :50] == 0, -mnp.inf, s),
+    "a relative bias": lambda s: s + normal(2, 103)[:, 50 + mnp.arange(53)[:, None] - mnp.arange(50)],
     "rows hidden whole": lambda s: mnp.where(causal(s) & (mnp.arange(s.shape[-1]) > 20), s, -1e9),
 }
 
@@ -110,6 +112,7 @@ LOSSES = {
     "take_along_axis": lambda x, y: -mnp.take_along_axis(nn.log_softmax(x), y[..., None], -1).mean(),
     "flat indexing": lambda x, y: (nn.logsumexp(x := x.reshape(-1, 70), 1) - x[mnp.arange(y.size), y.ravel()]).mean(),
     "one_hot": lambda x, y: mnp.sqrt(-(nn.one_hot(y, 70) * nn.log_softmax(x)).sum()),
+    "shifted": lambda x, y: -mnp.take_along_axis(nn.log_softmax(x[:, :-1]), y[:, 1:, None], -1).mean(),
     "with accuracy": lambda x, y: nn.logsumexp(x, -1).mean() * (1 + (x.argmax(-1) == y).mean()),
 }
 
@@ -119,6 +122,34 @@ def test_a_product_and_its_softmax_loss(loss, small_tiles):
     labels = array(np.random.default_rng(0).integers(0, 70, (7, 6), np.int32))
     step = murni.value_and_grad(lambda w, b, h, y: LOSSES[loss](h @ w.T + b, y), (0, 1, 2))
     check(step, normal(70, 5), normal(70), normal(7, 6, 5), labels)
+
+
+def clip_loss(s):
+    return mnp.diag(nn.log_softmax(s, 0)).mean() + mnp.diag(nn.log_softmax(s, 1)).mean()
+
+
+REGIONS = {
+    "a product with itself": lambda s: ((mnp.tanh(s).T @ mnp.tanh(s)) ** 2).sum() + ((s @ s.T) ** 2).sum(),
+    "a maximum in two sweeps": lambda s: ((0.3 * s + s[0]).max(0) ** 2).mean() + ((0.3 * s) ** 2).mean(),
+    "a maximum with a bias": lambda s: ((0.3 * s + normal(64)).max(0) ** 2).mean() + ((0.3 * s) ** 2).mean(),
+    "both softmaxes": clip_loss,
+    "nearest neighbours": lambda s: s.min(0).mean() + s.min(1).mean(),
+    "integers": lambda s: s.sum() * ((s > 0).astype(mnp.int32) + mnp.arange(64)).sum(1).mean(),
+    "bits": lambda s: (
+        s.sum()
+        + mnp.bitwise_and.reduce((s > 0).astype(mnp.int32) + 5, 0).sum()
+        + mnp.logical_xor.reduce(s > 0, 1).sum()
+    ),
+}
+
+
+@pytest.mark.parametrize("region", REGIONS)
+def test_other_regions_are_right_whether_streamed_or_not(region, small_tiles):
+    step, arguments = (
+        murni.value_and_grad(lambda x, y: REGIONS[region](x @ y.T), (0, 1)),
+        (normal(64, 5), normal(64, 5, seed=1)),
+    )
+    assert_close(run_for(target.host(), step, *arguments), eagerly(step, *arguments))
 
 
 def test_half_precision_sums_in_float32(small_tiles):
@@ -166,10 +197,13 @@ def test_a_scan_over_layers_stacks_no_scores():
     assert arena_bytes(*stack_of_layers(8192, 32)) < 2 * 8192 * 8192 * 4 / 3
 
 
-def test_the_logits_never_exist_whole():
-    step = murni.grad(lambda w, h, y: LOSSES["take_along_axis"](h @ w.T, y), (0, 1))
-    labels = mnp.broadcast_to(mnp.int32(0), (4096,))
-    assert arena_bytes(step, floats(50257, 768), floats(4096, 768), labels) < 4096 * 50257 * 4 / 3
+@pytest.mark.parametrize(
+    ("loss", "dtype"), [("take_along_axis", "float32"), ("shifted", "float32"), ("shifted", "bfloat16")]
+)
+def test_the_logits_never_exist_whole(loss, dtype):
+    step = murni.grad(lambda w, h, y: LOSSES[loss](h.astype(dtype) @ w.astype(dtype).T, y), (0, 1))
+    labels = mnp.broadcast_to(mnp.int32(0), (8, 512))
+    assert arena_bytes(step, floats(50257, 256), floats(8, 512, 256), labels) < 4096 * 50257 * 4 / 3
 
 
 def test_the_steps_of_a_map_are_tasks():

@@ -66,13 +66,12 @@ def graph_passes(target: Target) -> list[tuple[str, Callable[[Graph], Graph]]]:
         ("widen long scatters", widen_long_scatters),
         ("use Winograd", use_winograd),
         ("legalize", legalize),
-        ("stream wide products", stream_wide_products),
-        ("read before updating", read_before_updating),
     ]
+    if target.has_fma:  # Before streaming, so that a value has the same bits in every sweep that computes it.
+        passes.append(("choose multiply-adds", choose_multiply_adds))
+    passes += [("stream wide products", stream_wide_products), ("read before updating", read_before_updating)]
     if target.dot_instructions:
         passes.append(("use dot instructions", functools.partial(use_dot_instructions, target=target)))
-    if target.has_fma:
-        passes.append(("choose multiply-adds", choose_multiply_adds))
     return [*passes, ("hide latency", overlap)]
 
 

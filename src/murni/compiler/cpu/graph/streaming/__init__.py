@@ -14,16 +14,25 @@ tiles that a mask hides. A sum that needs a later value, as in a backward pass, 
 
 from collections.abc import Sequence
 
+from murni.compiler.cpu import cost_model
+from murni.compiler.cpu.graph.streaming import edges, one_hots
 from murni.compiler.cpu.graph.streaming.loops import Tiling, choose_tiling, write_sweep
-from murni.compiler.cpu.graph.streaming.one_hots import with_one_hots
 from murni.compiler.cpu.graph.streaming.regions import Sweep, find_regions, is_seed
 from murni.compiler.cpu.graph.streaming.residuals import recompute_wide_residuals
-from murni.compiler.rewriting import once_a_graph
+from murni.compiler.rewriting import Rules, once_a_graph
 from murni.compiler.simplify.pruning import prune
 from murni.core.graph import Graph, Op, Var, all_ops, map_subgraphs, pruned, variables
 from murni.core.source import replay
 from murni.core.staging import Staged, StagingTrace
+from murni.primitives.indexing import gather_p, scatter_p
 from murni.primitives.shapes import reshape_p
+from murni.primitives.slicing import slice_p
+
+_prepare = Rules(edges.RULES, one_hots.RULES)
+
+
+def _needs_preparing(op: Op) -> bool:
+    return op.primitive in (slice_p, gather_p, scatter_p) and 4 * op.inputs[0].type.size >= cost_model.STREAMED_BYTES
 
 
 @once_a_graph
@@ -38,7 +47,7 @@ def stream_wide_products(graph: Graph) -> Graph:
         for op in graph.ops
     ]
     graph = Graph(graph.inputs, ops, graph.outputs)
-    result = candidate = with_one_hots(graph)
+    result = candidate = _prepare(graph) if any(map(_needs_preparing, graph.ops)) else graph
     for seed in filter(is_seed, candidate.ops):
         for region in find_regions(result, seed):
             if tiling := choose_tiling(region):
@@ -74,7 +83,7 @@ def _replaced(graph: Graph, sweeps: Sequence[Sweep], tiling: Tiling) -> Graph:
         is_ordered = any(op.ordered for op in group)
         if (is_ordered and None in missing) or any(not missing.isdisjoint(variables(op.inputs)) for op in group):
             waiting.append(group)
-            missing.update(group[0].outputs, [None] if is_ordered else [])
+            missing.update(group[-1].outputs, [None] if is_ordered else [])
         else:
             ops.extend(group)
             missing.difference_update(var for op in group for var in op.outputs)

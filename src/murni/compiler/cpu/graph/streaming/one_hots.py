@@ -13,12 +13,12 @@ import numpy as np
 from murni.compiler.cpu import cost_model
 from murni.compiler.rewriting import Rewriter, Rules
 from murni.compiler.simplify.masks import evaluated
+from murni.core import dtypes
 from murni.core.array import Array
-from murni.core.graph import Graph
 from murni.core.types import ArrayType
 from murni.primitives.arithmetic import add, max_, min_, sub
 from murni.primitives.base import broadcast_shapes
-from murni.primitives.elementwise import eq, select
+from murni.primitives.elementwise import convert, eq, select
 from murni.primitives.indexing import gather_p, scatter_p
 from murni.primitives.reductions import reduce
 from murni.primitives.shapes import broadcast_to, iota, reshape
@@ -27,7 +27,7 @@ RULES = Rules()
 
 
 def _is_wide(x: ArrayType, axes: Sequence[int]) -> bool:
-    return x.nbytes >= cost_model.STREAMED_BYTES and x.dtype.kind == "f" and len(axes) == x.ndim > 1
+    return 4 * x.size >= cost_model.STREAMED_BYTES and dtypes.kind(x.dtype) == "f" and len(axes) == x.ndim > 1
 
 
 def _choices(rewriter: Rewriter, x: Array, indices: Sequence[Array], axes: Sequence[int]) -> tuple[Array, int] | None:
@@ -64,7 +64,10 @@ def one_of_each_row(rewriter: Rewriter, x: Array, *indices: Array, axes: Sequenc
             return sub(picked(made.operands[0]), made.operands[1])
         return reshape(reduce(select(hits, x, -math.inf), "max", [axis]), chosen.shape)
 
-    return reshape(picked(x), broadcast_shapes(*(index.shape for index in indices)))
+    return reshape(
+        convert(picked(convert(x, dtypes.computed_in(x.dtype))), x.dtype),
+        broadcast_shapes(*(index.shape for index in indices)),
+    )
 
 
 @RULES.on(scatter_p)
@@ -73,8 +76,3 @@ def one_in_each_row(rewriter: Rewriter, x: Array, updates: Array, *indices: Arra
         return None
     new = reshape(updates, found[0].shape)
     return select(_hits(x, *found), add(x, new) if params["combine"] == "add" else new, x)
-
-
-def with_one_hots(graph: Graph) -> Graph:
-    lookups = (op for op in graph.ops if op.primitive in (gather_p, scatter_p))
-    return RULES(graph) if any(_is_wide(op.inputs[0].type, op.params["axes"]) for op in lookups) else graph

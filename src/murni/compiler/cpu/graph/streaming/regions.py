@@ -18,6 +18,7 @@ from murni.core.graph import Atom, Graph, Op, Var, variables
 from murni.core.source import Source
 from murni.core.types import ArrayType, Shape
 from murni.primitives.elementwise import ELEMENTWISE
+from murni.primitives.indexing import gather_p
 from murni.primitives.products import dot_p
 from murni.primitives.reductions import reduce_p
 from murni.primitives.shapes import broadcast_p, iota_p, reshape_p, transpose_p
@@ -88,6 +89,11 @@ def terms(op: Op) -> int:
     return math.prod(size for label, size in zip(left, op.inputs[0].type.shape) if label not in result)
 
 
+def _kinds(type: ArrayType) -> Sequence[str]:
+    """Of the reductions that tiles can combine."""
+    return ("and", "or") if type.dtype.kind == "b" else ("sum", "max", "min")
+
+
 def is_seed(op: Op) -> bool:
     if op.primitive is not dot_p or (type := op.output.type).nbytes < cost_model.STREAMED_BYTES:
         return False
@@ -121,7 +127,7 @@ def _signature(op: Op) -> tuple[Sequence[Sequence[object]], Sequence[object]] | 
     if op.primitive is reduce_p:
         axes = range(op.inputs[0].type.ndim)
         return [axes], [axis for axis in axes if axis not in op.params["axes"]]
-    if op.primitive in ELEMENTWISE or op.primitive in (transpose_p, broadcast_p, dot_p, iota_p):
+    if op.primitive in ELEMENTWISE or op.primitive in (transpose_p, broadcast_p, dot_p, iota_p, gather_p):
         assert op.primitive.factors
         factors = op.primitive.factors(*(atom.type for atom in op.inputs), **op.params)
         return factors.operands, factors.results[0]
@@ -139,7 +145,7 @@ def _unified(op: Op, given: Mapping[int, Dims]) -> list[Dims] | None:
     names, known = [*signature[0], signature[1]], dict[object, tuple[Label, ...]]()
     for position, dims in given.items():
         for name, labels in zip(names[position], dims):
-            if name is not None and known.setdefault(name, labels) != labels:
+            if known.setdefault(name, labels if name is not None else ()) != labels:
                 return None
     return [tuple(known.get(name, ()) for name in own) for own in names]
 
@@ -213,9 +219,11 @@ class _Search:
         *operands, dims = self.labelled[op] = found
         self.after[op.output] = number = max(map(self.ready, op.inputs, operands))
         labels = _flat(dims)
+        if len(set(labels)) < len(labels):  # As in the product of a wide value with itself.
+            raise _Unfit
         if len(labels) == len(_flat(self.seed_dims)):
             self.wide[op.output] = dims
-        elif self.is_wide(dims) or op.params.get("kind") == "prod":
+        elif self.is_wide(dims) or op.params.get("kind", "sum") not in _kinds(op.output.type):
             raise _Unfit
         else:
             self.sums[op.output] = number

@@ -19,7 +19,7 @@ from murni.compiler.cpu.graph.streaming.tiles import Read, Sizes, Tile, kind_of,
 from murni.core import dtypes
 from murni.core.array import Array, Concrete, scalar
 from murni.core.tracing import EAGER, under
-from murni.primitives.arithmetic import abs_, add, div, max_, min_, mul, neg, sub
+from murni.primitives.arithmetic import abs_, add, div, fma, max_, min_, mul, neg, sub
 from murni.primitives.elementwise import and_, convert_p, eq, le, not_, or_, select, select_p
 from murni.primitives.products import dot_p
 from murni.primitives.reductions import reduce
@@ -82,6 +82,7 @@ _RULES: dict[Any, Callable[..., Interval]] = {
     neg: lambda x: Interval(neg(x.high), neg(x.low)),
     mul: _product,
     div: _quotient,
+    fma: lambda *operands: _hull(*itertools.starmap(fma, itertools.product(*operands))),
     **{primitive: functools.partial(_rising, primitive) for primitive in (exp, tanh, logistic, max_, min_)},
 }
 
@@ -158,8 +159,8 @@ def _candidates(sweep: Sweep, column: Label) -> Iterator[Gate]:
             while mask.op and mask.op.primitive in (*VIEWS, not_):
                 mask = mask.operands[0]
             yield from (Gate(mask, hides) for hides in (False, True))
-        elif primitive is add and node.is_derived:
-            for mask in node.operands:
+        elif primitive in (add, fma) and node.is_derived and dtypes.kind(node.type.dtype) == "f":
+            for mask in node.operands[-2 if primitive is add else -1 :]:
                 while mask.op and mask.op.primitive in VIEWS:
                     mask = mask.operands[0]
                 if mask.op is None:
