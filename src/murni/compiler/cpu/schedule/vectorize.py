@@ -45,8 +45,8 @@ def is_pair(first: Output | Write, second: Output | Write) -> bool:
 
 def transposing_axis(nest: Nest, x: Load, lanes: int) -> Axis | None:
     """The axis along which `x` is contiguous, if reading it in blocks and transposing those beats a gather."""
-    body = sum(cost_model.of_node(y) for y in nest.nodes if isinstance(y, Value))
-    if lanes < 4 or nest.serial or body > cost_model.TRANSPOSED_BODY:
+    body = itertools.accumulate(cost_model.of_node(y) for y in nest.nodes if isinstance(y, Value))
+    if lanes < 4 or nest.serial or any(so_far > cost_model.TRANSPOSED_BODY for so_far in body):
         return None
     return next((a for a in nest.axes if ex.stride(x.offset, a) == 1 and 2 * a.extent >= lanes), None)
 
