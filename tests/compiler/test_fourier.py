@@ -106,3 +106,8 @@ def test_complex_division_by_a_real_number_has_the_edge_cases_of_eager_mode(dtyp
     z = lax.complex(re, im)
     expected = np.asarray(z / by)
     assert repr(np.asarray(murni.jit(mnp.divide)(z, by.astype(dtype))).tolist()) == repr(expected.tolist())
+
+
+def test_a_transposed_result_with_ragged_axes_is_not_gathered():
+    found = translated(lambda x: mnp.fft.rfft(x).swapaxes(1, 2).real, normal(8, 501, 512), cpu=TARGETS["avx512"])
+    assert not any("gather" in text or "scatter" in text for text in found.texts)

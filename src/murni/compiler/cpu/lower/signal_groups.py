@@ -102,12 +102,14 @@ def choose_grouping(parts: Sequence[Tensor]) -> Grouping:
         first, count = last, shape[order[last]]
         # A short axis that needs transposing anyway leaves the lanes to a long one, which the next transform can keep.
         may_merge = count >= line or steps[order[last]] <= 2 or max(shape) < cost_model.FFT_RUN_GROUPS * line
-        while may_merge and first and count % line and steps[order[first - 1]] == count * steps[order[last]] < math.inf:
+        while may_merge and first and fill(count) < cost_model.FFT_MERGED_FILL:
+            if not steps[order[first - 1]] == count * steps[order[last]] < math.inf:
+                break
             first, count = first - 1, count * shape[order[first - 1]]
         inside, longest, width = order[last + 1 :], cost_model.FFT_RUN_GROUPS * line, count
         # Readers of the result can follow it run by run, but not to a ragged group in the middle of a long run.
         if count > longest and count % line:
-            widths = (n for n in range(line // 2, longest) if count % n == 0)
+            widths = (n for n in range(line, longest) if count % n == 0)
             width = max(widths, key=lambda n: min(fill(n), cost_model.FFT_RUN_FILL), default=count)
         elif inside and count % line == 0:
             width = line

@@ -74,6 +74,8 @@ class Group(Step):
         """The rows of one tile."""
         rows, members = self.rows, self.members
         by_cache = max([member.touched for member in members]) * cost_model.TILE_CACHE_SHARE / target.l2_bytes
+        if len(members) >= cost_model.CHAINED_NESTS and not any(member.nest.serial for member in members):
+            by_cache *= target.l2_bytes / cost_model.TILE_CACHE_SHARE * cost_model.CHAINED_L1_SHARE / target.l1_bytes
         least = least_rows(members, rows, target)
         multiple = max([member.multiple // math.gcd(member.multiple, member.total // rows) for member in members])
         ideal = max(least, math.ceil(rows / max(self.wanted, by_cache)))

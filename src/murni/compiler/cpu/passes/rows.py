@@ -88,7 +88,10 @@ def _whole_vectors(nest: Nest, axes: Sequence[Axis], target: Target) -> tuple[in
             vectors = cost_model.TILE_VECTORS if nest.factors or is_long else 1
             if nest.outputs[0].mode is Mode.UPDATE:
                 vectors = max(vectors, cost_model.FALSE_SHARING_BYTES // target.vector_bytes)
-            multiple = width * math.prod(inner.extent for inner in axes[position + 1 :])
+            inner = math.prod(own.extent for own in axes[position + 1 :])
+            if position and inner > 1 and axis.extent % width and not nest.factors:
+                return inner * axis.extent, inner * axis.extent  # A transposed block cannot straddle two rows.
+            multiple = width * inner
             return multiple * min(vectors, axis.extent // width), multiple
     return 1, 1
 
