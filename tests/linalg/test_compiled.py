@@ -11,8 +11,13 @@ from murni.compiler.closing import host_p
 from murni.compiler.cpu import pipeline, target
 from murni.compiler.cpu.ir.program import Kernel
 from murni.core.graph import all_ops
-from murni.lax.linalg import _lanes
+from murni.lax.linalg import _lanes, _spectral
 from murni.scipy import linalg as scipy_linalg
+
+
+@pytest.fixture(autouse=True)
+def kernels_for_few_matrices(monkeypatch):
+    monkeypatch.setattr(_spectral, "_MANY", 1)
 
 
 def closed(function, *args):
@@ -140,11 +145,14 @@ def test_a_result_has_the_same_bits_beside_any_neighbours():
     assert all(np.isnan(x[-2:]).all() for x in results[:5])
 
 
-def test_signs_depend_on_neither_the_batch_nor_a_loop():
-    a = gram(random((20, 4, 4), "f4"))
+def test_few_matrices_have_lapacks_signs_and_many_have_one_convention(monkeypatch):
+    monkeypatch.undo()
+    a = gram(random((40, 4, 4), "f4"))
     vectors = np.asarray(lax.map(lambda x: mnp.linalg.eigh(x)[1], a))
     np.testing.assert_allclose(compiled(mnp.linalg.eigh, a)[1], vectors, atol=1e-4)
-    np.testing.assert_allclose(mnp.linalg.eigh(a[7])[1], vectors[7], atol=1e-4)
+    np.testing.assert_allclose(murni.vmap(murni.jit(mnp.linalg.eigh))(a)[1], vectors, atol=1e-4)
+    np.testing.assert_allclose(murni.jit(murni.vmap(mnp.linalg.eigh))(a[:5])[1], np.linalg.eigh(a[:5])[1], atol=1e-4)
+    np.testing.assert_allclose(murni.jit(mnp.linalg.svd)(a[7])[0], np.linalg.svd(a[7])[0], atol=1e-4)
 
 
 def test_cholesky_loops_fail_as_lapack_does():

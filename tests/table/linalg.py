@@ -30,15 +30,6 @@ def phase_free(function, library, *args, **kwargs):
     return [(x * x.conj()).real for x in function(*args, **kwargs)]
 
 
-def signed(function, library, *args, **kwargs):
-    """The results, with each eigenvector or left singular vector turned so that its first element is positive."""
-    results = list(function(*args, **kwargs))
-    place = int(results[0].ndim < results[1].ndim)
-    phases = library.numpy.sign(results[place][..., :1, :])
-    results[place] *= phases.conj()
-    return results if len(results) == 2 else [*results[:2], results[2] * phases[..., : results[2].shape[-2]].mT]
-
-
 def in_a_loop(function, library, a, **kwargs):
     return library.lax.scan(lambda _, x: (None, phase_free(function, library, x, **kwargs)), None, a)[1]
 
@@ -87,8 +78,8 @@ LAX = [
     case("lax.linalg.ormqr", complexes(3, 2), complexes(3, 4), transpose=True, via=reflected, skip="grad"),
     case("lax.linalg.hessenberg", floats(2, 4, 4), skip="grad"),
     case("lax.linalg.tridiagonal", positive(4, 4, make=complexes), skip="grad"),
-    case("lax.linalg.eigh", floats(2, 4, 4), via=signed),
-    case("lax.linalg.svd", floats(2, 3, 5), full_matrices=False, via=signed),
+    case("lax.linalg.eigh", floats(2, 4, 4)),
+    case("lax.linalg.svd", floats(2, 3, 5), full_matrices=False),
     case("lax.linalg.eigh", floats(2, 3, 3), via=in_a_loop),
     case("lax.linalg.svd", floats(2, 3, 3), via=in_a_loop),
     case("lax.linalg.eig", floats(4, 4), enable_eigvec_derivs=True),
@@ -106,7 +97,7 @@ NUMPY = [
     case("numpy.linalg.diagonal", floats(2, 3, 4), offset=1),
     case("numpy.linalg.eig", complexes(3, 3), skip="grad"),
     case("numpy.linalg.eigh", complexes(3, 3), via=phase_free),
-    case("numpy.linalg.eigh", floats(3, 3), "U", symmetrize_input=False, via=signed, skip="grad"),
+    case("numpy.linalg.eigh", floats(3, 3), "U", symmetrize_input=False, skip="grad"),
     case("numpy.linalg.eigvals", floats(2, 3, 3)),
     case("numpy.linalg.eigvalsh", complexes(2, 4, 4)),
     case("numpy.linalg.inv", dominant(2, 3, 3)),
@@ -135,8 +126,8 @@ NUMPY = [
     case("numpy.linalg.solve", dominant(2, 5, 5), floats(5)),
     case("numpy.linalg.solve", dominant(3, 3, make=complexes), floats(2, 3, 2)),
     case("numpy.linalg.solve", dominant(40, 40) + 5 * np.eye(40, dtype="f4"), floats(40, 2)),
-    case("numpy.linalg.svd", complexes(4, 3), False, via=signed),
-    case("numpy.linalg.svd", floats(3, 3), hermitian=True, via=signed),
+    case("numpy.linalg.svd", complexes(4, 3), False),
+    case("numpy.linalg.svd", floats(3, 3), hermitian=True),
     case("numpy.linalg.svdvals", floats(2, 3, 4)),
     case("numpy.linalg.tensordot", floats(2, 3), floats(3, 4), axes=1),
     case("numpy.linalg.tensorinv", dominant(6, 6).reshape(2, 3, 6)),
@@ -156,7 +147,7 @@ SCIPY = [
     case("scipy.linalg.convolution_matrix", floats(4), 3, "same"),
     case("scipy.linalg.det", floats(4, 4)),
     case("scipy.linalg.dft", 4, "sqrtn"),
-    case("scipy.linalg.eigh", floats(3, 3), via=signed),
+    case("scipy.linalg.eigh", floats(3, 3)),
     case("scipy.linalg.eigh", floats(3, 3), eigvals_only=True),
     case(
         "scipy.linalg.eigh_tridiagonal",
@@ -203,7 +194,7 @@ SCIPY = [
     case("scipy.linalg.solve_sylvester", heavy(3, 3), heavy(2, 2), floats(3, 2), skip="grad"),
     case("scipy.linalg.solve_triangular", heavy(2, 3, 3), floats(2, 3), "T", True),
     case("scipy.linalg.sqrtm", heavy(4, 4), skip="grad"),
-    case("scipy.linalg.svd", floats(4, 3), via=signed, skip="grad"),
+    case("scipy.linalg.svd", floats(4, 2), skip="grad"),
     case("scipy.linalg.toeplitz", complexes(2, 3)),
     case("scipy.linalg.toeplitz", floats(3), floats(4)),
 ]

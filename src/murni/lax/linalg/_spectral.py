@@ -3,7 +3,7 @@
 import enum
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,26 +11,44 @@ import numpy as np
 from murni.core import dtypes
 from murni.core.array import Array, NumpyArray, from_numpy
 from murni.core.dtypes import DType
+from murni.core.primitive import Primitive, Rule, context
 from murni.core.source import at, user_source
+from murni.core.tracing import EAGER
 from murni.core.types import ArrayType, Shape
 from murni.lax.linalg import _matrices as mx
 from murni.lax.linalg._jacobi import svd_kernel
-from murni.lax.linalg._lapack import MatrixPrimitive, matrices, matrix_primitive, routine, succeeded, workspace
+from murni.lax.linalg._lapack import (
+    MatrixPrimitive,
+    batch_stacks,
+    matrices,
+    matrix_primitive,
+    routine,
+    succeeded,
+    workspace,
+)
 from murni.lax.linalg._lu import solve
 from murni.lax.linalg._qr_iteration import eigh_kernel
 from murni.lax.linalg._resolvent import image, images, inverse_gaps, overlaps, reciprocal, resolved
 from murni.primitives.arithmetic import abs_, to_complex
-from murni.primitives.base import scipy_module
+from murni.primitives.base import Batched, scipy_module
 from murni.primitives.elementwise import conj, imag, select, stop_gradient
 from murni.primitives.indexing import take_along
 from murni.primitives.reductions import arg_extreme
 from murni.primitives.shapes import full
 from murni.primitives.slicing import concatenate, slice_axis
 
-# Kernels find other signs than LAPACK, so a convention fixes the signs of every matrix that they could take.
-_SIGNED_ROWS = 64  # For `eigh`. For `svd`, those with
+_SIGNED_ROWS = 64  # A kernel takes `eigh` up to this size, and `svd` with
 _SIGNED_VALUES, _SIGNED_ELEMENTS = 32, 2048  # at most this many singular values and elements.
+_MANY, _TINY = 32, 6  # Matrices that are worth other signs than LAPACK's, and rows of one that is so in a loop.
 _FEW, _SMALL = 8, 12  # For fewer matrices than this, a kernel beats LAPACK only up to this many values.
+
+
+class _Signs(enum.Enum):
+    """Of the vectors. Kernels find others than LAPACK does, so a convention fixes them wherever a kernel may run."""
+
+    LAPACK = "lapack"
+    UNTIL_MANY = "until many"  # LAPACK's, unless `vmap` makes the matrices many.
+    ANY = "any"
 
 
 class EigImplementation(enum.Enum):
@@ -79,6 +97,24 @@ def _repays_kernel(a: ArrayType) -> bool:
     return a.shape[0] >= _FEW or min(a.shape[1:]) <= _SMALL
 
 
+def _is_worth_a_convention(a: Array) -> bool:
+    """Whether trips to LAPACK would dominate. A `jit` in between hides a loop, since its trace is shared."""
+    trace = context.trace
+    while trace is not EAGER and trace.name not in ("scan", "while_loop"):
+        trace = EAGER if trace.name.startswith("jit") else trace.parent
+    return math.prod(a.shape[:-2]) >= _MANY or (trace is not EAGER and max(a.shape[-2:]) <= _TINY)
+
+
+def _batch_rule(primitive: Callable[[], Primitive], with_signs: Callable[..., list[Array]]) -> Rule:
+    def batch(operands: Sequence[Array], batched: Batched, signs: _Signs, **params: Any) -> Any:
+        if signs is not _Signs.UNTIL_MANY:
+            return batch_stacks(primitive)(operands, batched, signs=signs, **params)
+        results = with_signs(operands[0], **params)
+        return results, [True] * len(results)
+
+    return batch
+
+
 def _conventional_phases(vectors: Array) -> Array:
     """For each column, the factor that makes its product with a fixed, positive and irregular vector positive."""
     probe = from_numpy(1.5 + np.sin(np.arange(1, vectors.shape[-2] + 1)[:, None] ** 2), vectors.dtype)
@@ -97,23 +133,29 @@ def eigh(
 ) -> tuple[Array, Array]:
     """The eigenvectors, as columns, and the eigenvalues of a Hermitian matrix. They always come in ascending order."""
     x = matrices("eigh", x, square=True)
-    x, count, signed = mx.hermitian_part(x) if symmetrize_input else x, x.shape[-1], x.shape[-1] <= _SIGNED_ROWS
-    values, vectors = eigh_p(x, lower=bool(lower), vectors=True, any_signs=signed)
-    vectors = vectors * _conventional_phases(vectors) if signed else vectors
+    count = x.shape[-1]
+    values, vectors = _eigh_with_signs(mx.hermitian_part(x) if symmetrize_input else x, lower=bool(lower), vectors=True)
     return _subset("eigh", vectors, -1, subset_by_index, count), _subset("eigh", values, -1, subset_by_index, count)
+
+
+def _eigh_with_signs(x: Array, **params: Any) -> list[Array]:
+    if x.shape[-1] > _SIGNED_ROWS or not _is_worth_a_convention(x):
+        return eigh_p(x, **params, signs=_Signs.UNTIL_MANY)
+    values, vectors = eigh_p(x, **params, signs=_Signs.ANY)
+    return [values, vectors * _conventional_phases(vectors)]
 
 
 def eigvalsh(x: Array, lower: bool, symmetrize_input: bool) -> Array:
     x = matrices("eigvalsh", x, square=True)
-    return eigh_p(mx.hermitian_part(x) if symmetrize_input else x, lower=lower, vectors=False, any_signs=True)[0]
+    return eigh_p(mx.hermitian_part(x) if symmetrize_input else x, lower=lower, vectors=False, signs=_Signs.ANY)[0]
 
 
 def eigh_as_lapack(x: Array) -> list[Array]:
     """The eigenvalues, and the eigenvectors with LAPACK's signs, for results that must equal another library's."""
-    return eigh_p(mx.hermitian_part(matrices("eigh", x, square=True)), lower=True, vectors=True, any_signs=False)
+    return eigh_p(mx.hermitian_part(matrices("eigh", x, square=True)), lower=True, vectors=True, signs=_Signs.LAPACK)
 
 
-def _evaluate_eigh(a: NumpyArray, lower: bool, vectors: bool, any_signs: bool) -> Sequence[NumpyArray]:
+def _evaluate_eigh(a: NumpyArray, lower: bool, vectors: bool, signs: _Signs) -> Sequence[NumpyArray]:
     if not np.isfinite(a).all() and not np.isfinite(np.tril(a) if lower else np.triu(a)).all():
         raise np.linalg.LinAlgError
     name, options = "heevd" if a.dtype.kind == "c" else "syevd", {"compute_v": vectors, "lower": lower}
@@ -121,8 +163,8 @@ def _evaluate_eigh(a: NumpyArray, lower: bool, vectors: bool, any_signs: bool) -
     return succeeded(routine(name, a.dtype)(a, lwork=workspace(size), **options))
 
 
-def _jvp_eigh(primals: Sequence[Array], tangents: Sequence[Array], lower: bool, vectors: bool, any_signs: bool) -> Any:
-    values, basis = eigh_p(*primals, lower=lower, vectors=True, any_signs=any_signs)
+def _jvp_eigh(primals: Sequence[Array], tangents: Sequence[Array], lower: bool, vectors: bool, signs: _Signs) -> Any:
+    values, basis = eigh_p(*primals, lower=lower, vectors=True, signs=signs)
     moved = images(mx.mirrored(tangents[0], lower), [basis])
     dvalues = mx.real_part(mx.as_vector(overlaps(basis, moved[0])))
     if not vectors:
@@ -130,8 +172,8 @@ def _jvp_eigh(primals: Sequence[Array], tangents: Sequence[Array], lower: bool, 
     return [values, basis], [dvalues, *resolved(mx.mirrored(primals[0], lower), values, [basis], moved)]
 
 
-def _suits_qr_iteration(a: ArrayType, any_signs: bool, **_: Any) -> bool:
-    return any_signs and a.shape[1] <= _SIGNED_ROWS and _repays_kernel(a)
+def _suits_qr_iteration(a: ArrayType, signs: _Signs, **_: Any) -> bool:
+    return signs is _Signs.ANY and a.shape[1] <= _SIGNED_ROWS and _repays_kernel(a)
 
 
 eigh_p: MatrixPrimitive = matrix_primitive(
@@ -139,6 +181,7 @@ eigh_p: MatrixPrimitive = matrix_primitive(
     lambda a, vectors, **_: [_real_values(a), a][: 1 + vectors],
     _evaluate_eigh,
     kernel=eigh_kernel,
+    batch=_batch_rule(lambda: eigh_p, _eigh_with_signs),
     is_small=_suits_qr_iteration,
     converges=True,
     jvp=_jvp_eigh,
@@ -155,27 +198,29 @@ def svd(
 ) -> Any:
     """`(u, s, vh)` with `u @ diag(s) @ vh == x` and `s` descending, or only `s` without `compute_uv`."""
     x = matrices("svd", x)
-    count, signed = min(x.shape[-2:]), _is_signed_svd(x)
-    driver = "gesvd" if algorithm is SvdAlgorithm.QR else "gesdd"
-    values, *bases = svd_p(
-        x, full=bool(full_matrices), vectors=bool(compute_uv), driver=driver, any_signs=signed or not compute_uv
-    )
-    values = _subset("svd", values, -1, subset_by_index, count)
+    count, driver = min(x.shape[-2:]), "gesvd" if algorithm is SvdAlgorithm.QR else "gesdd"
+    params: dict[str, Any] = {"full": bool(full_matrices), "vectors": bool(compute_uv), "driver": driver}
     if not compute_uv:
-        return values
-    u, vh = bases
-    if signed:  # A right vector follows its left one, if it has one.
-        phases = _conventional_phases(u)
-        own = conj(mx.transposed(mx.resized(phases, 1, count)))
-        if vh.shape[-2] > count:
-            own = concatenate([own, mx.transposed(_conventional_phases(mx.transposed(vh[..., count:, :])))], x.ndim - 2)
-        u, vh = u * phases, vh * own
-    return _subset("svd", u, -1, subset_by_index, count), values, _subset("svd", vh, -2, subset_by_index, count)
+        return _subset("svd", svd_p(x, **params, signs=_Signs.ANY)[0], -1, subset_by_index, count)
+    values, u, vh = _svd_with_signs(x, **params)
+    return tuple(_subset("svd", y, axis, subset_by_index, count) for y, axis in ((u, -1), (values, -1), (vh, -2)))
+
+
+def _svd_with_signs(x: Array, **params: Any) -> list[Array]:
+    """A right vector follows its left one, if it has one."""
+    if not _is_signed_svd(x) or not _is_worth_a_convention(x):
+        return svd_p(x, **params, signs=_Signs.UNTIL_MANY)
+    (values, u, vh), count = svd_p(x, **params, signs=_Signs.ANY), min(x.shape[-2:])
+    phases = _conventional_phases(u)
+    own = conj(mx.transposed(mx.resized(phases, 1, count)))
+    if vh.shape[-2] > count:
+        own = concatenate([own, mx.transposed(_conventional_phases(mx.transposed(vh[..., count:, :])))], x.ndim - 2)
+    return [values, u * phases, vh * own]
 
 
 def svd_as_lapack(x: Array) -> list[Array]:
     """`[s, u, vh]` with LAPACK's signs, for results that must equal another library's."""
-    return svd_p(matrices("svd", x), full=True, vectors=True, driver="gesdd", any_signs=False)
+    return svd_p(matrices("svd", x), full=True, vectors=True, driver="gesdd", signs=_Signs.LAPACK)
 
 
 def _svd_types(a: ArrayType, full: bool, vectors: bool, **_: Any) -> list[ArrayType]:
@@ -184,7 +229,7 @@ def _svd_types(a: ArrayType, full: bool, vectors: bool, **_: Any) -> list[ArrayT
     return [_real_values(a), a.with_shape((height, left)), a.with_shape((right, width))][: 3 if vectors else 1]
 
 
-def _evaluate_svd(a: NumpyArray, full: bool, vectors: bool, driver: str, any_signs: bool) -> Sequence[NumpyArray]:
+def _evaluate_svd(a: NumpyArray, full: bool, vectors: bool, driver: str, signs: _Signs) -> Sequence[NumpyArray]:
     size = _svd_workspace(driver, a.dtype, a.shape, full, vectors)
     u, values, vh = succeeded(routine(driver, a.dtype)(a, compute_uv=vectors, full_matrices=full, lwork=size))
     return [values, u, vh] if vectors else [values]
@@ -222,9 +267,9 @@ def _completed(basis: Array, moved: Array, scaled: Array, other: Array, da: Arra
     return concatenate([moved, -turned if extra.shape[-1] == 1 else turned * mx.not_a_number(basis.dtype)], axis)
 
 
-def _suits_jacobi(a: ArrayType, full: bool, vectors: bool, any_signs: bool, **_: Any) -> bool:
+def _suits_jacobi(a: ArrayType, full: bool, vectors: bool, signs: _Signs, **_: Any) -> bool:
     has_large_basis = full and vectors and max(a.shape[1:]) > _SIGNED_ROWS
-    return any_signs and _is_signed_svd(a) and _repays_kernel(a) and not has_large_basis
+    return signs is _Signs.ANY and _is_signed_svd(a) and _repays_kernel(a) and not has_large_basis
 
 
 svd_p: MatrixPrimitive = matrix_primitive(
@@ -232,6 +277,7 @@ svd_p: MatrixPrimitive = matrix_primitive(
     _svd_types,
     _evaluate_svd,
     kernel=svd_kernel,
+    batch=_batch_rule(lambda: svd_p, _svd_with_signs),
     is_small=_suits_jacobi,
     converges=True,
     iterative=True,
