@@ -151,8 +151,10 @@ def test_few_matrices_have_lapacks_signs_and_many_have_one_convention(monkeypatc
     vectors = np.asarray(lax.map(lambda x: mnp.linalg.eigh(x)[1], a))
     np.testing.assert_allclose(compiled(mnp.linalg.eigh, a)[1], vectors, atol=1e-4)
     np.testing.assert_allclose(murni.vmap(murni.jit(mnp.linalg.eigh))(a)[1], vectors, atol=1e-4)
-    np.testing.assert_allclose(murni.jit(murni.vmap(mnp.linalg.eigh))(a[:5])[1], np.linalg.eigh(a[:5])[1], atol=1e-4)
-    np.testing.assert_allclose(murni.jit(mnp.linalg.svd)(a[7])[0], np.linalg.svd(a[7])[0], atol=1e-4)
+    np.testing.assert_allclose(
+        murni.jit(murni.vmap(mnp.linalg.eigh))(a[:5])[1], scipy.linalg.eigh(a[:5], driver="evd")[1], atol=1e-4
+    )
+    np.testing.assert_allclose(murni.jit(mnp.linalg.svd)(a[7])[0], scipy.linalg.svd(a[7])[0], atol=1e-4)
 
 
 def test_cholesky_loops_fail_as_lapack_does():
