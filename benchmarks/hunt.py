@@ -31,6 +31,7 @@ import murni
 import murni.numpy
 
 ELEMENTS, SIDE, BATCH = 1 << 18, 256, 2048
+MOST_FLOPS = 4e9  # A case whose work grows faster than its data is not stretched beyond this.
 PEERS = {
     "numpy": lambda name: name if name.startswith("numpy.") else None,
     "scipy": lambda name: name if name.startswith("scipy.") else None,
@@ -62,12 +63,12 @@ def stretched(case, share=1):
     def stretch(x):
         if x.shape[-2:] == (length, length):
             return np.kron(np.eye(times, dtype=x.dtype), x)
-        is_sorted = x.ndim == 1 and (np.diff(x.real.astype(float)) > 0).all()
+        is_sorted = x.shape == (length,) and x.dtype.kind in "iuf" and (np.diff(x.astype(float)) > 0).all()
         for axis in (axis for axis, size in enumerate(x.shape) if size == length):
             x = np.take(x, rng.integers(0, length, length * times), axis)
         if x.dtype.kind == "f" and x.size > largest.size:
             x = x * rng.uniform(0.98, 1, x.shape).astype(x.dtype)
-        return np.sort(x) if is_sorted else x
+        return np.linspace(x.min(), x.max(), x.size).astype(x.dtype) if is_sorted else x
 
     args, kwargs = structure.unflatten([stretch(x) if is_array(x) else x for x in leaves])
     return dataclasses.replace(case, args=args, kwargs=kwargs)
@@ -105,6 +106,7 @@ def compiled(library, case, is_batched, is_gradient):
         function, data = library.vmap(function), [np.stack([x] * BATCH) for x in data]
     arrays = [*map(library.numpy.asarray, data)]
     function = library.jit(function)
+    assert library is murni or (function.lower(*arrays).cost_analysis() or {}).get("flops", 0) < MOST_FLOPS
     return lambda: library.block_until_ready(function(*arrays))
 
 
