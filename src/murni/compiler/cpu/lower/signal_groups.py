@@ -13,7 +13,7 @@ from murni.compiler.cpu.ir import expr as ex
 from murni.compiler.cpu.ir.axes import flat_index, footprint, numbered, unflattened
 from murni.compiler.cpu.ir.buffer import Buffer
 from murni.compiler.cpu.ir.nest import Output
-from murni.compiler.cpu.ir.nodes import Index, Value
+from murni.compiler.cpu.ir.nodes import Index, Mod, Value
 from murni.compiler.cpu.lower.index_maps import Point, Tensor
 from murni.core.array import LINE_BYTES
 
@@ -94,6 +94,7 @@ def choose_grouping(parts: Sequence[Tensor]) -> Grouping:
     offsets = (x.offset for part in parts for x in ex.loads_in(part.at(index)))
     offset = max(offsets, key=lambda x: footprint(x, index), default=ex.index(0))
     steps = {axis: first_step(offset, index[axis]) for axis, size in enumerate(shape) if size > 1}
+    is_in_rows = first_step(offset, index[-1]) == len(parts)
 
     def fill(width: int) -> float:
         return width / (width + -width % line)
@@ -107,8 +108,11 @@ def choose_grouping(parts: Sequence[Tensor]) -> Grouping:
                 break
             first, count = first - 1, count * shape[order[first - 1]]
         inside, longest, width = order[last + 1 :], cost_model.FFT_RUN_GROUPS * line, count
-        # Readers of the result can follow it run by run, but not to a ragged group in the middle of a long run.
-        if count > longest and count % line:
+        earlier = [x.divisor for x in ex.walk([offset]) if type(x) is Mod and x.dividend is index[order[last]]]
+        if earlier and earlier[0] % line and count % earlier[0] == 0:  # The runs of the transform before it.
+            width = earlier[0]
+        elif is_in_rows and count > longest and count % line:
+            # Readers of the result can follow it run by run, but not to a ragged group in the middle of a long run.
             widths = (n for n in range(line, longest) if count % n == 0)
             width = max(widths, key=lambda n: min(fill(n), cost_model.FFT_RUN_FILL), default=count)
         elif inside and count % line == 0:
