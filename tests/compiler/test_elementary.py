@@ -5,6 +5,8 @@ import pytest
 import scipy.special
 from compiler.harness import array, run_for, runnable
 
+import murni
+import murni.numpy as mnp
 from murni.core import dtypes
 from murni.core.primitive import registry
 from murni.primitives.elementwise import convert
@@ -139,3 +141,11 @@ def test_narrowing_rounds_every_tie_to_even(half, source, cpu):
     (found,) = run_for(runnable(cpu), lambda x: convert(x, half), array(x))
     through = np.float32 if half == dtypes.bfloat16 else source  # As in eager mode.
     assert_same_bits(found, x.astype(through).astype(half))
+
+
+def test_powers_of_two_and_logarithms_of_powers_of_ten():
+    x, exponents = sample(np.float32, 4000), np.arange(-149, 128, dtype=np.float32)
+    with np.errstate(all="ignore"):
+        assert worst_ulp(np.asarray(murni.jit(mnp.exp2)(x)), np.exp2(x.astype(np.float64)), x)[0] <= MAX_ULP
+    np.testing.assert_array_equal(murni.jit(mnp.exp2)(exponents), np.exp2(exponents.astype(np.float64)))
+    np.testing.assert_array_equal(murni.jit(mnp.log10)(np.float32([f"1e{n}" for n in range(-44, 39)])), range(-44, 39))

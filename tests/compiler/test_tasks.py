@@ -40,7 +40,7 @@ def test_a_product_of_few_rows_has_a_second_dimension_of_tasks(shapes):
     arguments = [normal(*shape) for shape in shapes]
     assert max(kernel.tasks for kernel in translated(layer, *arguments).steps(Kernel)) >= 12
     assert any(
-        len(kernel.grid) == 2 for kernel in translated(layer, floats(256, 2048), floats(2048, 1024)).steps(Kernel)
+        len(kernel.grid) == 2 for kernel in translated(layer, floats(512, 1024), floats(1024, 1024)).steps(Kernel)
     )
     check(layer, *arguments)
 

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from murni.core import dtypes
-from murni.core.array import Array, NumpyArray, as_array
+from murni.core.array import Array, NumpyArray, as_array, from_numpy
 from murni.lax._common import ArrayLike, at_least_float32
 from murni.primitives import arithmetic as ar
 from murni.primitives import elementwise as ew
 from murni.primitives import transcendental as tr
+from murni.primitives.indexing import gather
 
 
 def _logarithm(base: int, evaluate: Any, is_power: Callable[[Array, Array], Array]) -> ew.Elementwise:
@@ -38,8 +39,15 @@ def _has_no_mantissa(x: Array, _: Array) -> Array:
     return ew.eq(ew.and_(ew.bitcast(x, dtypes.unsigned(x.dtype)), (1 << np.finfo(x.dtype).nmant) - 1), 0)
 
 
+def _is_a_power_of_ten(x: Array, exponent: Array) -> Array:
+    info = np.finfo(x.dtype)
+    exponents = range(math.ceil(math.log10(info.smallest_subnormal)), math.floor(math.log10(info.max)) + 1)
+    powers = from_numpy(np.array([f"1e{n}" for n in exponents]).astype(x.dtype), x.dtype)
+    return ew.eq(gather(powers, [ar.sub(ew.convert(exponent, dtypes.int32), exponents[0])], [0]), x)
+
+
 log2_p = _logarithm(2, np.log2, _has_no_mantissa)
-log10_p = _logarithm(10, np.log10, lambda x, n: ew.eq(tr.pow_(10, n), x))
+log10_p = _logarithm(10, np.log10, _is_a_power_of_ten)
 
 
 def log2(x: ArrayLike, *, accuracy: Any = None) -> Array:

@@ -157,7 +157,7 @@ class _Convolution(NamedTuple):
     places: int
     block: dict[Name, int]  # Of a task: its examples, and its places along the first axis. Empty if it has none.
 
-    def __call__(self, source: Array, y: Array) -> list[Array]:
+    def compute(self, source: Array, y: Array) -> list[Array]:
         image, first, block = self.rebuild(source), self.axes[0].place, self.block
         other, for_kernel = _Named(y, self.names), first in self.names
         prepared = other if for_kernel else _transformed_kernel(other, self.axes, self.result, self.places)
@@ -169,9 +169,9 @@ class _Convolution(NamedTuple):
         order = self.result if for_kernel else [*block, *(name for name in self.result if name not in block)]
 
         def task(number: Array) -> list[Array]:
-            number, starts = task_number_p.bind(number), {}
+            number, starts = task_number_p.bind(number), dict[Name, Array]()
             for name in block:
-                after = math.prod([*counts.values()][len(starts) + 1 :])
+                after: int = math.prod([*counts.values()][len(starts) + 1 :])
                 starts[name] = mul(rem(div(number, after), counts[name]), block[name])
             wider = [own | {first: own[first] + _TAPS - 1} for own in (block, ends)]
             others = [_piece(other, self.axes[1].place, starts, block, ends)] * 2 if for_kernel else [other, prepared]
@@ -248,7 +248,7 @@ def minimal_filtering(rewriter: Rewriter, x: Array, y: Array, labels: Labels) ->
 
     block = dict.fromkeys(examples, plan.examples) | {axes[0].place: plan.rows} if plan.rows else {}
     operands = [source, y]
-    graph = graph_of(_Convolution(rebuild, right, result, axes, plan.places, block), [x.type for x in operands])
+    graph = graph_of(_Convolution(rebuild, right, result, axes, plan.places, block).compute, [x.type for x in operands])
 
     def record(op: Op, operands: list[Array]) -> Sequence[Array]:
         """The direct convolution in its branch must stay as it is."""

@@ -273,6 +273,27 @@ def power(x: X, y: X) -> X:
     return undefined.choose(math.nan, odd.choose(result.copysign(x), result))
 
 
+def exp2(x: X) -> X:
+    vanishes = x < -151
+    near = vanishes.choose(0, x).min(129)
+    shifted = near + _shifter(x.dtype)
+    series = _horner(near - (shifted - _shifter(x.dtype)), [float(_LN2) ** k / math.factorial(k) for k in range(8)])
+    return vanishes.choose(0, series.scaled(shifted.bits))
+
+
+def _area(x: X, rest: X) -> X:
+    """log(1 + x + rest), where `rest` approaches a large `x` but may overflow on its way."""
+    is_large = x > 2.0**30
+    return log1p(is_large.choose(x, x + rest)) + is_large.choose(X(x.like(float(_LN2))), 0)
+
+
+def cube_root(x: X) -> X:
+    """One of Newton's steps mends the digits that a large logarithm loses."""
+    guess = exp(log(size := x.abs()) * (1 / 3))
+    root = (size / (guess * guess) - guess).multiply_add(1 / 3, guess)
+    return ((size > 0) & (size < math.inf)).choose(root.copysign(x), x)
+
+
 def remainder(x: X, y: X) -> X:
     """In float64, a quotient below 2**28 truncates rightly and its product with `y` is exact."""
     wide_x, wide_y = x.abs().to(dtypes.float64), y.abs().to(dtypes.float64)
@@ -369,17 +390,15 @@ _FLOAT32: dict[Opcode, Callable[..., X]] = {
     Opcode.REM: remainder,
     Opcode.ERF: erf,
     Opcode.ERFC: erfc,
-    Opcode.POW: _in_double(power),
+    Opcode.POW: lambda x, y: exp2(y) if x.node is x.like(2) else _in_double(power)(x, y),
     Opcode.ATAN2: atan2,
     Opcode.ATAN: lambda x: atan2(x, X(x.like(1))),
     Opcode.ASIN: lambda x: atan2(x, ((1 - x) * (x + 1)).sqrt()),
     Opcode.ACOS: lambda x: atan2(((1 - x) * (x + 1)).sqrt(), x),
-    Opcode.ATANH: _in_double(lambda x: (log1p(x) - log1p(-x)) * 0.5),
-    Opcode.ASINH: _in_double(
-        lambda x: (x.abs() < math.inf).choose(log1p(x.abs() + x * x / ((x * x + 1).sqrt() + 1)), x).copysign(x)
-    ),
-    Opcode.ACOSH: _in_double(lambda x: (x < 1).choose(math.nan, log(x + ((x - 1) * (x + 1)).sqrt()))),
-    Opcode.CBRT: _in_double(lambda x: exp(log(x.abs()) / 3).copysign(x)),
+    Opcode.ATANH: lambda x: (log1p(x.abs() * 2 / (1 - x.abs())) * 0.5).copysign(x),
+    Opcode.ASINH: lambda x: _area(x.abs(), x * x / ((x * x + 1).sqrt() + 1)).copysign(x),
+    Opcode.ACOSH: lambda x: (x < 1).choose(math.nan, _area(x - 1, ((x - 1) * (x + 1)).sqrt())),
+    Opcode.CBRT: cube_root,
 }
 
 

@@ -53,7 +53,7 @@ def _unpadded(rewriter: Rewriter, x: Array) -> tuple[Array, int, int, int] | Non
         return None
     padded = [(axis, *own) for axis, own in enumerate(made.params["padding"]) if any(own)]
     is_plain = len(padded) == 1 and min(padded[0]) >= 0 and not padded[0][3]
-    return (made.operands[0], *padded[0][:3]) if is_plain else None
+    return (made.operands[0], padded[0][0], padded[0][1], padded[0][2]) if is_plain else None
 
 
 @RULES.on(convert_p)

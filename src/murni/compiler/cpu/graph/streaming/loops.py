@@ -286,16 +286,15 @@ class _SweepWriter:
             def visible(number: Array) -> Array:
                 return number if following is None else _row(following, number)
 
-            state = _while(
+            return _while(
                 lambda own: lt(own[0], own[1]),
                 lambda own: [visible(add(own[0], 1)), own[1], *step(own[0], own[2:])],
                 [visible(first), stop, *state],
-            )
-            return state[2:]
+            )[2:]
 
         def task(number: Array, in_place: Arrays) -> Arrays:
-            totals, in_place = cut(run(mul(task_number_p.bind(number), length), in_place), len(rows))
-            return [*in_place, *totals]
+            totals, updated = cut(run(mul(task_number_p.bind(number), length), in_place), len(rows))
+            return [*updated, *totals]
 
         if count == 1:
             return run(scalar(0, dtypes.int32), in_place)
