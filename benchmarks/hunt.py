@@ -15,6 +15,7 @@ import dataclasses
 import importlib
 import math
 import os
+import signal
 import statistics
 import time
 import warnings
@@ -32,6 +33,7 @@ import murni.numpy
 
 ELEMENTS, SIDE, BATCH = 1 << 18, 256, 2048
 MOST_FLOPS = 4e9  # A case whose work grows faster than its data is not stretched beyond this.
+PATIENCE = 15  # Seconds for JAX, which unrolls some functions over their whole length.
 PEERS = {
     "numpy": lambda name: name if name.startswith("numpy.") else None,
     "scipy": lambda name: name if name.startswith("scipy.") else None,
@@ -132,10 +134,13 @@ def race(case, size, is_gradient):
     """Murni's time, its fastest peer, that peer's time, and for a large case how much faster than its data it grows."""
     own = stretched(case) if size == "large" else case
     try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, PATIENCE)
         theirs = compiled(jax, own, size == "batched", is_gradient)
         times = {"jax": seconds(theirs)}
     except Exception:  # The case has no form of this size, or no gradient.
         return None
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
     if size != "batched" and not is_gradient and not case.via and not case.name.startswith("random."):
         times |= eager_peers(own, theirs())
     ours, growth = seconds(compiled(murni, own, size == "batched", is_gradient)), 1
@@ -145,6 +150,10 @@ def race(case, size, is_gradient):
     return ours, *min(times.items(), key=lambda item: item[1]), growth
 
 
+def give_up(*_):
+    raise TimeoutError
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("only", nargs="*", help="families of the table, or functions such as numpy.sort")
@@ -152,6 +161,7 @@ def main():
     parser.add_argument("--below", type=float, default=0.8)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    signal.signal(signal.SIGVTALRM, give_up)
     ratios = {size: [] for size in options.sizes}
     for family, cases in families().items():
         for case in {case.name: case for case in reversed(cases) if "jit" not in case.skip}.values():
