@@ -33,7 +33,7 @@ class Program:
 
     def __init__(self, seed, smooth=False, large=False):
         self.seed, self.smooth, self.large = seed, smooth, large
-        self.rounds_halves = self.overflows = False
+        self.rounds_halves = self.overflows = self.cancels = False
         self.limit = 300_000 if large else 3000
         self.random = random.Random(seed)
         main = dtypes.float64 if smooth else self.random.choice(ALL_DTYPES + [dtypes.float32] * 10)
@@ -201,6 +201,7 @@ class Program:
             result = reductions.reduce(x, name, axes)
             if self.random.random() < 0.4 and kind != "b":
                 result = ar.sub(x, reductions.restore_axes(result, x.shape, axes))
+                self.cancels |= name == "sum" and x.dtype == dtypes.float32
         return self.round(result)
 
     def product(self, x):

@@ -13,7 +13,7 @@ import murni
 import murni.numpy as mnp
 
 
-@pytest.mark.parametrize("seed", [*seeds(60), 2706, 5075, 5829, 7623])
+@pytest.mark.parametrize("seed", [*seeds(60), 2706, 5075, 5829, 7623, 14297, 15892])
 def test_random_programs(seed):
     trials.check(seed)
 

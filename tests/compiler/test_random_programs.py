@@ -17,7 +17,7 @@ from murni.core.array import from_numpy
 
 # With these, the passes that are meant for large programs fire on small ones.
 EAGER_THRESHOLDS = {
-    **dict.fromkeys(["PARALLEL_CYCLES", "WAKING_CYCLES", "SPLIT_CYCLES", "TABLE_SCATTER", "LAYOUT_ELEMENTS"], 16),
+    **dict.fromkeys(["PARALLEL_CYCLES", "WAKING_CYCLES", "SPLIT_CYCLES", "OWN_PANEL_BYTES", "LAYOUT_ELEMENTS"], 16),
     **dict.fromkeys(["FORK_CYCLES", "FORK_CYCLES_PER_DOUBLING", "TINY_CYCLES", "SLACK_CYCLES"], 0),
     **dict.fromkeys(["TASK_CYCLES", "BLOCK_STEP_CYCLES", "BINNING_CYCLES", "REPEATED_SHARE", "LAYOUT_GAIN"], 1),
     **{
@@ -26,6 +26,7 @@ EAGER_THRESHOLDS = {
         "CONTIGUOUS_RUN": 3,
         "FALSE_SHARING_BYTES": 4,
         "TILE_ROWS": 2,
+        "OWN_PANEL_ROWS": (2, 800),
         "SORT_TASK_KEYS": 32,
     },
 }
@@ -51,9 +52,10 @@ def assert_close(found, expected, program):
             continue
         tolerance = 0.05 if program.rounds_halves else 1e-9 if program.smooth else 1e-3
         ours, theirs = ours.astype(np.complex128), theirs.astype(np.complex128)
-        if program.overflows:  # Terms that overflow both ways sum to NaN, but to an infinity by multiply-adds.
-            ours = np.where(np.isnan(theirs) & np.isinf(ours), theirs, ours)
+        if program.overflows:  # Terms that overflow both ways sum to NaN or an infinity, by their order.
+            ours = np.where((np.isnan(theirs) & np.isinf(ours)) | (np.isinf(theirs) & np.isnan(ours)), theirs, ours)
         scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+        scale = scale or float(program.cancels)  # Equal sums leave exact zeros in one order, and rounding in another.
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * scale)
 
 
