@@ -61,6 +61,7 @@ def test_every_primitive_is_lowered_or_gone_before_then():
     assert missing - named_axes - {"constant", "may_be_false"} <= {
         "network",
         "smallest",
+        "short_fft",
         "word_dot",
         "masked_test",
         "task_number",

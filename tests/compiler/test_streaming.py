@@ -143,6 +143,7 @@ REGIONS = {
 }
 
 
+@pytest.mark.parametrize("small_tiles", ["by strips"], indirect=True)
 @pytest.mark.parametrize("region", REGIONS)
 def test_other_regions_are_right_whether_streamed_or_not(region, small_tiles):
     step, arguments = (

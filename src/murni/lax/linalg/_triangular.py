@@ -79,9 +79,10 @@ def _jvp_substitution(
     primals: Sequence[Array], tangents: Sequence[Any], lower: bool, unit: bool, upper_only: bool
 ) -> Any:
     (a, b), (da, side) = primals, tangents
-    x = substitute(a, b, lower, unit, upper_only)
+    (x,) = triangular_solve_p(a, b, lower=lower, unit=unit, upper_only=upper_only)  # The very same, for `jet` to share.
     if da is not None:
-        drift = mx.product(mx.lower_part(da, -unit) if lower else mx.upper_part(da, +unit), x)
+        moved = mx.lower_part(da, -unit) if lower else mx.upper_part(da, +unit)
+        drift = mx.product(moved, mx.upper_part(x) if upper_only else x)
         side = -drift if side is None else side - drift
     return [x], [substitute(a, side, lower, unit, upper_only)]
 
