@@ -202,9 +202,9 @@ def test_updates_under_a_traced_mask():
 
 
 @pytest.mark.parametrize("function", [lambda x: x[x > 0], lambda x: x.at[x > 0].set(mnp.ones(2))])
-def test_a_shape_that_depends_on_data_shows_the_rewrite(function):
+def test_a_shape_that_differs_between_examples_shows_the_rewrite(function):
     with pytest.raises(NonConcreteBooleanIndexError, match=r"(?s)where\(mask, x, 0\).*test_indexing.py"):
-        murni.jit(function)(mnp.array([1.0, -1, 2]))
+        murni.vmap(function)(mnp.array([[1.0, -1, 2]]))
 
 
 @pytest.mark.parametrize(
@@ -218,7 +218,7 @@ def test_a_shape_that_depends_on_data_shows_the_rewrite(function):
         (lambda x: x.at[0].set(mnp.ones(2)), ValueError, "Incompatible shapes"),
         (lambda x: x.at[0].get(mode="nearest"), ValueError, "Unknown mode"),
         (lambda x: x.__setitem__(0, 1), TypeError, r"x\.at\[i\]\.set"),
-        (murni.jit(lambda x: x[: x.argmax()]), IndexError, "dynamic_slice"),
+        (murni.vmap(lambda x: x[: x.argmax()]), IndexError, "dynamic_slice"),
     ],
 )
 def test_bad_indices_are_explained(function, error, message):

@@ -82,8 +82,8 @@ def test_an_index_in_a_compiled_loop():
 
 
 def test_a_shape_that_depends_on_data():
-    fails(errors.NonConcreteBooleanIndexError, lambda: murni.jit(lambda x: x[x > 0])(X), "where(mask, x, 0).sum()")
-    fails(errors.ConcretizationTypeError, lambda: murni.jit(jnp.nonzero)(X), "Pass size=")
+    fails(errors.NonConcreteBooleanIndexError, lambda: murni.vmap(lambda x: x[x > 0])(X), "where(mask, x, 0)")
+    fails(errors.ConcretizationTypeError, lambda: murni.vmap(jnp.nonzero)(X[None]), "with size=")
 
 
 def test_the_users_own_errors_are_left_alone():

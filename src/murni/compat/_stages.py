@@ -28,8 +28,8 @@ _live: "weakref.WeakSet[Wrapped]" = weakref.WeakSet()
 class PjitFunction(native.Jitted):
     """What `jax.jit` gives. Libraries know it by the name of its class."""
 
-    def __init__(self, function: Function, static: Selection, donated: Selection) -> None:
-        super().__init__(function, static, donated)
+    def __init__(self, function: Function, static: Selection, donated: Selection, shapes: Any = None) -> None:
+        super().__init__(function, static, donated, shapes)
         self._traces = shared_traces(function)
         _live.add(self)
 
@@ -122,7 +122,7 @@ def pmap(fun: Function, *args: Any, **options: Any) -> Any:
 
 
 def _as_wrapped(plain: native.Jitted, fun: Function) -> Wrapped:
-    return with_attributes(Wrapped(plain.__wrapped__, plain._static, plain._donated), fun)
+    return with_attributes(Wrapped(plain.__wrapped__, plain._static, plain._donated, plain._shapes), fun)
 
 
 def clear_caches() -> None:

@@ -5,6 +5,7 @@ constants and operations that run in Python are replaced by their numbers in two
 their machine code. Small types become bytes.
 """
 
+import contextlib
 import functools
 import hashlib
 from collections.abc import Collection, Sequence
@@ -16,6 +17,7 @@ from murni.compiler.byte_storage import store_as_bytes
 from murni.compiler.rewriting import FOLDED_SIZE
 from murni.core import dtypes
 from murni.core.array import Array, Concrete, NumpyArray
+from murni.core.errors import InconclusiveDimensionOperation
 from murni.core.graph import Atom, Graph, Op, Var, all_ops, map_subgraphs, pruned
 from murni.core.primitive import Effect, Primitive
 from murni.core.source import Source
@@ -93,9 +95,10 @@ class _Closer(StagingTrace):
             return self.record(call_p, [self.plain(operand) for operand in operands], {"body": body})
         if small_types.is_computed(primitive, [operand.type for operand in operands], params):
             return small_types.compute(primitive, operands, params)
-        expand = None if primitive in self.whole else primitive.expand
-        if expand and (result := expand(*operands, **params)) is not NotImplemented:
-            return result
+        if primitive.expand and primitive not in self.whole:
+            with contextlib.suppress(InconclusiveDimensionOperation):  # Then it waits until its sizes are static.
+                if (result := primitive.expand(*operands, **params)) is not NotImplemented:
+                    return result
         operands = [self.plain(operand) for operand in operands]
         if primitive.effects & Effect.COLLECTIVE:
             primitive.evaluate(**params)  # Says that the axis is unbound.
@@ -134,6 +137,24 @@ def close(graph: Graph, whole: Collection[Primitive] = (), shared: Collection[Gr
     """The primitives in `whole` are not expanded, and calls of the graphs in `shared` are not inlined."""
     tables = Closed(graph, [], [])
     return tables._replace(graph=store_as_bytes(_Closer(tables, {}, whole).close(graph, shared)))
+
+
+def reopened(closed: Closed) -> Graph:
+    """The graph with its constants and its Python functions back in place."""
+
+    @functools.cache
+    def opened(graph: Graph) -> Graph:
+        def apply(op: Op, operands: list[Array]) -> Sequence[Array]:
+            if op.primitive is constant_p:
+                return [Concrete(closed.constants[op.params["number"]], op.output.type)]
+            primitive, params = op.primitive, map_subgraphs(op.params, opened)
+            if primitive in (host_p, host_effect_p):
+                primitive, params, *_ = closed.sites[params["site"]]
+            return Op(primitive, [], params, [], None).apply(operands)
+
+        return graph_of(lambda *values: graph.run(values, apply), graph.input_types)
+
+    return opened(closed.graph)
 
 
 def expand_on_cpu(closed: Closed) -> Closed:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from murni.core.array import Array, Concrete
-from murni.core.errors import VerificationError
+from murni.core.errors import InconclusiveDimensionOperation, VerificationError
 from murni.core.graph import Graph, Op, Var, map_subgraphs, pruned, variables
 from murni.core.primitive import Effect, Primitive, Rule
 from murni.core.staging import Staged, StagingTrace
@@ -117,23 +117,29 @@ class Rewriter(StagingTrace):
     def process(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
         if primitive.multiple:
             for rule in filter(self.rules.early.__contains__, self.rules.table.get(primitive, ())):
-                self.primitive = primitive
-                if (result := rule(self, *operands, **params)) is not None:
+                if (result := self.attempt(rule, primitive, operands, params)) is not None:
                     return result
             params = map_subgraphs(params, self.rules)
         else:
             type = primitive.infer(*[operand.type for operand in operands], **params)
             if type.size == 0 and primitive is not broadcast_p:
                 return zeros(type)
-            is_foldable = operands and type.size <= FOLDED_SIZE and primitive.effects is Effect.NONE
-            if is_foldable and all(isinstance(operand, Concrete) for operand in operands):
+            is_known = operands and all(isinstance(operand, Concrete) for operand in operands) and not type.is_symbolic
+            if is_known and type.size <= FOLDED_SIZE and primitive.effects is Effect.NONE:
                 with under(EAGER):
                     return EAGER.process(primitive, operands, params)
         for rule in self.rules.table.get(primitive, ()):
-            self.primitive = primitive
-            if (result := rule(self, *operands, **params)) is not None:
+            if (result := self.attempt(rule, primitive, operands, params)) is not None:
                 return result
         return self.share(primitive, operands, params)
+
+    def attempt(self, rule: Rule, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
+        """A rule that holds only for some values of a symbolic size is left out."""
+        self.primitive = primitive
+        try:
+            return rule(self, *operands, **params)
+        except InconclusiveDimensionOperation:
+            return None
 
     def share(self, primitive: Primitive, operands: Sequence[Any], params: Params) -> Any:
         """Record an operation, unless an equal one has been."""

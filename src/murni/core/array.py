@@ -11,6 +11,8 @@ import numpy as np
 from murni.core import dlpack, dtypes, settings
 from murni.core.dtypes import DType
 from murni.core.errors import DonatedArrayError
+from murni.core.primitive import registry
+from murni.core.sizes import Condition, Size
 from murni.core.source import at, user_source
 from murni.core.types import ArrayType, Shape
 
@@ -265,6 +267,8 @@ def require_fit(value: Any, dtype: DType) -> None:
 
 def scalar(value: Any, dtype: DType, weak: bool = False) -> Concrete:
     """A Python number as an array of `dtype`. An integer that does not fit raises OverflowError."""
+    if type(value) is Size:
+        return registry["size"].bind(size=value, dtype=np.dtype(dtype), weak=weak)
     if dtype.itemsize < 16 and isinstance(value, float | complex) and not abs(value) <= 65504:
         with np.errstate(all="ignore"):
             result = Concrete(np.array(value, dtype), ArrayType((), dtype, weak))
@@ -276,14 +280,15 @@ def scalar(value: Any, dtype: DType, weak: bool = False) -> Concrete:
 
 
 def is_python_scalar(value: Any) -> bool:
-    return isinstance(value, int | float | complex) and not isinstance(value, np.generic)
+    """A symbolic size acts as a Python integer."""
+    return isinstance(value, int | float | complex | Size) and not isinstance(value, np.generic)
 
 
 def is_array_like(value: Any) -> bool:
     """Whether `value` is an array or a number. Every other leaf of a tree is static."""
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype in dtypes.KINDS or value.dtype.newbyteorder() in dtypes.KINDS
-    return isinstance(value, Array | int | float | complex) or is_foreign_array(value)
+    return isinstance(value, Array | int | float | complex | Size | Condition) or is_foreign_array(value)
 
 
 def is_foreign_array(value: Any) -> bool:
@@ -316,4 +321,7 @@ def type_of(value: Any) -> ArrayType:
         return ArrayType(value.shape, dtypes.inferred(value.dtype))
     if isinstance(value, int | float | complex):
         return ArrayType((), dtypes.of_python_scalar(value), type(value) in (int, float, complex))
-    return as_array(value).type
+    return ArrayType((), dtypes.default_int(), True) if type(value) is Size else as_array(value).type
+
+
+Size.as_array = lambda size: scalar(size, dtypes.default_int(), True)

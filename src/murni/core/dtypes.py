@@ -156,7 +156,8 @@ def explicit_or_float(dtype: Any) -> DType:
 
 
 def of_python_scalar(value: Any) -> DType:
-    return inferred(next(dtype for cls, dtype in _PYTHON.items() if isinstance(value, cls)))
+    """A symbolic size counts as an integer."""
+    return inferred(next((dtype for cls, dtype in _PYTHON.items() if isinstance(value, cls)), int64))
 
 
 def to_inexact(dtype: DType) -> DType:

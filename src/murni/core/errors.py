@@ -29,8 +29,12 @@ class TracerArrayConversionError(ConcretizationTypeError):
     """A traced array was handed to NumPy."""
 
 
-class NonConcreteBooleanIndexError(IndexError):
-    """The shape of a result would depend on a traced mask."""
+class InconclusiveDimensionOperation(ConcretizationTypeError):
+    """Python needed the value of a symbolic size, or the outcome of a comparison with one."""
+
+
+class NonConcreteBooleanIndexError(ConcretizationTypeError, IndexError):
+    """The shape of a result would differ between the examples of a `vmap`."""
 
 
 class UnexpectedTracerError(RuntimeError):

@@ -19,7 +19,8 @@ class Effect(enum.Flag):
     CHECK = enum.auto()  # May raise.
     COLLECTIVE = enum.auto()  # Refers to a named axis, so an enclosing `vmap` must see it.
     PLACES = enum.auto()  # Lays a value out over a mesh, so the program must be partitioned.
-    ORDERED = IO | CHECK  # Kept in program order, and never pruned, shared, hoisted or recomputed.
+    LENGTH = enum.auto()  # Defines a size that depends on data.
+    ORDERED = IO | CHECK | LENGTH  # Kept in program order, and never pruned, shared, hoisted or recomputed.
 
 
 class Linear(NamedTuple):

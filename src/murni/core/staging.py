@@ -58,6 +58,8 @@ class StagingTrace(Trace):
     """
 
     captures_placed = True
+    # The hook that pads the lengths which a graph defines, unless its results have them.
+    resolve_lengths: "staticmethod[[Graph], Graph]"
 
     def __init__(self, name: str = "jit", describe_inputs: Callable[[], Sequence[str]] = tuple) -> None:
         super().__init__()
@@ -104,7 +106,8 @@ class StagingTrace(Trace):
             return self.record(primitive, operands, params)
         if operands and all(type(operand) is Concrete and operand.type.size <= _FOLDED_SIZE for operand in operands):
             result_type = infer(primitive, [operand.type for operand in operands], params)
-            if not primitive.multiple and result_type.size <= _FOLDED_SIZE and primitive.effects is Effect.NONE:
+            is_small = not primitive.multiple and not result_type.is_symbolic and result_type.size <= _FOLDED_SIZE
+            if is_small and primitive.effects is Effect.NONE:
                 with under(EAGER):
                     folded = EAGER.process(primitive, operands, params)
                 if not is_suspect(primitive, operands, folded):  # Else it stays in the graph, with its line.
@@ -129,6 +132,8 @@ class StagingTrace(Trace):
         graph = Graph([var for _, var in captured] + self.inputs, self.ops, outputs)
         for look in self.when_finished:
             look(graph)
+        if graph.effects and Effect.LENGTH in graph.effects:
+            graph = self.resolve_lengths(graph)
         return graph, [value for value, _ in captured]
 
 

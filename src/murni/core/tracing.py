@@ -13,6 +13,12 @@ from murni.core.types import ArrayType
 
 Params = dict[str, Any]
 
+_SYMBOLIC_SIZES = (
+    " Symbolic sizes are equal only if they are the same expression: give equal axes one name in shapes=, "
+    "write a multiple there as in '4*n', select with one mask, and take a block of fixed size at a "
+    "traced start with lax.dynamic_slice."
+)
+
 
 class Trace:
     """One transformation in progress. It is the innermost for the length of a `with` block."""
@@ -145,7 +151,9 @@ def infer(primitive: Primitive, types: Sequence[ArrayType], params: Params, sour
     try:
         return primitive.infer(*types, **params)
     except (TypeError, ValueError, IndexError) as error:
-        error.args = (f"{primitive.name}: {error}{at(source or user_source())}",)
+        place = at(source or user_source())
+        is_mismatch = type(error) in (TypeError, ValueError) and any(own.is_symbolic for own in types)
+        error.args = (f"{primitive.name}: {str(error).removesuffix(place)}{_SYMBOLIC_SIZES * is_mismatch}{place}",)
         raise
 
 

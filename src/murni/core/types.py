@@ -9,8 +9,9 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.dtypes import DType
+from murni.core.sizes import Size, as_size
 
-Shape = tuple[int, ...]
+Shape = tuple[int, ...]  # While tracing, an entry may also be a `Size`.
 
 _MAX_BYTES = 2**62  # Keeps every byte offset within a signed 64-bit integer.
 
@@ -21,11 +22,12 @@ class ArrayType:
     Types are interned, so they compare and hash by identity.
     """
 
-    __slots__ = ("dtype", "is_small", "ndim", "shape", "size", "weak")
+    __slots__ = ("dtype", "is_small", "is_symbolic", "ndim", "shape", "size", "weak")
     shape: Shape
     dtype: DType
     weak: bool
     is_small: bool
+    is_symbolic: bool
     ndim: int
     size: int
 
@@ -35,12 +37,12 @@ class ArrayType:
         if found is not None:
             return found
         self = super().__new__(cls)
-        self.shape, self.dtype, self.weak = tuple(map(operator.index, shape)), np.dtype(dtype), weak
+        self.shape, self.dtype, self.weak = tuple(map(as_size, shape)), np.dtype(dtype), weak
         self.ndim, self.size = len(shape), math.prod(self.shape)
-        self.is_small = self.dtype in dtypes.SMALL
+        self.is_small, self.is_symbolic = self.dtype in dtypes.SMALL, Size in map(type, self.shape)
         if any(size < 0 for size in shape):
             raise TypeError(f"The shape {shape} has a negative size. Sizes must be zero or more.")
-        if self.nbytes >= _MAX_BYTES:
+        if not self.is_symbolic and self.nbytes >= _MAX_BYTES:
             raise MemoryError(f"An array of type {self} is too large to address. Use a smaller shape.")
         return _interned.setdefault((self.shape, self.dtype, weak), self)
 

@@ -1,6 +1,5 @@
 """How the functions of `lax` take their arguments."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array, from_numpy, host_data, is_foreign_array, is_python_scalar, scalar, type_of
+from murni.core.sizes import Size, as_size
 from murni.core.source import at, user_source
 from murni.core.types import canonical_axis
 from murni.primitives.elementwise import convert, widen
@@ -41,8 +41,8 @@ def like(value: ArrayLike, array: Array) -> Array:
 
 def sizes_of(values: Any) -> tuple[int, ...]:
     """Static integers as a tuple. A single one stands for a tuple of one."""
-    single = isinstance(values, int | np.integer) or getattr(values, "ndim", None) == 0
-    return tuple(map(operator.index, (values,) if single else values))
+    single = isinstance(values, int | np.integer | Size) or getattr(values, "ndim", None) == 0
+    return tuple(map(as_size, (values,) if single else values))
 
 
 def axes_of(axes: Any, ndim: int) -> tuple[int, ...]:

@@ -1,12 +1,12 @@
 """Checks of the static arguments that many functions share."""
 
-import operator
 from typing import Any
 
 import numpy as np
 
 from murni.core.array import Array, NumpyArray, host_data
 from murni.core.errors import ConcretizationTypeError
+from murni.core.sizes import as_size
 from murni.core.source import at, user_source
 from murni.core.tracing import Tracer, concrete_value
 from murni.core.types import Shape, canonical_axis
@@ -20,8 +20,8 @@ def unwrapped(value: Any) -> Any:
 def as_integers(value: Any) -> tuple[int, ...]:
     """One integer, or a sequence of them, as a tuple."""
     if isinstance(value, tuple | list) or (hasattr(value, "__iter__") and getattr(value, "ndim", None) != 0):
-        return tuple(map(operator.index, value))
-    return (operator.index(value),)
+        return tuple(map(as_size, value))
+    return (as_size(value),)
 
 
 def as_shape(value: Any) -> Shape:
@@ -73,7 +73,7 @@ def shape_data(value: Any, what: str, remedy: str = "Pass a Python or NumPy valu
 
 
 def static_size(value: Any, what: str) -> int:
-    size = operator.index(value)
+    size = as_size(value)
     if size < 0:
         raise ValueError(f"{what} must be zero or more, not {size}.")
     return size

@@ -11,10 +11,12 @@ from murni.core import dtypes
 from murni.core.array import Array, as_array, from_numpy, is_python_scalar, type_of
 from murni.core.dtypes import DType
 from murni.core.placed import Placed
+from murni.core.sizes import as_size, count_steps, is_symbolic, maximum, minimum
 from murni.core.types import ArrayType, Shape, canonical_axis
 from murni.numpy._arguments import as_shape, known
 from murni.numpy._conversion import asarray
 from murni.numpy._promotion import cast, integer_range, joined_type, kind
+from murni.numpy._spans import Span
 from murni.primitives import arithmetic as ar
 from murni.primitives import elementwise as ew
 from murni.primitives import shapes, slicing
@@ -96,11 +98,11 @@ def empty_like(prototype: Any, dtype: Any = None, shape: Any = None, *, device: 
     return zeros_like(prototype, dtype, shape)
 
 
-def count_along(values: range, dtype: DType = dtypes.int32) -> Array:
-    """The integers of a Python range."""
-    steps = shapes.iota(dtype, (len(values),), 0)
-    steps = steps if values.step == 1 else ar.mul(steps, cast(values.step, dtype))
-    return ar.add(steps, cast(values.start, dtype)) if values.start else steps
+def count_along(span: Span, dtype: DType = dtypes.int32) -> Array:
+    """The positions of a span."""
+    steps = shapes.iota(dtype, (span.size,), 0)
+    steps = steps if span.step == 1 else ar.mul(steps, cast(span.step, dtype))
+    return ar.add(steps, cast(span.start, dtype)) if isinstance(span.start, Array) or span.start else steps
 
 
 @places_result
@@ -109,13 +111,17 @@ def arange(
 ) -> Array:
     """Values from `start` up to, but without, `stop`, which are `step` apart. The three cannot be traced."""
     given = [value for value in (start, stop, step) if value is not None]
-    if any(np.ndim(value) for value in given):
+    if any(not is_symbolic(value) and np.ndim(value) for value in given):
         raise ValueError("The arguments of arange must be scalars. For a grid, use linspace or meshgrid.")
     dtype = joined_type(*given)[0] if dtype is None else dtypes.explicit(dtype)
     start, stop = (0, start) if stop is None else (start, stop)
-    bounds = [np.asarray(known(value)).item() for value in (start, stop, 1 if step is None else step)]
+    bounds = [x if is_symbolic(x) else np.asarray(known(x)).item() for x in (start, stop, 1 if step is None else step)]
     if bounds[2] == 0:
         raise ZeroDivisionError("The step of arange is zero, so it would never end.")
+    if is_symbolic(*bounds):
+        start, stop, step = map(as_size, bounds)
+        counted = count_along(Span(start, count_steps(start, stop, step), step), dtypes.default_int())
+        return ew.convert(counted, dtype)
     if all(isinstance(bound, int) for bound in bounds):
         values = range(*bounds)
         if values and dtypes.is_integer(dtype) and not all(values[i] in integer_range(dtype) for i in (0, -1)):
@@ -123,7 +129,7 @@ def arange(
         # Counting must neither wrap nor round on the way.
         limit = 2**30 if dtypes.is_integer(dtype) else 2**23
         if dtype.itemsize >= 4 and dtype.kind in ("iuf" if values.step > 0 else "if") and max(map(abs, bounds)) < limit:
-            return count_along(values, dtype)
+            return count_along(Span(values.start, len(values), values.step), dtype)
     return from_numpy(np.arange(*bounds), dtype)
 
 
@@ -289,8 +295,8 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
         raise ValueError(f"A diagonal needs at least two axes, but the array is {a.type}.")
     axes = canonical_axis(axis1, a.ndim), canonical_axis(axis2, a.ndim)
     starts = max(-offset, 0), max(offset, 0)
-    length = max(0, min(a.shape[axis] - start for axis, start in zip(axes, starts)))
-    taken = gather(a, [count_along(range(start, start + length)) for start in starts], axes)
+    length = maximum(0, minimum(*(a.shape[axis] - start for axis, start in zip(axes, starts))))
+    taken = gather(a, [count_along(Span(start, length)) for start in starts], axes)
     return shapes.move_axis(taken, 0, taken.ndim - 1)
 
 

@@ -9,47 +9,57 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, adopt
+from murni.core.sizes import surely
+from murni.core.sizes.arithmetic import greater
 from murni.core.source import at, user_source
+from murni.numpy._creation import count_along
 from murni.numpy._positions import Position, default_fill, resolve_mode
 from murni.numpy._promotion import cast
 from murni.numpy._selection import Item, Selection, parse, select
+from murni.numpy._spans import Span
 from murni.primitives import elementwise as ew
 from murni.primitives import shapes
+from murni.primitives.base import zero
 from murni.primitives.indexing import dynamic_slice, gather
-from murni.primitives.slicing import slice_
+from murni.primitives.slicing import pad, slice_
 
 
 def _cut(x: Array, items: Sequence[Item]) -> Array:
-    """`x` with the ranges among `items` applied."""
+    """`x` with the spans among `items` applied."""
     starts, limits, strides, backward = [0] * x.ndim, list(x.shape), [1] * x.ndim, []
     for axis, span in enumerate(items):
-        if isinstance(span, range):
-            if len(span) > 1 and span.step < 0:
-                span = span[::-1]
-                backward.append(axis)
-            starts[axis], limits[axis] = (span[0], span[-1] + 1) if span else (0, 0)
-            strides[axis] = span.step if len(span) > 1 else 1
+        # The ends of a span that may be empty can be out of range.
+        if isinstance(span, Span) and (isinstance(span.start, Array) or (span.step != 1 and not surely(1, span.size))):
+            x = shapes.move_axis(gather(x, [count_along(span)], [axis]), 0, axis)
+            limits[axis] = span.size
+        elif isinstance(span, Span):
+            first, last = (span.start, span.last)[:: 1 if span.step > 0 else -1]
+            backward += [axis] * (span.step < 0)
+            starts[axis], limits[axis], strides[axis] = first, last + 1, abs(span.step)
     return shapes.reverse(slice_(x, starts, limits, strides), backward)
 
 
 def is_contiguous(items: Sequence[Item]) -> bool:
-    return all(isinstance(item, Position) or item.step == 1 or len(item) == 1 for item in items)
+    return all(isinstance(item, Position) or item.step == 1 for item in items)
 
 
 def block_starts(items: Sequence[Item]) -> list[Any]:
-    return [item[0] if isinstance(item, range) else shapes.reshape(item.index, ()) for item in items]
+    return [item.start if isinstance(item, Span) else shapes.reshape(item.index, ()) for item in items]
 
 
 def block_shape(items: Sequence[Item]) -> list[int]:
-    return [len(item) if isinstance(item, range) else 1 for item in items]
+    return [item.size if isinstance(item, Span) else 1 for item in items]
 
 
 def read_block(x: Array, items: Sequence[Item]) -> Array:
-    """The elements at ranges and single positions, with every axis kept."""
-    if all(isinstance(item, range) for item in items):
+    """The elements at spans and single positions, with every axis kept."""
+    if all(isinstance(item, Span) and not isinstance(item.start, Array) for item in items):
         return _cut(x, items)
     if not is_contiguous(items):
-        x, items = _cut(x, items), [range(len(item)) if isinstance(item, range) else item for item in items]
+        x, items = _cut(x, items), [Span(0, item.size) if isinstance(item, Span) else item for item in items]
+    if x.type.is_symbolic:  # A length that depends on data may be zero, and the read may be in a branch that knows.
+        room = [greater(n, 1) - n if isinstance(item, Position) else 0 for n, item in zip(x.shape, items)]
+        x = pad(x, zero(x.dtype, x.type.weak), [(0, n, 0) for n in room])
     return dynamic_slice(x, block_starts(items), block_shape(items))
 
 
@@ -89,7 +99,7 @@ def _filler(x: Array, fill_value: Any) -> Array:
 def getitem(x: Array, index: Any) -> Array:
     """x[index], as in NumPy."""
     shape = x.type.shape
-    if type(index) is int and shape and -shape[0] <= index < shape[0]:
+    if type(index) is int and shape and type(shape[0]) is int and -shape[0] <= index < shape[0]:
         first = index % shape[0]
         return shapes.reshape(slice_(x, (first, *[0] * (len(shape) - 1)), (first + 1, *shape[1:])), shape[1:])
     mode = resolve_mode(None, "unchecked")

@@ -8,8 +8,10 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array, from_numpy
+from murni.core.sizes import maximum, surely
+from murni.core.tracing import concrete_value
 from murni.core.types import canonical_axis
-from murni.numpy._arguments import choice, refuse_in_place, refuse_out, require_vector, shape_data, static_size
+from murni.numpy._arguments import choice, refuse_in_place, refuse_out, require_vector, static_size
 from murni.numpy._conversion import asarray
 from murni.numpy._creation import counting
 from murni.numpy._joining import stack
@@ -18,8 +20,11 @@ from murni.numpy._shapes import broadcast_arrays
 from murni.primitives.effects import fail_where
 from murni.primitives.elementwise import convert, where
 from murni.primitives.indexing import gather, scatter, take_along
+from murni.primitives.reductions import cumulative, reduce
 from murni.primitives.shapes import broadcast_to, full, move_axis
+from murni.primitives.slicing import slice_axis
 from murni.transforms.batching.vmap import vmap
+from murni.transforms.lengths import length_of
 
 
 def _truth(x: Any) -> Array:
@@ -29,26 +34,30 @@ def _truth(x: Any) -> Array:
 def true_positions(mask: Array, size: int | None, name: str) -> Array:
     """Where the vector `mask` is true; with `size`, cut to that length or filled up with zeros."""
     dtype = dtypes.default_int()
+    if size is None and (data := concrete_value(mask)) is not None:
+        return from_numpy(np.flatnonzero(data), dtype)
     if size is None:
-        return from_numpy(
-            np.flatnonzero(shape_data(mask, f"the data of {name}", "Pass size=, the static length of the result.")),
-            dtype,
+        return slice_axis(
+            true_positions(mask, mask.size, name),
+            0,
+            0,
+            length_of(reduce(convert(mask, dtypes.int32), "sum", [0]), mask.size),
         )
     size = static_size(size, f"The size of {name}")
-    slots = where(mask, mask.cumsum() - 1, size)
+    slots = where(mask, cumulative(convert(mask, dtype), "sum", 0) - 1, size)
     return scatter(full((size,), 0, dtype), counting(mask.size), [slots], [0])
 
 
 def filled_after(x: Array, count: Array, fill_value: Any) -> Array:
     """`x` with `fill_value` in every row from `count` on."""
-    used = (counting(len(x)) < count).reshape((len(x),) + (1,) * (x.ndim - 1))
+    used = (counting(x.shape[0]) < count).reshape(x.shape[:1] + (1,) * (x.ndim - 1))
     return where(used, x, broadcast_to(asarray(fill_value, x.dtype), x.shape))
 
 
 def masked_rows(x: Array, mask: Array, size: int | None, fill_value: Any, name: str) -> Array:
     """The rows of `x` where `mask` is true. A `fill_value` of None repeats the first of them."""
     positions = true_positions(mask, size, name)
-    if not len(x):
+    if not x.shape[0]:
         return broadcast_to(asarray(0 if fill_value is None else fill_value, x.dtype), positions.shape + x.shape[1:])
     rows = gather(x, [positions], [0])
     return filled_after(rows, mask.sum(), rows[0] if fill_value is None else fill_value) if size else rows
@@ -61,8 +70,8 @@ def nonzero(a: Any, *, size: int | None = None, fill_value: Any = None) -> tuple
         raise ValueError("nonzero needs an array with at least one axis. Use atleast_1d first.")
     flat, positions = true_positions(mask.ravel(), size, "nonzero"), []
     for length in mask.shape[:0:-1]:
-        positions.append(flat % max(length, 1))
-        flat = flat // max(length, 1)
+        positions.append(flat % maximum(length, 1))
+        flat = flat // maximum(length, 1)
     positions = [flat, *positions[::-1]]
     if size is None or fill_value is None:
         return tuple(positions)
@@ -92,13 +101,13 @@ def compress(
     require_vector(mask, "compress's condition")
     a, axis = (a.ravel(), 0) if axis is None else (a, canonical_axis(axis, a.ndim))
     length = a.shape[axis]
-    if len(mask) > length:
+    if not surely(mask.size, length):
         fail_where(
             mask[length:], ValueError, f"compress: the condition is true beyond the {length} slices of the array."
         )
     if size is not None and not 0 <= size <= length:
         raise ValueError(f"compress: size must be between 0 and the length of the axis, {length}, not {size}.")
-    rows = masked_rows(move_axis(a, axis, 0)[: len(mask)], mask[:length], size, fill_value, "compress")
+    rows = masked_rows(move_axis(a, axis, 0)[: mask.size], mask[:length], size, fill_value, "compress")
     return move_axis(rows, 0, axis)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.dtypes import DType
+from murni.core.sizes import is_symbolic
 from murni.lax._norms import vector_norm
 from murni.numpy._arguments import canonical_axes, refuse_out
 from murni.numpy._logic import isnan
@@ -31,7 +32,8 @@ def _working(a: Any, dtype: Any) -> tuple[Array, DType]:
 
 def _count(a: Array, axes: Axes, keepdims: bool, where: Any) -> Any:
     if where is None:
-        return float(math.prod(map(a.type.shape.__getitem__, axes)))
+        count = math.prod(map(a.type.shape.__getitem__, axes))
+        return cast(count, a.dtype, True) if is_symbolic(count) else float(count)
     return ew.convert(reduced(ew.convert(as_mask(where, a), dtypes.int32), "sum", axes, keepdims), a.dtype)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from murni.core import dtypes, settings
 from murni.core.array import Array, adopt
 from murni.core.dtypes import DType
+from murni.core.sizes import estimate, is_symbolic, surely
 from murni.core.tracing import concrete_value
 from murni.primitives import arithmetic as ar
 from murni.primitives import elementwise as ew
@@ -59,9 +60,9 @@ class Position:
 def _known_position(data: Any, size: int, wrap: bool) -> Array | None:
     """An index whose values are at hand, if they are all in range. It needs no check at run time."""
     low, high = (int(data.min()), int(data.max())) if data.size else (0, -1)
-    if low < -size * wrap or high >= size:
+    if not surely(-size * wrap, low) or not surely(high + 1, size) or (low < 0 and is_symbolic(size)):
         return None
-    data = np.array(data, np.int32 if size < 2**31 else np.int64)
+    data = np.array(data, np.int32 if estimate(size) < 2**31 else np.int64)
     return adopt(np.where(data < 0, data + size, data) if low < 0 else data)
 
 
@@ -72,13 +73,19 @@ def position(index: Any, size: int, axis: int, mode: str, wrap: bool = True) -> 
         return Position(checked, size, False)
     given = index if isinstance(index, Array) else adopt(np.array(index, index.dtype.newbyteorder("=")))
     wrap, index = wrap and given.dtype.kind == "i", as_position(given)
-    index = ew.convert(index, dtypes.int64) if size >= 2**31 else index
+    index = ew.convert(index, dtypes.int64) if estimate(size) >= 2**31 else index
     if mode == "raise":
         message = (
-            f"index {{}} is out of bounds for axis {axis} with size {size}. "
+            f"index {{}} is out of bounds for axis {axis} with size {'{}' if is_symbolic(size) else size}. "
             "To allow that, use .at[...] or take with mode='clip', 'fill' or 'drop'."
         )
-        fail_where(ew.or_(ew.lt(index, -size * wrap), ew.ge(index, size)), IndexError, message, given)
+        fail_where(
+            ew.or_(ew.lt(index, -size * wrap), ew.ge(index, size)),
+            IndexError,
+            message,
+            given,
+            *[size] * is_symbolic(size),
+        )
     if wrap:
         index = ew.select(ew.lt(index, 0), ar.add(index, size), index)
     if mode == "clip" and size:

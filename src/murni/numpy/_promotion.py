@@ -18,6 +18,7 @@ from murni.core.array import (
     scalar,
 )
 from murni.core.dtypes import DType
+from murni.core.sizes import Size
 from murni.primitives.elementwise import convert, widen
 
 _INEXACT = frozenset(dtype for dtype in dtypes.KINDS if dtypes.is_inexact(dtype))
@@ -31,8 +32,8 @@ def kind(x: Array) -> str:
 def _dtype_and_weakness(value: Any) -> tuple[DType, bool]:
     if isinstance(value, np.ndarray | np.generic) or is_foreign_array(value):
         return dtypes.inferred(host_data(value).dtype), False
-    if isinstance(value, int | float | complex):
-        return dtypes.of_python_scalar(value), type(value) in (int, float, complex)
+    if isinstance(value, int | float | complex | Size):
+        return dtypes.of_python_scalar(value), type(value) in (int, float, complex, Size)
     found = as_array(value).type
     return found.dtype, found.weak
 
@@ -51,6 +52,8 @@ def cast(value: Any, dtype: DType, weak: bool = False) -> Array:
     """An array or a number in `dtype`. Python's and NumPy's data get there without a stop at 32 bits."""
     if isinstance(value, Array):
         return widen(value, dtype, weak)
+    if type(value) is Size:
+        return scalar(value, dtype, weak)
     if not (isinstance(value, int | float | complex | np.ndarray | np.generic) or is_foreign_array(value)):
         return widen(as_array(value), dtype, weak)
     if is_python_scalar(value):

@@ -9,6 +9,7 @@ import numpy as np
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.dtypes import DType
+from murni.core.sizes import estimate
 from murni.lax._common import require_any_order
 from murni.numpy._arguments import canonical_axes, refuse_out
 from murni.numpy._arithmetic import add, maximum, minimum, multiply, subtract
@@ -200,7 +201,7 @@ def _position(how: str, a: Any, axis: int | None, out: None, keepdims: bool | No
     flat, only = along(a, axis)
     if kind(a) == "c":
         flat = ew.or_(ew.eq(flat, reduced(flat, how, only, True)), isnan(flat))
-    dtype = dtypes.default_int() if flat.shape[only] <= 2**31 else dtypes.int64
+    dtype = dtypes.default_int() if estimate(flat.shape[only]) <= 2**31 else dtypes.int64
     position = arg_extreme(flat, "max" if kind(a) == "c" else how, only, dtype)
     position = narrow_integers(position, dtypes.default_int(), "position")
     return with_axes_kept(position, a, canonical_axes(axis, a.ndim), keepdims)

@@ -7,23 +7,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from murni.core import dtypes, errors
-from murni.core.array import Array, host_data
+from murni.core import dtypes
+from murni.core.array import Array, as_array, host_data
+from murni.core.sizes import Size, surely
 from murni.core.source import at, user_source
-from murni.core.tracing import Tracer, concrete_value
+from murni.core.tracing import concrete_value
 from murni.core.types import Shape
 from murni.numpy._conversion import asarray
+from murni.numpy._masking import nonzero
 from murni.numpy._positions import Position, position
+from murni.numpy._spans import Span, span_of
 from murni.primitives import shapes
 from murni.primitives.base import broadcast_shapes
 
-Item = range | Position
+Item = Span | Position
 
 
 class Selection(NamedTuple):
     """The elements that an index picks, and how they are arranged in the result."""
 
-    items: list[Item]  # For each axis of the array. A static integer is a range of one.
+    items: list[Item]  # For each axis of the array. A static integer is a span of one.
     grid: Shape  # The shape that the index arrays broadcast to.
     others: Shape  # The axes of the result that come from slices and None.
     place: int  # How many of `others` stand before the grid.
@@ -57,8 +60,8 @@ class Selection(NamedTuple):
 
 
 def _term(term: Any) -> Any:
-    """None, Ellipsis, a slice, a Python integer, a NumPy array or an Array."""
-    if term is None or term is Ellipsis or type(term) is int or type(term) is slice:
+    """None, Ellipsis, a slice, a Python integer or a size, a NumPy array or an Array."""
+    if term is None or term is Ellipsis or type(term) in (int, slice, Size):
         return term
     if isinstance(term, int | np.integer) and not isinstance(term, bool):
         return int(term)
@@ -114,32 +117,14 @@ def parse(index: Any, shape: Shape) -> list[tuple[int, Any]]:
     return located
 
 
-def _sliced(term: slice, size: int) -> range:
-    try:
-        return range(size)[term]
-    except TypeError:
-        if not any(isinstance(bound, Tracer) for bound in (term.start, term.stop, term.step)):
-            raise
-    raise IndexError(
-        f"The bounds of a slice must be static, because they decide its shape, but {term} has a traced one. For a "
-        "fixed size n, use lax.dynamic_slice or lax.dynamic_update_slice, or index with start + arange(n)."
-        f"{at(user_source())}"
-    )
-
-
 def mask_data(mask: Any) -> Any:
     return concrete_value(mask) if isinstance(mask, Array) else mask
 
 
-def traced_mask_error(mask: Array) -> Exception:
-    return errors.NonConcreteBooleanIndexError(
-        f"Array boolean indices must be concrete: the number of elements that this traced {mask.type} mask selects "
-        "would decide a shape. Keep the shape fixed instead:\n"
-        "  x[mask].sum()            ->  where(mask, x, 0).sum(), or x.sum(where=mask)\n"
-        "  x.at[mask].set(y[mask])  ->  where(mask, y, x)\n"
-        "  x[mask]                  ->  x[nonzero(mask, size=n)], for at most n elements"
-        f"{at(user_source())}"
-    )
+def _fixed_position(index: Any, size: Any, wrap: bool) -> Any:
+    """`index` counted from the front, if it is sure to be in range."""
+    first = index + size if wrap and surely(index, -1) else index
+    return first if surely(0, first) and surely(first, size - 1) else None
 
 
 def select(terms: Sequence[tuple[int, Any]], shape: Shape, mode: str, wrap: bool = True) -> Selection:
@@ -152,19 +137,24 @@ def select(terms: Sequence[tuple[int, Any]], shape: Shape, mode: str, wrap: bool
         if term is None:
             others.append(1)
         elif type(term) is slice:
-            items.append(span := _sliced(term, shape[axis]))
-            others.append(len(span))
+            items.append(span := span_of(term, shape[axis]))
+            others.append(span.size)
         elif term is not Ellipsis:
             advanced.append((number, len(others)))
-            if type(term) is int and -shape[axis] * wrap <= term < shape[axis]:
-                items.append(range(first := term % shape[axis], first + 1))
+            if type(term) in (int, Size) and (first := _fixed_position(term, shape[axis], wrap)) is not None:
+                items.append(Span(first, 1))
                 continue
+            if type(term) is Size:
+                term = as_array(term)
             if type(term) is int:
                 term = np.asarray(max(-(2**63), min(term, 2**63 - 1)))
             arrays = [term]
             if is_mask(term):
                 if (data := mask_data(term)) is None:
-                    raise traced_mask_error(term)
+                    chosen = nonzero(term if term.ndim else shapes.reshape(term, (1,)))
+                    items += [Position(index, size, False) for index, size in zip(chosen, term.shape)]
+                    grids.append(chosen[0].shape)
+                    continue
                 arrays = list(np.nonzero(data)) if data.ndim else []
                 grids.append((int(np.count_nonzero(data)),))
             items += [position(array, shape[i], i, mode, wrap) for i, array in enumerate(arrays, axis)]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from murni.core.array import Array, as_array
+from murni.core.sizes import Size
 from murni.core.types import Shape, canonical_axis
 from murni.numpy._arguments import as_integers, as_shape, canonical_axes, unwrapped
 from murni.primitives import base, shapes
@@ -16,7 +17,7 @@ from murni.transforms.jit.placement import places_result
 
 def shape(a: Any) -> Shape:
     """The shape of an array or a number."""
-    return tuple(np.shape(unwrapped(a)))
+    return () if type(a) is Size else tuple(np.shape(unwrapped(a)))
 
 
 def ndim(a: Any) -> int:
@@ -36,7 +37,7 @@ def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None, o
     a, sizes = as_array(a), as_shape(shape)
     if -1 in sizes:
         others = -math.prod(sizes)
-        if sizes.count(-1) > 1 or others <= 0 or a.size % others:
+        if sizes.count(-1) > 1 or others < 0 or others == 0 or (not a.type.is_symbolic and a.size % others):
             raise TypeError(
                 f"cannot reshape {a.type} into {sizes}: only one size may be -1, and the others must divide {a.size}."
             )

@@ -14,6 +14,7 @@ from murni.numpy._positions import Position, position, resolve_mode
 from murni.numpy._promotion import cast
 from murni.numpy._selection import Item, Selection
 from murni.numpy._shapes import along, broadcast_shapes, ravel
+from murni.numpy._spans import Span
 from murni.numpy._updates import write
 from murni.primitives import shapes
 from murni.primitives.indexing import as_position
@@ -58,7 +59,7 @@ def take(
     if not a.shape[axis] and np.size(indices):
         raise IndexError(f"Axis {axis} of {a.type} is empty, so there is nothing to take. Check its size first.")
     found, mode = _position(indices, a.shape[axis], axis, mode, mode != "clip")
-    items: list[Item] = [found if i == axis else range(size) for i, size in enumerate(a.shape)]
+    items: list[Item] = [found if i == axis else Span(0, size) for i, size in enumerate(a.shape)]
     return read(a, Selection(items, found.index.shape, a.shape[:axis] + a.shape[axis + 1 :], axis), mode, fill_value)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from murni.core import dtypes, settings
 from murni.core.array import Array, as_array, require_fit
+from murni.core.sizes import agree, estimate, surely
 from murni.core.source import at, user_source
 from murni.numpy import _arithmetic
 from murni.numpy._conversion import asarray
@@ -16,7 +17,8 @@ from murni.numpy._creation import count_along
 from murni.numpy._indexing import all_inside, block_shape, block_starts, is_contiguous, read, read_block
 from murni.numpy._positions import Position, resolve_mode
 from murni.numpy._promotion import cast, joined_type, kind
-from murni.numpy._selection import Item, Selection, is_mask, mask_data, parse, select, traced_mask_error
+from murni.numpy._selection import Item, Selection, is_mask, mask_data, parse, select
+from murni.numpy._spans import Span
 from murni.primitives import arithmetic as ar
 from murni.primitives import elementwise as ew
 from murni.primitives import shapes
@@ -45,6 +47,11 @@ def _fits(values: Array, shape: Sequence[int]) -> bool:
 
 def _spread(values: Array, shape: Sequence[int]) -> Array:
     """`values` broadcast to `shape`. As in NumPy, they may have extra leading axes of size one."""
+    if not _fits(values, shape) and values.ndim <= len(shape):  # A length that depends on data may turn out to fit.
+        goals = shape[len(shape) - values.ndim :]
+        values = shapes.reshape(
+            values, [n if n == 1 or not agree(n, goal) else goal for n, goal in zip(values.shape, goals)]
+        )
     if not _fits(values, shape):
         raise ValueError(
             f"Incompatible shapes for broadcasting: the values are {values.type}, but the index selects the shape "
@@ -54,12 +61,12 @@ def _spread(values: Array, shape: Sequence[int]) -> Array:
 
 
 def _scatter(x: Array, items: Sequence[Item], grid: Sequence[int], values: Array, how: str, unique: bool) -> Array:
-    """`values` has the grid first, then the ranges. Each range that does not span its axis joins the grid."""
-    ranges = {axis: item for axis, item in enumerate(items) if isinstance(item, range)}
-    partial = [axis for axis, span in ranges.items() if span != range(x.shape[axis])]
-    long = [axis for axis in partial if len(ranges[axis]) > 1]
-    kept = [axis for axis in ranges if axis in long or axis not in partial]
-    values = shapes.reshape(values, (*grid, *(len(ranges[axis]) for axis in kept)))
+    """`values` has the grid first, then the spans. Each span that is not its whole axis joins the grid."""
+    spans = {axis: item for axis, item in enumerate(items) if isinstance(item, Span)}
+    partial = [axis for axis, span in spans.items() if not span.is_whole(x.shape[axis])]
+    long = [axis for axis in partial if spans[axis].size != 1]
+    kept = [axis for axis in spans if axis in long or axis not in partial]
+    values = shapes.reshape(values, (*grid, *(spans[axis].size for axis in kept)))
     order = sorted(range(len(kept)), key=lambda i: kept[i] not in long)
     values = shapes.transpose(values, [*range(len(grid)), *(len(grid) + i for i in order)])
     indices: dict[int, Any] = {}
@@ -67,16 +74,16 @@ def _scatter(x: Array, items: Sequence[Item], grid: Sequence[int], values: Array
         if isinstance(item, Position):
             indices[axis] = shapes.reshape(item.index, item.index.shape + (1,) * len(long) if grid else ())
         elif axis in long:
-            counter = count_along(item, dtypes.int32 if x.shape[axis] < 2**31 else dtypes.int64)
-            indices[axis] = shapes.reshape(counter, (len(item),) + (1,) * (len(long) - 1 - long.index(axis)))
+            counter = count_along(item, dtypes.int32 if estimate(x.shape[axis]) < 2**31 else dtypes.int64)
+            indices[axis] = shapes.reshape(counter, (item.size,) + (1,) * (len(long) - 1 - long.index(axis)))
         elif axis in partial:
-            indices[axis] = item[0]
+            indices[axis] = item.start
     how = _ON_BOOLEANS.get(how, how) if kind(x) == "b" else how
     return scatter(x, values, list(indices.values()), list(indices), how, unique)
 
 
 def _write_block(x: Array, items: Sequence[Item], values: Array, how: str) -> Array:
-    if not is_contiguous(items):
+    if not is_contiguous(items) or not all(map(surely, block_shape(items), x.shape)):
         return _scatter(x, items, (), values, how, True)
     block = shapes.reshape(values, block_shape(items))
     inside = all_inside(item for item in items if isinstance(item, Position))
@@ -111,7 +118,7 @@ def _select_through(terms: Terms, axis: int, mask: Any, x: Array, mode: str, wra
     selection = select(
         [(i, np.ones(shape[i : i + t.ndim], bool) if t is mask else t) for i, t in terms], shape, mode, wrap
     )
-    selection.items[axis : spanned.stop] = [range(size) for size in mask.shape]
+    selection.items[axis : spanned.stop] = [Span(0, size) for size in mask.shape]
     return selection
 
 
@@ -144,7 +151,7 @@ def update(
         axis, mask = lone
         selection = _select_through(terms, axis, mask, x, mode, wrap)
         if not _fits(values, selection.shape):
-            raise traced_mask_error(mask)
+            return write(x, select(terms, x.shape, mode, wrap), values, how, unique)
         sizes = block_shape(selection.items)
         sizes[axis : axis + mask.ndim] = [1] * mask.ndim
         new = shapes.reshape(_spread(values, selection.shape), sizes) if values.ndim else values

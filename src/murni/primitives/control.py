@@ -7,9 +7,10 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, Concrete, NumpyArray
-from murni.core.graph import Graph
+from murni.core.errors import ConcretizationTypeError
+from murni.core.graph import Graph, subgraphs
 from murni.core.lists import cut, keep, present, spread
-from murni.core.primitive import Factors, Linear, Primitive, Rule
+from murni.core.primitive import Effect, Factors, Linear, Primitive, Rule
 from murni.core.types import ArrayType
 from murni.primitives.effects import whole_factors
 
@@ -25,7 +26,16 @@ def _check_types(what: str, found: Sequence[ArrayType], expected: Sequence[Array
 
 
 def _holder(name: str, infer: Rule, evaluate: Rule, **rules: Any) -> Primitive:
-    return Primitive(name, infer, evaluate, factors=whole_factors(infer), multiple=True, **rules)
+    def checked(*operands: ArrayType, **params: Any) -> list[ArrayType]:
+        for graph in subgraphs(params):
+            if graph.effects and Effect.LENGTH in graph.effects:
+                raise ConcretizationTypeError(
+                    f"its function returns {graph.output_types}, with a length that depends on data. Only jit can "
+                    "return one. Reduce that array inside, or fix its length with size= or where."
+                )
+        return infer(*operands, **params)
+
+    return Primitive(name, checked, evaluate, factors=whole_factors(infer), multiple=True, **rules)
 
 
 def _infer_call(*operands: ArrayType, body: Graph, **_: Any) -> list[ArrayType]:

@@ -10,6 +10,7 @@ import numpy as np
 from murni.core import dtypes
 from murni.core.array import Array, NumpyArray, as_array
 from murni.core.primitive import Factors, Linear, Primitive, registry
+from murni.core.sizes import estimate, is_symbolic
 from murni.core.types import ArrayType, Shape
 from murni.primitives.arithmetic import add, clamp, div, max_, min_, mul
 from murni.primitives.base import Batched, broadcast_shapes, check_axes, common_dtype, shifted, zero
@@ -44,7 +45,7 @@ def as_position(index: Any) -> Array:
 
 
 def _limited(size: int, index: Array) -> int:
-    return min(size, np.iinfo(index.dtype).max)
+    return size if is_symbolic(size) else min(size, np.iinfo(index.dtype).max)
 
 
 def _check_positions(indices: Sequence[ArrayType]) -> None:
@@ -181,7 +182,7 @@ def _other_factors(x: Array, updates: Array, indices: Sequence[Array], axes: Axe
     grid = broadcast_shapes(*(index.shape for index in indices))
     sizes = [x.shape[axis] for axis in axes]
     count, total = math.prod(grid), math.prod(sizes)
-    numbers = reshape(iota(dtypes.uint32 if total < 2**32 else dtypes.uint64, (total,), 0), sizes)
+    numbers = reshape(iota(dtypes.uint32 if estimate(total) < 2**32 else dtypes.uint64, (total,), 0), sizes)
     places = reshape(_gather_or(total, numbers, indices, tuple(range(len(axes)))), (count,))
     order = registry["argsort"].bind(places, count=count)
     places = reshape(gather(places, [order], [0]), (count, 1))
@@ -228,7 +229,7 @@ def _transpose_scatter(ct: Array, x: Any, updates: Any, *indices: Array, axes: A
         to_x = ct if combine == "add" else scatter(ct, zeros(updates.type.with_dtype(ct.dtype)), indices, axes)
     if isinstance(updates, Linear):
         to_updates = _gather_or(0, ct, indices, axes)
-        if combine == "set" and not unique and any(index.size > 1 for index in indices):
+        if combine == "set" and not unique and any(index.size != 1 for index in indices):
             to_updates = select(_last_writers(x.type, indices, axes), to_updates, 0)
     return [to_x, to_updates, *[None] * len(indices)]
 

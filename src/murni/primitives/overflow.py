@@ -5,6 +5,7 @@ from collections.abc import Callable
 from murni.core import dtypes, settings
 from murni.core.array import Array
 from murni.core.dtypes import DType
+from murni.core.sizes import surely
 from murni.primitives.effects import fail_where
 from murni.primitives.elementwise import convert, ne
 
@@ -31,6 +32,6 @@ def checked_sum(total: Callable[[Array], Array], terms: Array, count: int, sourc
         return total(terms)
     source = source if source is not None and is_chosen else dtype
     largest = max(-int(dtypes.lowest(source)), int(dtypes.highest(source)))
-    if count <= 1 or count * largest <= dtypes.highest(dtype) or not settings.current().strict:
+    if surely(count, 1) or surely(count * largest, dtypes.highest(dtype)) or not settings.current().strict:
         return total(terms)
     return narrow_integers(total(convert(terms, dtypes.int64)), dtype, "sum")

@@ -11,6 +11,7 @@ import numpy as np
 from murni.core import dtypes
 from murni.core.array import Array, NumpyArray, adopt
 from murni.core.primitive import Factors, Linear, Primitive, Rule
+from murni.core.sizes import count_steps, estimate
 from murni.core.tracing import EAGER, under
 from murni.core.types import ArrayType
 from murni.primitives.arithmetic import add
@@ -147,7 +148,9 @@ def _masked_transpose_dot(cotangent: Cotangent, x: Any, y: Any, labels: Labels) 
             value, mask, _onto(bad, rows, result, value.shape), other, _onto(bad, rows, own, other.shape)
         )
         operands[1 - side] = in_use_p.bind(other, _onto(rows_in_use, rows, own, other.shape))[0]
-        if math.prod(shape) <= value.size:  # Marking the product's result spares a copy of the cotangent.
+        if estimate(math.prod(shape)) <= estimate(
+            value.size
+        ):  # Marking the product's result spares a copy of the cotangent.
             spoilt = and_(in_use.force(), _onto(and_(bad, rows_in_use), rows, labels[side], shape))
         else:
             value = marked
@@ -198,7 +201,7 @@ def _infer_conv(x: ArrayType, kernel: ArrayType, geometry: Geometry) -> ArrayTyp
     if any(min(stride, *dilations) < 1 for stride, _, _, *dilations in geometry) or 0 in kernel.shape[1:-2]:
         raise ValueError(f"strides, dilations and the kernel's sizes must be positive: {geometry}, {kernel}.")
     space = [
-        len(range(0, _span(size, spacing) + before + after - _span(taps, dilation) + 1, stride))
+        count_steps(0, _span(size, spacing) + before + after - _span(taps, dilation) + 1, stride)
         for size, taps, (stride, before, after, spacing, dilation) in zip(x.shape[2:], kernel.shape[1:], geometry)
     ]
     return ArrayType((*x.shape[:2], *space, kernel.shape[-1]), common_dtype([x, kernel], "iufc"))

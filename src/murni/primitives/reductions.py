@@ -11,6 +11,7 @@ from murni.core import dtypes
 from murni.core.array import Array, NumpyArray
 from murni.core.dtypes import DType
 from murni.core.primitive import Factors, Linear, Primitive
+from murni.core.sizes import estimate
 from murni.core.types import ArrayType
 from murni.primitives.arithmetic import add, div, mul
 from murni.primitives.base import check_axes, common_dtype, constant_jvp, shifted, untouched_axes
@@ -131,7 +132,7 @@ def arg_extreme(x: Array, kind: str, axis: int, dtype: DType) -> Array:
     x = stop_gradient(x)
     found = eq(x, restore_axes(reduce(x, kind, [axis]), x.shape, [axis]))
     found = or_(found, ne(x, x)) if dtypes.is_inexact(x.dtype) else found
-    counter = dtypes.int32 if x.shape[axis] < 2**31 else dtypes.int64
+    counter = dtypes.int32 if estimate(x.shape[axis]) < 2**31 else dtypes.int64
     return convert(reduce(select(found, iota(counter, x.shape, axis), x.shape[axis]), "min", [axis]), dtype)
 
 
@@ -189,7 +190,12 @@ def argsort(keys: Array, count: int | None = None) -> Array:
 
 
 def _infer_argsort(keys: ArrayType, count: int) -> ArrayType:
-    if keys.dtype not in (dtypes.uint32, dtypes.uint64) or not keys.ndim or not 0 <= count <= keys.shape[-1] < 2**31:
+    if (
+        keys.dtype not in (dtypes.uint32, dtypes.uint64)
+        or not keys.ndim
+        or not 0 <= count <= keys.shape[-1]
+        or estimate(keys.shape[-1]) >= 2**31
+    ):
         raise TypeError(f"it needs uint32 or uint64 keys with at least {count} along their last axis, not {keys}.")
     return ArrayType((*keys.shape[:-1], count), dtypes.int32)
 

@@ -1,7 +1,8 @@
 """Operations that keep every element and change only how they are indexed, and `iota`."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from murni.core.array import Array, NumpyArray, scalar
 from murni.core.dtypes import DType
 from murni.core.primitive import Factors, Linear, Primitive, Rule, registry
+from murni.core.sizes import agree
 from murni.core.types import ArrayType, Shape
 from murni.primitives.base import Batched, check_axes, linear_jvp, shifted, untouched_axes, zero
 from murni.primitives.cotangents import Cotangent, Mask
@@ -113,7 +115,7 @@ def reshape(x: Array, shape: Sequence[int]) -> Array:
 
 
 def _infer_reshape(x: ArrayType, shape: Shape) -> ArrayType:
-    if math.prod(shape) != x.size:
+    if not agree(math.prod(shape), x.size):
         raise TypeError(f"{x} has {x.size} elements, but the shape {shape} holds {math.prod(shape)}. Make them agree.")
     return x.with_shape(shape)
 
@@ -127,8 +129,10 @@ def _reshape_factors(x: ArrayType, shape: Shape) -> Factors:
     cuts = set(leading(x.shape)) & set(leading(shape))
 
     def labels(sizes: Shape) -> list[int | None]:
-        runs = (max((cut for cut in cuts if cut <= before), default=1) for before in leading(sizes))
-        return [run if size > 1 and x.size else None for run, size in zip(runs, sizes)]
+        runs: Iterator[int] = itertools.accumulate(
+            leading(sizes), lambda run, before: before if before in cuts else run
+        )
+        return [run if size not in (0, 1) and x.size else None for run, size in zip(runs, sizes)]
 
     return Factors([labels(x.shape)], [labels(shape)])
 

@@ -11,6 +11,7 @@ import numpy as np
 from murni.core import dtypes
 from murni.core.array import Array, NumpyArray
 from murni.core.primitive import Factors, Linear, registry
+from murni.core.sizes import count_steps, is_symbolic, maximum
 from murni.core.types import ArrayType
 from murni.primitives.arithmetic import add, mul
 from murni.primitives.base import Batched, check_axes, common_dtype, same_dtype, untouched_axes, zero
@@ -33,7 +34,7 @@ Padding = tuple[tuple[int, int, int], ...]  # For each axis: elements before, af
 
 def slice_(x: Array, starts: Sequence[int], limits: Sequence[int], strides: Sequence[int] | None = None) -> Array:
     starts, limits, strides = tuple(starts), tuple(limits), tuple(strides or (1,) * x.ndim)
-    if (starts, limits, strides) == ((0,) * x.ndim, x.shape, (1,) * x.ndim):
+    if not is_symbolic(*starts) and (starts, limits, strides) == ((0,) * x.ndim, x.shape, (1,) * x.ndim):
         return x
     return slice_p.bind(x, starts=starts, limits=limits, strides=strides)
 
@@ -52,11 +53,11 @@ def _infer_slice(x: ArrayType, starts: Ints, limits: Ints, strides: Ints) -> Arr
             f"the range from {starts} to {limits} by {strides} does not fit {x}. "
             "Each axis needs 0 <= start <= limit <= size, and a positive stride."
         )
-    return x.with_shape(len(range(*bound[:3])) for bound in bounds)
+    return x.with_shape(count_steps(*bound[:3]) for bound in bounds)
 
 
 def _spread_size(size: int, between: int) -> int:
-    return size + max(size - 1, 0) * between
+    return size + maximum(size - 1, 0) * between if between else size
 
 
 def _transpose_slice(cotangent: Array, x: Linear, starts: Ints, limits: Ints, strides: Ints) -> list[Array]:
@@ -85,10 +86,15 @@ slice_p = rearrangement(
 )
 
 
+def changes_axis(widths: Sequence[int]) -> bool:
+    """Whether padding by these widths may do so. A symbolic one, such as `n % 2`, counts."""
+    return is_symbolic(*widths) or any(widths)
+
+
 def pad(x: Array, value: Any, padding: Sequence[Sequence[int]]) -> Array:
     """`x` with the scalar `value` before, after and between its elements. A negative width cuts elements off."""
     padding = tuple(map(tuple, padding))
-    if len(padding) == x.ndim and not any(map(any, padding)):
+    if len(padding) == x.ndim and not any(map(changes_axis, padding)):
         return x
     return pad_p.bind(*same_dtype(x, value), padding=padding)
 
@@ -150,7 +156,7 @@ def _batch_pad(operands: Sequence[Array], batched: Batched, padding: Padding) ->
 
 
 def _pad_factors(x: ArrayType, value: ArrayType, padding: Padding) -> Factors:
-    labels = [None if any(widths) else axis for axis, widths in enumerate(padding)]
+    labels = [None if changes_axis(widths) else axis for axis, widths in enumerate(padding)]
     return Factors([labels, []], [labels])
 
 
@@ -216,9 +222,9 @@ def window(x: Array, axis: int, size: int, stride: int = 1, dilation: int = 1) -
 
 def _infer_window(x: ArrayType, axis: int, size: int, stride: int, dilation: int) -> ArrayType:
     check_axes([axis], x.ndim)
-    if min(size, stride, dilation) < 1:
+    if size < 1 or stride < 1 or dilation < 1:
         raise ValueError(f"a window's size, stride and dilation must be positive, not {size}, {stride}, {dilation}.")
-    count = len(range(0, x.shape[axis] - (size - 1) * dilation, stride))
+    count = count_steps(0, x.shape[axis] - (size - 1) * dilation, stride)
     return x.with_shape((*x.shape[:axis], count, *x.shape[axis + 1 :], size))
 
 

@@ -1,7 +1,6 @@
 """Keys, and the bits that Threefry makes from them."""
 
 import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from murni.core import dtypes, settings
 from murni.core.array import Array, as_array, is_array_like, scalar
 from murni.core.dtypes import DType, uint32, uint64
 from murni.core.errors import ConcretizationTypeError
+from murni.core.sizes import as_size
 from murni.core.source import at, user_source
 from murni.core.types import Shape
 from murni.primitives.arithmetic import shift_left, shift_right_logical, threefry
@@ -30,7 +30,7 @@ def complaint(error: type[Exception], name: str, message: str) -> Exception:
 
 def static_shape(name: str, shape: Any) -> Shape:
     try:
-        sizes = tuple(map(operator.index, shape if isinstance(shape, tuple) or np.iterable(shape) else [shape]))
+        sizes = tuple(map(as_size, shape if isinstance(shape, tuple) or np.iterable(shape) else [shape]))
     except ConcretizationTypeError:
         raise
     except TypeError:

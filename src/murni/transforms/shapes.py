@@ -1,5 +1,6 @@
 """Tracing a function without running it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from murni.core import dtypes, tree
 from murni.core.array import is_array_like, type_of
 from murni.core.printing import format_graph
+from murni.core.sizes import as_size
 from murni.core.skeleton import FlatFunction, Skeleton, split_leaves
 from murni.core.staging import stage
 from murni.core.tracing import Tracer
@@ -42,7 +44,7 @@ class ShapeDtypeStruct:
 
     @property
     def size(self) -> int:
-        return int(np.prod(self.shape, dtype=np.int64))
+        return math.prod(map(as_size, self.shape))
 
     def __len__(self) -> int:
         if not self.shape:

@@ -13,6 +13,7 @@ from murni.core import settings
 from murni.core.array import Array, from_numpy, importing
 from murni.core.graph import Graph
 from murni.core.placed import Placed
+from murni.core.sizes.scopes import Scope
 from murni.core.skeleton import FlatFunction, Skeleton
 from murni.core.staging import StagingTrace, stage
 from murni.core.tracing import EAGER, under
@@ -24,6 +25,7 @@ from murni.transforms.guards.closures import in_progress
 from murni.transforms.guards.live import Live
 from murni.transforms.guards.places import Guard, Place, is_constant
 from murni.transforms.guards.watch import Watch
+from murni.transforms.named_sizes import Named
 
 _SIGNATURES = 2048  # How many one function remembers.
 _VARIANTS = 4  # Traces of one signature, for a flag that is switched to and fro.
@@ -37,11 +39,14 @@ def is_staging() -> bool:
 class Trace:
     """A graph whose inputs are the `lives`, then the `captured` arrays, and then the arguments."""
 
+    scope: Scope | None = None  # Of its named sizes.
+
     def __init__(self, graph: Graph, results: Skeleton, watch: Watch, lives: list[Live], captured: list[Array]) -> None:
         self.graph, self.results, self.lives, self.captured = graph, results, lives, captured
         self.guards, self.clerical = watch.guards, watch.clerical
         self.calls: collections.Counter[Any] = collections.Counter()  # By what runs them, as `fast` is.
         self.fast: dict[Any, Any] = {}
+        self.entries: dict[Any, Any] = {}  # With named sizes: the tables that those look in.
 
     def failures(self) -> list[Guard]:
         return [guard for guard in self.guards if not guard.holds()]
@@ -61,6 +66,7 @@ class Request(NamedTuple):
     name: str
     arguments: Skeleton
     types: tuple[ArrayType, ...]
+    sizes: dict[str, int] = {}  # noqa: RUF012 (the values of the named sizes in `types`)
 
 
 class Traces:
@@ -71,7 +77,9 @@ class Traces:
     def find(self, request: Request, make: Callable[[Request, Sequence[Guard]], Trace]) -> Trace:
         """A trace that holds now. `make` gives a new one, and is told why the last one no longer holds."""
         signature = (request.arguments, request.types, settings.current(), named_axes())
-        known = self.variants.get(signature, [])
+        known = everywhere = self.variants.get(signature, [])
+        if request.sizes:
+            known = [trace for trace in everywhere if trace.scope and trace.scope.admits(request.sizes)]
         for trace in known:
             if not trace.failures():
                 return trace
@@ -89,7 +97,7 @@ class Traces:
             self.bookkeeping.update({guard.place: guard for guard in failures})
         trace.guards = [own for g in trace.guards for own in (g.lasting() if g.place in self.bookkeeping else [g])]
         kept = [old for old in known if all(_may_return(guard.value) for guard in old.failures())]
-        self.variants[signature] = [trace, *kept[: _VARIANTS - 1]]
+        self.variants[signature] = [trace, *kept[: _VARIANTS - 1], *(old for old in everywhere if old not in known)]
         if len(self.variants) > _SIGNATURES:
             self.variants.pop(next(iter(self.variants)), None)
         return trace
@@ -113,8 +121,8 @@ def _same(first: Trace, second: Trace) -> bool:
 
 
 def trace_with_guards(request: Request) -> Trace:
-    function, static, name, arguments, types = request
-    watch = Watch()
+    function, static, name, arguments, *named = request
+    (types, scope), watch = Named(*named).for_tracing(), Watch()  # type: ignore[arg-type]
 
     def watched(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return static.call(lambda *own, **named: watch.run(function, own, named, (args, kwargs)))(args, kwargs)
@@ -125,4 +133,7 @@ def trace_with_guards(request: Request) -> Trace:
     finally:
         watch.end_loans()
     graph, lives, captured = watch.finish(graph, captured)
-    return Trace(graph, flat.out, watch, lives, captured)
+    trace = Trace(graph, flat.out, watch, lives, captured)
+    if scope:
+        trace.scope, scope.is_sealed = scope, True
+    return trace

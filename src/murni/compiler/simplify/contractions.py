@@ -15,6 +15,7 @@ from murni.compiler.rewriting import Rewriter, Rules, identity
 from murni.compiler.simplify.views import unbroadcast
 from murni.core import dtypes
 from murni.core.array import Array
+from murni.core.sizes import estimate
 from murni.primitives.arithmetic import abs_, add, clamp, div, mul, neg, shift_left, shift_right_logical, sub
 from murni.primitives.elementwise import bitcast, convert
 from murni.primitives.products import Labels, dot, dot_p
@@ -71,7 +72,7 @@ def smaller_operands(rewriter: Rewriter, x: Array, y: Array, labels: Labels) -> 
         repeats = rewriter.made(operand, broadcast_p) and operand.dtype.itemsize >= 4
         factors.append(Factor(unbroadcast(rewriter, operand) if repeats else operand, own).without_units())
         changed |= factors[-1].array.shape != operand.shape
-    summed = [label for label, size in zip(labels[0], x.shape) if label not in labels[2] and size > 1]
+    summed = [label for label, size in zip(labels[0], x.shape) if label not in labels[2] and size != 1]
     if not changed or any(label not in factors[0].labels + factors[1].labels for label in summed):
         return None
     return _contract(factors[0], factors[1], labels[2], type.shape)
@@ -109,7 +110,7 @@ def _factors(rewriter: Rewriter, whole: Factor) -> list[Factor] | None:
         if len(found) + len(pending) > _MAX_FACTORS:
             return None
         array, labels, divides = factor = pending.pop()
-        if array.size * _WORTHWHILE <= whole.array.size:
+        if estimate(array.size) * _WORTHWHILE <= estimate(whole.array.size):
             found.append(factor)
             continue
         made = rewriter.made(array, mul, div, dot_p)
@@ -142,10 +143,12 @@ def sum_of_outer_products(rewriter: Rewriter, x: Array, kind: str, axes: tuple[i
 @RULES.on(dot_p)
 def product_with_outer_product(rewriter: Rewriter, x: Array, y: Array, labels: Labels) -> Array | None:
     """A weighted sum of outer products: the weights scale one of their factors."""
-    large, small = sorted(map(Factor, (x, y), labels), key=lambda factor: -factor.array.size)
+    large, small = sorted(map(Factor, (x, y), labels), key=lambda factor: -estimate(factor.array.size))
     if set(small.labels) <= set(labels[2]) or x.dtype not in (dtypes.float32, dtypes.float64):
         return None
-    found = _factors(rewriter, large) if small.array.size * _WORTHWHILE <= large.array.size else None
+    found = (
+        _factors(rewriter, large) if estimate(small.array.size) * _WORTHWHILE <= estimate(large.array.size) else None
+    )
     return _regrouped(found and [*found, small], labels[2], dot_p.infer(x.type, y.type, labels=labels).shape)
 
 
@@ -171,7 +174,7 @@ def _regrouped(found: list[Factor] | None, kept: tuple[int, ...], shape: tuple[i
     """The sum of a product over all labels but `kept`, if its factors make up just two arrays."""
     if not found:
         return None
-    factors = sorted((factor.without_units() for factor in found), key=lambda f: (f.divides, -f.array.size))
+    factors = sorted((factor.without_units() for factor in found), key=lambda f: (f.divides, -estimate(f.array.size)))
     groups: list[list[Factor]] = []
     for factor in factors:
         hosts = [group for group in groups if set(factor.labels) <= set(group[0].labels)]

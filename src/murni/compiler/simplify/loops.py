@@ -15,6 +15,7 @@ from murni.core import dtypes
 from murni.core.array import Array, Concrete
 from murni.core.graph import Atom, Graph, Op, Var, all_ops, between, pruned, variables
 from murni.core.lists import cut, drop, keep, merge
+from murni.core.sizes import estimate
 from murni.core.staging import graph_of
 from murni.primitives.arithmetic import add, mul
 from murni.primitives.control import bind_scan, cond_p, scan_p, while_p
@@ -136,7 +137,7 @@ def counters(rewriter: Rewriter, *operands: Any, body: Graph, constants: int, ca
 
 def _is_index(var: Var, length: int) -> bool:
     type = var.type
-    return not type.ndim and type.dtype in (dtypes.int32, dtypes.int64) and length <= np.iinfo(type.dtype).max
+    return not type.ndim and type.dtype in (dtypes.int32, dtypes.int64) and estimate(length) <= np.iinfo(type.dtype).max
 
 
 @RULES.on(scan_p)
@@ -214,8 +215,8 @@ def _summed_products(
             views, op = [op, *views], producers.get(op.inputs[0])  # type: ignore[arg-type]
         if op is None or op.primitive is not dot_p:
             return []
-        stacked = sum(operand.type.nbytes for operand in op.inputs)
-        if stacked > 2 * old.type.nbytes or stacked * length > _MAX_STACKED_BYTES:
+        stacked = estimate(sum(operand.type.nbytes for operand in op.inputs))
+        if stacked > 2 * estimate(old.type.nbytes) or stacked * estimate(length) > _MAX_STACKED_BYTES:
             return []
         found.append((op, views))
     return found if seen and old.type.dtype in (dtypes.float32, dtypes.float64) else []

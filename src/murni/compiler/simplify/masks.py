@@ -16,6 +16,8 @@ from murni.core import dtypes
 from murni.core.array import Array, Concrete, scalar
 from murni.core.graph import Graph, variables
 from murni.core.lists import cut, drop, keep, merge
+from murni.core.sizes import estimate
+from murni.core.sizes.substitution import symbols_of_graph
 from murni.core.staging import graph_of
 from murni.core.tracing import EAGER, under
 from murni.primitives.arithmetic import add, max_, min_
@@ -35,7 +37,7 @@ def evaluated(rewriter: Rewriter, x: Any) -> Any:
     """The NumPy value of `x`, if it depends on no input."""
     if type(x) is Concrete:
         return x.buffer
-    if x.size > _EVALUATED or x.variable not in rewriter.closed:
+    if x.type.is_symbolic or x.size > _EVALUATED or x.variable not in rewriter.closed:
         return None
     needed, pending = set(), [x.variable]
     while pending:
@@ -43,7 +45,7 @@ def evaluated(rewriter: Rewriter, x: Any) -> Any:
             needed.add(var)
             pending += variables(rewriter.ops[rewriter.closed[var]].inputs)
     recipe = Graph([], [rewriter.ops[n] for n in sorted(map(rewriter.closed.__getitem__, needed))], [x.variable])
-    if any(op.output.type.size > _EVALUATED for op in recipe.ops):
+    if symbols_of_graph(recipe) or any(op.output.type.size > _EVALUATED for op in recipe.ops):
         return None
     with under(EAGER):
         return recipe()[0].buffer
@@ -86,7 +88,9 @@ def _inside(rewriter: Rewriter, index: Array, size: int) -> Array:
     low, high = _bounds(rewriter, index)
     if low >= 0 and high < size:
         return scalar(True, dtypes.bool_)
-    return and_(ge(index, 0), lt(index, min(size, dtypes.highest(index.dtype))))
+    return and_(
+        ge(index, 0), lt(index, size if estimate(size) < dtypes.highest(index.dtype) else dtypes.highest(index.dtype))
+    )
 
 
 @RULES.on(reduce_p)
@@ -131,7 +135,7 @@ def scatter_of_repeats(rewriter: Rewriter, x: Array, flags: Array, *indices: Arr
         return None
     whole = [axis for axis in range(x.ndim) if axis not in params["axes"]]
     (base, small), count = (unbroadcast(rewriter, own) for own in (x, flags)), flags.ndim - len(whole)
-    same = {a for a, size in zip(whole, small.shape[count:]) if size == base.shape[a] == 1 < x.shape[a]}
+    same = {a for a, size in zip(whole, small.shape[count:]) if size == base.shape[a] == 1 != x.shape[a]}
     if not same:
         return None
     shape = [1 if axis in same else size for axis, size in enumerate(x.shape)]

@@ -11,6 +11,7 @@ from typing import Any
 from murni.compiler.rewriting import Made, Rewriter, Rules, identity
 from murni.core import dtypes
 from murni.core.array import Array
+from murni.core.sizes import estimate
 from murni.core.staging import Staged
 from murni.core.types import Shape
 from murni.primitives.arithmetic import add, neg
@@ -42,7 +43,10 @@ def _into_block(combine: Elementwise, values: Array, starts: Sequence[Any], shap
 def _is_small_pad(rewriter: Rewriter, x: Array) -> bool:
     """Whether `x` is zero but for one small block, as the gradient of a slice is."""
     made = rewriter.made(x, pad_p)
-    if not made or not max(_SMALL_SHARE * made.operands[0].size, _WORTH_AN_UPDATE) <= x.size < 2**31:
+    if (
+        not made
+        or not max(_SMALL_SHARE * estimate(made.operands[0].size), _WORTH_AN_UPDATE) <= estimate(x.size) < 2**31
+    ):
         return False
     is_block = all(min(before, after) >= 0 and not between for before, after, between in made.params["padding"])
     return is_block and rewriter.equals(made.operands[1], 0)
@@ -107,7 +111,9 @@ def _updates_between(rewriter: Rewriter, old: Array, new: Array) -> list[Made]:
         made = rewriter.made(new, scatter_p, dynamic_update_slice_p)
         if not made or rewriter.is_shared(new) or len(found) == _LONGEST_CHAIN:
             return []
-        if made.params.get("combine", "set") not in ("set", "add") or _SMALL_SHARE * made.operands[1].size > new.size:
+        if made.params.get("combine", "set") not in ("set", "add") or _SMALL_SHARE * estimate(
+            made.operands[1].size
+        ) > estimate(new.size):
             return []
         new, found = made.operands[0], [made, *found]
     return found
@@ -140,9 +146,14 @@ def sum_of_tables(rewriter: Rewriter, x: Array, kind: str, axes: tuple[int, ...]
     if not made or (kind, made.params["combine"]) != ("sum", "add") or x.dtype in dtypes.HALVES:
         return None
     (base, values, *places), indexed = made.operands, made.params["axes"]
-    if rewriter.is_shared(x) or not rewriter.equals(base, 0) or not set(axes) < set(indexed) or max(x.shape) >= 2**31:
+    if (
+        rewriter.is_shared(x)
+        or not rewriter.equals(base, 0)
+        or not set(axes) < set(indexed)
+        or max(map(estimate, x.shape)) >= 2**31
+    ):
         return None
-    if values.size > x.size // 2:  # The tables are full, and summing them apart loses fewer digits.
+    if estimate(values.size) > estimate(x.size) // 2:  # The tables are full, and summing them apart loses fewer digits.
         return None
     places = [
         select(and_(ge(i, 0), lt(i, x.shape[axis])), full((), 0, i.dtype), -1) if axis in axes else i

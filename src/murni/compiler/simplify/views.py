@@ -10,6 +10,7 @@ from typing import Any
 from murni.compiler.rewriting import Rewriter, Rules, identity
 from murni.core import dtypes
 from murni.core.array import Array, Concrete
+from murni.core.sizes import count_steps, estimate, is_symbolic
 from murni.core.types import Shape
 from murni.primitives import arithmetic
 from murni.primitives.base import broadcast_shapes, zero
@@ -29,7 +30,16 @@ from murni.primitives.shapes import (
     transpose,
     transpose_p,
 )
-from murni.primitives.slicing import concatenate, concatenate_p, pad_p, slice_, slice_axis, slice_p, window_p
+from murni.primitives.slicing import (
+    changes_axis,
+    concatenate,
+    concatenate_p,
+    pad_p,
+    slice_,
+    slice_axis,
+    slice_p,
+    window_p,
+)
 
 RULES = Rules()
 
@@ -75,6 +85,9 @@ def merge_reshapes(rewriter: Rewriter, x: Array, shape: Shape) -> Array | None:
         return reshape(inner.operands[0], shape)
     if not rewriter.made(x, broadcast_p):
         return None
+    if is_symbolic(*shape) and [n for n in shape if n != 1] == [n for n in x.shape if n != 1]:
+        kept = iter([own for own, whole in zip(unbroadcast(rewriter, x).shape, x.shape) if whole != 1])
+        return broadcast_to(reshape(unbroadcast(rewriter, x), [1 if n == 1 else next(kept) for n in shape]), shape)
     # A reshape passes a broadcast if it never merges a repeated axis with a real one.
     small, sizes, position = unbroadcast(rewriter, x), [], 1
     ends = list(itertools.accumulate(x.shape, lambda a, b: a * b))
@@ -96,7 +109,7 @@ def merge_transposes(rewriter: Rewriter, x: Array, order: tuple[int, ...]) -> Ar
         return transpose(inner.operands[0], [inner.params["order"][axis] for axis in order])
     if rewriter.made(x, broadcast_p):
         return broadcast_to(transpose(unbroadcast(rewriter, x), order), shape)
-    moved = [axis for axis in order if x.shape[axis] > 1]
+    moved = [axis for axis in order if x.shape[axis] != 1]
     return reshape(x, shape) if moved == sorted(moved) else None
 
 
@@ -104,8 +117,8 @@ def merge_transposes(rewriter: Rewriter, x: Array, order: tuple[int, ...]) -> Ar
 def slice_of_pieces(rewriter: Rewriter, x: Array, starts: Shape, limits: Shape, strides: Shape) -> Array | None:
     if rewriter.made(x, broadcast_p):
         small = unbroadcast(rewriter, x)
-        bounds = [bound if size > 1 else (0, 1, 1) for *bound, size in zip(starts, limits, strides, small.shape)]
-        return broadcast_to(slice_(small, *zip(*bounds)), [len(range(*b)) for b in zip(starts, limits, strides)])
+        bounds = [bound if size != 1 else (0, 1, 1) for *bound, size in zip(starts, limits, strides, small.shape)]
+        return broadcast_to(slice_(small, *zip(*bounds)), [count_steps(*b) for b in zip(starts, limits, strides)])
     if joined := rewriter.made(x, concatenate_p):
         axis, offset = joined.params["axis"], 0
         for piece in joined.operands:
@@ -119,8 +132,9 @@ def slice_of_pieces(rewriter: Rewriter, x: Array, starts: Shape, limits: Shape, 
 @RULES.on(slice_p)
 def slice_of_reversed(rewriter: Rewriter, x: Array, starts: Shape, limits: Shape, strides: Shape) -> Array | None:
     """Only what is kept is reversed. Along a split axis, a reversal moves all of its operand."""
-    places = [range(*bounds) for bounds in zip(starts, limits, strides)]
-    if not (made := rewriter.made(x, reverse_p)) or not all(places):
+    if not (made := rewriter.made(x, reverse_p)) or x.type.is_symbolic:
+        return None
+    if not all(places := [range(*bounds) for bounds in zip(starts, limits, strides)]):
         return None
     for axis in made.params["axes"]:
         places[axis] = range(x.shape[axis] - 1 - places[axis][-1], x.shape[axis] - starts[axis], strides[axis])
@@ -137,9 +151,9 @@ def reduce_repeated(rewriter: Rewriter, x: Array, kind: str, axes: tuple[int, ..
         return reshape(x, shape)
     small = unbroadcast(rewriter, x)
     count = math.prod(x.shape[axis] // small.shape[axis] for axis in axes)
-    if small is x or (count > 1 and (kind in ("prod", "xor") or (kind == "sum" and x.dtype.itemsize < 4))):
+    if small is x or (count != 1 and (kind in ("prod", "xor") or (kind == "sum" and x.dtype.itemsize < 4))):
         return None
-    if kind == "sum" and dtypes.is_integer(x.dtype) and count >= 2**31:
+    if kind == "sum" and dtypes.is_integer(x.dtype) and estimate(count) >= 2**31:
         return None
     result = reduce(small, kind, axes)
     return broadcast_to(arithmetic.mul(result, count) if kind == "sum" else result, shape)
@@ -157,6 +171,8 @@ def trivial_pieces(rewriter: Rewriter, *pieces: Array, axis: int) -> Array | Non
 
 @RULES.on(pad_p)
 def trivial_padding(rewriter: Rewriter, x: Array, value: Array, padding: Any) -> Array | None:
+    if not any(map(changes_axis, padding)):
+        return x
     inner = rewriter.uniform(x)
     if not x.size or (inner is not None and identity(inner) == identity(value)):
         return broadcast_to(value, pad_p.infer(x.type, value.type, padding=padding).shape)
@@ -181,7 +197,7 @@ def trivial_update(rewriter: Rewriter, x: Array, update: Array, *_: Array, **par
 def _pieces(rewriter: Rewriter, x: Array) -> tuple[int, list[tuple[int, int, Array]]] | None:
     """If `x` is zero but for some runs along one axis: that axis, and each run's start, end and contents."""
     if padded := rewriter.made(x, pad_p):
-        axes = [axis for axis, widths in enumerate(padded.params["padding"]) if any(widths)]
+        axes = [axis for axis, widths in enumerate(padded.params["padding"]) if changes_axis(widths)]
         before, after, between = padded.params["padding"][axes[0]]
         if len(axes) == 1 and min(before, after) >= 0 and not between and rewriter.equals(padded.operands[1], 0):
             return axes[0], [(before, x.shape[axes[0]] - after, padded.operands[0])]

@@ -17,7 +17,7 @@ from murni.transforms.batching.interpreter import batched_graph
 from murni.transforms.batching.predication import predicated
 
 
-def _define_shared_rules(primitive: Primitive) -> None:
+def define_shared_rules(primitive: Primitive) -> None:
     def jvp(primals: Sequence[Array], tangents: Tangents, body: Graph, **params: Any) -> tuple[Any, Any]:
         moving = present(tangents)
         graph, flags = jvp_graph(body, moving)
@@ -39,14 +39,13 @@ def _define_shared_rules(primitive: Primitive) -> None:
     def predicate(*operands: Array, body: Graph, **params: Any) -> list[Array]:
         return primitive.bind(*operands, body=predicated(body), **params)
 
-    primitive.define(jvp=jvp, masked_transpose=transpose, batch=batch, predicate=predicate)
+    def partial(trace: PartialTrace, operands: Sequence[Array], unknown: Flags, body: Graph, **params: Any) -> Any:
+        split = split_graph(body, unknown)
+        results, saved = cut(primitive.bind(*drop(operands, unknown), body=split.known, **params), split.known_count)
+        staged = trace.record(primitive, [*saved, *keep(operands, unknown)], params | {"body": split.unknown})
+        return merge(split.flags, staged, results)
 
-
-def _partial_call(trace: PartialTrace, operands: Sequence[Array], unknown: Flags, body: Graph, **params: Any) -> Any:
-    split = split_graph(body, unknown)
-    results, residuals = cut(call_p.bind(*drop(operands, unknown), body=split.known, **params), split.known_count)
-    staged = trace.record(call_p, [*residuals, *keep(operands, unknown)], params | {"body": split.unknown})
-    return merge(split.flags, staged, results)
+    primitive.define(jvp=jvp, masked_transpose=transpose, batch=batch, predicate=predicate, partial=partial)
 
 
 def _partial_checkpoint(
@@ -91,7 +90,6 @@ def _expand_checkpoint(*operands: Array, body: Graph, policy: Any, recomputing: 
     return body(*(barrier(*operands) if recomputing else operands))
 
 
-_define_shared_rules(call_p)
-_define_shared_rules(checkpoint_p)
-call_p.define(partial=_partial_call)
+define_shared_rules(call_p)
+define_shared_rules(checkpoint_p)
 checkpoint_p.define(partial=_partial_checkpoint, expand=_expand_checkpoint)

@@ -1,6 +1,5 @@
 """`scan`: a loop of a fixed number of steps over stacked inputs, with stacked results."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from murni.core.array import Array
 from murni.core.graph import Graph, Op, Var, between, pruned, variables
 from murni.core.lists import Flags, cut, drop, keep, merge, present, spread
 from murni.core.primitive import Linear
+from murni.core.sizes import as_size, surely
 from murni.core.skeleton import split
 from murni.core.source import at, user_source
 from murni.core.staging import graph_of
@@ -55,12 +55,12 @@ def scan(
             raise TypeError(f"scan: the body must return a pair (carry, y); use None for no y.{at(user_source())}")
         return result[0], result[1]
 
-    if settings.current().disable_jit and steps:
+    if settings.current().disable_jit and type(steps) is int and steps:
         return _python_scan(step, init, sequences, steps, reverse, bar)
     body = trace_body(
         "scan", step, init, [x.type.with_shape(x.shape[1:]) for x in sequences], lambda: skeleton.paths("xs")
     )
-    if steps > 1:
+    if not surely(steps, 1):
         key_reuse.note_loop(body.graph, body.captured, body.initial)
     graph, count = body.graph, []
     if bar:
@@ -71,9 +71,7 @@ def scan(
 
 
 def _length(sequences: Sequence[Array], length: int | None, paths: Callable[[str], list[str]]) -> int:
-    sizes = {x.shape[0] if x.ndim else None for x in sequences} | (
-        {operator.index(length)} if length is not None else set()
-    )
+    sizes = {x.shape[0] if x.ndim else None for x in sequences} | ({as_size(length)} if length is not None else set())
     if len(sizes) != 1 or (size := sizes.pop()) is None or size < 0:
         found = [f"{path} is {x.type}" for path, x in zip(paths("xs"), sequences)] + [f"length is {length}"]
         raise ValueError(

@@ -9,6 +9,8 @@ from murni.core.array import Array, as_array, is_array_like, is_python_scalar, s
 from murni.core.graph import Graph, Var, between, pruned, without_effects
 from murni.core.lists import Flags, cut, drop, keep, merge, present, spread
 from murni.core.primitive import Linear
+from murni.core.sizes import Size, is_symbolic
+from murni.core.sizes.arithmetic import greater
 from murni.core.skeleton import split
 from murni.core.source import at, user_source
 from murni.core.staging import graph_of, stage
@@ -97,9 +99,13 @@ def fori_loop(
         report(bar, sub(convert(state[0], origin.dtype), origin), sub(convert(end, origin.dtype), origin))
         return state
 
+    label = bar.label if bar else False
+    if is_symbolic(lower, upper) and all(type(raw) in (int, Size) for raw in (lower, upper)):
+        length = greater(upper - lower, 0)
+        return scan(lambda state, _: (step(state), None), Counted(first, init_val), length=length, progress=label)[0][1]
     if (start := concrete_value(first)) is None or (stop := concrete_value(end)) is None:
         return while_loop(lambda state: lt(state[0], end), reported_step if bar else step, Counted(first, init_val))[1]
-    length, label = max(math.ceil(stop.item() - start.item()), 0), bar.label if bar else False
+    length = max(math.ceil(stop.item() - start.item()), 0)
     return scan(lambda state, _: (step(state), None), Counted(first, init_val), length=length, progress=label)[0][1]
 
 

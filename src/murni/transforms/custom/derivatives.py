@@ -1,5 +1,6 @@
 """`custom_jvp` and `custom_vjp`: functions whose derivatives their author supplies."""
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -60,6 +61,15 @@ class _Invocation:
 
     def fixed(self, operands: Sequence[Array]) -> list[Any]:
         return self.fixed_structure.unflatten(merge(self.is_traced, operands, drop(self.fixed_leaves, self.is_traced)))
+
+    def resized(self, operands: Sequence[Array]) -> "_Invocation":
+        """A call that was traced with symbolic sizes may be differentiated with others in their place."""
+        types = [x.type for x in operands[self.count :]]
+        if not any(old.is_symbolic and old.shape != new.shape for old, new in zip(self.types, types)):
+            return self
+        twin = copy.copy(self)
+        twin.types, twin.out = types, None
+        return twin
 
     def arguments(self, operands: Sequence[Any]) -> list[Any]:
         return merge(self.is_fixed, self.fixed(operands), self.skeleton.fill(operands[self.count :]))
@@ -135,7 +145,7 @@ class _Customised:
 
         flat = CustomCall(
             function,
-            functools.partial(self._jvp, call),
+            lambda primals, *rest: self._jvp(call.resized(primals), primals, *rest),
             lambda: traced_captures(*(vars(self).get(rule) for rule in ("jvp", "fwd", "bwd"))),
             lambda: (id(self), call.structure_ids()),
         )

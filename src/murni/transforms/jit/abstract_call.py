@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from murni.compiler import distributed, stablehlo
+from murni.compiler.padding import with_lengths
 from murni.compiler.partition import Partitioned
 from murni.core import tree
 from murni.core.array import is_array_like
@@ -49,6 +50,7 @@ class AbstractCall:
             lambda: argument_paths(jitted.__wrapped__, arguments),
             captures_placed,
         )
+        self.graph = with_lengths(self.graph)
         if widening.has_widening(self.graph):
             self.graph = widening.widened(self.graph, [False] * len(self.graph.inputs))[0]
         if any(isinstance(x, Tracer) for x in captured):

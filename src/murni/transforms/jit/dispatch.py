@@ -18,6 +18,7 @@ from murni.core.skeleton import Skeleton
 from murni.core.static import Static, static_key
 from murni.core.types import ArrayType
 from murni.transforms.guards.places import MISSING, Attribute, Guard, Item
+from murni.transforms.jit.padded_calls import wrapped
 from murni.transforms.jit.widening import rounded_flags
 
 MISS = object()
@@ -128,7 +129,7 @@ def fast_call(
     types: Sequence[ArrayType],
     guards: Sequence[Guard],
     rounded: list[bool] | None,
-    run: Callable[..., Sequence[Any]],
+    run: Callable[..., Sequence[Any]] | dict[Any, Any],
     donating: bool,
     results: Skeleton,
     result_types: Sequence[ArrayType],
@@ -137,7 +138,8 @@ def fast_call(
     """A function of (args, kwargs) that gives MISS unless they are like `arguments`, whose arrays were `leaves`.
 
     `rounded`, unless it is None, says which must have been rounded from 64 bits. With `takes_arrays` they must have
-    the same shardings too, and `run` takes and gives Arrays.
+    the same shardings too, and `run` takes and gives Arrays. If some `types` are symbolic, `run` is a table of such
+    functions, by the real types of those arguments.
     """
     writer = _Writer()
     names = [
@@ -151,7 +153,10 @@ def fast_call(
     for name, leaf, array_type in zip(arrays, leaves, types):
         if not isinstance(leaf, Concrete):
             writer.lines.append(f"{name} = {writer.name(_imported if donating or takes_arrays else _viewed)}({name})")
-        writer.require(f"{name}.type is {writer.name(array_type)}")
+        if not array_type.is_symbolic:
+            writer.require(f"{name}.type is {writer.name(array_type)}")
+    named = "".join(f"{name}.type, " for name, array_type in zip(arrays, types) if array_type.is_symbolic)
+    runner = writer.variable(f"{writer.name(run)}[{named}]") if named else writer.name(run)
     if rounded is not None:
         writer.require(f"{writer.name(rounded_flags)}([{', '.join(arrays)}]) == {writer.name(rounded)}")
     if donating or takes_arrays:  # A reference to a buffer from here would make it look shared.
@@ -167,8 +172,13 @@ def fast_call(
     checks, writer.lines = writer.lines, []
 
     passed = f"{'buffers, ' * (not donating and not takes_arrays)}({''.join(f'{name}, ' for name in arrays)})"
-    outputs = writer.unpack(f"{writer.name(run)}({passed})", len(result_types))
+    outputs = writer.unpack(f"{runner}({passed})", len(result_types))
     for position, array_type in enumerate(() if takes_arrays else result_types):
+        if array_type.is_symbolic:
+            outputs[position] = writer.variable(
+                f"{writer.name(wrapped)}({outputs[position]}, {writer.name(array_type)})"
+            )
+            continue
         buffer, outputs[position] = outputs[position], (array := writer.variable("new(Concrete)"))
         writer.lines.append(f"{array}._buffer = {buffer}; {array}.type = {writer.name(array_type)}")
     for position, static in results.statics:

@@ -17,7 +17,6 @@ from murni.core.primitive import context
 from murni.core.skeleton import Skeleton, split_leaves
 from murni.core.tracing import EAGER
 from murni.core.types import ArrayType
-from murni.primitives.control import call_p
 from murni.transforms.arguments import Function, Selection, name_of, require_parameters, with_attributes
 from murni.transforms.diagnostics import key_reuse, recompilation
 from murni.transforms.guards.places import Guard
@@ -26,9 +25,12 @@ from murni.transforms.jit import spmd, widening
 from murni.transforms.jit.compilation import Compilation
 from murni.transforms.jit.dispatch import MISS, FastCall, fast_call
 from murni.transforms.jit.placement import place_tree
-from murni.transforms.traces import Request, Trace, Traces, trace_with_guards
+from murni.transforms.jit.sized_calls import bind_call
+from murni.transforms.named_sizes import Named, Shapes
+from murni.transforms.traces import Request, Trace, Traces, is_staging, trace_with_guards
 
 _FAST_PATHS = 4  # How many recent signatures are tried before the arguments are flattened.
+_KEPT_SIZES = 4096  # For how many values of its named sizes a fast path knows what to run.
 
 
 class Jitted(GuardsItself):
@@ -37,9 +39,9 @@ class Jitted(GuardsItself):
     __wrapped__: Function
     lowering: Any  # The hook through which `stages` supplies what `lower` gives.
 
-    def __init__(self, function: Function, static: Selection, donated: Selection) -> None:
+    def __init__(self, function: Function, static: Selection, donated: Selection, shapes: Shapes | None = None) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._static, self._donated = static, donated
+        self._static, self._donated, self._shapes = static, donated, shapes
         self._history: recompilation.History | None = recompilation.History()
         self._traces = Traces()
         self._recent: tuple[tuple[settings.Settings, FastCall], ...] = ()
@@ -53,7 +55,8 @@ class Jitted(GuardsItself):
     def __reduce__(self) -> tuple[Any, ...] | str:
         named = getattr(self, "__qualname__", "<")
         module = vars(sys.modules.get(self.__module__, sys))
-        return named if module.get(named) is self else (Jitted, (self.__wrapped__, self._static, self._donated))
+        options = self._static, self._donated, self._shapes
+        return named if module.get(named) is self else (Jitted, (self.__wrapped__, *options))
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
         """Trace for arguments like these, which may be ShapeDtypeStructs. The result's `compile()` compiles."""
@@ -82,26 +85,37 @@ class Jitted(GuardsItself):
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], current: settings.Settings) -> Any:
         leaves, arguments = split_leaves((args, kwargs))
         arrays = as_arguments(leaves)
-        trace = self._find_trace(arguments, types := tuple([array.type for array in arrays]))
+        named = self._named(arguments, types := tuple([array.type for array in arrays]))
+        trace = self._find_trace(arguments, *named)
         if context.trace is not EAGER or not all(isinstance(array, Concrete) for array in (*trace.captured, *arrays)):
             operands = [*trace.leading(), *arrays]
             key_reuse.note_call(trace.graph, operands)
-            return trace.results.fill(call_p.bind(*operands, body=trace.graph, name=name_of(self.__wrapped__)))
+            return trace.results.fill(bind_call(trace, named.sizes, operands, name_of(self.__wrapped__)))
         rounded = widening.rounded_flags(arrays) if widening.has_widening(trace.graph) else None
-        donated = self._donated_arrays(arguments, args, kwargs)
-        compiled = Compilation(trace, [*map(spmd.sharding_if_placed, arrays)], donated, rounded)
-        trace.calls[key := (compiled.code, tuple(rounded or ()))] += 1
+        donated, shardings = self._donated_arrays(arguments, args, kwargs), tuple(map(spmd.sharding_if_placed, arrays))
+        compiled = Compilation(trace, shardings, donated, rounded, named.sizes)
+        trace.calls[key := (shardings, donated, tuple(rounded or ()))] += 1
+        run, takes_arrays = compiled.fastest_entry()
+        if named.sizes:
+            if len(table := trace.entries.setdefault(key, {})) >= _KEPT_SIZES:
+                table.clear()
+            table[tuple(own for own, spec in zip(types, named.types) if spec.is_symbolic)], run = run, table
         if trace.calls[key] == 2:  # A function that is called once does not repay generating code.
-            run, takes_arrays = compiled.fastest_entry()
-            inputs, outputs = (arguments, leaves, types), (trace.results, compiled.graph.output_types)
+            inputs, outputs = (arguments, leaves, named.types), (trace.results, trace.graph.output_types)
             trace.fast[key] = fast_call(*inputs, trace.guards, rounded, run, bool(donated), *outputs, takes_arrays)
         if (fast := trace.fast.get(key)) and (current, fast) not in self._recent:
             self._recent = ((current, fast), *self._recent[: _FAST_PATHS - 1])
         return trace.results.fill(compiled(arrays))
 
-    def _find_trace(self, arguments: Skeleton, types: tuple[ArrayType, ...]) -> Trace:
-        request = Request(self.__wrapped__, self._static, f"jit({name_of(self.__wrapped__)})", arguments, types)
-        return self._traces.find(request, self._trace)
+    def _named(self, arguments: Skeleton, types: tuple[ArrayType, ...]) -> Named:
+        """Within another traced function, the sizes are that one's to name. `debug.nans` must not see padding."""
+        named = self._shapes.match(arguments, types) if self._shapes else None
+        is_exact = named is None or is_staging() or settings.current().nans or any(x.is_symbolic for x in types)
+        return Named(types, {}) if is_exact or named is None else named
+
+    def _find_trace(self, arguments: Skeleton, types: tuple[ArrayType, ...], sizes: dict[str, int]) -> Trace:
+        name = f"jit({name_of(self.__wrapped__)})"
+        return self._traces.find(Request(self.__wrapped__, self._static, name, arguments, types, sizes), self._trace)
 
     def _trace(self, request: Request, failures: Sequence[Guard]) -> Trace:
         if self._history:
@@ -128,6 +142,7 @@ def jit(
     fun: Function | None = None,
     /,
     *,
+    shapes: Any = None,
     in_shardings: Any = None,
     out_shardings: Any = None,
     static_argnums: int | Sequence[int] | None = None,
@@ -139,6 +154,8 @@ def jit(
 ) -> Any:
     """Compile `fun`. Without `fun`, a decorator with these options.
 
+    `shapes` names the sizes that vary, so that one trace serves them all: `shapes=(None, "b, n", "b")` has a spec for
+    each argument, or for a prefix of its tree. `_` and `...` keep what the argument has.
     Static arguments, and all leaves that are no arrays or numbers, stay Python values: each new one compiles again.
     The memory of donated arguments may be reused for results, and they cannot be used afterwards.
     It runs on the devices that hold its arguments. `in_shardings`, a prefix of the positional arguments that are not
@@ -147,7 +164,7 @@ def jit(
     """
     if fun is None:
         options: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": static_argnames}
-        options |= {"in_shardings": in_shardings, "out_shardings": out_shardings}
+        options |= {"shapes": shapes, "in_shardings": in_shardings, "out_shardings": out_shardings}
         return functools.partial(jit, **options, donate_argnums=donate_argnums, donate_argnames=donate_argnames)
     if not callable(fun):
         raise TypeError(f"jit needs a function, but got {fun!r:.80}. Pass it without calling it.")
@@ -156,7 +173,7 @@ def jit(
     require_parameters(fun, donate_argnums, donate_argnames)
     if in_shardings is not None or out_shardings is not None:
         fun = _laid_out(fun, static, tuple(in_shardings) if type(in_shardings) is list else in_shardings, out_shardings)
-    return with_attributes(Jitted(fun, static, donated), fun)
+    return with_attributes(Jitted(fun, static, donated, None if shapes is None else Shapes(fun, static, shapes)), fun)
 
 
 def library_jit(function: Function, static_argnums: Sequence[int] = ()) -> Jitted:

@@ -8,6 +8,7 @@ from murni.core.array import is_array_like
 from murni.core.lists import keep, merge
 from murni.core.primitive import context
 from murni.core.printing import format_graph
+from murni.core.sizes.substitution import substituted
 from murni.core.skeleton import Skeleton
 from murni.core.tracing import EAGER
 from murni.core.types import ArrayType
@@ -36,10 +37,13 @@ class Lowered:
         types, self._arguments = abstract_split(given)
         leaves = self._arguments.at_arrays(tree.leaves(given))
         self._types = tuple([x.type for x in as_arguments(leaves)] if all(map(is_array_like, leaves)) else types)
-        self._trace = jitted._find_trace(self._arguments, self._types)
+        self._named = jitted._named(self._arguments, self._types)
+        self._trace = jitted._find_trace(self._arguments, *self._named)
+        values = self._trace.scope.bindings(self._named.sizes) if self._trace.scope else {}
+        self._result_types = substituted(tuple(self._trace.graph.output_types), values)
         self._shardings = [*map(sharding_of_leaf, leaves)]
         self._donated = jitted._donated_arrays(self._arguments, *given)
-        self.out_info = self._trace.results.fill(map(describe, self._trace.graph.output_types))
+        self.out_info = self._trace.results.fill(map(describe, self._result_types))
 
     def as_text(self, dialect: str | None = None, *, debug_info: bool = False) -> str:
         """Murni's graph, or the dialect "stablehlo"."""
@@ -57,31 +61,31 @@ class Lowered:
 
 
 class Compiled(Jitted):
-    """A jitted function that refuses any other shapes, and is called without its static arguments."""
+    """A jitted function that refuses shapes that it was not traced for, and is called without its static arguments."""
 
     def __init__(self, lowered: Lowered) -> None:
         jitted = lowered._jitted
-        super().__init__(jitted.__wrapped__, jitted._static, jitted._donated)
+        super().__init__(jitted.__wrapped__, jitted._static, jitted._donated, jitted._shapes)
         self._lowered, self._traces, self.out_info = lowered, jitted._traces, lowered.out_info
         self._is_static, named = jitted._static.map(lambda _: True, lambda _: False, lowered._args, lowered._kwargs)
-        self._named = {name: x for name, x in lowered._kwargs.items() if named[name]}
-        self._code = Compilation(lowered._trace, lowered._shardings, lowered._donated, None).code
+        self._keywords = {name: x for name, x in lowered._kwargs.items() if named[name]}
+        self._code = Compilation(lowered._trace, lowered._shardings, lowered._donated, None, lowered._named.sizes).code
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._static.any and len(args) == self._is_static.count(False):
             args = tuple(merge(self._is_static, keep(self._lowered._args, self._is_static), args))
-        return super().__call__(*args, **self._named | kwargs)
+        return super().__call__(*args, **self._keywords | kwargs)
 
-    def _find_trace(self, arguments: Skeleton, types: tuple[ArrayType, ...]) -> Trace:
+    def _find_trace(self, arguments: Skeleton, types: tuple[ArrayType, ...], sizes: dict[str, int]) -> Trace:
         if context.trace is not EAGER:
             raise TypeError("A compiled function cannot be transformed. Transform the jitted function instead.")
-        expected = _signature(self._lowered._arguments, self._lowered._types)
+        expected = _signature(self._lowered._arguments, self._lowered._named.types)
         if (found := _signature(arguments, types)) != expected:
             raise TypeError(
                 f"This function was compiled for the (args, kwargs) {expected[0].fill(expected[1])}, but got "
                 f"{arguments.fill(found[1])}. Lower it again for these, and leave static arguments out of the call."
             )
-        return super()._find_trace(arguments, types)
+        return super()._find_trace(arguments, types, sizes)
 
     def as_text(self) -> str:
         """Murni's graph."""

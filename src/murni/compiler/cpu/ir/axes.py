@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from murni.compiler.cpu.ir import expr as ex
@@ -78,18 +79,35 @@ def coalesced(nest: Nest) -> Nest:
     """Merge neighbouring axes that every index walks as one."""
     if len(nest.axes) < 2:
         return reordered(nest, nest.axes)
-    sums: set[Index] = {x for x in nest.nodes if type(x) is Affine}
-    sums |= {arg for x in nest.nodes if type(x) is not Affine for arg in x.args if type(arg) is Axis}
+    gaps = {gap: gap for out in nest.outputs for gap in out.gaps}
+    nodes = nest.nodes
+    if gaps:
+        bare = (x for out in nest.outputs for x in out._replace(limits=(), terms=()).roots)
+        nodes = [*ex.walk([*bare, *(nest.span or ()), *(atom for gap in gaps for atom, _ in gap.terms)])]
+    sums: set[Index] = {x for x in nodes if type(x) is Affine}
+    sums |= {arg for x in nodes if type(x) is not Affine for arg in x.args if type(arg) is Axis}
     scales = [dict(x.terms) for x in (*sums, *(out.offset for out in nest.outputs))]
     runs = [[nest.axes[0]]]
     for outer, axis in zip(nest.axes, nest.axes[1:]):
         alike = (outer in nest.serial) == (axis in nest.serial)
-        if alike and all(own.get(outer, 0) == own.get(axis, 0) * axis.extent for own in scales):
+        # A limit on rows is one on their elements too.
+        finer = {
+            old: x * axis.extent + axis if outer in x.axes and axis not in x.axes else x for old, x in gaps.items()
+        }
+        walks = [*scales, *(dict(x.terms) for x in finer.values())]
+        if alike and all(own.get(outer, 0) == own.get(axis, 0) * axis.extent for own in walks):
             runs[-1].append(axis)
+            gaps = finer
         else:
             runs.append([axis])
     if len(runs) == len(nest.axes):
         return reordered(nest, nest.axes)
+    if gaps:
+        outputs = (
+            o._replace(limits=(*map(gaps.__getitem__, o.limits),), terms=(*map(gaps.__getitem__, o.terms),))
+            for o in nest.outputs
+        )
+        nest = replace(nest, outputs=tuple(outputs))
     merged = numbered([math.prod(axis.extent for axis in run) for run in runs])
     old = {axis: new if axis is run[-1] else ex.index(0) for run, new in zip(runs, merged) for axis in run}
     return nest.reindexed(merged, [new for run, new in zip(runs, merged) if run[0] in nest.serial], old)

@@ -18,6 +18,7 @@ class Buffer:
     contents: bytes | None = None  # For a small constant.
     origin: tuple[ArrayType, Source | None] | None = None  # For reports: the array that it was made for, and where.
     bounds: tuple[int, int] | None = None  # On its elements, if they are indices that the compiler has computed.
+    is_short: bool = False  # The caller's array may end before `size`, so every guard of a load counts.
 
     @property
     def nbytes(self) -> int:

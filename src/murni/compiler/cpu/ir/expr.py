@@ -121,7 +121,8 @@ def confined(x: Index, stop: int) -> Index:
 def load(buffer: Buffer, offset: Index, guard: Value | None = None) -> Value:
     if type(guard) is Constant and not guard.low:
         return constant(np.zeros((), buffer.dtype), buffer.dtype)
-    safe = guard is None or type(guard) is Constant or (offset.low >= 0 and offset.high < buffer.size)
+    is_inside = offset.low >= 0 and offset.high < buffer.size and not buffer.is_short
+    safe = guard is None or type(guard) is Constant or is_inside
     return Load(buffer, offset, None if safe else guard)
 
 

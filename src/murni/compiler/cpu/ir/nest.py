@@ -35,10 +35,13 @@ class Output(NamedTuple):
     combine: Opcode | None = None  # The operation that merges two values. None replaces.
     guard: Value | None = None  # For an update: whether it happens. Its offset is in range either way.
     carried: Value | None = None  # For a reduction or a running one: what earlier tiles have combined.
+    # Run-time limits, each as a gap that is negative at the points that count.
+    limits: tuple[Index, ...] = ()  # Other points may be left out, as nothing that matters reads their results.
+    terms: tuple[Index, ...] = ()  # For a reduction: other points must be left out.
 
     @property
     def roots(self) -> list[Node]:
-        return [x for x in (self.offset, self.value, self.guard, self.carried) if x]
+        return [x for x in (self.offset, self.value, self.guard, self.carried, *self.limits, *self.terms) if x]
 
     @property
     def reads_old(self) -> bool:
@@ -62,7 +65,13 @@ class Output(NamedTuple):
 
     def mapped(self, change: ex.Change) -> "Output":
         guard, carried = self.guard and change(self.guard), self.carried and change(self.carried)
-        return Output(self.buffer, change(self.offset), change(self.value), self.mode, self.combine, guard, carried)
+        offset, value = change(self.offset), change(self.value)
+        gaps = (tuple(map(change, self.limits)), tuple(map(change, self.terms))) if self.limits or self.terms else ()
+        return Output(self.buffer, offset, value, self.mode, self.combine, guard, carried, *gaps)
+
+    @property
+    def gaps(self) -> frozenset[Index]:
+        return frozenset(self.limits + self.terms)
 
 
 class Access(NamedTuple):

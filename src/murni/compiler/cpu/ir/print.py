@@ -87,6 +87,7 @@ def _nest_lines(nest: Nest) -> Iterator[str]:
         statement = f"{out.buffer}[{text(out.offset)}] {how} {text(out.value)}"
         statement += f" if {text(out.guard)}" if out.guard else ""
         statement += f", after {text(out.carried)}" if out.carried else ""
+        statement += "".join(f", while {text(gap)} < 0" for gap in (*out.limits, *out.terms))
         yield from (f"  {line}" for line in text.after_definitions(statement))
 
 

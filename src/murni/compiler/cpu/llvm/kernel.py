@@ -47,6 +47,7 @@ class NestWriter(ExpressionWriter):
                         self.store(write, value)
 
     def loop(self, loop: For) -> None:
+        known = [*self.registers]
         carried = [register for register in dict.fromkeys(assigned(loop.body)) if register in self.registers]
         state = [(self.instructions(self.statement, r.vector).type(r.dtype), self.registers[r]) for r in carried]
         is_long = self.look_steps and executed([loop]) > self.look_steps
@@ -54,7 +55,7 @@ class NestWriter(ExpressionWriter):
         start, stop = map(self.value, loop.span) if loop.span else ("0", str(loop.counter.extent))
         entered = self.builder.when(self.builder(f"icmp slt i64 {start}, {stop}")) if loop.span else None
         with (
-            entered or contextlib.nullcontext(),
+            entered or contextlib.nullcontext() as skipped,
             self.builder.counted(stop, *state, start=start, strip=strip) as opened,
         ):
             self.registers.update(zip(carried, opened.values))
@@ -62,6 +63,9 @@ class NestWriter(ExpressionWriter):
             self.run(loop.body)
             self.scopes.pop()
             opened.values[:] = [self.registers[register] for register in carried]
+        self.registers = {register: self.registers[register] for register in known}
+        for register, (type, before) in zip(carried, state) if skipped else ():
+            self.registers[register] = self.builder.merged(skipped or "", type, before, self.registers[register])
 
     def mask(self, build: Instructions, lane: Lane, guard: Value | None) -> str | None:
         active = lane_mask(lane.extent, self.lanes) if lane.extent < self.lanes else None

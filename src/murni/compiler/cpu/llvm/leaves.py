@@ -6,6 +6,7 @@ Each is named by a digest of all that decides its code, so that another program 
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from murni.compiler.cpu import cost_model
@@ -51,7 +52,7 @@ def module_text(definitions: list[str], declarations: set[str], target: Target) 
 def _spelling(nest: Nest, buffers: list[Buffer]) -> str:
     """Equal for nests that differ only in which buffers they use."""
     numbers: dict[Node | Buffer | None, str] = {x: str(n) for n, x in enumerate([None, *buffers, *nest.nodes])}
-    parts = [f"{buffer.dtype.num} {buffer.size} {buffer.bounds}" for buffer in buffers]
+    parts = [f"{buffer.dtype.num} {buffer.size} {buffer.bounds} {buffer.is_short}" for buffer in buffers]
     for x in nest.nodes:
         args = [numbers[arg] for arg in x.args]
         if type(x) is Load:
@@ -64,6 +65,7 @@ def _spelling(nest: Nest, buffers: list[Buffer]) -> str:
     for out in nest.outputs:
         roles = (out.buffer, out.offset, out.value, out.guard, out.carried)
         parts.append(f"{[numbers[x] for x in roles]} {out.mode} {out.combine}")
+        parts += [f"{[numbers[x] for x in own]}" for own in (out.limits, out.terms) if out.gaps]
     parts += [numbers[x] for x in nest.span or ()]
     return "\n".join([*(str(buffer.dtype.type) for buffer in buffers), *parts])
 
@@ -118,7 +120,7 @@ class LeafWriter:
             look_steps = _look_steps(nest)
 
             def write(builder: Builder, name: str) -> None:
-                own = {b: Buffer(b.dtype, b.size, f"p{n}", n, bounds=b.bounds) for n, b in enumerate(buffers)}
+                own = {b: replace(b, name=f"p{n}", slot=n, contents=None) for n, b in enumerate(buffers)}
                 general = nest.renamed(own.__getitem__)
                 if product := matrix_product(general, self.target):
                     writer = NestWriter(builder, self.target, 1, nest.counters, look_steps)

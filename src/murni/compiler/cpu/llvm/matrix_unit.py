@@ -38,7 +38,7 @@ def matrix_product(nest: Nest, target: Target) -> MatrixProduct | None:
     out, dot = nest.outputs[0], nest.outputs[0].value
     if type(dot) is not Dot or not nest.factors or dot.instruction.matrix_feature not in target.matrix_features:
         return None
-    if len(nest.serial) != 1 or out.carried or any(x.guard for x in nest.factors):
+    if len(nest.serial) != 1 or out.carried or out.terms or any(x.guard for x in nest.factors):
         return None
     (terms,) = nest.serial
     if any(ex.stride(access.offset, axis) is None for access in nest.accesses for axis in nest.axes):

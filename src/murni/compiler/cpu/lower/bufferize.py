@@ -38,15 +38,26 @@ from murni.compiler.cpu.ir.program import (
 from murni.compiler.cpu.lower.dimensions import makes_pairs
 from murni.compiler.cpu.lower.fourier import lower_short_fft
 from murni.compiler.cpu.lower.fusion import fusible_ops, stored_values
-from murni.compiler.cpu.lower.index_maps import Point, Tensor, block_starts, fused, selected, stored, summation
+from murni.compiler.cpu.lower.index_maps import (
+    Point,
+    Tensor,
+    block_starts,
+    fused,
+    selected,
+    stored,
+    summation,
+    summed_axes,
+)
 from murni.compiler.cpu.lower.layout import assign_layouts, reading_order, runs_across_rows, strides_with_innermost
+from murni.compiler.cpu.lower.limits import Limits
+from murni.compiler.cpu.lower.trimming import Trimmed, trim
 from murni.compiler.cpu.target import Target
 from murni.core import dtypes
 from murni.core.array import Concrete
 from murni.core.graph import Atom, Graph, Op, Var
 from murni.core.lists import cut
 from murni.core.source import Source, at
-from murni.core.types import ArrayType
+from murni.core.types import ArrayType, Shape
 from murni.primitives.collectives import Exchange
 from murni.runtime.distributed.link import Transfer
 
@@ -57,7 +68,8 @@ def lower(graph: Graph, constants: int, target: Target) -> Program:
     """Python passes the inputs, then the large constants, then the outputs."""
     program = _signature("main", graph, constants)
     program.slots = len(program.inputs) + constants + len(program.outputs)
-    _Lowering(program, target).fill(program, graph)
+    trimmed = trim(graph)
+    _Lowering(program, target, trimmed).fill(program, trimmed.graph)
     return program
 
 
@@ -71,8 +83,9 @@ def _signature(name: str, graph: Graph, constants: int = 0) -> Program:
 class _Lowering:
     """What all the blocks of a program share."""
 
-    def __init__(self, program: Program, target: Target) -> None:
-        self.program, self.target = program, target
+    def __init__(self, program: Program, target: Target, trimmed: Trimmed) -> None:
+        self.program, self.target, self.trimmed = program, target, trimmed
+        self.lengths: dict[Var, Tensor] = {}  # The scalars so far, of which limits are made.
         self.constants: dict[Any, Buffer] = {}
         self.callees: dict[Graph, Program] = {}
 
@@ -122,8 +135,15 @@ class _Block:
         def read(atom: Atom) -> Tensor:
             return values[atom] if isinstance(atom, Var) else self.literal(atom)
 
+        def define(var: Var, value: Tensor) -> None:
+            if self.shared.trimmed.needed:
+                value = self.limited(value, var)
+                self.shared.lengths |= {} if var.type.ndim else {var: value}
+            values[var] = value
+            defined(var, value)
+
         for var in graph.inputs:
-            defined(var, values[var])
+            define(var, values[var])
         for op in graph.ops:
             self.sources = _only(op.source).union(*(lines.get(a, ()) for a in op.inputs if type(a) is Var))
             self.source = op.source
@@ -136,12 +156,25 @@ class _Block:
             elif id(op.output) in leaving and op.primitive.name == "broadcast":
                 results = [value]  # Written once, where it leaves.
             else:
-                results = [self.store(value, self.layout(op.output), row_order=id(op.output) in leaving)]
+                results = [self.store(self.limited(value, op.output), self.layout(op.output), id(op.output) in leaving)]
             for var, value in zip(op.outputs, results):
-                values[var] = value
-                defined(var, value)
+                define(var, value)
         self.source, self.sources = outer
         return [read(atom) for atom in graph.outputs]
+
+    def gaps(self, limits: Limits, shape: Shape, index: Point) -> tuple[Index, ...]:
+        found = []
+        for axis, (length, scale, shift, divisor) in sorted(limits.items()):
+            count = ex.as_index(self.shared.lengths[length].at(())) * scale + shift
+            found.append(index[axis] - ex.clamp((count + (divisor - 1)) // divisor, 0, shape[axis]))
+        return tuple(found)
+
+    def needed(self, var: Var, index: Point) -> tuple[Index, ...]:
+        return self.gaps(self.shared.trimmed.needed.get(var, {}), var.type.shape, index)
+
+    def limited(self, value: Tensor, var: Var) -> Tensor:
+        is_limited = self.shared.trimmed.needed.get(var)
+        return value._replace(limits=functools.partial(self.needed, var)) if is_limited else value
 
     def _unknown(self, op: Op, *_: Any, **__: Any) -> None:
         raise NotImplementedError(
@@ -185,7 +218,7 @@ class _Block:
                 return same
         order = index if row_order else reading_order(index, value)
         return self._into_new_buffer(
-            x.type, strides, index, order, lambda buffer, offset: Output(buffer, offset, value)
+            x.type, strides, index, order, lambda buffer, offset: Output(buffer, offset, value, limits=x.limits(index))
         )
 
     def _into_new_buffer(
@@ -211,7 +244,8 @@ class _Block:
         """Store every element of `value` in `buffer`, at the offset that `place` gives for its index."""
         if value.type.size:
             index = numbered(value.type.shape)
-            self.emit(by_stride(index, place(index)), Output(buffer, place(index), value.at(index)))
+            output = Output(buffer, place(index), value.at(index), limits=value.limits(index))
+            self.emit(by_stride(index, place(index)), output)
 
     def assign(self, buffer: Buffer, value: Tensor, strides: Strides | None = None) -> None:
         """Make `buffer` hold `value`, by default in row-major order."""
@@ -254,8 +288,11 @@ class _Block:
                 terms.sort(key=lambda axis: axis.extent >= cost_model.NARROW_AXIS)
             order = index + terms
 
+        summed = {summed_axes(op).index(a): own for a, own in self.shared.trimmed.terms.get(op.output, {}).items()}
+        limits, stops = self.needed(op.output, index), self.gaps(summed, tuple(extents), position)
+
         def output(buffer: Buffer, offset: Index) -> Output:
-            return Output(buffer, offset, value, Mode.REDUCE, combine)
+            return Output(buffer, offset, value, Mode.REDUCE, combine, limits=limits, terms=stops)
 
         return [self._into_new_buffer(result, self.layout(op.output), index, order, output, position)]
 
@@ -264,7 +301,7 @@ class _Block:
     def _lower_cumulative(self, op: Op, x: Tensor, kind: str, axis: int, reverse: bool) -> list[Tensor]:
         index, buffer, strides = numbered(x.type.shape), self.new(x.type), self.strides(op.output)
         place = [i * -1 + i.high if reverse and a == axis else i for a, i in enumerate(index)]
-        output = Output(buffer, _strided(strides, 0, place), x.at(place))
+        output = Output(buffer, _strided(strides, 0, place), x.at(place), limits=self.needed(op.output, place))
         if x.type.shape[axis] > 1:
             output = output._replace(mode=Mode.RUNNING, combine=COMBINERS[kind])
         self.emit(by_stride(index, output.offset), output, serial=[index[axis]])
@@ -324,6 +361,9 @@ class _Block:
         inside = functools.reduce(ex.both, (ex.within(i, 0, n) for i, n in zip(place, x.type.shape)))
         offset = _strided(strides, 0, [ex.confined(i, size) for i, size in zip(place, x.type.shape)])
         output = Output(buffer, offset, updates.at(index), Mode.UPDATE, COMBINERS.get(combine), inside)
+        output = output._replace(
+            limits=self.gaps(self.shared.trimmed.updates.get(op.output, {}), updates.type.shape, index)
+        )
         # Two points that differ along an axis which is itself a coordinate of the place cannot collide.
         serial = [a for a in index if not any(a is i and a.extent <= n for i, n in zip(place, x.type.shape))]
         self.emit(index, output, serial=serial)

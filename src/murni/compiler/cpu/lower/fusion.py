@@ -21,10 +21,11 @@ from murni.primitives.indexing import dynamic_slice_p, gather_p, scatter_p
 from murni.primitives.products import dot_p
 from murni.primitives.reductions import reduce_p
 from murni.primitives.shapes import broadcast_p, iota_p, reshape_p, reverse_p, transpose_p
+from murni.primitives.sizes import spread_p
 from murni.primitives.slicing import concatenate_p, pad_p, slice_p, window_p
 
 VIEWS = (broadcast_p, reshape_p, transpose_p, reverse_p, slice_p, window_p, dynamic_slice_p, iota_p)
-_INDEX_MAPS = (*VIEWS, gather_p, pad_p)
+_INDEX_MAPS = (*VIEWS, gather_p, pad_p, spread_p)
 
 
 def summed_terms(op: Op) -> int:

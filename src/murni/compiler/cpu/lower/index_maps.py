@@ -10,6 +10,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from murni.compiler.cpu import cost_model
 from murni.compiler.cpu.ir import expr as ex
 from murni.compiler.cpu.ir.axes import flat_index, row_major, typical_stride, unflattened
@@ -34,6 +36,7 @@ class Tensor(NamedTuple):
     buffer: Buffer | None = None
     strides: Sequence[int] = ()
     cut_from: tuple["Tensor", Sequence[int]] | None = None  # For a block of another value: that, and where it starts.
+    limits: Callable[[Point], tuple[Index, ...]] = lambda _: ()  # The gaps that are negative where an element matters.
 
     @property
     def is_row_major(self) -> bool:
@@ -108,6 +111,25 @@ def _pad(op: Op, index: Point, x: Tensor, value: Tensor, padding: Any) -> Value:
     return ex.select(inside, ex.guarded(x.at(inner), inside), value.at(()))
 
 
+def _spread(op: Op, index: Point, x: Tensor, *lengths: Tensor, axes: Sequence[int]) -> Value:
+    assert x.buffer
+    x.buffer.is_short, shape = True, x.type.shape
+    sizes = {axis: ex.clamp(ex.as_index(length.at(())), 0, shape[axis]) for axis, length in zip(axes, lengths)}
+    offset = ex.index(0)
+    inside: Value = ex.constant(True, dtypes.bool_)
+    for axis, i in enumerate(index):
+        if axis in sizes and offset is not ex.index(0):
+            factors = (ex.as_value(own, dtypes.int64) for own in (offset, sizes[axis]))
+            offset = ex.clamp(ex.as_index(ex.apply(Opcode.MUL, *factors)), 0, offset.high * shape[axis]) + i
+        else:
+            offset = offset * shape[axis] + i
+    for axis, size in sizes.items():
+        end = min([own for own in axes if own > axis], default=len(shape))  # So that the axes up to it can merge.
+        gap = flat_index(index[axis:end], shape[axis:end]) - size * math.prod(shape[axis + 1 : end])
+        inside = ex.both(inside, ex.within(gap, gap.low, 0))
+    return ex.select(inside, ex.load(x.buffer, offset, inside), ex.constant(np.zeros((), x.type.dtype), x.type.dtype))
+
+
 def _rearranged_rows(index: Point, pieces: Sequence[Tensor], axis: int) -> Value | None:
     """Blocks of one array, as in a roll, are one read at a computed row. Vectors need a choice of two reads instead."""
     wholes, corners = zip(*(piece.cut_from or (piece, [0] * piece.type.ndim) for piece in pieces))
@@ -168,6 +190,13 @@ def _gather(op: Op, index: Point, x: Tensor, *indices: Tensor, axes: Sequence[in
     return x.at([ex.clamp(i, 0, size - 1) if a in axes else i for a, (i, size) in enumerate(zip(place, x.type.shape))])
 
 
+def summed_axes(op: Op) -> Sequence[int]:
+    """Those of the first operand of a reduction or a product, in the order of the positions of its terms."""
+    if op.primitive.name == "reduce":
+        return op.params["axes"]
+    return [axis for axis, label in enumerate(op.params["labels"][0]) if label not in op.params["labels"][2]]
+
+
 def summation(op: Op, operands: Sequence[Tensor]) -> tuple[list[int], Callable[[Point, Point], Value], Opcode]:
     """For a reduction or a product: the extents that it runs over, its term at (index, position), and its combiner."""
     if op.primitive.name == "reduce":
@@ -206,6 +235,7 @@ _RULES: dict[str, Callable[..., Value]] = {
     ),
     "slice": lambda op, index, x, starts, limits, strides: x.at([i * s + n for i, n, s in zip(index, starts, strides)]),
     "pad": _pad,
+    "spread": _spread,
     "concatenate": _concatenate,
     "window": _window,
     "dynamic_slice": _dynamic_slice,

@@ -218,7 +218,7 @@ def _sliced(nests: Sequence[Nest], anchor: Nest, like: Axis) -> Slices | None:
 
 def _combination(partials: Buffer, out: Output, nest: Nest) -> Nest:
     task, place = numbered([partials.size // out.buffer.size, out.buffer.size])
-    total = out._replace(offset=place, value=ex.load(partials, task * out.buffer.size + place))
+    total = out._replace(offset=place, value=ex.load(partials, task * out.buffer.size + place), limits=(), terms=())
     return nest_of([task, place], total, serial=[task], sources=nest.sources)
 
 

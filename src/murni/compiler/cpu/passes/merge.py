@@ -59,7 +59,7 @@ def _unrolled(step: Step) -> Step:
         return step
     points = itertools.product(*(map(ex.index, range(axis.extent)) for axis in step.axes))
     copies = (step.mapped(ex.substituter(dict(zip(step.axes, point)))) for point in points)
-    return Nest((), tuple(out for copy in copies for out in copy.outputs), sources=step.sources)
+    return Nest((), tuple(out._replace(limits=()) for copy in copies for out in copy.outputs), sources=step.sources)
 
 
 def _merged_scalars(first: Nest, second: Nest) -> Nest | None:
@@ -100,6 +100,8 @@ def _merge_upward(steps: list[Step], nest: Nest) -> bool:
 def _merged(first: Nest, second: Nest) -> Nest | None:
     if not first.axes and not second.axes:
         return _merged_scalars(first, second)
+    if first.outputs[0].gaps != second.outputs[0].gaps:
+        return None
     if first.axes != second.axes or (first.serial and second.serial and first.serial != second.serial):
         return None
     if (

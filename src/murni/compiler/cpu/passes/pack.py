@@ -27,7 +27,7 @@ from murni.compiler.cpu.ir.axes import (
 )
 from murni.compiler.cpu.ir.buffer import Buffer
 from murni.compiler.cpu.ir.nest import Mode, Nest, Output, Step
-from murni.compiler.cpu.ir.nodes import Axis, Index, Load, Value
+from murni.compiler.cpu.ir.nodes import Axis, Index, Load, Node, Value
 from murni.compiler.cpu.ir.program import Control, Kernel, Loop, Program, Within, all_steps, expanding
 from murni.compiler.cpu.schedule.vectorize import choose_vector, lane_stride, lanes_for
 from murni.compiler.cpu.target import Target
@@ -41,7 +41,7 @@ class _Scope:
 
     owner: Control | None
     steps: list[Step] = field(default_factory=list)
-    copies: dict[tuple[Load, Index], tuple[Buffer, set[Buffer]]] = field(default_factory=dict)
+    copies: dict[tuple[Node, ...], tuple[Buffer, set[Buffer]]] = field(default_factory=dict)
 
 
 def pack_operands(program: Program, target: Target) -> None:
@@ -111,7 +111,7 @@ class _Packer:
             }
         return self.scopes.pop().steps
 
-    def home(self, x: Load) -> tuple[int, int]:
+    def home(self, x: Node) -> tuple[int, int]:
         """The outermost scope in which `x` is what it is here, and how many times this place runs for once there."""
         reads, depth, home, trips = _buffers(x), len(self.scopes) - 1, len(self.scopes) - 1, 1
         while (
@@ -231,15 +231,21 @@ class _Packer:
             width += lanes  # Otherwise all its rows would start in a few cache sets.
         extents = [*(a.extent for a in outer), -(-vector.extent // width), *(a.extent for a in inner), width]
         offset = flat_index([*outer, vector // width, *inner, vector % width], extents)
-        scope = self.scopes[self.home(x)[0]]
-        if (x, offset) not in scope.copies:
+        scope, out = self.scopes[depth := self.home(x)[0]], nest.outputs[0]
+        shared = (gap for gap in (*out.limits, *out.terms) if all(gap in own.gaps for own in nest.outputs))
+        limits = tuple(
+            gap for gap in shared if gap.axes <= x.axes and self.home(gap)[0] <= depth and not x.buffer.bounds
+        )
+        if (key := (x, offset, *limits)) not in scope.copies:
             buffer = self.program.new_buffer(x.dtype, math.prod(extents), x.buffer.bounds, PACKED)
             # An uncached operand is packed panel by panel, so that each can be used at once.
             by_panel = self.exceeds_cache(nest, x) and vector not in nest.serial and vector.extent % width == 0
             axes = (*outer, vector, *inner) if by_panel else (*outer, *inner, vector)
-            scope.steps.append(normalised(Nest(axes, (Output(buffer, offset, x),), sources=nest.sources)))
-            scope.copies[x, offset] = buffer, _buffers(x)
-        return ex.load(scope.copies[x, offset][0], offset)
+            scope.steps.append(
+                normalised(Nest(axes, (Output(buffer, offset, x, limits=limits),), sources=nest.sources))
+            )
+            scope.copies[key] = buffer, _buffers(x).union(*map(_buffers, limits))
+        return ex.load(scope.copies[key][0], offset)
 
 
 def _contiguous_axis(nest: Nest, x: Load, reuse: int) -> Axis | None:
@@ -262,5 +268,5 @@ def _contiguous_axis(nest: Nest, x: Load, reuse: int) -> Axis | None:
     return None if apart % cost_model.CONFLICT_BYTES else along
 
 
-def _buffers(x: Load) -> set[Buffer]:
+def _buffers(x: Node) -> set[Buffer]:
     return {inner.buffer for inner in ex.loads_in(x)}

@@ -34,22 +34,20 @@ from murni.compiler.cpu.ir.nest import Mode, Nest, Output
 from murni.compiler.cpu.ir.nodes import Apply, Axis, Dot, Index, Lane, Load, Node, Value
 from murni.compiler.cpu.ir.opcodes import Opcode
 from murni.compiler.cpu.schedule.plan import Schedule
+from murni.compiler.cpu.schedule.spans import at_corner, fewest, steps_within
 from murni.core.array import LINE_BYTES
 
 Copies = dict[Axis, list[Index]]  # For each axis so far: its value in each unrolled copy.
+Span = tuple[Index, Index]
 Numbers = tuple[int, ...]
 Sums = dict[tuple[Output, Numbers, Numbers], Register]  # By output, place in the register tile, and chain.
 
 
 def to_loops(nest: Nest, schedule: Schedule) -> list[Statement]:
     builder = _LoopBuilder(nest, schedule)
-    if schedule.block is None:
-        return builder.loops(schedule.order, {}, builder.tile)
-    statements: list[Statement] = []
-    for counter, start, length in _runs("block_", nest.serial_axes[0].extent, schedule.block):
-        body = builder.loops(schedule.order, {}, functools.partial(builder.tile, start=start, length=length))
-        statements += _repeated(counter, body)
-    return statements
+    statements = builder.blocks(schedule.block) if schedule.block else builder.loops(schedule.order, {}, builder.tile)
+    whole = [steps_within(gap, ex.index(0)) for gap in builder.limits if gap.axes.isdisjoint(nest.axes)]
+    return _repeated(ex.index(0), statements, (ex.index(0), fewest([*filter(None, whole)])) if whole else None)
 
 
 class _LoopBuilder:
@@ -59,6 +57,40 @@ class _LoopBuilder:
         self.sides = sorted(schedule.order, key=lambda axis: -schedule.unroll.get(axis, 1))
         self.names = (f"r{number}" for number in itertools.count())
         self.transposed_block = functools.cache(_transposed_block)
+        first = nest.outputs[0]
+        self.gaps = [gap for gap in (*first.limits, *first.terms) if all(gap in out.gaps for out in nest.outputs)]
+        self.limits = [gap for gap in self.gaps if not any(gap in out.terms for out in nest.outputs)]
+        self.passed: list[Index] = []  # The gaps that the open loops keep negative.
+
+    def blocks(self, length: int) -> list[Statement]:
+        """The first block always runs, as it starts the sums."""
+        statements, axis = list[Statement](), self.serial[0]
+        for counter, start, count in _runs("block_", axis.extent, length):
+            body = self.loops(self.schedule.order, {}, functools.partial(self.tile, start=start, length=count))
+            lows = (at_corner(gap, self.nest.axes, {axis: [start]}, False) for gap in self.gaps if ex.stride(gap, axis))
+            counts = [own for low in lows if (own := steps_within(low, counter))]
+            stop = ex.clamp(fewest(counts), int(start.low == 0), counter.extent) if counts else None
+            statements += _repeated(counter, body, (ex.index(0), stop) if stop else None)
+        return statements
+
+    def spans(self, axis: Axis, counter: Index, copies: Copies) -> Iterator[tuple[Span | None, list[Index]]]:
+        """The parts of a loop that must run, each with the limits of terms that all its points are within."""
+        is_serial, axes = axis in self.nest.serial, self.nest.axes
+        stops, wholes = list[Index](), dict[Index, Index]()
+        for gap in self.gaps if is_serial else self.limits:
+            if axis in gap.axes or (self.serial[:1] == [axis] and gap.axes.isdisjoint(axes)):
+                stops += filter(None, [steps_within(at_corner(gap, axes, copies, False), counter)])
+                if gap not in self.limits and (whole := steps_within(at_corner(gap, axes, copies, True), counter)):
+                    wholes[gap] = whole
+        if not stops:
+            yield None, []
+        elif set(wholes.values()) <= set(stops):
+            yield (ex.index(0), fewest(stops)), [*wholes]
+        elif type(counter) is not Axis:
+            yield (ex.index(0), fewest(stops)), []
+        else:
+            yield (ex.index(0), middle := fewest([*stops, *wholes.values()])), [*wholes]
+            yield (middle, fewest(stops)), []
 
     def loops(
         self,
@@ -79,7 +111,10 @@ class _LoopBuilder:
         for counter, first, count in _runs(f"{axis}_", length or axis.extent, step, has_edges):
             first = first + start if start else first
             values = [first + n + (Lane(min(lanes, count - n)) if lanes > 1 else 0) for n in range(0, count, lanes)]
-            statements += _repeated(counter, self.loops(axes[1:], copies | {axis: values}, inner))
+            for span, passed in self.spans(axis, counter, own := copies | {axis: values}):
+                before, self.passed = self.passed, self.passed + passed
+                statements += _repeated(counter, self.loops(axes[1:], own, inner), span)
+                self.passed = before
         return statements
 
     def points(self, axes: Sequence[Axis], copies: Copies) -> Iterator[tuple[Numbers, dict[Axis, Index]]]:
@@ -130,9 +165,10 @@ class _LoopBuilder:
                 for out in self.nest.outputs:
                     value = change(out.value)
                     if total := sums.get((out, place, chain)):
-                        statements.append(
-                            Assign(total, self.accumulated(out, total, value, vector and inner.get(vector)))
-                        )
+                        following = self.accumulated(out, total, value, vector and inner.get(vector))
+                        for gap in (change(gap) for gap in out.terms if gap not in self.passed):
+                            following = ex.select(ex.within(gap, gap.low, 0), following, total)
+                        statements.append(Assign(total, following))
                         if out.mode is Mode.REDUCE:
                             continue
                         value = ex.apply(out.combiner, change(out.carried), total) if out.carried else total
@@ -239,8 +275,14 @@ def _runs(name: str, extent: int, step: int, has_edges: bool = False) -> Iterato
         yield ex.index(0), ex.index(whole * step), rest
 
 
-def _repeated(counter: Index, body: list[Statement]) -> list[Statement]:
-    return [For(counter, body)] if type(counter) is Axis else body
+def _repeated(counter: Index, body: list[Statement], span: Span | None = None) -> list[Statement]:
+    if type(counter) is Axis:
+        return [For(counter, body, span)]
+    return [For(Axis(f"once{_depth(body)}_", 1), body, span)] if span else body
+
+
+def _depth(statements: Sequence[Statement]) -> int:
+    return max((1 + _depth(own.body) for own in statements if isinstance(own, For)), default=0)
 
 
 def _tree(combine: Opcode, values: Sequence[Value]) -> Value:

@@ -1,0 +1,220 @@
+"""The interpreter that replays a graph on padded arrays, and what its rules share."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from murni.core import dtypes
+from murni.core.array import Array, scalar
+from murni.core.dtypes import DType
+from murni.core.errors import InconclusiveDimensionOperation
+from murni.core.graph import Graph, Op
+from murni.core.lists import cut
+from murni.core.primitive import Primitive, Rule
+from murni.core.sizes import Size, estimate, surely
+from murni.core.sizes import polynomials as poly
+from murni.core.sizes.arithmetic import greater, of_atom
+from murni.core.sizes.polynomials import Symbol
+from murni.core.sizes.substitution import symbols_of_op, with_sizes
+from murni.core.staging import graph_of, stage
+from murni.core.types import ArrayType, Shape
+from murni.primitives import arithmetic as ar
+from murni.primitives.base import zero
+from murni.primitives.elementwise import ELEMENTWISE, convert, lt, where
+from murni.primitives.shapes import broadcast_to, iota, reshape
+from murni.primitives.sizes import extent_p, length_p, prefix_p
+from murni.primitives.slicing import pad, slice_
+
+LENGTH = ArrayType((), dtypes.int32)
+_RULES: dict[Primitive | None, Rule] = {}
+
+
+def rule(*primitives: Primitive | None) -> Callable[[Rule], Rule]:
+    """Registers `(padder, op, *operands, **params)`, which gives the results, or NotImplemented to pass.
+
+    `op` has the symbolic types. A result may be longer or shorter than its capacity. None is the last resort.
+    """
+
+    def register(function: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(primitives, function))
+        return function
+
+    return register
+
+
+class _Number:
+    """An integer array with the operators that evaluating a size takes."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    @staticmethod
+    def lifted(function: Callable[..., Array], step: int = 1) -> Callable[[Any, Any], "_Number"]:
+        return lambda *pair: _Number(function(*(x.array if type(x) is _Number else x for x in pair[::step])))
+
+    __add__ = __radd__ = lifted(ar.add)
+    __mul__ = __rmul__ = lifted(ar.mul)
+    __floordiv__, __rfloordiv__ = lifted(ar.div), lifted(ar.div, -1)
+    __mod__, __rmod__ = lifted(ar.rem), lifted(ar.rem, -1)
+
+
+class Padder:
+    """Pads the symbols in `capacities`, which may themselves be symbolic. `lengths` has their values.
+
+    If its result may yet be `differentiated`, it keeps to operations that have derivatives.
+    """
+
+    def __init__(self, capacities: Mapping[Symbol, Any], lengths: Sequence[Array], differentiated: bool) -> None:
+        self.capacities, self.lengths = dict(capacities), dict(zip(capacities, lengths, strict=True))
+        self.differentiated = differentiated
+
+    def pads(self, size: Any) -> bool:
+        return type(size) is Size and not size.symbols.isdisjoint(self.capacities)
+
+    def padded_axes(self, shape: Shape) -> list[int]:
+        return [axis for axis, size in enumerate(shape) if self.pads(size)]
+
+    def capacity(self, size: Any) -> Any:
+        """A bound on `size` without the padded symbols. It depends on the expression alone, so equal sizes agree."""
+        if not self.pads(size):
+            return size
+        if size.symbols.issubset(self.capacities) and all(type(self.capacities[s]) is int for s in size.symbols):
+            return min(self._extreme(size.terms, 1), poly.greatest(size.terms, self.capacities))
+        return self._extreme(size.terms, 1)
+
+    def _extreme(self, terms: poly.Polynomial, side: int) -> Any:
+        """An upper bound, or with `side` -1 a lower one, term by term."""
+
+        def of(atom: Any, side: int) -> Any:
+            if atom.symbols.isdisjoint(self.capacities):
+                return of_atom(atom)
+            if type(atom) is Symbol:
+                return self.capacities[atom] if side > 0 else int(atom.bound is None)
+            if type(atom) is poly.Excess:
+                return greater(self._extreme(atom.gap, side), 0)
+            if type(atom) is poly.Remainder:
+                return self._extreme(atom.divisor, 1) if side > 0 else 0
+            return greater(self._extreme(atom.dividend, side), 0) // greater(self._extreme(atom.divisor, -side), 1)
+
+        products = (c * math.prod(of(atom, side if c > 0 else -side) for atom in m) for m, c in terms.items())
+        return sum(products)
+
+    def room(self, size: Any) -> Any:
+        """The length of an axis of this size. Empty arrays are special everywhere, so a padded one never is."""
+        return greater(self.capacity(size), 1) if self.pads(size) else size
+
+    def type(self, type: ArrayType) -> ArrayType:
+        return with_sizes(type, self.room)
+
+    def index_dtype(self, *sizes: Any) -> DType:
+        largest = max(abs(estimate(self.capacity(sign * size))) for size in sizes for sign in (1, -1))
+        return dtypes.int32 if largest < 2**31 else dtypes.int64
+
+    def value(self, size: Any, dtype: DType | None = None) -> Array:
+        dtype = dtype or self.index_dtype(size)
+        if not self.pads(size):
+            return scalar(size, dtype)
+        wide = dtypes.int64 if dtypes.int64 in (dtype, self.index_dtype(size)) else dtypes.int32
+        numbers = {symbol: _Number(convert(self.lengths[symbol], wide)) for symbol in size.symbols & {*self.lengths}}
+        larger = _Number.lifted(ar.max_)
+        found = size.at(numbers, lambda x, y: larger(x, y) if type(x) is _Number else greater(x, y))
+        return convert(found.array, dtype)
+
+    def inside(self, size: Any, count: Any, trailing: int = 0) -> Array:
+        """Which of `count` places are below `size`, followed by some axes of one element."""
+        dtype = self.index_dtype(size, count)
+        return reshape(lt(iota(dtype, (count,), 0), extent_p.bind(self.value(size, dtype))), (count, *[1] * trailing))
+
+    def masked(self, x: Array, shape: Shape, axes: Iterable[int], fill: Any = None) -> Array:
+        """`x`, whose real shape is `shape`, with `fill` or else zero in its padding along `axes`."""
+        fill = zero(x.dtype, x.type.weak) if fill is None else fill
+        for axis in axes:
+            if self.pads(shape[axis]):
+                x = where(self.inside(shape[axis], x.shape[axis], x.ndim - 1 - axis), x, fill)
+        return x
+
+    def prefix(self, x: Array, shape: Shape) -> Array:
+        """`x`, for a reader that picks its places at run time and takes none from the padding."""
+        if self.differentiated or not (axes := self.padded_axes(shape)):
+            return x
+        return prefix_p.bind(x, *(extent_p.bind(self.value(shape[axis])) for axis in axes), axes=tuple(axes))
+
+    def run(self, graph: Graph, arguments: Sequence[Array]) -> list[Array]:
+        return graph.run(arguments, self.apply)
+
+    def inner(self, graph: Graph) -> Graph:
+        """For an operation that holds `graph`: the padded one, which takes the lengths first."""
+
+        def function(*values: Array) -> list[Array]:
+            lengths, arguments = cut(values, len(self.lengths))
+            return Padder(self.capacities, lengths, self.differentiated).run(graph, arguments)
+
+        types = [LENGTH] * len(self.lengths) + [*map(self.type, graph.input_types)]
+        return graph.derived(
+            ("padded", *self.capacities.items(), self.differentiated), lambda: graph_of(function, types)
+        )
+
+    def staged(
+        self, function: Callable[..., Any], types: Sequence[ArrayType], operands: Sequence[Array]
+    ) -> list[Array]:
+        """`function`, which is written for these symbolic types, on their padded operands."""
+        graph, captured = stage(function, types)
+        return self.run(graph, [*captured, *operands])
+
+    def apply(self, op: Op, operands: Sequence[Array]) -> Sequence[Array]:
+        primitive = op.primitive
+        if primitive in ELEMENTWISE or (primitive is not length_p and symbols_of_op(op).isdisjoint(self.capacities)):
+            return op.apply(operands)
+        for method in (_RULES.get(primitive), by_factors, _expanded, _RULES[None]):
+            try:
+                results = method(self, op, *operands, **op.params) if method else NotImplemented
+            except InconclusiveDimensionOperation:
+                if method is _RULES[None] or primitive is length_p:
+                    raise
+                continue
+            if results is not NotImplemented:
+                break
+        results = results if isinstance(results, list | tuple) else [results]
+        types = [self.type(var.type) for var in op.outputs]
+        return [convert(fit(x, own.shape), own.dtype, own.weak) for x, own in zip(results, types, strict=True)]
+
+
+def fit(x: Array, shape: Sequence[Any]) -> Array:
+    """`x`, cut or padded at the end of each axis."""
+    if x.shape == tuple(shape):
+        return x
+    if not x.size:
+        return broadcast_to(zero(x.dtype, x.type.weak), shape)
+    if all(map(surely, shape, x.shape)):
+        return slice_(x, [0] * x.ndim, shape)
+    return pad(x, zero(x.dtype, x.type.weak), [(0, goal - size, 0) for size, goal in zip(x.shape, shape)])
+
+
+def fit_axis(x: Array, axis: int, size: Any) -> Array:
+    return fit(x, [size if own == axis else old for own, old in enumerate(x.shape)])
+
+
+def by_factors(padder: Padder, op: Op, /, *operands: Array, **params: Any) -> Any:
+    """An operation that treats the padded axes element by element, or sums over them, only needs larger operands."""
+    types = [atom.type for atom in op.inputs]
+    if op.primitive.factors is None or any(type(value) is Graph for value in params.values()):
+        return NotImplemented
+    factors = op.primitive.factors(*types, **params)
+    labelled = zip([*types, *(var.type for var in op.outputs)], [*factors.operands, *factors.results])
+    if any(labels[axis] is None for own, labels in labelled for axis in padder.padded_axes(own.shape)):
+        return NotImplemented
+    # An iteration must not wait for its padding, or count it.
+    is_composite = op.primitive.on_host or (op.primitive.expand and not factors.summed and not op.effects)
+    arrays = [
+        padder.masked(x, own.shape, [a for a, label in enumerate(labels) if is_composite or label in factors.summed])
+        for x, own, labels in zip(operands, types, factors.operands)
+    ]
+    return op.primitive.bind(*arrays, **{name: with_sizes(value, padder.room) for name, value in params.items()})
+
+
+def _expanded(padder: Padder, op: Op, /, *operands: Array, **params: Any) -> Any:
+    def function(*values: Array) -> list[Array]:
+        found = op.primitive.expand(*values, **params) if op.primitive.expand else NotImplemented
+        return [] if found is NotImplemented else found if op.primitive.multiple else [found]
+
+    return padder.staged(function, [atom.type for atom in op.inputs], operands) or NotImplemented

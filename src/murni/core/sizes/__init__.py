@@ -1,0 +1,30 @@
+"""Symbolic sizes: those that `jit(shapes=)` names, and lengths that depend on data.
+
+Code that may meet one uses the functions here in place of `operator.index`, `min`, `max` and `len(range(...))`.
+"""
+
+from murni.core.sizes.arithmetic import (
+    Condition,
+    Size,
+    agree,
+    as_size,
+    count_steps,
+    estimate,
+    is_symbolic,
+    maximum,
+    minimum,
+    surely,
+)
+
+__all__ = [
+    "Condition",
+    "Size",
+    "agree",
+    "as_size",
+    "count_steps",
+    "estimate",
+    "is_symbolic",
+    "maximum",
+    "minimum",
+    "surely",
+]

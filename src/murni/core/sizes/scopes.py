@@ -1,0 +1,66 @@
+"""A scope holds the symbols of one trace, and what that trace has taken for granted about them."""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from murni.core.sizes import polynomials as poly
+from murni.core.sizes.polynomials import Atom, Polynomial, Symbol
+
+RELATIONS: dict[str, Callable[[Any, Any], Any]] = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
+
+
+class Fact(NamedTuple):
+    """`size` stands in this relation to zero."""
+
+    size: Any
+    relation: str
+
+    def __str__(self) -> str:
+        terms = self.size.terms
+        sides = ({m: sign * c for m, c in terms.items() if sign * c > 0} for sign in (1, -1))
+        return f" {self.relation} ".join(map(poly.spelt, sides))
+
+
+class Scope:
+    """With `hints`, the sizes of the call that is being traced, Murni's own code may branch on a size: it goes the way
+    that those sizes take, and the trace then serves only calls for which the `facts` hold. Every such call would have
+    given the same trace, so no result depends on which came first.
+    """
+
+    def __init__(self, hints: Mapping[str, int] | None = None) -> None:
+        self.hints = hints
+        self.symbols: dict[str, Symbol] = {}
+        self.facts: list[Fact] = []
+        self.is_sealed = False  # Calls have been admitted, so it takes no more facts.
+        self.interned: dict[Any, Any] = {}
+
+    def symbol(self, name: str, bound: Polynomial | None = None) -> Symbol:
+        if name not in self.symbols:
+            self.symbols[name] = Symbol(name, self, bound)
+        return self.symbols[name]
+
+    def bindings(self, values: Mapping[str, int]) -> dict[Symbol, int]:
+        return {symbol: values[name] for name, symbol in self.symbols.items()}
+
+    def admits(self, values: Mapping[str, int]) -> bool:
+        bound = self.bindings(values)
+        return all(RELATIONS[relation](size.at(bound), 0) for size, relation in self.facts)
+
+    def implies(self, gap: Polynomial) -> bool:
+        """Whether the facts show that `gap` is not negative."""
+        known = [size.terms for size, relation in self.facts if relation != "!="]
+        return any(poly.least(poly.plus(gap, own, -1)) >= 0 for own in known)
+
+
+def scope_of(*polynomials: Polynomial) -> Scope:
+    """That of the youngest symbol, which is the first place where all of them have values."""
+    symbols = (symbol for atom in poly.atoms_of(*polynomials) for symbol in atom.symbols)
+    return max(symbols, key=lambda symbol: (symbol.bound is not None, symbol.order[-1])).scope
+
+
+def interned(kind: Callable[..., Atom], *parts: Polynomial) -> Polynomial:
+    table, key = scope_of(*parts).interned, (kind, *(frozenset(part.items()) for part in parts))
+    if key not in table:
+        table[key] = kind(*parts)
+    return {(table[key],): 1}
