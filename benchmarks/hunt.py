@@ -3,15 +3,19 @@
     PYTHONPATH=tests python benchmarks/hunt.py [FAMILY or FUNCTION ...] [--sizes large,batched]
 
 `small` is the table's first case of a function, and `batched` is a `vmap` of that. `large` stretches its longest axis,
-or repeats a square matrix along a diagonal. JAX always races. NumPy, SciPy and PyTorch race for values where they have a
-function of the same name that gives the same result, except that samplers race JAX alone. A large case also runs at an
-eighth of its size, to show how its time grows. All run on one core and are timed by the CPU time that they use, so
-a busy machine matters little. It prints what is below --below, or grows more than twice as fast as its data.
+repeats a square matrix along a diagonal, or raises the integer that gives its size. JAX races unless Murni's call is
+over sooner than JAX's call of a function that does nothing. NumPy, SciPy and PyTorch race for values where they have a
+function of the same name that gives the same result, except that samplers race JAX alone. A slow large case also runs
+at an eighth of its size, to show how its time grows. All run in turns on one core and are timed by the CPU time that
+they use, so a busy machine matters little. It prints what is below --below, or grows more than twice as fast as its
+data, with its speed against JAX and against the fastest peer.
 """
 
 import argparse
 import contextlib
 import dataclasses
+import functools
+import gc
 import importlib
 import math
 import os
@@ -26,14 +30,14 @@ import jax
 import numpy as np
 import torch
 from table import families
-from test_table import flat_function, is_inexact
+from test_table import flat_function, is_inexact, resolve
 
 import murni
 import murni.numpy
 
 ELEMENTS, SIDE, BATCH = 1 << 18, 256, 2048
-MOST_FLOPS = 4e9  # A case whose work grows faster than its data is not stretched beyond this.
-PATIENCE = 15  # Seconds for JAX, which unrolls some functions over their whole length.
+MOST_FLOPS, MOST_RESULTS = 2e9, 1 << 22  # A case that grows faster than its data is stretched less.
+PATIENCE = 10  # Seconds for JAX, which unrolls some functions over their whole length.
 PEERS = {
     "numpy": lambda name: name if name.startswith("numpy.") else None,
     "scipy": lambda name: name if name.startswith("scipy.") else None,
@@ -45,18 +49,35 @@ def is_array(x):
     return isinstance(x, np.ndarray)
 
 
+def with_points(case):
+    """The table calls some distributions at one fixed point, which would leave nothing to time."""
+    if case.name.startswith("scipy.stats.") and not any(map(is_array, jax.tree.leaves(case.args))):
+        return dataclasses.replace(case, args=(np.array([case.args[0]] * 6, np.float32), *case.args[1:]))
+    return case
+
+
+def resized(case, share):
+    """The case with a larger shape or integer among its arguments, or None if it has neither."""
+    results = jax.eval_shape(flat_function(jax, case)[0], *flat_function(jax, case)[1])
+    for kind in (tuple, int):
+        for place, x in [*enumerate(case.args), *case.kwargs.items()]:
+            if type(x) is kind and x:
+                side = ELEMENTS * share if results[0].ndim < 2 else 2 * SIDE * share ** (1 / 2)
+                x = int(side) if kind is int else (int(ELEMENTS * share) // math.prod(x[1:]), *x[1:])
+                if isinstance(place, str):
+                    return dataclasses.replace(case, kwargs=case.kwargs | {place: x})
+                return dataclasses.replace(case, args=(*case.args[:place], x, *case.args[place + 1 :]))
+    return None
+
+
 def stretched(case, share=1):
-    """The case with about `ELEMENTS * share` elements in its largest array, or None if it has no array to stretch."""
+    """The case with about `ELEMENTS * share` elements in its largest array, or None if nothing gives it a size."""
     leaves, structure = jax.tree.flatten((case.args, case.kwargs))
-    if case.name.startswith("random."):  # Its size is a shape among its arguments.
-        shapes = [n for n, x in enumerate(case.args) if isinstance(x, tuple) and x]
-        if not shapes:
-            return None
-        shape = (int(ELEMENTS * share) // math.prod(case.args[shapes[0]][1:]), *case.args[shapes[0]][1:])
-        return dataclasses.replace(case, args=(*case.args[: shapes[0]], shape, *case.args[shapes[0] + 1 :]))
-    largest = max(filter(is_array, leaves), key=np.size, default=np.zeros(()))
-    if largest.size < 2:
-        return None
+    is_sampler = case.name.startswith("random.")
+    arrays = [x for x in leaves[is_sampler:] if is_array(x)]  # A sampler's key stays as it is.
+    largest = max(arrays, key=np.size, default=np.zeros(()))
+    if largest.size < 2 or (is_sampler and any(type(x) is tuple for x in (*case.args, *case.kwargs.values()))):
+        return resized(case, share) if is_sampler or not arrays else None
     length = max(largest.shape)
     rank = largest.shape.count(length)
     times = (ELEMENTS * share / largest.size) ** (1 / rank) if rank == 1 else SIDE * share ** (1 / 2) / length
@@ -72,26 +93,39 @@ def stretched(case, share=1):
             x = x * rng.uniform(0.98, 1, x.shape).astype(x.dtype)
         return np.linspace(x.min(), x.max(), x.size).astype(x.dtype) if is_sorted else x
 
-    args, kwargs = structure.unflatten([stretch(x) if is_array(x) else x for x in leaves])
+    args, kwargs = structure.unflatten([stretch(x) if any(x is y for y in arrays) else x for x in leaves])
     return dataclasses.replace(case, args=args, kwargs=kwargs)
 
 
 def seconds(call):
-    """The least CPU time of a call, from a few rounds."""
-    call()
-    start = time.process_time()
-    call()
-    best = time.process_time() - start
-    count = min(int(0.002 / max(best, 1e-6)) + 1, 200)
-    for _ in range(3 if best < 0.05 else 0):
+    """The least CPU time of a call, from about 3 ms of them, or from one that takes longer."""
+    best, spent, count = math.inf, 0.0, 1
+    while spent < 0.003:
         start = time.process_time()
         for _ in range(count):
             call()
-        best = min(best, (time.process_time() - start) / count)
+        taken = time.process_time() - start
+        best, spent = min(best, taken / count), spent + taken
+        count = int(0.0005 / best) + 1
     return best
 
 
-def compiled(library, case, is_batched, is_gradient):
+def in_turns(calls):
+    """Each contender's best time. Only those that are near Murni or ahead of it run again."""
+    times = {name: seconds(call) for name, call in calls.items()}
+    for _ in range(3):
+        if rivals := [name for name in calls if name != "murni" and times[name] < 1.2 * times["murni"] < 0.2]:
+            times |= {name: min(times[name], seconds(calls[name])) for name in ("murni", *rivals)}
+    return times
+
+
+@functools.cache
+def empty_call():
+    function, x = jax.jit(lambda x: [x + 1]), jax.numpy.zeros(())
+    return min(seconds(lambda: jax.block_until_ready(function(x))) for _ in range(10))
+
+
+def jitted(library, case, is_batched, is_gradient):
     # The function must not hold the large arrays, or every call would look whether they have changed.
     args, kwargs = jax.tree.map(lambda x: np.zeros(()) if is_array(x) else x, (case.args, case.kwargs))
     function = flat_function(library, dataclasses.replace(case, args=args, kwargs=kwargs))[0]
@@ -101,15 +135,43 @@ def compiled(library, case, is_batched, is_gradient):
 
         def function(*arrays):
             results, pull = library.vjp(lambda *xs: [y for y in value(*xs) if is_inexact(y)], *arrays)
-            assert results
             return [g for g, x in zip(pull(results), arrays) if is_inexact(x)]
 
     if is_batched:
         function, data = library.vmap(function), [np.stack([x] * BATCH) for x in data]
-    arrays = [*map(library.numpy.asarray, data)]
-    function = library.jit(function)
-    assert library is murni or (function.lower(*arrays).cost_analysis() or {}).get("flops", 0) < MOST_FLOPS
+    return library.jit(function), [*map(library.numpy.asarray, data)]
+
+
+def warmed(library, function, arrays):
+    if library is jax:
+        function.lower(*arrays).compile()
+    else:
+        function(*arrays)
     return lambda: library.block_until_ready(function(*arrays))
+
+
+def fitted(case, size, is_gradient):
+    """The case at this size, the share of the full size that it has, and JAX's function for it."""
+    for share in (1, 1 / 16, 1 / 256):
+        own = stretched(case, share) if size == "large" else case
+        function, arrays = jitted(jax, own, size == "batched", is_gradient)
+        if size == "small":
+            return own, share, function, arrays
+        lowered = function.lower(*arrays)
+        results = sum(math.prod(y.shape) for y in jax.tree.leaves(lowered.out_info))
+        if results <= MOST_RESULTS and (lowered.cost_analysis() or {}).get("flops", 0) < MOST_FLOPS:
+            return own, share, function, arrays
+    raise OverflowError
+
+
+@contextlib.contextmanager
+def patiently():
+    """By the wall clock, since a timer of CPU time would make `process_time` coarse."""
+    signal.setitimer(signal.ITIMER_REAL, PATIENCE)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def eager_peers(case, expected):
@@ -127,27 +189,40 @@ def eager_peers(case, expected):
             found = [np.asarray(x) for x in (found if isinstance(found, tuple | list) else [found])]
             is_view = any(np.may_share_memory(x, np.asarray(y)) for x in found for y in jax.tree.leaves(args))
             if not is_view and np.allclose(abs(found[0]), abs(np.asarray(expected[0])), 1e-2, 1e-2, equal_nan=True):
-                yield peer, seconds(lambda: function(*args, **kwargs))  # noqa: B023
+                yield peer, functools.partial(function, *args, **kwargs)
 
 
 def race(case, size, is_gradient):
-    """Murni's time, its fastest peer, that peer's time, and for a large case how much faster than its data it grows."""
-    own = stretched(case) if size == "large" else case
+    """Each contender's time, and how much faster than its data Murni's grows; or None if there is no such race."""
     try:
-        signal.setitimer(signal.ITIMER_VIRTUAL, PATIENCE)
-        theirs = compiled(jax, own, size == "batched", is_gradient)
-        times = {"jax": seconds(theirs)}
-    except Exception:  # The case has no form of this size, or no gradient.
+        with patiently():
+            own, share, *theirs = fitted(case, size, is_gradient)
+    except Exception:
         return None
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+    ours = warmed(murni, *jitted(murni, own, size == "batched", is_gradient))
+    calls, first = {"murni": ours}, seconds(ours)
+    if first > empty_call():
+        with contextlib.suppress(TimeoutError), patiently():
+            calls["jax"] = warmed(jax, *theirs)
     if size != "batched" and not is_gradient and not case.via and not case.name.startswith("random."):
-        times |= eager_peers(own, theirs())
-    ours, growth = seconds(compiled(murni, own, size == "batched", is_gradient)), 1
-    if size == "large" and ours > 0.01:
+        calls |= eager_peers(own, ours())
+    times, growth = {"jax": empty_call() if first <= empty_call() else math.inf} | in_turns(calls), 1
+    if size == "large" and times["murni"] > 0.01:
         with contextlib.suppress(Exception):
-            growth = ours / seconds(compiled(murni, stretched(case, 1 / 8), False, is_gradient)) / 8
-    return ours, *min(times.items(), key=lambda item: item[1]), growth
+            smaller = warmed(murni, *jitted(murni, stretched(case, share / 8), False, is_gradient))
+            growth = times["murni"] / seconds(smaller) / 8
+    return times, growth
+
+
+def chosen(only):
+    """The first case of each function, under the first of its names."""
+    firsts = {}
+    for family, cases in families().items():
+        for case in cases:
+            if "jit" not in case.skip and (not only or {family, case.name} & {*only}):
+                function = resolve(murni, case.name)
+                firsts.setdefault(id(function), (function, with_points(case)))
+    return [case for _, case in firsts.values()]
 
 
 def give_up(*_):
@@ -161,32 +236,38 @@ def main():
     parser.add_argument("--below", type=float, default=0.8)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    signal.signal(signal.SIGVTALRM, give_up)
+    signal.signal(signal.SIGALRM, give_up)
     ratios = {size: [] for size in options.sizes}
-    for family, cases in families().items():
-        for case in {case.name: case for case in reversed(cases) if "jit" not in case.skip}.values():
-            if options.only and not {family, case.name} & {*options.only}:
-                continue
-            data = flat_function(jax, case)[1]
-            for size in (size for size in options.sizes if data and not (size == "batched" and "vmap" in case.skip)):
-                for is_gradient in [False, True][: 1 + ("grad" not in case.skip and any(map(is_inexact, data)))]:
-                    label = f"{case.name}{' gradient' * is_gradient}, {size}"
-                    try:
-                        found = race(case, size, is_gradient)
-                    except Exception as error:
-                        print(f"{label:60} {type(error).__name__}: {str(error)[:100]!r}", flush=True)
-                        continue
-                    if found:
-                        ours, peer, theirs, growth = found
-                        ratios[size].append(theirs / ours)
-                        if theirs / ours < options.below or growth > 2:
-                            grows = f", grows {growth:.1f} times as fast" * (growth > 2)
-                            print(f"{label:60}{1e3 * ours:9.3f} ms {theirs / ours:6.2f}x {peer}{grows}", flush=True)
+    cases, unraced = chosen(options.only), dict.fromkeys(options.sizes, 0)
+    gc.freeze()  # The collector would walk JAX and PyTorch again and again.
+    for number, case in enumerate(cases):
+        function, data = flat_function(murni, case)
+        has_gradient = "grad" not in case.skip and any(map(is_inexact, data))
+        has_gradient = has_gradient and any(map(is_inexact, murni.eval_shape(function, *data)))
+        for size in (size for size in options.sizes if size != "batched" or (data and "vmap" not in case.skip)):
+            for is_gradient in [False, True][: 1 + has_gradient]:
+                label = f"{case.name}{' gradient' * is_gradient}, {size}"
+                try:
+                    found = race(case, size, is_gradient)
+                except Exception as error:
+                    print(f"{label:56} {type(error).__name__}: {str(error)[:100]!r}", flush=True)
+                    continue
+                if not found:
+                    unraced[size] += 1
+                    break
+                times, growth = found
+                ours, peer = times.pop("murni"), min(times, key=times.get)
+                ratios[size] += [times[peer] / ours] if times[peer] < math.inf else []
+                if times[peer] / ours < options.below or growth > 2:
+                    against = f"{times['jax'] / ours:7.2f}x jax {times[peer] / ours:7.2f}x {peer}"
+                    grows = f", grows {growth:.1f} times as fast" * (growth > 2)
+                    print(f"{label:56}{1e3 * ours:9.3f} ms {against}{grows}", flush=True)
+        if number % 20 == 19:
             jax.clear_caches()
     for size, found in ratios.items():
-        slow = sum(ratio < options.below for ratio in found)
+        slow, mean = sum(ratio < options.below for ratio in found), statistics.geometric_mean(found or [1])
         print(
-            f"{size}: {len(found)} timed, geometric mean {statistics.geometric_mean(found or [1]):.2f}x, {slow} below"
+            f"{size}: {len(found)} timed, geometric mean {mean:.2f}x, {slow} below; {unraced[size]} have no such form"
         )
 
 
