@@ -257,7 +257,7 @@ LOOK_STEPS = 1 << 14  # The same, in steps of a sort.
 _INSTRUCTIONS = {
     Opcode.BITCAST: 0, Opcode.NEG: 0, Opcode.MAX: 2, Opcode.MIN: 2, Opcode.DIV: 6, Opcode.SQRT: 10, Opcode.RSQRT: 16,
     Opcode.EXP: 16, Opcode.EXPM1: 20, Opcode.TANH: 24, Opcode.LOGISTIC: 24, Opcode.LOG: 30, Opcode.LOG1P: 40,
-    Opcode.ERF: 40, Opcode.SIN: 45, Opcode.COS: 45, Opcode.TAN: 50, Opcode.ERFC: 50, Opcode.POW: 150,
+    Opcode.ERF: 40, Opcode.SIN: 45, Opcode.COS: 45, Opcode.TAN: 50, Opcode.ERFC: 50, Opcode.POW: 100,
     Opcode.THREEFRY: 130, Opcode.REM: 80, Opcode.CBRT: 80, Opcode.ASIN: 80, Opcode.ACOS: 80, Opcode.ATAN: 80,
     Opcode.ATAN2: 80, Opcode.SINH: 80, Opcode.COSH: 80, Opcode.ASINH: 80, Opcode.ACOSH: 80, Opcode.ATANH: 80,
 }  # fmt: skip

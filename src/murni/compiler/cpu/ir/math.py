@@ -160,19 +160,26 @@ def logistic(x: X) -> X:
 def _hyperbolic(x: X, sign: int) -> X:
     """sinh for sign -1, and cosh for +1."""
     size = x.abs()
-    grown, root = _moderate_expm1(size.min(20)), exp(size * 0.5)
-    near = (grown + grown / (grown + 1)) * 0.5 if sign < 0 else (grown * grown) / (grown + 1) * 0.5 + 1
-    result = (size < 20).choose(near, root * 0.5 * root)
-    return result.copysign(x) if sign < 0 else result
+    p, n = _exp_parts(size.min(90 if x.single else 711))
+    half = (p + 1).scaled(n - 1)  # It is finite a little further than the exponential itself.
+    result = half + (0.25 * sign) / half.min(1e18)
+    if sign > 0:
+        return result
+    series = _horner(x * x, [1 / math.factorial(k) for k in range(3, 13 if x.single else 21, 2)])
+    return (size < 1).choose((size * (x * x)).multiply_add(series, size), result).copysign(x)
+
+
+def _log_parts(x: X) -> tuple[X, X]:
+    """x = 2**e * (1 + f), with 1 + f in [sqrt(1/2), sqrt(2)), if x is positive and finite. Gives e and f."""
+    info, root_half = np.finfo(x.dtype), int(np.array(math.sqrt(0.5), x.dtype).view(dtypes.unsigned(x.dtype)))
+    tiny = x < float(info.tiny)
+    shifted = tiny.choose(x * 2.0**64, x).bits + (((info.maxexp - 1) << info.nmant) - root_half)
+    e = (shifted >> info.nmant).to(dtypes.int32).to(x.dtype) - tiny.choose(X(x.like(info.maxexp + 63)), info.maxexp - 1)
+    return e, ((shifted & ((1 << info.nmant) - 1)) + root_half).read_as(x.dtype) - 1
 
 
 def log(x: X) -> X:
-    info, root_half = np.finfo(x.dtype), int(np.array(math.sqrt(0.5), x.dtype).view(dtypes.unsigned(x.dtype)))
-    tiny = x < float(info.tiny)
-    # Shifting the bits by those of sqrt(1/2) splits x into 2**e * m with m in [sqrt(1/2), sqrt(2)).
-    shifted = tiny.choose(x * 2.0**64, x).bits + (((info.maxexp - 1) << info.nmant) - root_half)
-    e = (shifted >> info.nmant).to(dtypes.int32).to(x.dtype) - tiny.choose(X(x.like(info.maxexp + 63)), info.maxexp - 1)
-    f = ((shifted & ((1 << info.nmant) - 1)) + root_half).read_as(x.dtype) - 1
+    e, f = _log_parts(x)
     s, half_square = f / (f + 2), f * f * 0.5
     tail = _horner(s * s, [2 / (2 * k + 1) for k in range(1, 5 if x.single else 11)]) * (s * s)
     high, low = _pieces(_LN2, 12 if x.single else 32, 2)
@@ -247,16 +254,41 @@ def erfc(x: X) -> X:
     return x.ne(x).choose(x, (x < 0).choose(2 - result, result))
 
 
+@functools.cache
+def _inverse_series() -> tuple[list[float], list[float]]:
+    """(f(t) - t) / t**3 as a polynomial in t * t: for the arctangent up to 1, and the arcsine up to 1/2."""
+
+    def rest(function: Callable[[float], float]) -> Callable[[float], float]:
+        return lambda s: (function(math.sqrt(s)) / math.sqrt(s) - 1) / s
+
+    return _fit(rest(math.atan), 0, 1, 8), _fit(rest(math.asin), 0, 0.25, 5)
+
+
 def _arctangent(y: X, x: X) -> X:
-    """In [0, pi/2], for operands that are not negative. The ratio is first brought below tan(pi/8)."""
+    """In [0, pi/2], for operands that are not negative."""
     steep = x < y
     small, large = steep.choose(x, y), steep.choose(y, x)
-    ratio = small.eq(0).choose(small, small.eq(large).choose(1, small / large))
-    middle = ratio > math.tan(math.pi / 8)
-    t = middle.choose((ratio - 1) / (ratio + 1), ratio)
-    series = _horner(t * t, [(-1) ** k / (2 * k + 1) for k in range(1, 11)])
-    angle = (t * t * t).multiply_add(series, t) + middle.choose(X(t.like(math.pi / 4)), 0)
+    t = small.eq(0).choose(small, small.eq(large).choose(1, small / large))
+    angle = (t * t * t).multiply_add(_horner(t * t, _inverse_series()[0]), t)
     return (x + y).ne(x + y).choose(x + y, steep.choose(math.pi / 2 - angle, angle))
+
+
+def _small_arcsine(x: X) -> tuple[X, X]:
+    """Whether |x| is below 1/2; and then its arcsine, or else half of its arccosine."""
+    is_near = x.abs() < 0.5
+    square = is_near.choose(x * x, x.abs().multiply_add(-0.5, 0.5))
+    t = is_near.choose(x.abs(), square.sqrt())
+    return is_near, (t * square).multiply_add(_horner(square, _inverse_series()[1]), t)
+
+
+def asin(x: X) -> X:
+    is_near, angle = _small_arcsine(x)
+    return is_near.choose(angle, angle.multiply_add(-2, math.pi / 2)).copysign(x)
+
+
+def acos(x: X) -> X:
+    is_near, angle = _small_arcsine(x)
+    return is_near.choose(math.pi / 2 - angle.copysign(x), (x < 0).choose(math.pi - angle * 2, angle * 2))
 
 
 def atan2(y: X, x: X) -> X:
@@ -264,9 +296,23 @@ def atan2(y: X, x: X) -> X:
     return (X(x.like(1)).copysign(x) < 0).choose(math.pi - angle, angle).copysign(y)
 
 
+@functools.cache
+def _power_series() -> tuple[list[float], list[float]]:
+    """log2(1 + f) / f and (2**r - 1) / r, to about eleven digits."""
+    logarithm = _fit(lambda f: math.log1p(f) / f / math.log(2), math.sqrt(0.5) - 1, math.sqrt(2) - 1, 13)
+    return logarithm, _fit(lambda r: math.expm1(r * math.log(2)) / r, -0.5, 0.5, 7)
+
+
 def power(x: X, y: X) -> X:
-    size = x.abs()
-    result = (size.eq(1) | y.eq(0)).choose(1, exp(y * log(size)))
+    """The exponent, of up to 150, must be right to float32's last digit after the point, so it is a float64."""
+    size, wide, (logarithm, growth) = x.abs(), dtypes.float64, _power_series()
+    e, f = _log_parts(size)
+    e, f = size.eq(0).choose(-math.inf, (size < math.inf).choose(e, size)).to(wide), f.to(wide)
+    exponent = (f.multiply_add(_horner(f, logarithm), e) * y.to(wide)).max(-200).min(200)
+    shifted = exponent + _shifter(wide)
+    r = exponent - (shifted - _shifter(wide))
+    result = (r.multiply_add(_horner(r, growth), 1) * _power_of_two(shifted.bits, wide)).to(x.dtype)
+    result = (size.eq(1) | y.eq(0)).choose(1, result)
     whole = y.floor().eq(y)
     odd = whole & (y * 0.5).floor().ne(y * 0.5)
     undefined = (x < 0) & (x > -math.inf) & ~whole
@@ -308,10 +354,6 @@ def _fused_remainder(x: X, y: X) -> X:
     rest = (-quotient).multiply_add(y.abs(), x.abs())
     rare = ~((quotient < 2.0**52) & (y.abs() < math.inf) & ~(rest < 0))
     return _unless_rare(Opcode.REM, rare, rest.copysign(x), x, y)
-
-
-def _in_double(function: Callable[..., X]) -> Callable[..., X]:
-    return lambda *operands: function(*(x.to(dtypes.float64) for x in operands)).to(dtypes.float32)
 
 
 def threefry(key: X, counter: X) -> X:
@@ -390,11 +432,11 @@ _FLOAT32: dict[Opcode, Callable[..., X]] = {
     Opcode.REM: remainder,
     Opcode.ERF: erf,
     Opcode.ERFC: erfc,
-    Opcode.POW: lambda x, y: exp2(y) if x.node is x.like(2) else _in_double(power)(x, y),
+    Opcode.POW: lambda x, y: exp2(y) if x.node is x.like(2) else power(x, y),
     Opcode.ATAN2: atan2,
     Opcode.ATAN: lambda x: atan2(x, X(x.like(1))),
-    Opcode.ASIN: lambda x: atan2(x, ((1 - x) * (x + 1)).sqrt()),
-    Opcode.ACOS: lambda x: atan2(((1 - x) * (x + 1)).sqrt(), x),
+    Opcode.ASIN: asin,
+    Opcode.ACOS: acos,
     Opcode.ATANH: lambda x: (log1p(x.abs() * 2 / (1 - x.abs())) * 0.5).copysign(x),
     Opcode.ASINH: lambda x: _area(x.abs(), x * x / ((x * x + 1).sqrt() + 1)).copysign(x),
     Opcode.ACOSH: lambda x: (x < 1).choose(math.nan, _area(x - 1, ((x - 1) * (x + 1)).sqrt())),
