@@ -98,23 +98,23 @@ def stretched(case, share=1):
 
 
 def seconds(call):
-    """The least CPU time of a call, from about 3 ms of them, or from one that takes longer."""
-    best, spent, count = math.inf, 0.0, 1
-    while spent < 0.003:
+    """The least CPU time of a call, from about 3 ms of them. Only a very long call is made just once."""
+    best, spent, count, rounds = math.inf, 0.0, 1, 0
+    while spent < 0.003 or (rounds < 2 and spent < 0.3):
         start = time.process_time()
         for _ in range(count):
             call()
         taken = time.process_time() - start
         best, spent = min(best, taken / count), spent + taken
-        count = int(0.0005 / best) + 1
+        count, rounds = int(0.0005 / best) + 1, rounds + 1
     return best
 
 
 def in_turns(calls):
     """Each contender's best time. Only those that are near Murni or ahead of it run again."""
     times = {name: seconds(call) for name, call in calls.items()}
-    for _ in range(3):
-        if rivals := [name for name in calls if name != "murni" and times[name] < 1.2 * times["murni"] < 0.2]:
+    for margin in (3, 1.2, 1.2):
+        if rivals := [name for name in calls if name != "murni" and times[name] < margin * times["murni"] < 0.2]:
             times |= {name: min(times[name], seconds(calls[name])) for name in ("murni", *rivals)}
     return times
 
@@ -143,10 +143,7 @@ def jitted(library, case, is_batched, is_gradient):
 
 
 def warmed(library, function, arrays):
-    if library is jax:
-        function.lower(*arrays).compile()
-    else:
-        function(*arrays)
+    library.block_until_ready(function(*arrays))
     return lambda: library.block_until_ready(function(*arrays))
 
 
@@ -202,7 +199,7 @@ def race(case, size, is_gradient):
     ours = warmed(murni, *jitted(murni, own, size == "batched", is_gradient))
     calls, first = {"murni": ours}, seconds(ours)
     if first > empty_call():
-        with contextlib.suppress(TimeoutError), patiently():
+        with contextlib.suppress(Exception), patiently():
             calls["jax"] = warmed(jax, *theirs)
     if size != "batched" and not is_gradient and not case.via and not case.name.startswith("random."):
         calls |= eager_peers(own, ours())
