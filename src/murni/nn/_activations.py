@@ -9,10 +9,11 @@ from murni.core.array import Array, as_array
 from murni.core.source import at, user_source
 from murni.core.types import canonical_axis
 from murni.lax._special.series import log_complement, typed_like
+from murni.numpy._floats import binade
 from murni.numpy._promotion import as_inexact, promote_inexact, strong, widened
 from murni.primitives import transcendental
 from murni.primitives.arithmetic import abs_, add, clamp, div, integer_pow, max_, min_, mul, neg, sub
-from murni.primitives.elementwise import and_, convert, ge, gt, lt, select, stop_gradient, where
+from murni.primitives.elementwise import and_, convert, ge, gt, lt, select, where
 from murni.primitives.slicing import slice_axis
 from murni.primitives.transcendental import erfc, exp, expm1, log1p, logistic, sqrt
 from murni.transforms.custom.derivatives import custom_jvp
@@ -250,8 +251,8 @@ def squareplus(x: Any, b: Any = 4) -> Array:
     """(x + sqrt(x ** 2 + b)) / 2."""
     x, b = promote_inexact(x, b)
     wide, offset = widened(x), widened(b)
-    unit = select(gt(abs_(wide), 2.0**20), stop_gradient(abs_(wide)), 1)  # So that the square cannot overflow.
-    root = mul(sqrt(add(integer_pow(div(wide, unit), 2), div(div(offset, unit), unit))), mul(unit, 0.5))
+    unit, inverse = binade(select(gt(abs_(wide), 2.0**20), wide, 1))  # So that the square cannot overflow.
+    root = mul(sqrt(add(integer_pow(mul(wide, inverse), 2), mul(mul(offset, inverse), inverse))), mul(unit, 0.5))
     half = mul(wide, 0.5)
     # Below zero the sum would cancel, so its conjugate is used.
     return typed_like(where(lt(wide, 0), div(mul(offset, 0.25), sub(root, half)), add(half, root)), x)

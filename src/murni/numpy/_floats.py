@@ -70,6 +70,18 @@ def spacing(x: Any, /) -> Array:
     return ar.sub(nextafter(x, away), x)
 
 
+def binade(size: Array) -> tuple[Array, Array]:
+    """A normal power of two that is near `size`, and its inverse, for scaling without a division."""
+    info, size = ml_dtypes.finfo(size.dtype), ew.stop_gradient(size)
+    if size.type.weak:  # It may turn out to be a float64, so its bits are not known yet.
+        power = ar.clamp(ar.abs_(size), float(info.tiny), 1 / float(info.tiny))
+        return power, ar.div(1, power)
+    ones = (1 << info.nexp) - 1
+    field = ar.clamp(ew.and_(float_bits(size), ones << info.nmant), 1 << info.nmant, (ones - 2) << info.nmant)
+    power, inverse = (ew.bitcast(part, size.dtype) for part in (field, ar.sub((ones - 1) << info.nmant, field)))
+    return ew.convert(power, size.dtype, True), ew.convert(inverse, size.dtype, True)
+
+
 def _scaled(x: Array, exponent: Array) -> Array:
     """x * 2 ** exponent, in three steps whose factors are all normal numbers."""
     info = ml_dtypes.finfo(x.dtype)

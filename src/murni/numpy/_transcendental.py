@@ -8,6 +8,7 @@ from murni import lax
 from murni.core.array import Array
 from murni.lax._logarithms import log2_p, log10_p
 from murni.numpy._arithmetic import imag, real
+from murni.numpy._floats import binade
 from murni.numpy._logic import greater_equal, isinf
 from murni.numpy._promotion import as_inexact, inexact_pair, kind, require_real, widened
 from murni.primitives import arithmetic as ar
@@ -86,9 +87,9 @@ def hypot(x1: Any, x2: Any, /) -> Array:
     x, y = widened(x1), widened(x2)
     scale = ar.max_(ar.abs_(ew.stop_gradient(x)), ar.abs_(ew.stop_gradient(y)))
     at_origin = ew.eq(scale, 0)
-    divisor = ew.select(at_origin, 1, scale)
-    squares = ar.add(ar.integer_pow(ar.div(x, divisor), 2), ar.integer_pow(ar.div(y, divisor), 2))
-    length = ar.mul(scale, tr.sqrt(ew.select(at_origin, 1, squares)))
+    power, inverse = binade(scale)
+    squares = ar.add(ar.integer_pow(ar.mul(x, inverse), 2), ar.integer_pow(ar.mul(y, inverse), 2))
+    length = ar.mul(ew.select(at_origin, 0, power), tr.sqrt(ew.select(at_origin, 1, squares)))
     return _narrowed(ew.select(ew.or_(isinf(x), isinf(y)), math.inf, length), x1)
 
 

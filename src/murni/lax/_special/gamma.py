@@ -9,7 +9,7 @@ from murni.core import dtypes
 from murni.core.array import Array, NumpyArray
 from murni.lax._special.iteration import while_each
 from murni.lax._special.series import INF, NAN, Fit, first_of, is_narrow, like, polynomial, special_function
-from murni.primitives.arithmetic import abs_, floor, rem, round_
+from murni.primitives.arithmetic import abs_, floor, min_, rem, round_
 from murni.primitives.elementwise import Elementwise, select, where
 from murni.primitives.shapes import full
 from murni.primitives.transcendental import exp, expm1, log, log1p, pow_, sin, tan
@@ -17,6 +17,11 @@ from murni.primitives.transcendental import exp, expm1, log, log1p, pow_, sin, t
 # The Bernoulli numbers B2, B4, ...
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
 ASYMPTOTIC = 8  # From here on, Stirling's series with those terms is exact in float64.
+# sin(pi r) / (pi r) and cos(pi r) / (1/4 - r * r) in terms of r * r, up to r = 1/2.
+_SINC = [(-(math.pi**2)) ** k / math.factorial(2 * k + 1) for k in range(10)]
+_COSINE_WITHOUT_ROOTS = [
+    -sum((-(math.pi**2)) ** n / math.factorial(2 * n) / 4 ** (n - k - 1) for n in range(k + 1, 20)) for k in range(9)
+]
 
 _lgamma_without_roots = Fit(1, ASYMPTOTIC, lambda special, x: special.gammaln(x) / ((x - 1) * (x - 2)))
 
@@ -108,7 +113,23 @@ def digamma_difference(x: Array, step: Array) -> Array:
     return where(is_far, asymptotic, digamma_p(x + step) - digamma_p(x))
 
 
+def _narrow_digamma(x: Array) -> Array:
+    """In float32's range, all the quotients fit over one denominator."""
+    z, r = min_(select(x < 0, 1 - x, x), 1e39), select(x < 0, x - round_(x), 0.5)
+    # pi / tan(pi r) is cosine / sine. 1/z + ... + 1/(z + 5) is skipped / product, by pairs from both ends.
+    sine, cosine = r * polynomial(r * r, _SINC), (0.25 - r * r) * polynomial(r * r, _COSINE_WITHOUT_ROOTS)
+    pair, far = z * (z + 5), z + 6
+    skipped, product = (2 * z + 5) * polynomial(pair, [24, 20, 3]), pair * polynomial(pair, [24, 10, 1])
+    common = 1 / (product * far * sine)
+    inverse, rest = common * product * sine, (skipped * sine + cosine * product) * far * common
+    series = polynomial(inverse * inverse, [0, *(b / (2 * k) for k, b in enumerate(_BERNOULLI, 1))])
+    value = log(far) - 0.5 * inverse - series - rest
+    return first_of((x == 0, -common), (is_pole(x), NAN), (x == INF, INF), value)
+
+
 def _digamma(x: Array) -> Array:
+    if is_narrow():
+        return _narrow_digamma(x)
     z = select(x < 0, 1 - x, x)
     # 1/(z + k) + 1/(z + 9 - k) has the same numerator for every k.
     pairs = [1 / ((z + k) * (z + (9 - k))) for k in range(1, 5)]

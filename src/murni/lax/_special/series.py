@@ -20,6 +20,7 @@ from murni.primitives.elementwise import Elementwise, convert, elementwise, sele
 from murni.primitives.shapes import broadcast_to, full, instantiate
 from murni.primitives.transcendental import exp, expm1, log, log1p
 from murni.transforms.autodiff.forward import push_forward
+from murni.transforms.custom.derivatives import custom_jvp
 from murni.transforms.jit.fast_eager import fast_eager
 
 INF, NAN = float("inf"), float("nan")
@@ -159,16 +160,33 @@ class Fit:
         count = (
             np.flatnonzero(sizes > max(noise, sizes.max() * max(ml_dtypes.finfo(dtype).eps / 32, negligible())))[-1] + 1
         )
-        return [float(coefficient) for coefficient in self._coefficients[:count]]
+        return [float(self._coefficients[0] / 2), *map(float, self._coefficients[1:count])]
 
     def __call__(self, x: Array) -> Array:
-        first, *middle, last = self._needed(x.dtype)
-        twice = (x - self.middle) * (2 / self.radius)
-        current: Any = last
-        previous: Any = 0.0
-        for coefficient in reversed(middle):  # Clenshaw's recurrence.
-            current, previous = twice * current + (coefficient - previous), current
-        return 0.5 * twice * current + (first / 2 - previous)
+        spare = negligible() / np.finfo(x.dtype).eps
+        return _chebyshev(tuple(self._needed(x.dtype)), max(spare, 1), (x - self.middle) * (1 / self.radius))
+
+
+@functools.partial(custom_jvp, nondiff_argnums=(0, 1))
+def _chebyshev(coefficients: tuple[float, ...], spare: float, x: Array) -> Array:
+    """A series on [-1, 1], whose rounding errors may be `spare` times those of the dtype."""
+    powers = np.polynomial.chebyshev.cheb2poly(coefficients)
+    if len(powers) < 3 or np.abs(powers).sum() <= spare * np.abs(coefficients).sum():  # Half as many operations.
+        return polynomial(x, [*powers.tolist(), *[0.0] * (len(powers) < 2)])
+    first, *middle, last = coefficients
+    twice = x + x
+    current: Any = last
+    previous: Any = 0.0
+    for coefficient in reversed(middle):  # Clenshaw's recurrence.
+        current, previous = twice * current + (coefficient - previous), current
+    return x * current + (first - previous)
+
+
+@_chebyshev.defjvp
+def _chebyshev_jvp(coefficients: Any, spare: float, xs: Sequence[Array], ts: Sequence[Array]) -> tuple[Array, Array]:
+    """The slope is a series of its own. That of the recurrence would need every step of the value."""
+    derived = tuple(np.polynomial.chebyshev.chebder(coefficients).tolist())
+    return _chebyshev(coefficients, spare, xs[0]), ts[0] * _chebyshev(derived, spare, xs[0])
 
 
 def _accumulate(needed: Any, first: Array, step: Rule, *state: Array) -> Array:

@@ -12,6 +12,7 @@ from murni.numpy._promotion import as_inexact, promote_inexact
 from murni.primitives.arithmetic import abs_
 from murni.primitives.elementwise import Elementwise, elementwise, select, where
 from murni.primitives.transcendental import expm1, log, log1p, logistic, sin
+from murni.transforms.custom.derivatives import custom_jvp
 
 
 def expit(x: Any) -> Array:
@@ -19,10 +20,21 @@ def expit(x: Any) -> Array:
     return logistic(as_inexact(x))
 
 
+@custom_jvp
+def _logit(x: Array) -> Array:
+    """Near 1/2 it is log1p of a quotient: the same logarithm, and what adding 1 has lost."""
+    near = abs_(x - 0.5) < 0.17
+    quotient = select(near, 2 * x - 1, x) / (1 - x)
+    odds = select(near, quotient + 1, quotient)
+    return log(odds) + select(near, (quotient - (odds - 1)) / odds, 0)
+
+
+_logit.defjvps(lambda t, _, x: t / (x * (1 - x)))
+
+
 def logit(x: Any) -> Array:
     """log(x / (1 - x)), the inverse of `expit`."""
-    x = as_inexact(x)
-    return where(abs_(x - 0.5) < 0.2, log1p((2 * x - 1) / (1 - x)), log(x) - log1p(-x))
+    return _logit(as_inexact(x))
 
 
 def _times_logarithm(name: str, logarithm: Elementwise, offset: int) -> Elementwise:

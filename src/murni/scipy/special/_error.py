@@ -9,7 +9,7 @@ import numpy as np
 from murni.core import dtypes
 from murni.core.array import Array, NumpyArray, from_numpy
 from murni.lax._special.quantiles import erf_inv_p, ndtri_p, scaled_erfc
-from murni.lax._special.series import INF, Fit, polynomial, special_function, typed_like
+from murni.lax._special.series import INF, Fit, is_narrow, polynomial, special_function, typed_like
 from murni.numpy._promotion import as_inexact, promote_inexact, widened
 from murni.primitives import transcendental
 from murni.primitives.arithmetic import abs_, min_, rem, sign
@@ -82,7 +82,9 @@ _dawson_far = Fit(0, 1 / 49, lambda special, t: special.dawsn(t**-0.5) * t**-0.5
 
 
 def _dawsn(x: Array) -> Array:
-    return select(abs_(x) < 7, x * _dawson_near(abs_(x)) / (1 + 2 * x * x), _dawson_far(1 / (x * x)) / x)
+    near = abs_(x) < 7
+    inverse = 1 / select(near, 1 + 2 * x * x, x)
+    return select(near, x * _dawson_near(abs_(x)), _dawson_far(inverse * inverse)) * inverse
 
 
 dawsn_p = special_function("dawsn", "dawsn", _dawsn, [None])
@@ -153,8 +155,8 @@ def fresnel(x: Any) -> tuple[Array, Array]:
 
 def _owens_integral(h: Array, a: Array) -> Array:
     """Owen's T for `a` in [0, 1], by Gauss-Legendre quadrature over the part where the integrand is not negligible."""
-    nodes, weights = (from_numpy(x, h.dtype) for x in np.polynomial.legendre.leggauss(32))
-    half = min_(a, 9 / h) / 2
+    nodes, weights = (from_numpy(x, h.dtype) for x in np.polynomial.legendre.leggauss(16 if is_narrow() else 32))
+    half = min_(a, (7 if is_narrow() else 9) / h) / 2
     spread = 1 + (reshape(half, (*h.shape, 1)) * (nodes + 1)) ** 2
     values = exp(-0.5 * reshape(h * h, (*h.shape, 1)) * spread) / spread
     return reduce(values * weights, "sum", [h.ndim]) * half / (2 * math.pi)

@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.types import canonical_axis
@@ -36,6 +38,18 @@ def _peak(x: Array, axes: Axes) -> Array:
     return convert(_kept(real(x) if dtypes.kind(x.dtype) == "c" else x, "max", axes), x.dtype, x.type.weak)
 
 
+@custom_jvp
+def _beside_one(x: Array) -> Array:
+    """exp(x), as a term of a sum that includes 1. A subnormal term changes nothing, but is slow to compute."""
+    return exp(x if dtypes.kind(x.dtype) == "c" else select(x < math.log(np.finfo(x.dtype).tiny), -math.inf, x))
+
+
+@_beside_one.defjvp
+def _beside_one_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+    y = exp(primals[0])
+    return y, mul(tangents[0], y)
+
+
 @functools.partial(custom_jvp, nondiff_argnums=(1,))
 def _normalised(x: Array, axes: Axes) -> Array:
     weights = exp(sub(x, _peak(x, axes)))
@@ -62,7 +76,7 @@ def _log_softmax(x: Array, keep: Array | None, *, axes: Axes) -> Array:
         return typed_like(select(keep, logs, -math.inf), x)
     wide = widened(x)
     shifted = sub(wide, _peak(wide, axes))
-    return typed_like(sub(shifted, log(_kept(exp(shifted), "sum", axes))), x)
+    return typed_like(sub(shifted, log(_kept(_beside_one(shifted), "sum", axes))), x)
 
 
 def _with_mask(x: Array, where: Any) -> tuple[Array, Array | None]:
@@ -95,7 +109,7 @@ def _logsumexp(a: Array, b: Array | None, keep: Array | None, *, axes: Axes, kee
     counted = x if b is None else select(eq(b, 0), -math.inf, x)
     peak = _peak(counted, axes)
     peak = select(is_finite(peak), peak, 0)
-    terms = exp(sub(counted, peak))
+    terms = (_beside_one if b is None else exp)(sub(counted, peak))
     if b is not None:
         terms = mul(terms, widened(b if keep is None else select(keep, b, 0)))
     total = _kept(terms, "sum", axes) if keepdims else reduce(terms, "sum", axes)
