@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import scipy.linalg
+from compiler.harness import translated
 
 import murni
 import murni.numpy as mnp
@@ -206,3 +207,31 @@ def test_slopes_of_a_large_cholesky_factor():
     )
     np.testing.assert_allclose(moved, expected, atol=1e-7)
     np.testing.assert_allclose((slopes * direction).sum(), (expected * np.asarray(weights)).sum(), 1e-7)
+
+
+def arena_bytes(function, *args):
+    return translated(function, *map(mnp.asarray, args)).module.arena.size
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (2, 20, 20)])
+def test_a_small_system_with_many_sides_is_not_padded(shape):
+    a, b = gram(random(shape, "f4")), random((*shape[:-1], 5001), "f4")
+    np.testing.assert_allclose(compiled(mnp.linalg.solve, a, b)[0], np.linalg.solve(a, b), atol=1e-5)
+    assert arena_bytes(mnp.linalg.solve, a, b) < 5 * b.nbytes
+
+
+SOLVES = {
+    "general": mnp.linalg.solve,
+    "positive": lambda a, b: scipy_linalg.solve(a, b, assume_a="pos"),
+    "cholesky": lambda a, b: scipy_linalg.cho_solve(scipy_linalg.cho_factor(a), b),
+    "lu": lambda a, b: scipy_linalg.lu_solve(scipy_linalg.lu_factor(a), b),
+}
+
+
+@pytest.mark.parametrize("name", SOLVES)
+def test_sides_that_share_a_matrix_do_not_copy_it(name):
+    for own, other in [((), (4,)), ((2, 1), (5, 1, 4)), ((1, 2), (4, 2)), ((1,), (0,)), ((2,), ())]:
+        a, b = gram(random((*own, 3, 3), "f4")), random((*other, 3, 2), "f4")
+        np.testing.assert_allclose(SOLVES[name](a, b), np.linalg.solve(a, b), atol=1e-5, strict=True)
+    a, b = np.eye(100, dtype="f4"), np.ones((200, 100, 1), "f4")
+    assert arena_bytes(SOLVES[name], a, b) < 10 * b.nbytes

@@ -202,3 +202,12 @@ def test_a_plan_for_1024_devices_is_the_same_program_as_for_4():
     assert len(small._closed.graph.ops) == len(large._closed.graph.ops)
     assert large.argument_bytes == (state + 2 * 8192 * 4096 * 4) // 1024
     assert large.memory_per_device < small.memory_per_device and "1024" in repr(large)
+
+
+@pytest.mark.parametrize(("solve", "columns"), [(jnp.linalg.solve, 3), (murni.vmap(jnp.linalg.solve, (None, 0)), 1)])
+def test_sharded_sides_of_one_matrix_are_solved_where_they_are(solve, columns):
+    a, b = np.float32([[1, 2], [3, 1]]), np.arange(16 * columns, dtype=np.float32).reshape(8, 2, columns)
+    sides = sharding.data_parallel(b)
+    assert not sides.sharding.is_fully_replicated
+    assert not kinds(sharding.plan(solve, a, sides))
+    np.testing.assert_allclose(murni.jit(solve)(a, sides), np.linalg.solve(a, b), atol=1e-5)

@@ -15,7 +15,7 @@ from murni.lax.linalg import _matrices as mx
 from murni.lax.linalg import _tiles
 from murni.lax.linalg._elimination import eliminated
 from murni.lax.linalg._lapack import MatrixPrimitive, matrices, matrix_primitive, routine
-from murni.lax.linalg._triangular import batch_system, require_constant, substitute, substitute_right
+from murni.lax.linalg._triangular import batch_system, require_constant, substitute, substitute_right, system_factors
 from murni.primitives.elementwise import convert, eq, select
 from murni.primitives.reductions import argsort
 from murni.primitives.shapes import iota
@@ -185,4 +185,5 @@ solve_p: MatrixPrimitive = matrix_primitive(
     jvp=_jvp_solve,
     transpose=_transpose_solve,
     batch=batch_system(lambda: solve_p),
+    factors=system_factors,
 )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from murni.core.array import Array, NumpyArray, as_array
-from murni.core.primitive import Linear, Primitive, Rule
+from murni.core.primitive import Factors, Linear, Primitive, Rule
 from murni.core.source import at, user_source
 from murni.core.types import ArrayType
 from murni.lax.linalg import _lanes as lanes
@@ -106,6 +106,13 @@ def batch_system(primitive: Callable[[], Primitive]) -> Rule:
     return batch
 
 
+def system_factors(*types: ArrayType, upper_only: bool = False, **_: Any) -> Factors:
+    """The stack can be split, and so can the right-hand side's columns, unless they must stay a triangle."""
+    depth = types[-1].ndim - 2
+    side = [*range(depth), None, None if upper_only else depth]
+    return Factors([*([*range(depth), *[None] * (type.ndim - depth)] for type in types[:-1]), side], [side])
+
+
 def require_constant(*matrix: Any) -> None:
     if any(isinstance(part, Linear) for part in matrix):
         raise TypeError("This operation is not linear in its matrix, so it has no transpose. Use vjp instead.")
@@ -122,6 +129,7 @@ triangular_solve_p: MatrixPrimitive = matrix_primitive(
     jvp=_jvp_substitution,
     transpose=_transpose_substitution,
     batch=batch_system(lambda: triangular_solve_p),
+    factors=system_factors,
 )
 
 

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import murni.numpy as mnp
@@ -14,13 +14,13 @@ from murni.lax.linalg._lapack import matrices
 from murni.numpy.linalg._decompositions import svd, svdvals
 from murni.numpy.linalg._operands import epsilon, inexact, stack_of
 from murni.primitives.elementwise import select
-from murni.primitives.shapes import zeros
+from murni.primitives.shapes import reshape, transpose, zeros
 from murni.transforms.autodiff.gradients import jvp
 from murni.transforms.custom.derivatives import custom_jvp
 
 
-def system(name: str, a: Any, b: Any, is_vector: bool) -> list[Array]:
-    """A square matrix and a right-hand side as two stacks of matrices with one dtype and the same leading axes."""
+def system(name: str, a: Any, b: Any, is_vector: bool) -> tuple[Array, Array]:
+    """A square matrix and a right-hand side as two stacks of matrices with one dtype."""
     a, b = inexact(a, b)
     a, side = matrices(name, a, square=True), mx.as_column(b) if is_vector else b
     if side.ndim < 2 or side.shape[-2] != a.shape[-1]:
@@ -28,14 +28,36 @@ def system(name: str, a: Any, b: Any, is_vector: bool) -> list[Array]:
             f"{name}: for the matrix {a.type}, the right-hand side must be [{a.shape[-1]}] or "
             f"[..., {a.shape[-1]}, k], not {b.type}. For a stack of vectors, use b[..., None].{at(user_source())}"
         )
-    return mx.stacked_alike(a, side)
+    return a, side
+
+
+def joined_system(name: str, a: Any, b: Any, is_vector: bool) -> tuple[Array, Array, Callable[[Array], Array]]:
+    """The same with equal leading axes, and a function that gives a solution the shape of the broadcast `b`.
+
+    Sides that share a matrix become its columns, so that it is neither copied nor factored for each.
+    """
+    a, side = system(name, a, b, is_vector)
+    whole, side = mx.stacked_alike(a, side)
+    depth = side.ndim - 2
+    stack = (*[1] * (side.ndim - a.ndim), *a.shape[:-2])
+    shared = [axis for axis in range(depth) if stack[axis] != side.shape[axis]]
+    if not shared:
+        return whole, side, mx.as_vector if is_vector else lambda x: x
+    order = [*(axis for axis in range(depth + 1) if axis not in shared), *shared, depth + 1]
+    moved = transpose(side, order)
+
+    def shaped(x: Array) -> Array:
+        x = transpose(reshape(x, moved.shape), [*map(order.index, range(side.ndim))])
+        return mx.as_vector(x) if is_vector else x
+
+    columns = math.prod(side.shape[axis] for axis in (*shared, -1))
+    return reshape(a, (*stack, *a.shape[-2:])), reshape(moved, (*stack, a.shape[-1], columns)), shaped
 
 
 def solve(a: Any, b: Any) -> Array:
     """The `x` with `a @ x == b`, where `b` is one vector or a stack of matrices. A singular `a` gives inf or NaN."""
-    is_vector = as_array(b).ndim == 1
-    x = _lu.solve(*system("solve", a, b, is_vector))
-    return mx.as_vector(x) if is_vector else x
+    a, b, shaped = joined_system("solve", a, b, is_vector=as_array(b).ndim == 1)
+    return shaped(_lu.solve(a, b))
 
 
 def inv(a: Any) -> Array:

@@ -15,7 +15,7 @@ from murni.lax.linalg._triangular import substitute
 from murni.numpy import linalg
 from murni.numpy._arguments import choice
 from murni.numpy.linalg._operands import inexact, stack_of
-from murni.numpy.linalg._systems import system
+from murni.numpy.linalg._systems import joined_system, system
 from murni.primitives.arithmetic import to_complex
 from murni.primitives.elementwise import conj, convert
 from murni.primitives.shapes import broadcast_to
@@ -27,8 +27,7 @@ def _system(name: str, a: Any, b: Any) -> tuple[Array, Array, Any]:
     """The matrix, the right-hand side as a matrix, and a function that gives a solution the shape that `b` had."""
     a, b = as_array(a), as_array(b)
     is_vector = b.ndim == 1 or (b.ndim == a.ndim - 1 and b.shape[-1:] == a.shape[-1:])
-    a, b = system(name, a, b, is_vector)
-    return a, b, mx.as_vector if is_vector else lambda x: x
+    return joined_system(name, a, b, is_vector)
 
 
 def cholesky(a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True) -> Array:
@@ -228,7 +227,7 @@ def eigh(
     a, factor = stack_of("eigh", a, square=True), None
     choice("type", type, 1, 2, 3)
     if b is not None:
-        a, b = system("eigh", a, b, is_vector=False)
+        a, b = mx.stacked_alike(*system("eigh", a, b, is_vector=False))
         factor = lax_linalg.cholesky(b)
         if type == 1:
             a = substitute(factor, mx.adjoint(substitute(factor, a, lower=True)), lower=True)
