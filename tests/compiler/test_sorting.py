@@ -1,4 +1,5 @@
 import functools
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -103,3 +104,21 @@ def test_argpartition_gives_the_others_in_their_order(kth):
     data = np.random.default_rng(6).integers(0, 50, (300, 4), np.int32)
     low, high = np.split(np.argsort(data, 0, stable=True), [kth % 300 + 1])
     np.testing.assert_array_equal(murni.jit(lambda x: mnp.argpartition(x, kth, 0))(data), [*low, *np.sort(high, 0)])
+
+
+def test_many_eager_quantiles_take_no_copy_of_the_row_each():
+    data, q = np.random.default_rng(7).integers(0, 9, 100_000).astype(np.float32), np.arange(9, dtype=np.float32) / 8
+    np.testing.assert_array_equal(mnp.quantile(data, q), np.quantile(data, q))
+    tracemalloc.start()
+    try:
+        mnp.quantile(data, q)
+        assert tracemalloc.get_traced_memory()[1] < 12 * data.nbytes
+    finally:
+        tracemalloc.stop()
+
+
+def test_quantiles_reach_ranks_that_float32_cannot_hold():
+    def quantiles():
+        return mnp.quantile((mnp.arange(2**24 + 5) - 2**23).astype(np.float32), np.float32([0.5, 1]))
+
+    np.testing.assert_array_equal(murni.jit(quantiles)(), [2, 2**23 + 4])

@@ -21,6 +21,7 @@ from murni.transforms.jit.fast_eager import LARGE, fast_eager
 from murni.transforms.jit.placement import places_result
 
 _METHODS = ("linear", "lower", "higher", "midpoint", "nearest", "inverted_cdf")
+_FLOAT32_RANKS = 2**24  # A longer row has ranks that float32 cannot hold.
 
 
 def _as_rows(x: Array, axes: list[int]) -> Array:
@@ -36,12 +37,14 @@ def _element(rows: Array, position: Array) -> Array:
 @fast_eager(jit_from=LARGE)
 def _interpolated(rows: Array, q: Array, count: Array, *, method: str) -> Array:
     """For each row, the quantiles `q` of its `count` least elements."""
+    dtype = dtypes.float64 if rows.shape[-1] > _FLOAT32_RANKS else rows.dtype
+    q, count = convert(q, dtype), convert(count, dtype)
     if method == "inverted_cdf":
         return order_statistics(rows, convert(ceil(q * count) - 1, dtypes.int32))
     position = q * (count - 1)
     ranks = convert(stack([floor(position), ceil(position)], -1), dtypes.int32)
     pairs = order_statistics(rows, ranks.reshape(*rows.shape[:-1], 2 * q.size)).reshape(ranks.shape)
-    low, high, fraction = pairs[..., 0], pairs[..., 1], position - floor(position)
+    low, high, fraction = pairs[..., 0], pairs[..., 1], convert(position - floor(position), rows.dtype)
     if method == "linear":
         return where(fraction == 0, low, low * (1 - fraction) + high * fraction)
     if method == "midpoint":
@@ -76,7 +79,7 @@ def _quantile(
     axes = list(canonical_axes(axis, a.ndim))
     rows = convert(_as_rows(a, axes), dtypes.computed_in(a.dtype))
     q = _fractions(q, whole, rows.dtype)
-    count = convert((rows == rows).sum(-1, keepdims=True), rows.dtype)
+    count = (rows == rows).sum(-1, keepdims=True)
     if not rows.shape[-1]:
         result = full((*rows.shape[:-1], q.size), math.nan, rows.dtype)
     elif weights is None:

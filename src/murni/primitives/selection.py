@@ -16,6 +16,7 @@ from murni.primitives.slicing import slice_axis
 _SIGN = 1 << 31
 _SORTED_KEYS = 128  # A row this short is quicker to sort than to select in,
 _SELECTIONS_A_DOUBLING = 2  # and each doubling of its length makes a sort cost this many more selections.
+_SEARCHED_RANKS = 2  # Those of one quantile.
 
 
 def repays_selection(length: int, ranks: int) -> bool:
@@ -36,8 +37,10 @@ def _infer_argselect(keys: ArrayType, ranks: ArrayType) -> ArrayType:
 
 
 def _evaluate_argselect(keys: NumpyArray, ranks: NumpyArray) -> NumpyArray:
-    """NumPy sorts values much faster than it finds their stable order."""
+    """NumPy sorts values much faster than it finds their stable order, but each rank then takes a copy of the row."""
     ranks, rows = np.clip(ranks, 0, keys.shape[-1] - 1), keys[..., None, :]
+    if ranks.shape[-1] > _SEARCHED_RANKS:
+        return np.take_along_axis(stable_order(keys), ranks, -1)
     wanted = np.take_along_axis(np.sort(keys), ranks, -1)[..., None]
     ties, equals = ranks - np.count_nonzero(rows < wanted, -1), rows == wanted
     return np.argmax(equals.cumsum(-1, np.int32) > ties[..., None] if ties.any() else equals, -1)
