@@ -6,6 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import scipy.linalg
+from compiler.harness import traced
 
 import murni
 import murni.numpy as mnp
@@ -72,3 +73,30 @@ def test_a_tall_matrix_costs_a_few_times_its_own_memory(name):
         tracemalloc.stop()
     graph = murni.make_jaxpr(murni.grad(lambda a: murni.tree.leaves(TALL[name](a))[0].sum()))(a).graph
     assert max(var.type.size for op in all_ops(graph) for var in op.outputs) <= 2 * a.size
+
+
+@pytest.mark.parametrize("size", [2, 3, 9])
+@pytest.mark.parametrize("part", [np.real, np.asarray])
+def test_compiled_reductions_of_small_matrices_equal_lapacks(size, part):
+    a = part(complex_normal(20, size, size))
+    a[0] = np.triu(a[0])  # It needs no reflection.
+
+    def forms(a):
+        return [*lax.linalg.hessenberg(a), *lax.linalg.tridiagonal(a), *lax.linalg.tridiagonal(a, lower=False)]
+
+    for found, expected in zip(murni.jit(forms)(a), forms(a), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-11)
+
+
+@pytest.mark.parametrize("shape", [(2000, 3), (3, 2000)])
+def test_the_slope_of_a_long_lu_needs_no_square_of_its_length(shape):
+    def slope(a, da):
+        return murni.jvp(factors, (a,), (da,))[1]
+
+    def factors(a):
+        return lax.linalg.lu(a)[0]
+
+    a, da = complex_normal(2, *shape)
+    expected = (factors(a + 1e-7 * da) - factors(a - 1e-7 * da)) / 2e-7
+    np.testing.assert_allclose(murni.jit(slope)(a, da), expected, atol=1e-5)
+    assert max(y.type.size for op in all_ops(traced(slope, *map(mnp.asarray, (a, da)))) for y in op.outputs) <= a.size

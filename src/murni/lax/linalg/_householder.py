@@ -26,10 +26,12 @@ from murni.lax.linalg._lapack import (
 from murni.lax.linalg._triangular import batch_system, require_constant, substitute, substitute_right
 from murni.primitives.arithmetic import rounded
 from murni.primitives.elementwise import bitcast, conj, convert, eq, imag, ne, select, stop_gradient
-from murni.primitives.shapes import full
+from murni.primitives.shapes import full, reverse
 from murni.primitives.slicing import concatenate
 from murni.primitives.transcendental import sqrt
 from murni.transforms.autodiff.forward import Tangents, push_forward
+
+_REDUCED_ROWS = 16  # Up to this size, loops reach a Hessenberg or tridiagonal form sooner than LAPACK.
 
 
 def qr(
@@ -291,7 +293,24 @@ def _evaluate_hessenberg(a: NumpyArray) -> Sequence[Any]:
     return succeeded(routine("gehrd", a.dtype)(a, lwork=workspace(size)))
 
 
-_hessenberg_p = matrix_primitive("hessenberg", lambda a: [a, _one_fewer(a)], _evaluate_hessenberg)
+def _hessenberg_kernel(a: Array) -> list[Array]:
+    def step(k: mx.Step, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        x, scales = state
+        (vector, scale, top), rows, columns = reflection(lanes.column(x, k), k + 1), lanes.rows(x), lanes.columns(x)
+        turned = x - (scale * lanes.product(x, vector)) * lanes.adjoint(vector)
+        stored = select(eq(columns, k) & (rows > k), select(rows > k + 1, vector, top), x)
+        return select(columns > k, reflected(turned, vector, conj(scale)), stored), lanes.with_row(scales, k, scale)
+
+    return [*lanes.repeat(range(len(a) - 1), step, (a, full((len(a) - 1, 1, a.shape[2]), 0, a.dtype)))]
+
+
+def _is_tiny(a: ArrayType, **_: Any) -> bool:
+    return 1 < a.shape[1] <= _REDUCED_ROWS
+
+
+_hessenberg_p = matrix_primitive(
+    "hessenberg", lambda a: [a, _one_fewer(a)], _evaluate_hessenberg, kernel=_hessenberg_kernel, is_small=_is_tiny
+)
 
 
 def tridiagonal(a: Any, *, lower: bool = True) -> tuple[Array, Array, Array, Array]:
@@ -313,4 +332,21 @@ def _evaluate_tridiagonal(a: NumpyArray, lower: bool) -> Sequence[Any]:
     return succeeded(routine(name, a.dtype)(a, lower=lower, lwork=workspace(size)))
 
 
-_tridiagonal_p = matrix_primitive("tridiagonal", _tridiagonal_types, _evaluate_tridiagonal)
+def _tridiagonal_kernel(a: Array, lower: bool) -> list[Array]:
+    """It is the Hessenberg form of the whole matrix. For an upper triangle, LAPACK starts from the other end."""
+    if not lower:
+        packed, *vectors = _tridiagonal_kernel(reverse(a, [0, 1]), lower=True)
+        return [reverse(packed, [0, 1]), *(reverse(x, [0]) for x in vectors)]
+    rows, columns = lanes.rows(a), lanes.columns(a)
+
+    def with_real_diagonal(x: Array, above: Array) -> Array:
+        return select(rows > columns, x, select(rows < columns, above, convert(mx.real_part(x), a.dtype)))
+
+    x, scales = _hessenberg_kernel(with_real_diagonal(a, lanes.adjoint(a)))
+    diagonals = [mx.real_part(lanes.diagonal(part)) for part in (x, lanes.block(x, top=1))]
+    return [with_real_diagonal(x, a), *diagonals, scales]
+
+
+_tridiagonal_p = matrix_primitive(
+    "tridiagonal", _tridiagonal_types, _evaluate_tridiagonal, kernel=_tridiagonal_kernel, is_small=_is_tiny
+)

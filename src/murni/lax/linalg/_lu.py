@@ -19,6 +19,7 @@ from murni.lax.linalg._triangular import batch_system, require_constant, substit
 from murni.primitives.elementwise import convert, eq, select
 from murni.primitives.reductions import argsort
 from murni.primitives.shapes import iota
+from murni.primitives.slicing import concatenate
 from murni.transforms.custom.derivatives import custom_jvp
 
 
@@ -90,14 +91,21 @@ def _lu_tiled(a: Array) -> Any:
 
 
 def _jvp_lu(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
-    """With both factors completed to squares, `inverse(L) @ P @ dA @ inverse(U)` splits into their two changes."""
+    """In the square corner, `inverse(L) @ P @ dA @ inverse(U)` splits into the two factors' changes."""
     factors, pivots, order = lu_p(*primals)
-    height, width = factors.shape[-2:]
-    lower = mx.lower_part(mx.resized(factors, height, height), -1) + mx.identity((height, height), factors.dtype)
-    upper = mx.upper_part(mx.resized(factors, width, width))
-    upper = select(mx.rows(upper) >= height, mx.identity((width, width), factors.dtype), upper)
-    inner = substitute_right(substitute(lower, mx.reordered(tangents[0], order, -2), True, True), upper, False)
+    (height, width), size = factors.shape[-2:], min(factors.shape[-2:])
+    corner, moved = mx.resized(factors, size, size), mx.reordered(tangents[0], order, -2)
+    lower, upper = mx.lower_part(corner, -1) + mx.identity(corner.shape, corner.dtype), mx.upper_part(corner)
+    if height > width:
+        solved = substitute_right(moved, upper, False)
+        inner = substitute(lower, solved[..., :size, :], True, True)
+        rest = [solved[..., size:, :] - mx.product(factors[..., size:, :], mx.upper_part(inner))]
+    else:
+        solved = substitute(lower, moved, True, True)
+        inner = substitute_right(solved[..., :size], upper, False)
+        rest = [solved[..., size:] - mx.product(mx.lower_part(inner, -1), factors[..., size:])] if width > size else []
     moved = mx.product(lower, mx.lower_part(inner, -1)) + mx.product(mx.upper_part(inner), upper)
+    moved = concatenate([moved, *rest], factors.ndim - 1 - (height > width)) if rest else moved
     return [factors, pivots, order], [moved, None, None]
 
 

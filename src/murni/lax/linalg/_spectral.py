@@ -30,7 +30,7 @@ from murni.lax.linalg._lu import solve
 from murni.lax.linalg._qr_iteration import eigh_kernel
 from murni.lax.linalg._resolvent import image, images, inverse_gaps, overlaps, reciprocal, resolved
 from murni.primitives.arithmetic import abs_, to_complex
-from murni.primitives.base import Batched, scipy_module
+from murni.primitives.base import Batched
 from murni.primitives.elementwise import conj, imag, select, stop_gradient
 from murni.primitives.indexing import take_along
 from murni.primitives.reductions import arg_extreme
@@ -368,6 +368,15 @@ def schur(
     return _schur_p(matrices("schur", x, square=True))[: 2 if compute_schur_vectors else 1]
 
 
-_schur_p = matrix_primitive(
-    "schur", lambda a: [a, a], lambda a: scipy_module("linalg").schur(a, check_finite=False), iterative=True
-)
+def _evaluate_schur(a: NumpyArray) -> Sequence[NumpyArray]:
+    size = _schur_workspace(a.dtype, len(a))
+    form, *_, vectors, _ = succeeded(routine("gees", a.dtype)(lambda *_: None, a, lwork=size))
+    return [form, vectors]
+
+
+@functools.lru_cache(maxsize=256)
+def _schur_workspace(dtype: DType, size: int) -> int:
+    return workspace(succeeded(routine("gees", dtype)(lambda *_: None, np.zeros((size, size), dtype), lwork=-1))[-1][0])
+
+
+_schur_p = matrix_primitive("schur", lambda a: [a, a], _evaluate_schur, iterative=True)

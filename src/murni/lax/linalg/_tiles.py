@@ -65,7 +65,7 @@ def for_each_matrix(function: Callable[..., Any], *stacks: Array, **params: Any)
 def substitution(a: Array, b: Array, lower: bool, unit: bool, upper_only: bool) -> Array:
     """Each task takes a panel of right-hand sides through all the rows of tiles."""
     height = min(_TILE, len(a))  # A small matrix may have very many sides, which padding would multiply.
-    width = min(_PANEL_BYTES // dtypes.real_part(a.dtype).itemsize, b.shape[1])
+    width = min(_PANEL_BYTES * (_TILE // height) // dtypes.real_part(a.dtype).itemsize, b.shape[1])
     tiles = mx.stored(_in_tiles(a, height, height, diagonal=True))
     sides = transpose(_in_tiles(b, height, width), (1, 0, 2, 3))
     count, zero = len(tiles), full((), 0, dtypes.int32)
