@@ -1,4 +1,4 @@
-"""Sequences of different lengths, padded to a few shapes so that a step compiles only a few times."""
+"""Sequences of different lengths, padded: to the longest for `jit(shapes=)`, or to a few fixed shapes."""
 
 from collections.abc import Sequence
 from typing import Any

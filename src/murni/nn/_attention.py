@@ -38,7 +38,7 @@ class RotaryPositionalEmbedding(Module):
         x, half = example(self, x, "sequence", self.embedding_size), self.embedding_size // 2
         dtype = widened(x).dtype if self.dtype is None else dtypes.computed_in(dtypes.explicit(self.dtype))
         frequencies = jnp.asarray(float(self.theta) ** (-np.arange(half) / half), dtype)
-        angles = (offset + jnp.arange(len(x))).astype(dtype)[:, None] * frequencies
+        angles = (offset + jnp.arange(x.shape[0])).astype(dtype)[:, None] * frequencies
         cos, sin, first, second = jnp.cos(angles), jnp.sin(angles), x[:, :half], x[:, half:]
         turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=1)
         return turned.astype(dtypes.to_inexact(x.dtype))
@@ -139,8 +139,8 @@ class MultiheadAttention(Module):
         q = self._heads(self.query_proj, query, "query", self.num_heads)
         k = self._heads(self.key_proj, key_, "key_", self.num_kv_heads)
         v = self._heads(self.value_proj, key_ if value is None else value, "value", self.num_kv_heads)
-        if len(k) != len(v):
-            raise invalid(self, f"it got {len(k)} keys and {len(v)} values. Give it as many of each.")
+        if k.shape[0] != v.shape[0]:
+            raise invalid(self, f"it got {k.shape[0]} keys and {v.shape[0]} values. Give it as many of each.")
         start = 0 if cache is None else cache.length
         if (rotary := self.rotary) is not None:
             q, k = (vmap(lambda head: rotary(head, offset=start), 1, 1)(x) for x in (q, k))
@@ -150,17 +150,18 @@ class MultiheadAttention(Module):
             cache = self._extended(cache, k, v)
             k, v = cache.keys, cache.values
 
-        allowed = [] if mask is None else [self._checked_mask(mask, len(q), len(k))]
+        queries, keys = q.shape[0], k.shape[0]
+        allowed = [] if mask is None else [self._checked_mask(mask, queries, keys)]
         if self.causal:
-            allowed.append(jnp.arange(len(k)) <= start + jnp.arange(len(q))[:, None])
+            allowed.append(jnp.arange(keys) <= start + jnp.arange(queries)[:, None])
         if cache is not None:
-            allowed.append(jnp.arange(len(k)) < cache.length)
+            allowed.append(jnp.arange(keys) < cache.length)
         output = vmap(self.output_proj)(self._attend(q, k, v, allowed, key, inference))
         return output if cache is None else (output, cache)
 
     def _heads(self, projection: Linear, x: Any, name: str, heads: int) -> Array:
         y = vmap(projection)(example(self, x, "sequence", projection.weight.shape[-1], name=name))
-        return y.reshape(len(y), heads, y.shape[1] // heads)
+        return y.reshape(y.shape[0], heads, y.shape[1] // heads)
 
     def _checked_mask(self, mask: Any, queries: int, keys: int) -> Array:
         mask, full = as_array(mask), (self.num_heads, queries, keys)
@@ -170,10 +171,10 @@ class MultiheadAttention(Module):
         return mask
 
     def _extended(self, cache: KVCache, k: Array, v: Array) -> KVCache:
-        capacity, length = len(cache.keys), cache.length + len(k)
+        capacity, length = cache.keys.shape[0], cache.length + k.shape[0]
         message = f"MultiheadAttention: {{}} positions do not fit a cache of {capacity}. Give init_cache more room."
-        if len(k) > capacity:
-            raise IndexError(message.format(len(k)))
+        if k.shape[0] > capacity:
+            raise IndexError(message.format(k.shape[0]))
         fail_where(length > capacity, IndexError, message, length)
         keys, values = (
             lax.dynamic_update_slice_in_dim(old, new.astype(old.dtype), cache.length, 0)

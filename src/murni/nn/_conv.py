@@ -7,6 +7,8 @@ from typing import Any
 from murni import lax, random
 from murni import numpy as jnp
 from murni.core.array import Array
+from murni.core.sizes import is_symbolic
+from murni.core.sizes.arithmetic import greater
 from murni.nn._layer_tools import example, invalid, padding_pairs, per_axis, size, uniform
 from murni.nn._module import Module
 
@@ -95,7 +97,7 @@ class Conv(_Convolution):
 
     def __call__(self, x: Any, *, key: Array | None = None) -> Array:
         x, reaches = self._checked(x), self._reaches()
-        pairs = self._pairs([max(r - (n - 1) % s, 0) for n, s, r in zip(x.shape[1:], self.stride, reaches)])
+        pairs = self._pairs([greater(r - (n - 1) % s, 0) for n, s, r in zip(x.shape[1:], self.stride, reaches)])
         if any(n + sum(pair) <= reach for n, pair, reach in zip(x.shape[1:], pairs, reaches)):
             raise invalid(self, f"its kernel does not fit into its {x.type} input. Pad it, or use a smaller kernel.")
         if self.padding_mode != "ZEROS":
@@ -148,7 +150,7 @@ class ConvTranspose(_Convolution):
             extras = tuple(max(-total, 0) for total in totals)
         pairs = [(r - crop[0], r - crop[1] + extra) for r, crop, extra in zip(reaches, crops, extras)]
         lengths = [(n - 1) * s + 1 + sum(pair) - r for n, s, pair, r in zip(x.shape[1:], self.stride, pairs, reaches)]
-        if min(lengths) < 1:
+        if any(length < 1 for length in lengths):
             raise invalid(self, f"the padding leaves nothing of the result for its {x.type} input. Use less.")
         if self.padding_mode == "ZEROS":
             y = self._slide(x, ones, pairs, self.stride)
@@ -161,6 +163,9 @@ class ConvTranspose(_Convolution):
 
 def _wrapped(y: Array, axis: int, start: int, length: int) -> Array:
     """Wind `y` round a circle of `length` places that begins at `start`, adding what overlaps."""
+    if is_symbolic(length):  # The number of turns depends on it.
+        circle = jnp.zeros((*y.shape[:axis], length, *y.shape[axis + 1 :]), y.dtype)
+        return circle.at[(*[slice(None)] * axis, (jnp.arange(y.shape[axis]) - start) % length)].add(y)
     before = -start % length
     widths = [(before, -(before + n) % length) if i == axis else (0, 0) for i, n in enumerate(y.shape)]
     y = jnp.pad(y, widths)

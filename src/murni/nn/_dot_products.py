@@ -9,6 +9,7 @@ import numpy as np
 from murni import lax
 from murni.core import dtypes
 from murni.core.array import Array, as_array
+from murni.core.sizes import is_symbolic
 from murni.core.source import at, user_source
 from murni.numpy._promotion import promote_inexact, widened
 from murni.primitives.base import broadcast_shapes, zero
@@ -124,9 +125,9 @@ def dot_product_attention(
             _require(x.shape == (batch,) and dtypes.is_integer(x.dtype), name, f"{x.type} must be {batch} integers.")
     is_boolean = optional[1] is None or optional[1].dtype == dtypes.bool_
     _require(is_boolean, name, "the mask must be boolean. Pass numbers to add to the scores as `bias`.")
-    factor = promote_inexact(
-        zero(dtypes.computed_in(q.dtype)), 1 / math.sqrt(max(width, 1)) if scale is None else scale
-    )[1]
+    if scale is None:
+        scale = width**-0.5 if is_symbolic(width) else 1 / math.sqrt(max(width, 1))
+    factor = promote_inexact(zero(dtypes.computed_in(q.dtype)), scale)[1]
     results = _attend(
         q, k, v, convert(factor, dtypes.computed_in(q.dtype)), *optional,
         shape=(batch, key_heads, heads // key_heads, length, keys),

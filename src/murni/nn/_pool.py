@@ -9,6 +9,7 @@ from murni import lax
 from murni import numpy as jnp
 from murni.core import dtypes
 from murni.core.array import Array
+from murni.core.sizes import is_symbolic, surely
 from murni.nn._layer_tools import example, invalid, padding_pairs, per_axis, widened
 from murni.nn._module import Module
 
@@ -34,15 +35,14 @@ class _Pool(Module):
             raise invalid(self, f"padding, {padding}, must be less than kernel_size, {kernel_size}.")
 
     def _overhangs(self, x: Array) -> list[int]:
-        """How far the last window reaches beyond the padded input, along each axis."""
+        """How far the last window reaches beyond the padded input, along each axis. Along a symbolic one, at most."""
         overhangs = []
         for n, k, stride, (before, after) in zip(x.shape[1:], self.kernel_size, self.stride, self.padding):
             room = n + before + after - k
-            extra = -room % stride if self.use_ceil else 0
-            extra = extra if room + extra < n + before else 0  # A window must start within the data.
-            if room + extra < 0:
+            most = min(stride, k - after) - 1 if self.use_ceil else 0  # A window must start within the data.
+            if room + most < 0:
                 raise invalid(self, f"its window does not fit into its {x.type} input. Use a smaller kernel_size.")
-            overhangs.append(extra)
+            overhangs.append(most if is_symbolic(n) else max(most - (room + most) % stride, 0))
         return overhangs
 
     def _reduced(self, x: Array, start: Any, operation: Any) -> Array:
@@ -59,6 +59,11 @@ def _along(values: Any, axis: int, ndim: int) -> Any:
     return values.reshape(values.shape + (1,) * (ndim - 1 - axis))
 
 
+def _library(length: Any) -> Any:
+    """What computes places along an axis of this length: NumPy makes constants of them, if it is known."""
+    return jnp if is_symbolic(length) else np
+
+
 class _MaxPool(_Pool):
     def __call__(self, x: Any, *, key: Array | None = None) -> Array:
         x = _checked(self, x)
@@ -70,9 +75,10 @@ class _AvgPool(_Pool):
         x = _checked(self, x)
         sums, counts = self._reduced(widened(x), 0, lax.add), np.ones(())
         for axis, (k, extra) in enumerate(zip(self.kernel_size, self._overhangs(x)), 1):
-            counts = counts * (
-                _along(np.array([k] * (sums.shape[axis] - 1) + [k - extra]), axis, x.ndim) if extra else k
-            )
+            if extra:
+                xp, length = _library(x.shape[axis]), x.shape[axis] + sum(self.padding[axis - 1])
+                k = _along(xp.minimum(length - xp.arange(sums.shape[axis]) * self.stride[axis - 1], k), axis, x.ndim)
+            counts = counts * k
         return (sums / jnp.asarray(counts, sums.dtype)).astype(dtypes.to_inexact(x.dtype))
 
 
@@ -88,11 +94,12 @@ class _AdaptivePool(Module):
         length, count = x.shape[axis], self.target_shape[axis - 1]
         if length == 0:
             raise invalid(self, f"its {x.type} input is empty.")
-        if length % count == 0:
-            return x.reshape(*x.shape[:axis], count, length // count, *x.shape[axis + 1 :]), np.array(length // count)
-        starts, ends = np.arange(count) * length // count, -(-np.arange(1, count + 1) * length // count)
-        places = starts[:, None] + np.arange(max(ends - starts))
-        windows = jnp.take(x, np.minimum(places, length - 1), axis=axis, mode="clip")
+        if surely(length % count, 0):
+            return x.reshape(*x.shape[:axis], count, length // count, *x.shape[axis + 1 :]), length // count
+        xp = _library(length)
+        starts, ends = xp.arange(count) * length // count, -(-xp.arange(1, count + 1) * length // count)
+        places = starts[:, None] + xp.arange((length - 2) // count + 2 if is_symbolic(length) else max(ends - starts))
+        windows = jnp.take(x, xp.minimum(places, length - 1), axis=axis, mode="clip")
         inside = _along(places < ends[:, None], axis, x.ndim)
         return jnp.where(inside, windows, np.array(fill, x.dtype)), _along(ends - starts, axis, x.ndim)
 

@@ -1,11 +1,11 @@
 """The functions of `jax.nn`: activations, normalised exponentials, encodings and attention."""
 
-import operator
 from typing import Any, SupportsIndex
 
 from murni import numpy as mnp
 from murni.core import dtypes
 from murni.core.array import Array
+from murni.core.sizes import as_size
 from murni.core.source import at, user_source
 from murni.core.types import canonical_axis
 from murni.lax._norms import inverse_scale
@@ -153,7 +153,7 @@ def one_hot(x: Any, num_classes: int, *, dtype: Any = None, axis: Any = -1, out_
 
     `axis` may also name an axis of `vmap`.
     """
-    x, num_classes = mnp.asarray(x), operator.index(num_classes)
+    x, num_classes = mnp.asarray(x), as_size(num_classes)
     dtype = dtypes.default_float() if dtype is None else dtypes.explicit(dtype)
     x = widened(x) if dtypes.is_inexact(x.dtype) else as_position(x + 0 if x.dtype == dtypes.bool_ else x)
     if not isinstance(axis, SupportsIndex):

@@ -6,8 +6,6 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from murni import lax
 from murni import numpy as jnp
 from murni.core import dtypes, tree
@@ -239,11 +237,11 @@ def scale_by_factored_rms(
 
     def factored_axes(x: Array) -> list[int]:
         """The longest axis and the second longest, if both are long enough."""
-        axes = np.argsort(x.shape, kind="stable")[:-3:-1].tolist()
-        return axes if factored and len(axes) == 2 and x.shape[axes[1]] >= min_dim_size_to_factor else []
+        axes = [axis for axis, size in enumerate(x.shape) if factored and size >= min_dim_size_to_factor]
+        return sorted(axes, key=x.shape.__getitem__)[:-3:-1] if len(axes) > 1 else []
 
     def empty(x: Array) -> list[Array]:
-        shapes = [tuple(np.delete(x.shape, axis).tolist()) for axis in factored_axes(x)]
+        shapes = [x.shape[:axis] + x.shape[axis + 1 :] for axis in factored_axes(x)]
         shapes = [*shapes, (1,)] if shapes else [(1,), (1,), x.shape]
         return [jnp.zeros_like(x, dtypes.real_part(x.dtype), shape) for shape in shapes]
 

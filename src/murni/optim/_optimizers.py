@@ -3,12 +3,12 @@
 Every `learning_rate` is a number or a schedule, and every mask takes the forms that `masked` describes.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from murni.core import dtypes, tree
 from murni.core.array import Array
+from murni.core.sizes.arithmetic import greater
 from murni.optim import _moments as moments
 from murni.optim import _scaling as scaling
 from murni.optim._base import GradientTransformation, Rate, chain, stateless
@@ -173,9 +173,10 @@ def muon(
 
     def sized(x: Array) -> Array:
         inputs, outputs = x.shape[-3 - output_axis], x.shape[output_axis]
+        longer = greater(inputs, outputs)
         if consistent_rms is None:
-            return x * math.sqrt(max(1, outputs / max(inputs, 1)))
-        return x * (consistent_rms * math.sqrt(max(inputs, outputs)))
+            return x * (greater(longer, 1) / greater(inputs, 1)) ** 0.5
+        return x * (consistent_rms * longer**0.5)
 
     def labels(params: Any) -> Any:
         leaves, structure = tree.flatten(params)
