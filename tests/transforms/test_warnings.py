@@ -166,7 +166,7 @@ class Layer(nn.Module):
 @pytest.mark.parametrize(
     ("calls", "message"),
     [
-        (lambda n: [{"x": np.ones(n + 17), "y": 1.0}], "batch['x'] changed from float32[23] to float32[24]. Pad"),
+        (lambda n: [{"x": np.ones(n + 17), "y": 1.0}], "batch['x'] changed from float32[23] to float32[24]. One trace"),
         (lambda n: [{"name": f"run {n}"}], "the static value batch['name'] changed from 'run 6' to 'run 7'"),
         (lambda n: [[1.0] * n], "batch[6] appeared"),
         (lambda n: [[1.0, Layer(n / 2)]], "static part of batch[1] changed from Layer(rate=3.0) to Layer(rate=3.5)"),

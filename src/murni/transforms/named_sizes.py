@@ -32,6 +32,24 @@ def _is_spec(node: Any) -> bool:
     return node is None or isinstance(node, str)
 
 
+def children_by_name(node: Any) -> dict[Any, Any]:
+    """By key, field or position."""
+    named = tree.children_with_keys(node)
+    return {next(getattr(key, kind) for kind in ("key", "name", "idx") if hasattr(key, kind)): x for key, x in named}
+
+
+def _spread(specs: Any, node: Any) -> list[str | None]:
+    """The spec of each leaf of `node`. A dict of specs fits any node, and may leave children out."""
+    if type(specs) is dict and tree.kind_of(type(node)):
+        children = children_by_name(node)
+        if unknown := [name for name in specs if name not in children]:
+            raise ValueError(f"There is no {unknown[0]!r}. Choose from {list(children)}.")
+        return [text for name, child in children.items() for text in _spread(specs.get(name), child)]
+    if type(specs) in (tuple, list) and type(node) is type(specs) and len(node) == len(specs):
+        return [text for pair in zip(specs, node) for text in _spread(*pair)]
+    return tree.broadcast_prefix(specs, node, _is_spec)
+
+
 class Shapes:
     """`specs` is one spec for all arguments, a tuple with one for each, or a dict of them by name."""
 
@@ -59,7 +77,12 @@ class Shapes:
             specs = [*map(by_name.get, names), *[None] * (len(args) - len(names))]
         else:
             specs = list(specs)
-            if len(specs) + len(self.static.positions) in (len(args), len(names)) and len(specs) < len(names or args):
+            is_short = len(specs) + len(self.static.positions) in (len(args), len(names))
+            # Where a default is left out, (None, "n") may be whole, though it is as long as one without the static.
+            is_whole = len(specs) == len(args) + sum(name in names for name in kwargs) and all(
+                specs[n] is None for n in self.static.positions if -len(specs) <= n < len(specs)
+            )
+            if is_short and not is_whole and len(specs) < len(names or args):
                 for position in sorted(n % (len(specs) + len(self.static.positions)) for n in self.static.positions):
                     specs.insert(position, None)
             if not len(args) <= len(specs) <= max(len(args), len(names)):
@@ -76,7 +99,7 @@ class Shapes:
             given = arguments.structure.unflatten([0] * arguments.structure.num_leaves)
             specs = self._by_argument(*given)
             try:
-                found = tree.broadcast_prefix(specs, given, _is_spec)
+                found = _spread(specs, given)
             except ValueError as error:
                 raise self._refuse(f"each spec in shapes= must be a prefix of its argument's tree. {error}") from None
             self._texts = {arguments: arguments.at_arrays(found)}

@@ -1,20 +1,23 @@
 """The warning for a jitted function that keeps compiling, which says what changes between its calls."""
 
+import collections
 import contextlib
 import functools
 import inspect
 import itertools
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from murni.core.errors import RecompilationWarning, warn
+from murni.core.sizes import is_symbolic
 from murni.core.skeleton import Skeleton
 from murni.core.source import Source, user_frames, user_source
 from murni.core.static import Static
 from murni.core.tree import children_with_keys, keystr
 from murni.core.types import ArrayType
 from murni.transforms.arguments import Function, argument_paths, name_of, positional_names
+from murni.transforms.diagnostics.naming_sizes import Call, suggested_shapes
 from murni.transforms.guards.ownership import is_framework
 from murni.transforms.guards.places import Guard
 from murni.transforms.traces import is_staging
@@ -22,19 +25,14 @@ from murni.transforms.traces import is_staging
 _LIMIT = 8  # Traces of one function.
 
 
-class _Call(NamedTuple):
-    arguments: Skeleton
-    types: Sequence[ArrayType]
-
-
 class History:
     """What one jitted function has been traced for."""
 
     def __init__(self) -> None:
-        self.last: _Call | None = None
+        self.calls: collections.deque[Call] = collections.deque(maxlen=2 * _LIMIT)
         self.count = 1
 
-    def note(self, function: Function, arguments: Skeleton, types: Sequence[ArrayType], old: Sequence[Guard]) -> None:
+    def note(self, function: Function, call: Call, old: Sequence[Guard]) -> None:
         """Note a new trace. `old` has the guards that an earlier one for the same signature has failed."""
         if self.count >= _LIMIT or is_staging():  # Inside another traced function, nothing compiles.
             return
@@ -42,27 +40,29 @@ class History:
         inner = _innermost(function)
         code, is_users = getattr(inner, "__code__", None), not is_framework(inner)
         by_user = not is_framework(next(user_frames(), None))
-        last, self.last = self.last, (call := _Call(arguments, types))
+        last = self.calls[-1] if self.calls else None
+        self.calls.append(call)
         if last is None and code and is_users and by_user:
             _note_new_wrapper(function, code, call)
         elif last and (is_users or by_user) and (old or _differ(last, call)):
             self.count += 1
             if self.count == _LIMIT:
-                self.last, change = None, "its arguments changed."
+                change = "its arguments changed."
                 reasons = (f"{guard.change()}. Pass it as an argument." for guard in old)
                 with contextlib.suppress(Exception):  # Finding paths runs the user's own code for pytrees.
-                    change = next(itertools.chain(reasons, _changes(function, last, call)))
+                    change = next(itertools.chain(reasons, _changes(function, self.calls)))
+                self.calls.clear()
                 warn(RecompilationWarning, f"jit({name_of(function)}) has compiled {_LIMIT} times. Last, {change}")
 
 
-def _differ(old: _Call, new: _Call) -> bool:
+def _differ(old: Call, new: Call) -> bool:
     return old.arguments != new.arguments or not all(map(_is_bucket, old.types, new.types))
 
 
 def _is_bucket(was: ArrayType, now: ArrayType) -> bool:
-    """Sizes that are powers of two are the remedy, so they are no cause for a warning."""
+    """Sizes that are powers of two are few, so they are no cause for a warning. Nor is a name that was zero."""
     same_kind = (was.dtype, was.weak, was.ndim) == (now.dtype, now.weak, now.ndim)
-    return same_kind and all(a == b or not b & (b - 1) for a, b in zip(was.shape, now.shape))
+    return same_kind and all(a == b or is_symbolic(b) or not b & (b - 1) for a, b in zip(was.shape, now.shape))
 
 
 def _innermost(function: Any) -> Any:
@@ -71,18 +71,19 @@ def _innermost(function: Any) -> Any:
     return getattr(function, "__func__", function)
 
 
-def _changes(function: Function, old: _Call, new: _Call) -> Iterator[str]:
+def _changes(function: Function, calls: Sequence[Call]) -> Iterator[str]:
+    old, new = calls[-2], calls[-1]
     before, after = _leaves(function, old), _leaves(function, new)
     for path in {**after, **before}:
         if path not in before or path not in after:
             yield f"{path} {'appeared' if path in after else 'disappeared'}. Keep the structure of the arguments fixed."
         elif (was := before[path]) != (now := after[path]):
-            yield from _leaf_change(path, was, now)
+            yield from _leaf_change(path, was, now, lambda: _remedy_for_sizes(function, calls))
     if old.arguments.structure != new.arguments.structure:
         yield _node_change(function, old.arguments, new.arguments)
 
 
-def _leaves(function: Function, call: _Call) -> dict[str, Any]:
+def _leaves(function: Function, call: Call) -> dict[str, Any]:
     """By path: the type of each array, and each static value."""
     leaves = list[Any](call.types)
     for position, static in call.arguments.statics:
@@ -90,7 +91,7 @@ def _leaves(function: Function, call: _Call) -> dict[str, Any]:
     return dict(zip(argument_paths(function, Skeleton(call.arguments.structure, ())), leaves))
 
 
-def _leaf_change(path: str, was: Any, now: Any) -> Iterator[str]:
+def _leaf_change(path: str, was: Any, now: Any, remedy_for_sizes: Callable[[], str]) -> Iterator[str]:
     if isinstance(was, Static) or isinstance(now, Static):
         yield (
             f"the static value {path} changed from {was!r:.60} to {now!r:.60}. Pass numbers as ordinary arguments, "
@@ -99,8 +100,16 @@ def _leaf_change(path: str, was: Any, now: Any) -> Iterator[str]:
     elif was.shape == now.shape:
         weak = [", weak" * type.weak for type in (was, now)]
         yield f"{path} changed from {was}{weak[0]} to {now}{weak[1]}. Give it one dtype with .astype."
+    elif was.ndim != now.ndim:
+        yield f"{path} changed from {was} to {now}. Give it one number of axes with .reshape."
     elif not _is_bucket(was, now):
-        yield f"{path} changed from {was} to {now}. Pad it to powers of two, as murni.data.Buckets does."
+        yield f"{path} changed from {was} to {now}. {remedy_for_sizes()}"
+
+
+def _remedy_for_sizes(function: Function, calls: Sequence[Call]) -> str:
+    shapes = suggested_shapes(function, calls)
+    option = "shapes=" if shapes is None else f"shapes={shapes!r}"
+    return f"One trace serves every size if you give jit {option}. Or pad to a few sizes, as murni.data.Buckets does."
 
 
 def _node_change(function: Function, old: Skeleton, new: Skeleton) -> str:
@@ -125,7 +134,7 @@ def _node_change(function: Function, old: Skeleton, new: Skeleton) -> str:
 _wrappers: "weakref.WeakKeyDictionary[Any, dict[Source | None, tuple[int, Any]]]" = weakref.WeakKeyDictionary()
 
 
-def _note_new_wrapper(function: Function, code: Any, call: _Call) -> None:
+def _note_new_wrapper(function: Function, code: Any, call: Call) -> None:
     lines, source = _wrappers.setdefault(code, {}), user_source()
     count, types = lines.get(source, (0, None))
     if count < _LIMIT:

@@ -19,6 +19,7 @@ from murni.core.tracing import EAGER
 from murni.core.types import ArrayType
 from murni.transforms.arguments import Function, Selection, name_of, require_parameters, with_attributes
 from murni.transforms.diagnostics import key_reuse, recompilation
+from murni.transforms.diagnostics.naming_sizes import Call
 from murni.transforms.guards.places import Guard
 from murni.transforms.guards.reads import GuardsItself
 from murni.transforms.jit import spmd, widening
@@ -118,8 +119,8 @@ class Jitted(GuardsItself):
         return self._traces.find(Request(self.__wrapped__, self._static, name, arguments, types, sizes), self._trace)
 
     def _trace(self, request: Request, failures: Sequence[Guard]) -> Trace:
-        if self._history:
-            self._history.note(self.__wrapped__, request.arguments, request.types, failures)
+        if self._history and not (self._shapes and settings.current().nans):  # That must trace each size.
+            self._history.note(self.__wrapped__, Call(request.arguments, request.types, request.sizes), failures)
         self._recent = ()
         return trace_with_guards(request)
 
