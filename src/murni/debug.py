@@ -14,6 +14,7 @@ from typing import Any
 
 from murni.core import dtypes, tree
 from murni.core.array import Array, NumpyArray, adopt
+from murni.core.sizes import Condition, Size
 from murni.core.skeleton import split
 from murni.core.source import at, is_internal, user_source
 from murni.core.tracing import Tracer
@@ -22,6 +23,8 @@ from murni.transforms.diagnostics.nans.watching import watching
 from murni.transforms.guards.closures import in_progress
 
 __all__ = ["breakpoint", "callback", "log", "nans", "print"]
+
+_Valued = Array | Size | Condition  # What has its value only when the program runs.
 
 
 def nans(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
@@ -40,8 +43,8 @@ def callback(
     if not callable(callback):
         raise TypeError(f"debug.callback takes a function first, not {callback!r:.80}.{at(user_source())}")
     leaves, structure = tree.flatten((args, kwargs))
-    arrays, skeleton = split([leaf if isinstance(leaf, Array) else None for leaf in leaves])
-    others = [None if isinstance(leaf, Array) else leaf for leaf in leaves]
+    arrays, skeleton = split([leaf if isinstance(leaf, _Valued) else None for leaf in leaves])
+    others = [None if isinstance(leaf, _Valued) else leaf for leaf in leaves]
 
     def call(*buffers: NumpyArray) -> None:
         values = skeleton.fill(map(adopt, buffers))

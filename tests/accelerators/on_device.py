@@ -267,3 +267,12 @@ def test_small_types_pass_as_bytes():
     assert (halved + halved).tolist() == x.tolist()
     with pytest.raises(Exception, match=r"got 0\.75"):
         jit(lambda x: (murni.check(x[0] > 1, "got {}", x[0]), x)[1])(halved).block_until_ready()
+
+
+def test_named_sizes_and_lengths_that_depend_on_data():
+    traces = []
+    function = jit(lambda x: traces.append(None) or (mnp.log(x * x).mean(0), x[x[:, 0] > 0]), shapes="n, _")
+    for n in (5, 9):
+        x = np.asarray(normal(n, 3))
+        assert_close(function(x), (np.log(x * x).mean(0), x[x[:, 0] > 0]))
+    assert len(traces) == 1

@@ -55,13 +55,14 @@ class _Stages(Mapping[str, str]):
 class Explanation:
     """What `murni.explain` found. It prints as its summary, and a notebook shows it as its page.
 
-    `stages` maps each stage's name to the program after it. `kernels`, `copies`, `buffers` and `collectives` are lists
-    of named tuples. `flops`, `bytes` and `peak_bytes` are for one call, on one device. `speed_ups` maps 16 and 64
-    cores to an estimate of the most that they could gain over one.
+    `stages` maps each stage's name to the program after it. `kernels`, `copies`, `buffers`, `collectives` and `sizes`
+    are lists of named tuples. `flops`, `bytes` and `peak_bytes` are for one call, on one device, at the capacities of
+    the `sizes`. `speed_ups` maps 16 and 64 cores to an estimate of the most that they could gain over one.
     """
 
     def __init__(self, program: Subject) -> None:
         self.name, self.stages, self._subject = program.name, _Stages(), program
+        self.sizes = program.sizes
         for name, graph in program.graphs.items():
             self._observe(name, graph)
         closed, host = program.closed, target.host()
@@ -100,7 +101,7 @@ class Explanation:
         return [text for text, sources in listing if any(s.line == line and s.file.endswith(file) for s in sources)]
 
     def _title(self) -> str:
-        types = self._subject.graph.input_types
+        types = self._subject.real_types
         mesh = self._subject.mesh
         where = f", on each of {mesh.size} devices" if mesh is not None and mesh.size > 1 else ""
         where += "" if platform().on_host else f", as a CPU would run it: {platform().name} has its own kernels"
@@ -112,7 +113,9 @@ class Explanation:
         memory = ", ".join(f"{format_bytes(size)} {name}" for name, size in self._memory.items() if size)
         copied, sent = sum(copy.bytes * copy.runs for copy in self.copies), sum(c.bytes for c in self.collectives)
         gains = ", ".join(f"{gain:.1f}x on {cores} cores" for cores, gain in self.speed_ups.items())
+        sizes = [("sizes", f"{', '.join(map(str, self.sizes))}; the figures are for the capacities", "")]
         return [
+            *sizes * bool(self.sizes),
             ("kernels", str(len(self.kernels)), ""),
             ("arithmetic", count(self.flops, "FLOP"), inexact),
             ("bytes moved", format_bytes(self.bytes), inexact),
@@ -172,7 +175,7 @@ def _figures(kernel: _work.KernelReport) -> tuple[str, str]:
 def explain(fun: Function, /, *args: Any, **kwargs: Any) -> Explanation:
     """Print what the compiler makes of `fun` for these arguments, which may be ShapeDtypeStructs. Nothing runs.
 
-    A jitted `fun` keeps its static, donated and sharded arguments. The result has every stage, and saves as a page.
+    A jitted `fun` keeps its options. The result has every stage, and saves as a page.
     """
     explanation = Explanation(Subject("explain", fun, args, kwargs))
     print(explanation)

@@ -108,13 +108,13 @@ class Profile:
     """What `murni.profile` measured. It prints as its tables.
 
     `seconds` is the time of a call. `kernels` and `lines` are lists of named tuples, slowest first. `peak_flops`, in
-    float32, and `peak_bytes` are this machine's rates per second.
+    float32, and `peak_bytes` are this machine's rates per second. `sizes` is as in an explanation.
     """
 
     def __init__(self, program: Subject) -> None:
         with under(EAGER), settings.using(disable_jit=False):
             self.seconds, self._reports, log = _measure(program)
-        self.name, first = program.name, 2 + len(self._reports)
+        self.name, self.sizes, first = program.name, program.sizes, 2 + len(self._reports)
         events, turns = (
             log[first:][: log[0, 1]],
             int(log[1, 1]) // _BLANKS,
@@ -154,6 +154,8 @@ class Profile:
             f"  measured peaks: {self.peak_flops / 1e9:.0f} GFLOP/s in float32, and {self.peak_bytes / 1e9:.0f} GB/s "
             "from main memory, which data in a cache can beat"
         )
+        if self.sizes:
+            heading += f"\n  sizes: {', '.join(map(str, self.sizes))}; the rates count the work of the capacities"
         return "\n\n".join([heading, *(table.text() for table in tables if table.rows)])
 
     def __repr__(self) -> str:

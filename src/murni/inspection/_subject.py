@@ -16,6 +16,7 @@ from murni.runtime.native.executable import Executable
 from murni.runtime.native.team import Team
 from murni.transforms.jit import spmd
 from murni.transforms.jit.abstract_call import AbstractCall
+from murni.transforms.jit.padded_calls import on_same_devices
 
 
 class Subject(AbstractCall):
@@ -31,7 +32,8 @@ class Subject(AbstractCall):
         else:
             with under(EAGER), settings.using(disable_jit=False):
                 self.closed = pipeline.close_for(self.graph, target.host())
-        self.graphs = {"trace": self.graph, "close" if self.mesh is None else "partition": self.closed.graph}
+        self.graphs = {"trace": self.traced, "pad": self.graph} if self.sizes else {"trace": self.graph}
+        self.graphs["close" if self.mesh is None else "partition"] = self.closed.graph
 
     def caller(self, make: Callable[[Link | None], Executable]) -> Callable[[Sequence[Any]], Any]:
         """A function that runs the code from `make` on arguments such as `fresh_arguments` gives."""
@@ -46,7 +48,9 @@ class Subject(AbstractCall):
     def fresh_arguments(self) -> list[Array]:
         """The arguments, with a copy of each donated one."""
         assert self.arrays is not None
-        return [_copied(x) if donated else x for x, donated in zip(self.arrays, self.donated)] or self.arrays
+        given = zip(self.arrays, self.dense, self.graph.input_types)
+        arrays: list[Any] = [x if dense else on_same_devices(x, type.shape) for x, dense, type in given]
+        return [_copied(x) if donated else x for x, donated in zip(arrays, self.donated)] or arrays
 
 
 def _copied(x: Concrete) -> Concrete:

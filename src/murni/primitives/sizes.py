@@ -23,8 +23,8 @@ def _escaped(*_: Any, size: Size, **__: Any) -> None:
 
 def _ragged(*_: Any, **__: Any) -> Array:
     raise NonConcreteBooleanIndexError(
-        "Under vmap this length would differ between examples. Put murni.jit round the function that is mapped, "
-        "and let that return arrays of fixed shape. Or fix the length: with size=, where(mask, x, 0) "
+        "Under vmap, pmap or shard_map this length would differ between examples. Put murni.jit round the function "
+        "that is mapped, and let that return arrays of fixed shape. Or fix the length: with size=, where(mask, x, 0) "
         f"or lax.dynamic_slice.{at(user_source())}"
     )
 

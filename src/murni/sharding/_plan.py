@@ -25,7 +25,8 @@ class Plan:
         self.bytes_moved = sum(found.bytes for found in self.collectives)
         self.argument_bytes = sum(type.nbytes for type in local.input_types[: len(call.graph.inputs)])
         self.result_bytes = sum(type.nbytes for type in local.output_types)
-        self.out_shardings = call.results.fill(sharding_of(self.mesh, layout) for layout in layouts)
+        own, self.sizes = layouts[: len(call.traced.outputs)], call.sizes  # Lengths follow the results.
+        self.out_shardings = call.results.fill(sharding_of(self.mesh, layout) for layout in own)
 
     @functools.cached_property
     def temporary_bytes(self) -> int:
@@ -52,6 +53,7 @@ class Plan:
             f"({_size(self.argument_bytes)} of arguments, {_size(self.result_bytes)} of results, "
             f"{_size(self.temporary_bytes)} in between)"
         ]
+        lines += [f"  sizes: {', '.join(map(str, self.sizes))}; the figures are for the capacities"] * bool(self.sizes)
         for (kind, names, reason, source), total in sent.most_common():
             lines.append(f"  {_size(total):>10}  {counts[kind, names, reason, source]} x {kind} over {names}: {reason}")
             lines += [f"{'':14}at {source.quoted()}"] if source else []

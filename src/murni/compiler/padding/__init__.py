@@ -7,7 +7,7 @@ Along a padded axis the real elements come first, and the rest may hold anything
 The result is an ordinary graph, for any device. On a CPU, `cpu/lower/trimming.py` then spares the work on padding.
 """
 
-from murni.compiler.padding import control, host, moving, reducing  # noqa: F401 (they register their rules)
+from murni.compiler.padding import collectives, control, host, moving, reducing  # noqa: F401 (they register their rules)
 from murni.compiler.padding.padder import Padder, rule
 from murni.compiler.padding.programs import capacity_of, padded, with_lengths, without_lengths
 

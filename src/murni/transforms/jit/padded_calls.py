@@ -80,7 +80,7 @@ class PaddedExecutable:
         for position in self.named:
             given[position] = Concrete(arrays[position].buffer, arrays[position].type)
         for position, shape in self.copied:
-            given[position] = _on_same_devices(given[position], shape)
+            given[position] = on_same_devices(given[position], shape)
         results = self.code.run_donating(given)
         _give_up(arrays, self.donated)
         return self.real.cut(results, _shortened)
@@ -92,7 +92,7 @@ def _give_up(arrays: Sequence[Array], donated: Sequence[bool]) -> None:
             array.delete()
 
 
-def _on_same_devices(x: Array, shape: Shape) -> Array:
+def on_same_devices(x: Array, shape: Shape) -> Array:
     """`x`, cut or padded. Where its data is in this process's memory, that needs no compiling."""
     if x.shape == shape:
         return x
@@ -114,7 +114,7 @@ class PaddedCall:
         self.code.program  # noqa: B018 (it compiles)
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
-        given = [_on_same_devices(x, type.shape) for x, type in zip(arrays, self.graph.input_types)]
+        given = [on_same_devices(x, type.shape) for x, type in zip(arrays, self.graph.input_types)]
         results = self.code([*given, *self.real.lengths])
         _give_up(arrays, self.donated)
-        return self.real.cut(results, _on_same_devices)
+        return self.real.cut(results, on_same_devices)

@@ -13,7 +13,7 @@ from murni.core.skeleton import Skeleton
 from murni.core.tracing import EAGER
 from murni.core.types import ArrayType
 from murni.runtime.native.executable import Executable
-from murni.transforms.jit.abstract_call import sharding_of_leaf, stablehlo_text
+from murni.transforms.jit.abstract_call import require_numbers, sharding_of_leaf, stablehlo_text
 from murni.transforms.jit.compilation import Compilation
 from murni.transforms.jit.jitted import Jitted, as_arguments
 from murni.transforms.shapes import abstract_split, describe
@@ -65,6 +65,7 @@ class Compiled(Jitted):
 
     def __init__(self, lowered: Lowered) -> None:
         jitted = lowered._jitted
+        require_numbers("compile", lowered._types)
         super().__init__(jitted.__wrapped__, jitted._static, jitted._donated, jitted._shapes)
         self._lowered, self._traces, self.out_info = lowered, jitted._traces, lowered.out_info
         self._is_static, named = jitted._static.map(lambda _: True, lambda _: False, lowered._args, lowered._kwargs)

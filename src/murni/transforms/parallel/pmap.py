@@ -9,9 +9,12 @@ import numpy as np
 from murni.core import settings, tree
 from murni.core.array import Array, Concrete
 from murni.core.devices import Device, join_processes, platform
+from murni.core.errors import InconclusiveDimensionOperation
 from murni.core.mesh import AbstractMesh, Mesh
 from murni.core.placed import Placed, from_local_data, shards_of
 from murni.core.sharding import NamedSharding, PartitionSpec
+from murni.core.sizes import is_symbolic
+from murni.core.source import at, user_source
 from murni.core.types import canonical_axis
 from murni.primitives.axes import ManualAxis
 from murni.primitives.placement import constrain
@@ -54,6 +57,11 @@ def pmap(
         )
 
     def sharding(size: int, axis: int) -> NamedSharding:
+        if is_symbolic(size):
+            raise InconclusiveDimensionOperation(
+                f"pmap gives each example a device, so their number cannot be the symbolic size {size}. Use shard_map "
+                f"or vmap. Or fix it: with _ in shapes=, or with size=.{at(user_source())}"
+            )
         mesh = Mesh(available if processes > 1 else available[: max(size, 1)], "pmap")
         return NamedSharding(mesh, PartitionSpec(*[None] * axis, "pmap"))
 

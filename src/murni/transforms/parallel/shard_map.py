@@ -15,6 +15,7 @@ from murni.core.array import Array
 from murni.core.mesh import AbstractMesh
 from murni.core.placed import Placed
 from murni.core.sharding import NamedSharding, PartitionSpec, axis_names
+from murni.core.sizes import agree
 from murni.core.skeleton import FlatFunction, Skeleton, split, split_leaves
 from murni.core.source import at, user_source
 from murni.core.tracing import Tracer
@@ -64,7 +65,8 @@ class _Blocks:
         shape = []
         for size, names in zip(x.shape, self.spec):
             counts = [self.mesh.shape[name] for name in names]
-            if size % (count := int(np.prod(counts))):
+            count = int(np.prod(counts))
+            if not agree(size, size // count * count):
                 raise ValueError(
                     f"shard_map: {path()} is {x.type}, and {self.sharding.spec} cuts its axis of size {size} into "
                     f"{count} blocks. Pad it to a multiple, or leave the splitting to jit.{at(user_source())}"
