@@ -110,8 +110,8 @@ P = PartitionSpec
 
 # These load at first use, so that `import murni` stays fast.
 _LAZY = (
-    "checkify", "compat", "data", "debug", "dtypes", "extend", "flatten_util", "image", "inspection", "nn", "ops",
-    "optim", "random", "scipy", "sharding", "sparse", "store", "testing", "torch",
+    "checkify", "compat", "data", "debug", "dtypes", "export", "extend", "flatten_util", "image", "inspection", "nn",
+    "ops", "optim", "random", "scipy", "sharding", "sparse", "store", "testing", "torch",
 )  # fmt: skip
 _INSPECTION = ("explain", "profile")
 

@@ -6,7 +6,6 @@ from murni.compat._primitives import Primitive
 
 _REFS = "Murni has no mutable arrays. Return the new value, or carry it through the loop."
 _PALLAS = "Murni has no Pallas kernels. Write the kernel in jax.numpy, which the compiler fuses."
-_SYMBOLIC = "Murni traces with fixed sizes. Give every axis a size, the batch axis too."
 _CLUSTERS = "It needs XLA's distributed runtime. Save arrays of several processes with murni.store."
 
 
@@ -49,27 +48,6 @@ class _Declared:
     add_type = __init__
 
 
-class _SymbolicSize:
-    """A size can be named, but no array can have it."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def __repr__(self) -> str:
-        return self.name
-
-    def __index__(self, *_: Any) -> NoReturn:
-        refuse(f"The symbolic size {self}", _SYMBOLIC)
-
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __floordiv__ = __mod__ = __index__
-    __lt__ = __le__ = __gt__ = __ge__ = __index__
-
-
-def _symbolic_shape(shape_spec: str, **_: Any) -> tuple[Any, ...]:
-    sizes = filter(None, map(str.strip, shape_spec.strip("() ").split(",")))
-    return tuple(int(size) if size.isdigit() else _SymbolicSize(size) for size in sizes)
-
-
 _SPLASH = "jax.experimental.pallas.ops.tpu.splash_attention"
 MODULES: dict[str, list[Any]] = {
     "jax": [absent("Ref freeze new_ref", _REFS)],
@@ -93,7 +71,6 @@ MODULES: dict[str, list[Any]] = {
     "jax.experimental.pallas.triton": [absent("CompilerParams atomic_add load store", _PALLAS)],
     f"{_SPLASH}.splash_attention_kernel": [absent("SegmentIds make_splash_mha", _PALLAS)],
     f"{_SPLASH}.splash_attention_mask": [absent("CausalMask MultiHeadMask NumpyMask", _PALLAS)],
-    "jax.export": [{"is_symbolic_dim": lambda p: isinstance(p, _SymbolicSize), "symbolic_shape": _symbolic_shape}],
     "jax.extend.core": [{"Effect": Effect}],
     "jax.extend.ifrt_programs": [absent("ifrt_programs", _CLUSTERS)],
     "jax.interpreters.pxla": [],

@@ -1,5 +1,6 @@
 """`jax.core`: abstract values, as views of Murni's types."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,8 +17,8 @@ from murni.dtypes import prng_key
 from murni.transforms.shapes import ShapeDtypeStruct
 
 __all__ = [
-    "AbstractValue", "ShapedArray", "Tracer", "concrete_or_error", "get_aval", "is_concrete", "mapped_aval",
-    "primal_dtype_to_tangent_dtype", "unmapped_aval", "valid_jaxtype",
+    "AbstractValue", "ShapedArray", "Tracer", "concrete_or_error", "get_aval", "is_concrete",
+    "is_constant_dim", "mapped_aval", "primal_dtype_to_tangent_dtype", "unmapped_aval", "valid_jaxtype",
 ]  # fmt: skip
 
 
@@ -111,6 +112,14 @@ def valid_jaxtype(x: Any) -> bool:
 
 def is_concrete(x: Any) -> bool:
     return not isinstance(x, Tracer) or concrete_value(x) is not None
+
+
+def is_constant_dim(d: Any) -> bool:
+    try:
+        operator.index(d)
+    except TypeError:
+        return False
+    return True
 
 
 def concrete_or_error(force: Any, val: Any, context: str = "") -> Any:

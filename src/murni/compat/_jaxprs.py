@@ -165,7 +165,7 @@ def subjaxprs(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
 
 
 def eval_jaxpr(jaxpr: Jaxpr, consts: Sequence[Any], *args: Any, propagate_source_info: bool = True) -> list[Array]:
-    return jaxpr.graph(*map(as_array, [*consts, *args]))
+    return _views.evaluated(jaxpr.graph, [*consts, *args])
 
 
 def jaxpr_as_fun(closed_jaxpr: ClosedJaxpr) -> Function:

@@ -108,12 +108,17 @@ _TOP = {
 }
 
 _CORE: list[Source] = [_core, _jaxprs, _traces, _pick(_primitives, "Primitive")]
+_CORE += [_pick(murni.errors, "InconclusiveDimensionOperation")]
 
 _PUBLIC: dict[str, list[Source]] = {
     "jax": [_TOP, SWITCHES, _VERSION],
     "jax.ad_checkpoint": [_checkpointing],
     "jax.api_util": [_pick(_linear_util, "debug_info flatten_axes flatten_fun flatten_fun_nokwargs safe_map")],
-    "jax.core": [*_CORE, {"pytype_aval_mappings": {np.ndarray: _core.get_aval}}],
+    "jax.core": [
+        *_CORE,
+        _pick(murni.export, "max_dim min_dim"),
+        {"pytype_aval_mappings": {np.ndarray: _core.get_aval}},
+    ],
     "jax.custom_derivatives": [_derivatives, _pick(murni, "linear_call")],
     "jax.debug": [{"visualize_array_sharding": lambda arr, **style: murni.sharding.visualize(arr)}],
     "jax.distributed": [_pick(_sharding, "initialize is_initialized"), {"shutdown": _nothing_pending}],
@@ -141,6 +146,7 @@ _PUBLIC: dict[str, list[Source]] = {
     "jax.experimental.pjit": [{"pjit": _stages.jit}],
     "jax.experimental.shard_map": [_pick(murni, "shard_map")],
     "jax.experimental.ode": ["murni.scipy.integrate:odeint"],
+    "jax.export": [_pick(murni.export, "SymbolicScope is_symbolic_dim symbolic_args_specs symbolic_shape")],
     "jax.extend.backend": [_pick(_memories, "backends get_backend")],
     "jax.extend.core": [*_CORE, _pick(_linear_util, "DebugInfo")],
     "jax.extend.core.primitives": [_views.PRIMITIVES],

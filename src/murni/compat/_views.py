@@ -14,15 +14,18 @@ from murni.compat._linear_util import wrap_init
 from murni.compat._primitives import Primitive
 from murni.core import dtypes, settings
 from murni.core import primitive as native
-from murni.core.array import Array, as_array
+from murni.core.array import Array, as_array, type_of
 from murni.core.graph import Atom, Graph, Op, Var
 from murni.core.lists import cut
 from murni.core.primitive import Rule, registry
-from murni.core.staging import stage
+from murni.core.source import at, user_source
+from murni.core.staging import innermost_staging, stage
 from murni.core.tracing import Params
 from murni.primitives.control import custom_p
 from murni.primitives.elementwise import bitcast_p, convert
+from murni.primitives.sizes import length_p
 from murni.transforms.control.checkpoint import checkpoint
+from murni.transforms.lengths import replayed
 
 
 class Builtin(Primitive):
@@ -120,6 +123,16 @@ _define("squeeze", lambda x, *, dimensions: lax.squeeze(x, dimensions))
 _define("iota", lambda *, dtype, shape, dimension, **_: lax.broadcasted_iota(dtype, shape, dimension))
 _VIEWS["iota"] = lambda op, dtype, size: _step("iota", op, dtype=dtype, shape=(size,), dimension=0, sharding=None)
 
+
+def _size(op: Op, size: Any, dtype: Any, weak: bool) -> list[Step]:
+    number = Var(type_of(size))
+    conversion = _step("convert_element_type", op, [number], new_dtype=dtype, weak_type=weak, sharding=None)
+    return [Step(_DIM_AS_VALUE, [], [number], {"dim": size}), *conversion]
+
+
+_DIM_AS_VALUE = Builtin("dim_as_value", lambda *, dim: as_array(dim))
+_VIEWS["size"] = _size
+
 _define("round", lambda x, *, rounding_method: lax.round(x, rounding_method))
 _VIEWS["round"] = lambda op: _step("round", op, rounding_method=lax.RoundingMethod.TO_NEAREST_EVEN)
 
@@ -163,10 +176,31 @@ _define("dot_general", lax.dot_general)
 _VIEWS["dot"] = _dot
 
 
+def evaluated(graph: Graph, values: Sequence[Any]) -> list[Array]:
+    """Lengths that depend on data are new ones each time."""
+    arrays = [*map(as_array, values)]
+    return replayed(graph, {}, arrays) if native.Effect.LENGTH in graph.effects else graph(*arrays)
+
+
+def _length(count: Any, *, size: Any) -> list[Array]:
+    """The other equations have the size itself in their parameters, so it can have only one value."""
+    trace = innermost_staging()
+    if trace is None or any(op.primitive is length_p and op.params["size"] is size for op in trace.ops):
+        raise NotImplementedError(
+            f"The length {size} depends on data, so the equations of its jaxpr can be bound only inside jit, and only "
+            f"once there. Use eval_jaxpr, or fix the length with size=.{at(user_source())}"
+        )
+    return length_p.bind(as_array(count), size=size)
+
+
+_LENGTH = Builtin("murni_length", _length, True)
+_VIEWS["length"] = lambda op, size: [Step(_LENGTH, op.inputs, [], op.params)]
+
+
 def _function(jaxpr: Any) -> Callable[..., list[Array]]:
     """What a Jaxpr or a ClosedJaxpr computes."""
     graph, consts = getattr(jaxpr, "jaxpr", jaxpr).graph, getattr(jaxpr, "consts", ())
-    return lambda *args: graph(*map(as_array, [*consts, *args]))
+    return lambda *args: evaluated(graph, [*consts, *args])
 
 
 def _scan(*args: Any, jaxpr: Any, length: int, reverse: bool, num_consts: int, num_carry: int, **_: Any) -> list[Any]:

@@ -13,14 +13,13 @@ class Special:
 
 
 batching.register_vmappable(Special, int, int, None, None, None)
-x, (size,) = jnp.ones((2, 2)), jax.export.symbolic_shape("n")
-assert jax.export.is_symbolic_dim(size) and not isinstance(x, jax.Ref)
+x = jnp.ones((2, 2))
+assert not isinstance(x, jax.Ref)
 for use in (
     lambda: jax.new_ref(x),
     lambda: pallas.pallas_call(abs),
     lambda: hijax.HiPrimitive("new").bind(x),
     lambda: type("New", (hijax.HiPrim,), {})()(x),
-    lambda: jax.eval_shape(abs, jax.ShapeDtypeStruct((size,), x.dtype)),
     lambda: jax.vmap(lambda x, special: x)(x, Special()),
     lambda: jax.device_put(x, Format(Layout((1, 0)), x.sharding)),
 ):

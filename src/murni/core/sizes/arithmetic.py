@@ -17,7 +17,7 @@ from murni.core import settings
 from murni.core.errors import InconclusiveDimensionOperation
 from murni.core.sizes import polynomials as poly
 from murni.core.sizes.polynomials import Atom, Excess, Polynomial, Quotient, Remainder, Symbol
-from murni.core.sizes.scopes import RELATIONS, Fact, interned, scope_of
+from murni.core.sizes.scopes import RELATIONS, Fact, Scope, interned, scope_of
 from murni.core.source import at, is_internal, user_source
 
 _TYPICAL = 256  # What a cost model takes a named size to be.
@@ -38,7 +38,9 @@ def of_terms(terms: Polynomial) -> Any:
     """An `int` if it is one. Equal sizes are one object."""
     if (known := poly.as_integer(terms)) is not None:
         return known
-    table, key = scope_of(terms).interned, frozenset(terms.items())
+    if (simpler := (scope := scope_of(terms)).rewritten(terms)) is not terms:
+        return of_terms(simpler)
+    table, key = scope.interned, frozenset(terms.items())
     return table[key] if key in table else table.setdefault(key, Size(terms))
 
 
@@ -146,6 +148,10 @@ class Size:
             return sum(math.prod(map(of_factor, monomial), start=scale) for monomial, scale in poly.ordered(terms))
 
         return of(self.terms)
+
+    @property
+    def scope(self) -> Scope:
+        return scope_of(self.terms)
 
     def samples(self, large: int) -> list[int]:
         """Its values where all symbols are large, in either order."""
@@ -310,6 +316,8 @@ def _settle_zero(gap: Size) -> bool:
 def _compare(x: Size, y: Any, relation: str, by_murni: bool) -> Any:
     if x is y or (by_murni and (type(y) is Size or not x.is_periodic)):
         return (x is y) == (relation == "==")
+    if type(y) is Size and x.scope.excludes(y.scope):
+        return relation == "!="
     if type(gap := x - y) is not Size or _sign(gap - 1) or _sign(-1 - gap):
         return relation == "!="
     if by_murni:

@@ -9,7 +9,7 @@ from typing import Any
 from murni.core.sizes import polynomials as poly
 from murni.core.sizes.arithmetic import Size, maximum, minimum, of_atom, of_terms
 from murni.core.sizes.polynomials import Symbol
-from murni.core.sizes.scopes import Fact, Scope
+from murni.core.sizes.scopes import Scope
 
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -65,16 +65,13 @@ def parse_shape(text: str | None, scope: Scope, like: Sequence[Any] | None = Non
     return tuple(like[axis] if is_kept[axis] else _size(node, scope) for axis, node in enumerate(nodes))  # type: ignore[index]
 
 
-def parse_fact(text: str, scope: Scope) -> Fact | None:
-    """A constraint such as "n >= 4", or None if it always holds."""
+def parse_constraint(text: str, scope: Scope) -> tuple[Any, Any, bool]:
+    """The sides of text such as "n >= 4", the greater first, and whether they are equal."""
     match _syntax(text):
         case ast.Compare(left=left, ops=[ast.GtE() | ast.LtE() | ast.Eq() as op], comparators=[right]):
-            gap = (_size(left, scope) - _size(right, scope)) * (-1 if isinstance(op, ast.LtE) else 1)
-            if type(gap) is Size:
-                return Fact(gap, "==" if isinstance(op, ast.Eq) else ">=")
-            if gap == 0 or (gap > 0 and not isinstance(op, ast.Eq)):
-                return None
-    raise ValueError(f"{text!r} is no constraint that sizes can meet. Compare two sizes with >=, <= or ==.")
+            left, right = (right, left) if isinstance(op, ast.LtE) else (left, right)
+            return _size(left, scope), _size(right, scope), isinstance(op, ast.Eq)
+    raise ValueError(f"{text!r} is no constraint. Compare two sizes with >=, <= or ==.")
 
 
 def solve(equations: Sequence[tuple[Size, Any]]) -> dict[Symbol, Any]:

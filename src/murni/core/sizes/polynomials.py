@@ -40,12 +40,13 @@ class Symbol(Atom):
     def __init__(self, name: str, scope: Any, bound: Polynomial | None = None) -> None:
         super().__init__(name, bound or {})
         self.scope, self.bound, self.symbols = scope, bound, frozenset([self])
+        self.floor, self.ceilings = int(bound is None), [] if bound is None else [bound]  # Constraints narrow these.
 
     def lows(self, highs: Highs) -> list[Polynomial]:
-        return [constant(int(self.bound is None))]
+        return [constant(self.floor)]
 
     def highs(self, highs: Highs) -> list[Polynomial]:
-        return [constant(highs[self])] if self in highs else [] if self.bound is None else [self.bound]
+        return [constant(highs[self])] if self in highs else self.ceilings
 
 
 class Quotient(Atom):

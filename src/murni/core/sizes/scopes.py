@@ -47,6 +47,14 @@ class Scope:
         bound = self.bindings(values)
         return all(RELATIONS[relation](size.at(bound), 0) for size, relation in self.facts)
 
+    def rewritten(self, terms: Polynomial) -> Polynomial:
+        """`terms` itself, unless an equation between sizes gives it another form."""
+        return terms
+
+    def excludes(self, other: "Scope") -> bool:
+        """Whether it is a mistake to combine the sizes of the two."""
+        return False
+
     def implies(self, gap: Polynomial) -> bool:
         """Whether the facts show that `gap` is not negative."""
         known = [size.terms for size, relation in self.facts if relation != "!="]
