@@ -8,7 +8,7 @@ over sooner than JAX's call of a function that does nothing. NumPy, SciPy and Py
 function of the same name that gives the same result, except that samplers race JAX alone. A slow large case also runs
 at an eighth of its size, to show how its time grows. All run in turns on one core and are timed by the CPU time that
 they use, so a busy machine matters little. It prints what is below --below, or grows more than twice as fast as its
-data, with its speed against JAX and against the fastest peer.
+data and results, with its speed against JAX and against the fastest peer.
 """
 
 import argparse
@@ -147,6 +147,11 @@ def warmed(library, function, arrays):
     return lambda: library.block_until_ready(function(*arrays))
 
 
+def result_size(case):
+    function, data = flat_function(murni, case)
+    return sum(math.prod(y.shape) for y in murni.eval_shape(function, *data))
+
+
 def fitted(case, size, is_gradient):
     """The case at this size, the share of the full size that it has, and JAX's function for it."""
     for share in (1, 1 / 16, 1 / 256):
@@ -206,8 +211,9 @@ def race(case, size, is_gradient):
     times, growth = {"jax": empty_call() if first <= empty_call() else math.inf} | in_turns(calls), 1
     if size == "large" and times["murni"] > 0.01:
         with contextlib.suppress(Exception):
-            smaller = warmed(murni, *jitted(murni, stretched(case, share / 8), False, is_gradient))
-            growth = times["murni"] / seconds(smaller) / 8
+            smaller = stretched(case, share / 8)
+            work = max(8, result_size(own) / result_size(smaller))
+            growth = times["murni"] / seconds(warmed(murni, *jitted(murni, smaller, False, is_gradient))) / work
     return times, growth
 
 

@@ -100,3 +100,11 @@ def test_the_slope_of_a_long_lu_needs_no_square_of_its_length(shape):
     expected = (factors(a + 1e-7 * da) - factors(a - 1e-7 * da)) / 2e-7
     np.testing.assert_allclose(murni.jit(slope)(a, da), expected, atol=1e-5)
     assert max(y.type.size for op in all_ops(traced(slope, *map(mnp.asarray, (a, da)))) for y in op.outputs) <= a.size
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (3, 7), (9, 9)])
+def test_many_small_matrices_are_pivoted_as_by_lapack(shape):
+    a = complex_normal(40, *shape)
+    a[0], a[1], a[2] = 0, np.eye(*shape), a[2] * 1e300
+    order = murni.jit(lambda a: lax.linalg.qr(a, pivoting=True)[2])(a)
+    np.testing.assert_array_equal(order, [scipy.linalg.qr(x, pivoting=True)[2] for x in a])

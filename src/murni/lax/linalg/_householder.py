@@ -26,12 +26,13 @@ from murni.lax.linalg._lapack import (
 from murni.lax.linalg._triangular import batch_system, require_constant, substitute, substitute_right
 from murni.primitives.arithmetic import rounded
 from murni.primitives.elementwise import bitcast, conj, convert, eq, imag, ne, select, stop_gradient
-from murni.primitives.shapes import full, reverse
+from murni.primitives.shapes import full, iota, reverse
 from murni.primitives.slicing import concatenate
 from murni.primitives.transcendental import sqrt
 from murni.transforms.autodiff.forward import Tangents, push_forward
 
-_REDUCED_ROWS = 16  # Up to this size, loops reach a Hessenberg or tridiagonal form sooner than LAPACK.
+_REDUCED_ROWS = 16  # Up to this size, loops reach a Hessenberg or tridiagonal form sooner than LAPACK,
+_MANY = 32  # and order the columns of this many matrices. Rounding may break a tie in another way.
 
 
 def qr(
@@ -199,6 +200,27 @@ def _transpose_apply(cotangents: Sequence[Array], a: Any, scales: Any, c: Any, a
     return [None, None, conj(_apply_p(a, scales, conj(cotangents[0]), adjoint=not adjoint)[0])]
 
 
+def _column_order_kernel(a: Array) -> list[Array]:
+    """At each step the first of the longest remaining columns changes places with the next, as in LAPACK."""
+
+    def step(k: mx.Step, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        x, order = state
+        columns = lanes.columns(x)
+        lengths = select(columns >= k, lanes.column_norms(x), -1)
+        best = lanes.across(select(lengths < lanes.across(lengths, "max"), x.shape[1], columns), "min")
+
+        def swapped(y: Array) -> Array:
+            chosen = lanes.across(select(eq(columns, best), y, 0))
+            return select(eq(columns, k), chosen, select(eq(columns, best), lanes.column(y, k), y))
+
+        x = swapped(x)
+        vector, scale, _ = reflection(lanes.column(x, k), k)
+        return select((lanes.rows(x) > k) & (columns > k), reflected(x, vector, conj(scale)), 0), swapped(order)
+
+    start = lanes.normalised(a, 1)[0], iota(dtypes.int32, (1, *a.shape[1:]), 1)
+    return [lanes.transposed(lanes.repeat(range(min(a.shape[:2])), step, start)[1])]
+
+
 _reflectors_p = matrix_primitive(
     "geqrf",
     lambda a: [a, a.with_shape([min(a.shape)])],
@@ -229,6 +251,8 @@ _column_order_p = matrix_primitive(
     "qr_column_order",
     lambda a: [ArrayType(a.shape[1:], dtypes.int32)],
     lambda a: [with_workspace("geqp3", a.dtype, by_columns(a), overwrite_a=True)[1] - 1],
+    kernel=_column_order_kernel,
+    is_small=lambda a: a.shape[0] >= _MANY and max(a.shape[1:]) <= _REDUCED_ROWS,
     iterative=True,
 )
 

@@ -368,7 +368,7 @@ def schur(
     return _schur_p(matrices("schur", x, square=True))[: 2 if compute_schur_vectors else 1]
 
 
-def _evaluate_schur(a: NumpyArray) -> Sequence[NumpyArray]:
+def evaluate_schur(a: NumpyArray) -> Sequence[NumpyArray]:
     size = _schur_workspace(a.dtype, len(a))
     form, *_, vectors, _ = succeeded(routine("gees", a.dtype)(lambda *_: None, a, lwork=size))
     return [form, vectors]
@@ -379,4 +379,4 @@ def _schur_workspace(dtype: DType, size: int) -> int:
     return workspace(succeeded(routine("gees", dtype)(lambda *_: None, np.zeros((size, size), dtype), lwork=-1))[-1][0])
 
 
-_schur_p = matrix_primitive("schur", lambda a: [a, a], _evaluate_schur, iterative=True)
+_schur_p = matrix_primitive("schur", lambda a: [a, a], evaluate_schur, iterative=True)

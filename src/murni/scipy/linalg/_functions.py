@@ -11,6 +11,7 @@ from murni.core.array import Array, NumpyArray
 from murni.lax._implicit import custom_linear_solve
 from murni.lax.linalg import _matrices as mx
 from murni.lax.linalg._lapack import matrices, matrix_primitive, routine, succeeded
+from murni.lax.linalg._spectral import evaluate_schur
 from murni.numpy import linalg
 from murni.numpy._arguments import choice
 from murni.numpy.linalg._operands import epsilon, inexact, stack_of
@@ -33,7 +34,10 @@ def _balanced(a: NumpyArray) -> tuple[NumpyArray, NumpyArray]:
 
 def _evaluate_sylvester(a: NumpyArray, b: NumpyArray, c: NumpyArray) -> list[NumpyArray]:
     (a, left), (b, right) = _balanced(a), _balanced(b)
-    return [scipy_module("linalg").solve_sylvester(a, b, c / left * right.T) * left / right.T]
+    (r, u), (s, v) = evaluate_schur(a), evaluate_schur(b)
+    # Its status only says that eigenvalues nearly cancel, which the caller looks for itself.
+    y, shrunk, _ = routine("trsyl", a.dtype)(r, s, u.conj().T @ (c / left * right.T) @ v)
+    return [u @ (y / shrunk) @ v.conj().T * left / right.T]
 
 
 _sylvester_p = matrix_primitive("sylvester", lambda a, b, c: [c], _evaluate_sylvester, ranks=(2, 2, 2), iterative=True)
@@ -66,15 +70,20 @@ def solve_sylvester(A: Any, B: Any, C: Any, *, method: str = "schur", tol: float
 
 def _evaluate_root(a: NumpyArray) -> list[NumpyArray]:
     """Column by column in the Schur form, whose root is triangular too."""
-    scipy, (a, scales) = scipy_module("linalg"), _balanced(a)
-    form, vectors = scipy.schur(a, check_finite=False)
+    a, scales = _balanced(a)
+    form, vectors = evaluate_schur(a)
     noise, values = len(a) * np.finfo(a.dtype).eps * abs(a).max(), form.diagonal()
     # Rounding must not put equal negative eigenvalues on opposite sides of the branch cut.
-    root = np.diag(np.sqrt(np.where((values.real < 0) & (abs(values.imag) <= noise), values.real + 0j, values)))
+    roots = np.sqrt(np.where((values.real < 0) & (abs(values.imag) <= noise), values.real + 0j, values))
+    sums, is_stored = roots + roots[:, None], np.tri(len(a), dtype=bool)
+    sums[sums == 0] = 1  # If there is no root, the residual shows it.
+    # With the triangle packed by columns, each system is a prefix of it, and only its diagonal changes.
+    packed, ends, solve = form.T[is_stored], np.arange(1, len(a) + 1).cumsum() - 1, routine("tpsv", a.dtype, "blas")
     for j in range(1, len(a)):
-        system, sums = root[:j, :j].copy(), root.diagonal()[:j] + root[j, j]
-        np.fill_diagonal(system, np.where(sums == 0, 1, sums))  # If there is no root, the residual shows it.
-        root[:j, j] = scipy.solve_triangular(system, form[:j, j], check_finite=False)
+        packed[ends[:j]], column = sums[j, :j], slice(ends[j] - j, ends[j])
+        packed[column] = solve(j, packed, packed[column])
+    packed[ends], root = roots, np.zeros_like(form)
+    root.T[is_stored] = packed
     root = vectors @ root @ vectors.conj().T
     if not abs(root @ root - a).max() <= WORST_ERROR * abs(a).max():
         raise np.linalg.LinAlgError
