@@ -19,21 +19,25 @@ __all__ = ["dct", "dctn", "idct", "idctn"]
 
 
 def _twiddles(n: int, norm: str | None) -> Any:
-    """What turns the Fourier transform of a signal padded to twice its length into the cosine transform."""
-    k = np.arange(n)
+    """What turns half the spectrum of the reordered signal into the cosine transform (Makhoul, 1980)."""
+    k = np.arange(n // 2 + 1)
     scale = {"ortho": np.where(k, 2 * n, 4 * n) ** -0.5, "forward": 0.5 / n}.get(str(norm), 1)
     return 2 * np.exp(-0.5j * np.pi * k / n) * scale
 
 
 def _forward(x: Array, norm: str | None) -> Array:
+    """The even samples go first, and then the odd ones backwards. Element k of their spectrum gives k and n - k."""
     n = x.shape[-1]
-    spectrum = fft.rfft(x, 2 * n)[..., :n]
-    return (spectrum * from_numpy(_twiddles(n, norm), spectrum.dtype)).real
+    spectrum = fft.rfft(mnp.concatenate([x[..., ::2], x[..., 1::2][..., ::-1]], -1))
+    turned = spectrum * from_numpy(_twiddles(n, norm), spectrum.dtype)
+    return mnp.concatenate([turned.real, -turned.imag[..., 1 : (n + 1) // 2][..., ::-1]], -1)
 
 
 def _backward(x: Array, norm: str | None) -> Array:
-    n = x.shape[-1]
-    return fft.irfft(x * from_numpy(2 / _twiddles(n, norm), mnp.result_type(x.dtype, 1j)), 2 * n)[..., :n]
+    n, last, x = x.shape[-1], x.ndim - 1, x.astype(mnp.result_type(x.dtype, np.float32))
+    turned = complex_(x[..., : n // 2 + 1], -pad_axis(x[..., ::-1][..., : n // 2], 0, last, 1, 0))
+    y, half = fft.irfft(turned * from_numpy(1 / _twiddles(n, norm), turned.dtype), n), (n + 1) // 2
+    return mnp.stack([y[..., :half], y[..., ::-1][..., :half]], -1).reshape(*x.shape[:-1], 2 * half)[..., :n]
 
 
 def _over_axes(transform: Callable[..., Array], x: Any, type: int, sizes: Any, axes: Any, norm: str | None) -> Array:
@@ -44,9 +48,10 @@ def _over_axes(transform: Callable[..., Array], x: Any, type: int, sizes: Any, a
     if is_complex(x):
         return complex_(*(_over_axes(transform, part, type, sizes, axes, norm) for part in (x.real, x.imag)))
     axes = range(-(x.ndim if sizes is None else len(sizes)), 0) if axes is None else axes
+    axes = [canonical_axis(axis, x.ndim) for axis in axes]
     for axis, size in zip(axes, [None] * len(axes) if sizes is None else sizes, strict=True):
-        axis = canonical_axis(axis, x.ndim)
         x = x if size is None else pad_axis(x, 0, axis, 0, size - x.shape[axis])
+    for axis in axes:
         x = mnp.moveaxis(transform(mnp.moveaxis(x, axis, -1), norm), -1, axis)
     return x
 
