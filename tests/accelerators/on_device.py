@@ -19,6 +19,7 @@ import murni.numpy as mnp
 from murni import jit, lax
 from murni.core.devices import platform
 from murni.core.placed import Placed
+from murni.core.primitive import registry
 from murni.runtime.pjrt import uploads
 
 several = pytest.mark.skipif(murni.device_count() < 4, reason="it needs four devices")
@@ -194,6 +195,22 @@ def test_bytes_wrap_around_a_reduction():
     pool = jit(lambda x: lax.reduce_window(x + x, np.uint8(0), lax.max, (4, 4), (4, 4)) - 99)
     assert_close(jit(lambda x: x - x.max())(x), x - x.max())
     assert_close(pool(x), (x + x).reshape(16, 4, 16, 4).max((1, 3)) - 99)
+
+
+@calls_python
+def test_a_stack_of_small_matrices_never_loops_over_lapack(monkeypatch):
+    def function(a, b):
+        square = a @ a.mT + mnp.eye(a.shape[-1])
+        return mnp.linalg.solve(square, b), mnp.linalg.cholesky(square), mnp.linalg.eigvalsh(square)
+
+    for name in ("lu", "triangular_solve", "cholesky", "eigh"):
+        monkeypatch.setattr(registry[name], "evaluate", None)
+    for size in (12, 36):
+        a, b = np.float64(normal(2, 20, size, size)) / 6, np.float64(normal(2, 20, size, 1))
+        square = a @ a.mT + np.eye(size)
+        expected = np.linalg.solve(square, b), np.linalg.cholesky(square), np.linalg.eigvalsh(square)
+        for found, wanted in zip(jit(function)(np.float32(a), np.float32(b)), expected):
+            np.testing.assert_allclose(found, wanted, atol=1e-4)
 
 
 def test_too_large_a_result_is_a_memory_error():

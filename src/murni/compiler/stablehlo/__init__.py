@@ -3,6 +3,7 @@
 import json
 
 from murni.compiler.closing import Closed
+from murni.compiler.stablehlo.host_code import machine_code
 from murni.compiler.stablehlo.lowering import Target
 from murni.compiler.stablehlo.matrices import NATIVE
 from murni.compiler.stablehlo.translation import translate
@@ -30,7 +31,8 @@ def program(closed: Closed, mesh: Mesh, donated: tuple[bool, ...] = ()) -> Progr
     found = platform()
     assert isinstance(found, PjrtPlatform)
     target = Target(found.name, found.name == "xla-cpu", found.client.callback)
-    return Program(found, translate(closed, target, mesh.size, donated), mesh, donated)
+    module = translate(closed, target, mesh.size, donated)
+    return Program(found, module._replace(machine_code=machine_code(module.callbacks)), mesh, donated)
 
 
 def portable_text(closed: Closed, replicas: int = 1) -> str:

@@ -122,4 +122,4 @@ def _multiply_add(lower: Lowering, x: Value, y: Value, z: Value) -> Value:
 
 @lowers(arithmetic.rounded)
 def _rounded(lower: Lowering, x: Value) -> Value:
-    return lower.op("optimization_barrier", [x], x.type)
+    return lower.barrier(x)

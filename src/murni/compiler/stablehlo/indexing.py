@@ -55,7 +55,7 @@ def _apart_from(lower: Lowering, x: Value, update: Value) -> Value:
     pending, seen = [update], set()
     while pending:
         if (value := pending.pop()) is x:
-            return lower.op("optimization_barrier", [update], update.type)
+            return lower.barrier(update)
         if value.number > x.number and value not in seen and value.operation not in _NEVER_FUSED:
             seen.add(value)
             pending += value.inputs

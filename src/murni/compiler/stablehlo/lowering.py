@@ -5,21 +5,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from murni.compiler.closing import constant_p
+from murni.compiler.stablehlo.barriers import kept_values
 from murni.compiler.stablehlo.writing import Value, Writer
 from murni.core import dtypes
 from murni.core.array import Array, Concrete
-from murni.core.graph import Graph, Op, Var
+from murni.core.graph import Graph, Op
 from murni.core.primitive import Primitive, Rule
 from murni.core.source import at, replay
 from murni.core.staging import graph_of
 from murni.core.types import ArrayType
-from murni.primitives.elementwise import ELEMENTWISE, eq
-from murni.primitives.shapes import broadcast_p, reshape_p, reverse_p, transpose_p
-from murni.primitives.slicing import pad_p, slice_p, window_p
 from murni.runtime.native.executable import Site
 from murni.runtime.pjrt.failures import Check
-
-_VIEWS = (broadcast_p, reshape_p, reverse_p, transpose_p, pad_p, slice_p, window_p)
 
 # A rule gets (lowering, *operands, **params), and gives the result.
 RULES: dict[Primitive, Rule] = {}
@@ -57,13 +53,13 @@ class Lowering(Writer):
         self.type: ArrayType
 
     def run(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
-        compared = graph.derived("compared values", lambda: _compared(graph))
+        kept = kept_values(graph, self.target.is_cpu)
 
         def lower(op: Op, operands: list[Any]) -> Sequence[Value]:
             result = self.apply(op.primitive, *operands, **op.params)
             if op.primitive.multiple:
                 return result
-            return [self.op("optimization_barrier", [result], result.type) if op.output in compared else result]
+            return [self.barrier(result) if op.output in kept else result]
 
         return [*map(self.value, graph.run(arguments, lower))]
 
@@ -122,21 +118,3 @@ def _staged(function: Rule, /, *types: ArrayType, **params: Any) -> tuple[Graph,
         return [result] if isinstance(result, Array) else result
 
     return graph_of(listed, types), isinstance(found[0], Array)
-
-
-def _compared(graph: Graph) -> set[Var]:
-    """The computed floats that are tested for equality with one another, as `x == max(x)` is in argmax and gradients.
-
-    XLA may compute a value once for each use, and round the copies differently. A barrier makes it keep one.
-    """
-    producers = {op.output: op for op in graph.ops if not op.primitive.multiple}
-    found = set()
-    for op in graph.ops:
-        if op.primitive is eq and all(type(x) is Var and dtypes.is_inexact(x.type.dtype) for x in op.inputs):
-            for atom in op.inputs:
-                made = producers.get(atom)  # type: ignore[arg-type]
-                while made and made.primitive in _VIEWS and type(made.inputs[0]) is Var:
-                    made = producers.get(made.inputs[0])
-                if made and made.primitive in ELEMENTWISE:
-                    found.add(made.output)
-    return found

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from murni.compiler.closing import close
+from murni.compiler.stablehlo.host_code import is_compiled
 from murni.compiler.stablehlo.lowering import Lowering
 from murni.compiler.stablehlo.writing import Value, integers
 from murni.core import dtypes
@@ -75,13 +76,15 @@ NATIVE: dict[str, Rule] = {"fft": _fft, "cholesky": _cholesky, "triangular_solve
 
 
 def native_rule(site: Site, is_cpu: bool, has_callbacks: bool) -> Rule | None:
-    """How to compute `site` on the device, unless that is impossible or Python's LAPACK is as near and faster.
+    """How to compute `site` on the device, unless that is impossible or the host is as near and faster.
 
     The rule gets (lowering, site, *operands, **params).
     """
     name = site.primitive.name
     if name == "fft":
         return _fft
+    if is_cpu and has_callbacks and is_compiled(site):
+        return None
     is_small = getattr(site.primitive, "is_small", None)
     is_narrow = is_small and (name == "lu_pivots_to_permutation" or site.operand_types[0].shape[-1] <= _LOOPED_COLUMNS)
     if is_small and is_narrow and is_small(*site.operand_types, **site.params):

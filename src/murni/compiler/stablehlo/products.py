@@ -1,8 +1,10 @@
 """Products and convolutions, in the forms for which devices have libraries."""
 
+import math
 from collections.abc import Hashable, Sequence
 
 from murni.compiler.stablehlo.lowering import Lowering, lowers
+from murni.compiler.stablehlo.narrow import are_bytes, narrowed, of_bytes
 from murni.compiler.stablehlo.writing import Value, integer, integers, numbers, pairs
 from murni.core import dtypes
 from murni.core.types import ArrayType
@@ -12,11 +14,13 @@ from murni.primitives.shapes import reshape_p, transpose_p
 from murni.primitives.slicing import pad_p
 
 _MAX_SPATIAL_AXES = 3  # What the libraries for GPUs take.
+_NARROW_SIDE = 8  # A product with a shorter side gains nothing from narrow operands on a CPU.
+_FEW_CHANNELS = 16  # XLA's CPU compiler convolves no more than this many of bytes by plain loops.
 
 
 def _precision(lower: Lowering, dtype: dtypes.DType) -> dict[str, str]:
     """By default a GPU or TPU multiplies float32 with fewer digits."""
-    if lower.target.is_cpu or dtype in dtypes.HALVES:
+    if lower.target.is_cpu or dtype in dtypes.HALVES or dtype == dtypes.int8:
         return {}
     return {"precision_config": "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"}
 
@@ -36,8 +40,60 @@ def _dot(lower: Lowering, x: Value, y: Value, labels: Labels) -> Value:
             for z, own in ((x, left), (y, right))
         ]
         return lower.apply(mul, *factors)
-    if x.dtype in dtypes.HALVES and lower.target.is_cpu:
-        return lower.widened(x, y, labels=labels)
+    if not (lower.target.is_cpu and _is_thin(x, y, labels)):
+        x, y = narrowed(lower, x, y)
+        if are_bytes(x, y):
+            return lower.convert(_dot_of_bytes(lower, x, y, labels), type.dtype)
+    return lower.convert(_product(lower, x, y, labels, dtypes.computed_in(type.dtype)), type.dtype)
+
+
+def _grouped(labels: Labels) -> tuple[list[int], ...]:
+    """The labels of the batch, the rows, the columns and the sum."""
+    left, right, result = labels
+    rows, columns = [a for a in left if a not in right], [a for a in right if a not in left]
+    return [a for a in result if a in left and a in right], rows, columns, [a for a in left if a not in result]
+
+
+def _is_thin(x: Value, y: Value, labels: Labels) -> bool:
+    sizes = dict(zip(labels[0] + labels[1], x.shape + y.shape))
+    return min(math.prod(map(sizes.__getitem__, group)) for group in _grouped(labels)[1:]) < _NARROW_SIDE
+
+
+def _dot_of_bytes(lower: Lowering, x: Value, y: Value, labels: Labels) -> Value:
+    shared = set(labels[0]) & set(labels[1])
+    shapes = [[size if a in shared else 1 for a, size in zip(own, z.shape)] for z, own in zip((x, y), labels)]
+    return of_bytes(lower, lambda x, y: _product(lower, x, y, labels, dtypes.int32), (x, y), shapes)
+
+
+def _product(lower: Lowering, x: Value, y: Value, labels: Labels, dtype: dtypes.DType) -> Value:
+    if not lower.target.is_cpu or x.dtype == dtype:
+        return _dot_general(lower, x, y, labels, dtype)
+    if x.dtype in (dtypes.int8, dtypes.bfloat16) and not _is_thin(x, y, labels):
+        return _as_matrices(lower, x, y, labels, dtype)
+    return _dot_general(lower, lower.convert(x, dtype), lower.convert(y, dtype), labels, dtype)
+
+
+def _as_matrices(lower: Lowering, x: Value, y: Value, labels: Labels, dtype: dtypes.DType) -> Value:
+    """XLA's CPU library takes narrow operands only as plain matrices, and bfloat16 fails to run without it.
+
+    The barriers keep XLA from folding a transpose into the product after it has counted on that library.
+    """
+    sizes, groups = dict(zip(labels[0] + labels[1], x.shape + y.shape)), _grouped(labels)
+    stack, inner = (0,) * bool(groups[0]), (2, 3) if labels[1][-1] in groups[3] else (3, 2)
+    plain = (*stack, 1, 3), (*stack, *inner), (*stack, 1, 2)
+
+    def matrices(z: Value, own: Sequence[int], numbers: Sequence[int]) -> Value:
+        ordered = _arranged(lower, z, own, [label for n in numbers for label in groups[n]])
+        return lower.barrier(lower.reshape(ordered, [math.prod(sizes[a] for a in groups[n]) for n in numbers]))
+
+    first, second = map(matrices, (x, y), labels, plain)
+    product, order = lower.barrier(_dot_general(lower, first, second, plain, dtype)), groups[0] + groups[1] + groups[2]
+    return _arranged(lower, lower.reshape(product, [sizes[label] for label in order]), order, labels[2])
+
+
+def _dot_general(lower: Lowering, x: Value, y: Value, labels: Labels, dtype: dtypes.DType) -> Value:
+    left, right, result = labels
+    sizes = dict(zip(left + right, x.shape + y.shape))
     free = [label for label in result if label not in left or label not in right]
     if free and free[0] in right and free[-1] in left:  # The other order would need a transpose.
         x, y, left, right = y, x, right, left
@@ -51,9 +107,9 @@ def _dot(lower: Lowering, x: Value, y: Value, labels: Labels) -> Value:
         lhs_contracting_dimensions=map(left.index, summed),
         rhs_contracting_dimensions=map(right.index, summed),
     )
-    wide = ArrayType([type.shape[result.index(label)] for label in order], dtypes.computed_in(type.dtype))
+    wide = ArrayType([sizes[label] for label in order], dtype)
     product = lower.op("dot_general", [x, y], wide, dot_dimension_numbers=parts, **_precision(lower, x.dtype))
-    return _arranged(lower, lower.convert(product, type.dtype), order, result)
+    return _arranged(lower, product, order, result)
 
 
 def _untransposed(lower: Lowering, x: Value) -> tuple[Value, list[int]]:
@@ -78,6 +134,9 @@ def _untransposed(lower: Lowering, x: Value) -> tuple[Value, list[int]]:
 
 def _groups_in_channels(lower: Lowering, x: Value) -> tuple[Value, list[int]]:
     """`x` with its first axis merged into its last, and where each axis but the first then is."""
+    if are_bytes(x):  # Their library has one layout, so XLA must not fold a transpose into the convolution.
+        stored = lower.barrier(x) if _untransposed(lower, x)[1] != [*range(x.ndim - 1)] else x
+        return lower.reshape(stored, x.shape[1:]), list(range(x.ndim - 1))
     if x.shape[0] == 1:
         return _untransposed(lower, x)
     moved = lower.transpose(x, [*range(1, x.ndim - 1), 0, x.ndim - 1])
@@ -90,10 +149,11 @@ def _layout(axes: Sequence[int], names: Sequence[object]) -> str:
 
 @lowers(conv_p)
 def _conv(lower: Lowering, x: Value, kernel: Value, geometry: Geometry) -> Value:
-    type, space = lower.type, range(len(geometry))
+    type = lower.type
     if not x.type.size:
         return lower.zeros(type)
-    if dtypes.kind(x.dtype) != "f" or not 0 < len(geometry) <= _MAX_SPATIAL_AXES:
+    has_library = dtypes.kind(x.dtype) == "f" and 0 < len(geometry) <= _MAX_SPATIAL_AXES
+    if not has_library and not (_takes_bytes(lower, kernel, geometry) and are_bytes(*narrowed(lower, x, kernel))):
         return lower.compose(conv_p.expand, x, kernel, geometry=geometry)  # type: ignore[arg-type]
     if x.dtype in dtypes.HALVES and lower.target.is_cpu:
         return lower.widened(x, kernel, geometry=geometry)
@@ -104,6 +164,24 @@ def _conv(lower: Lowering, x: Value, kernel: Value, geometry: Geometry) -> Value
         return lower.apply(
             conv_p, lower.apply(pad_p, x, lower.constant(0, x.dtype), padding=padding), kernel, geometry=rest
         )
+    if has_library:
+        operands = (x, kernel) if lower.target.is_cpu else narrowed(lower, x, kernel)
+        return _convolution(lower, *operands, geometry, type.dtype)
+    shapes = (x.shape[0], 1, *x.shape[2:]), (*kernel.shape[:-1], 1)
+    product = of_bytes(
+        lower, lambda x, y: _convolution(lower, x, y, geometry, dtypes.int32), narrowed(lower, x, kernel), shapes
+    )
+    return lower.convert(product, type.dtype)
+
+
+def _takes_bytes(lower: Lowering, kernel: Value, geometry: Geometry) -> bool:
+    """Whether a library has this convolution of bytes. Any other is quicker as a product of windows."""
+    is_plain = len(geometry) == 2 and kernel.shape[0] == 1 and all(axis[3] == 1 for axis in geometry)
+    return lower.target.is_cpu and is_plain and kernel.shape[-2] > _FEW_CHANNELS
+
+
+def _convolution(lower: Lowering, x: Value, kernel: Value, geometry: Geometry, dtype: dtypes.DType) -> Value:
+    type, space = conv_p.infer(x.type, kernel.type, geometry=geometry).with_dtype(dtype), range(len(geometry))
     (image, image_axes), (taps, tap_axes) = _groups_in_channels(lower, x), _groups_in_channels(lower, kernel)
     groups, channels_last = type.shape[0], ["b", *space, "f"]
     layouts = _layout(image_axes, channels_last), _layout(tap_axes, [*space, "i", "o"])
@@ -119,7 +197,7 @@ def _conv(lower: Lowering, x: Value, kernel: Value, geometry: Geometry) -> Value
         rhs_dilation=integers(dilations),
         feature_group_count=integer(groups),
         batch_group_count=integer(1),
-        **_precision(lower, x.dtype),
+        **_precision(lower, dtype),
     )
     if groups == 1:
         return lower.reshape(result, type.shape)

@@ -1,7 +1,9 @@
 """Reductions and running reductions."""
 
+import functools
 from collections.abc import Sequence
 
+from murni.compiler.stablehlo import gathered
 from murni.compiler.stablehlo.elementwise import operation
 from murni.compiler.stablehlo.lowering import Lowering, lowers
 from murni.compiler.stablehlo.writing import Region, Value, integers, pairs
@@ -56,10 +58,19 @@ def _reduce(lower: Lowering, x: Value, kind: str, axes: Sequence[int]) -> Value:
     if not x.type.size:
         return lower.broadcast(lower.constant(identity(kind, x.dtype), x.dtype), type.shape)
     x = _pooled(lower, x, kind, axes)
-    if axes := [axis for axis in axes if axis < x.ndim]:
-        x = _widened(lower, x)
+    axes = [axis for axis in axes if axis < x.ndim]
+
+    def combine(x: Value, y: Value) -> Value:
+        return lower.op(operation(_COMBINED_BY.get(kind, kind), x.dtype), [x, y], x.type)
+
+    def reduce(x: Value) -> Value:
         operands, region = [x, lower.constant(identity(kind, x.dtype), x.dtype)], combiner(lower, kind, x.dtype)
-        x = lower.op("reduce", operands, type.with_dtype(x.dtype), region, dimensions=integers(axes))
+        return lower.op("reduce", operands, type.with_dtype(x.dtype), region, dimensions=integers(axes))
+
+    if lower.target.is_cpu and len(axes) == 1 and gathered.is_gathered(x, axes[0]):
+        x = gathered.by_parts(lower, x, axes[0], functools.partial(_widened, lower), combine, reduce)
+    elif axes:
+        x = reduce(_widened(lower, x))
     return lower.convert(x, type.dtype)
 
 

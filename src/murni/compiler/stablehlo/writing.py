@@ -28,6 +28,7 @@ class Value:
         self.primitive: Primitive | None = None
         self.operands: Sequence[Value] = ()
         self.params: dict[str, Any] = {}
+        self.is_zero = False  # Whether it is a constant with no bit set.
 
 
 class Region(NamedTuple):
@@ -153,9 +154,11 @@ class Writer:
     def constant(self, data: Any, dtype: DType | None = None) -> Value:
         data = np.asarray(data, dtype)
         type = ArrayType(data.shape, data.dtype)
-        if data.size:
-            return self.op("constant", [], type, value=f"dense<{_literal(data)}> : {tensor(type)}")
-        return self.zeros(type)
+        if not data.size:
+            return self.zeros(type)
+        result = self.op("constant", [], type, value=f"dense<{_literal(data)}> : {tensor(type)}")
+        result.is_zero = not any(data.tobytes())
+        return result
 
     def zeros(self, type: ArrayType) -> Value:
         return self.broadcast(self.constant(np.zeros((), type.dtype)), type.shape)
@@ -177,6 +180,10 @@ class Writer:
 
     def convert(self, x: Value, dtype: DType) -> Value:
         return x if x.dtype == dtype else self.op("convert", [x], x.type.with_dtype(dtype))
+
+    def barrier(self, x: Value) -> Value:
+        """`x`, stored whole before anything uses it."""
+        return self.op("optimization_barrier", [x], x.type)
 
 
 def _indented(region: Region) -> Iterator[str]:

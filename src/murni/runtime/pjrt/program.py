@@ -3,7 +3,7 @@
 import functools
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from murni.core.mesh import Mesh
 from murni.core.primitive import Effect
 from murni.core.tracing import EAGER, under
 from murni.core.types import ArrayType
-from murni.runtime.native.executable import Site
+from murni.runtime.native.executable import Executable, Site
 from murni.runtime.pjrt.failures import FIRST_CHECK, RAISED, Call, Check, explained
 from murni.runtime.pjrt.platform import Buffer, PjrtPlatform
 
@@ -33,18 +33,23 @@ class Translation(NamedTuple):
     checks: Sequence[Check]
     callbacks: Sequence[Site]
     may_not_end: bool
+    machine_code: Mapping[int, Executable] = {}  # What serves some of the callbacks, by their numbers.
 
 
 def _bits(data: NumpyArray) -> NumpyArray:
     return np.asarray(data.view(dtypes.stored_as(data.dtype)), order="C")
 
 
-def _serve(site: Site, process: tuple[int, int], status: NumpyArray, *buffers: NumpyArray) -> tuple[NumpyArray, ...]:
+def _serve(
+    site: Site, code: Executable | None, process: tuple[int, int], status: NumpyArray, *buffers: NumpyArray
+) -> tuple[NumpyArray, ...]:
     """Do one call that the device has asked Python for, unless something has failed before it."""
     if not status[0]:
-        # The device will reuse its memory. It is also busy with this program, so nothing here may wait for it.
-        operands = [Concrete(np.array(data).view(type.dtype), type) for data, type in zip(buffers, site.operand_types)]
         try:
+            if code:
+                return status, *code.run(buffers)
+            # The device will reuse its memory. It is also busy with this program, so nothing here may wait for it.
+            operands = [Concrete(np.array(x).view(type.dtype), type) for x, type in zip(buffers, site.operand_types)]
             with under(EAGER), settings.using(disable_jit=True):
                 results = site.primitive.bind(*operands, **site.params)
             return status, *(_bits(x.buffer) for x in (results if site.primitive.multiple else [results]))
@@ -75,7 +80,10 @@ class Program:
         self.devices = tuple(platform.handles[device] for device in mesh.device_list)
         self.places = range(len(mesh.local_devices))
         process = platform.process_index, platform.process_count
-        callbacks = [functools.partial(_serve, site, process) for site in module.callbacks]
+        callbacks = [
+            functools.partial(_serve, site, module.machine_code.get(number), process)
+            for number, site in enumerate(module.callbacks)
+        ]
         try:
             self.start = platform.client.compile(module.text, self.devices, module.results, callbacks)
         except platform.api.Error as error:
