@@ -24,7 +24,7 @@ from pytorch.aten_cases import (
 
 import murni
 import murni.numpy as jnp
-from murni.errors import ConcretizationTypeError, NonConcreteBooleanIndexError
+from murni.errors import ConcretizationTypeError
 from murni.torch import aten
 from murni.torch.aten import _registry
 
@@ -133,13 +133,12 @@ def test_promotion(name):
             assert to_torch(aten.lookup(f"aten.{name}")(*map(to_murni, args)).dtype) == expected, (x, y)
 
 
-DATA_DEPENDENT = {"aten.repeat_interleave.self_Tensor", "aten.bincount.default"} | {
-    f"aten.{name}.default" for name in ("nonzero", "nonzero_numpy", "argwhere", "where", "masked_select", "one_hot")
-}
+UNBOUNDED = {"aten.repeat_interleave.self_Tensor", "aten.bincount.default", "aten.one_hot.default"}
+SELECTING = re.compile(r"nonzero(_numpy)?\.|argwhere|where\.default|masked_select|unique|_pack")
 
 
 def test_operators_trace():
-    """Only those whose shapes depend on data need values."""
+    """Only those whose shapes depend on data without a bound need values."""
     for name, cases in CASES.items():
         args, kwargs = murni.tree.map(to_murni, cases[0])
         leaves, skeleton = murni.tree.flatten((args, kwargs))
@@ -151,9 +150,12 @@ def test_operators_trace():
             return aten.lookup(name)(*positional, **named)
 
         arrays = [x for x in leaves if isinstance(x, murni.Array)]
-        if name in DATA_DEPENDENT:
-            with pytest.raises((ConcretizationTypeError, NonConcreteBooleanIndexError)):
+        if name in UNBOUNDED:
+            with pytest.raises(ConcretizationTypeError, match=r"Pass (output_size|minlength|num_classes)="):
                 murni.eval_shape(call, *arrays)
+        elif SELECTING.search(name):
+            for found, eager in zip(*(murni.tree.leaves(g(*arrays)) for g in (murni.jit(call), call)), strict=True):
+                np.testing.assert_allclose(found, eager, 1e-5, 1e-6, err_msg=name, strict=True)
         else:
             traced, eager = murni.tree.leaves(murni.eval_shape(call, *arrays)), murni.tree.leaves(call(*arrays))
             assert [np.shape(x) for x in traced] == [np.shape(x) for x in eager], name

@@ -359,11 +359,11 @@ def test_buffers_that_change_are_state():
 
 
 def test_a_mode_that_does_not_trace_is_refused_when_called():
-    module, x = Holder(lambda m, x: x[x > 0] if m.training else x + 1).eval(), torch.ones(3)
+    module, x = Holder(lambda m, x: x * bool(x.sum() > 0) if m.training else x + 1).eval(), torch.ones(3)
     with torch.inference_mode():
         model = convert(module, (x,))
     close(model(x), x + 1)
-    with pytest.raises(ValueError, match=r"inference mode, the only one that traces.*aten.index"):
+    with pytest.raises(ValueError, match=r"inference mode, the only one that traces.*Control flow depends"):
         nn.inference_mode(model, False)(x)
 
 
@@ -512,7 +512,7 @@ def test_unsupported_operators_are_listed_together_and_can_be_registered():
     close(convert(module, (torch.ones(3),))(np.ones(5)), torch.full([5], 6.0))
 
 
-@pytest.mark.parametrize("function", [lambda m, x: x if x.sum() > 0 else -x, lambda m, x: x[x > 0] * 2])
+@pytest.mark.parametrize("function", [lambda m, x: x if x.sum() > 0 else -x, lambda m, x: x if len(x[x > 0]) else -x])
 def test_dependence_on_data_says_where_and_what_to_do(function):
     with pytest.raises(murni.torch.DataDependentError, match=r"(?s)inner \(Holder\).*test_convert.py:\d+.*torch.where"):
         convert(Holder(lambda m, x: m.inner(x), inner=Holder(function)), (torch.ones(3),))

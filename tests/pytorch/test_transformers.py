@@ -51,7 +51,14 @@ def test_decoders_with_windows(name, settings):
     cls, prompt = getattr(transformers, f"{name}ForCausalLM"), torch.randint(3, 32, (2, 3))
     module = cls(cls.config_class(**SIZES, **settings)).eval()
     expected = module.generate(prompt, max_new_tokens=12, do_sample=False, eos_token_id=None, pad_token_id=0)
-    assert murni.torch.generate(murni.torch.convert_decoder(module), prompt, 12).tolist() == expected.tolist()
+    decoder = murni.torch.convert_decoder(module)
+    assert murni.torch.generate(decoder, prompt, 12).tolist() == expected.tolist()
+    if name == "Mistral":
+        traces = []
+        function = murni.jit(lambda *args: traces.append(1) or murni.torch.generate(*args, 5), shapes=(None, "b, n"))
+        for length in (7, 10):
+            assert function(decoder, expected[:, :length]).tolist() == expected[:, : length + 5].tolist()
+        assert len(traces) == 1
 
 
 def test_a_decoder_that_depends_on_its_capacity_is_refused():

@@ -11,10 +11,10 @@ import murni
 from murni import numpy as jnp
 from murni.core import dtypes
 from murni.core.array import Array, Concrete, is_array_like
+from murni.core.sizes import following_the_call
 from murni.core.source import at, user_source
 from murni.torch._output import Output
-
-_REMEDY = "Convert the module again with an example of this kind."
+from murni.torch._sizes import REMEDY, Unmet, resized
 
 
 class Shaped:
@@ -35,33 +35,24 @@ class Shaped:
             shape = [sizes.get(n, [leading[axis]])[0] if isinstance(n, str) else n for axis, n in enumerate(self.shape)]
             value = jnp.full(shape, self.fill, self.dtype)
         if isinstance(value, list | tuple | int | float) or not (isinstance(value, Array) or is_array_like(value)):
-            raise TypeError(f"{name} must be an array, {self}, not {value!r:.80}. {_REMEDY}{at(user_source())}")
+            raise TypeError(f"{name} must be an array, {self}, not {value!r:.80}. {REMEDY}{at(user_source())}")
         found = jnp.asarray(value)
-        sizes_fit = all(isinstance(n, str) or n == m for n, m in zip(self.shape, found.shape))
         if dtypes.is_integer(self.dtype):
             dtype_fits = dtypes.is_integer(found.dtype) and np.can_cast(found.dtype, self.dtype)
         else:
             dtype_fits = dtypes.kind(found.dtype) == dtypes.kind(self.dtype)
-        if found.ndim != len(self.shape) or not sizes_fit or not dtype_fits:
-            raise ValueError(f"{name} must be {self}, but is {found.type}. {_REMEDY}{at(user_source())}")
-        for symbol, size in zip(self.shape, found.shape):
-            if isinstance(symbol, str) and (first := sizes.setdefault(symbol, (size, name)))[0] != size:
-                raise ValueError(
-                    f"{name} must be {self}, but is {found.type}, while {symbol} is {first[0]} in {first[1]}. "
-                    f"Give them equal sizes.{at(user_source())}"
-                )
+        fault = f"{name} must be {self}, but is {found.type}"
+        if found.ndim != len(self.shape) or not dtype_fits:
+            raise ValueError(f"{fault}. {REMEDY}{at(user_source())}")
         # Half types stay as they are, so that mixed precision works. Other libraries' arrays keep all 64 bits.
-        return found if found.dtype in dtypes.HALVES and isinstance(value, Array) else jnp.asarray(value, self.dtype)
-
-
-class _Unmet(ValueError):
-    """`expects` adds the line of the model's caller."""
-
-
-def require(condition: bool, message: str, *cause: str) -> None:
-    """Raise unless something holds that PyTorch's tracing assumed. `cause` is the reason and its remedy, in lines."""
-    if not condition:
-        raise _Unmet(f"This model was traced assuming that {message}. {' '.join(cause) or _REMEDY}")
+        found = found if found.dtype in dtypes.HALVES and isinstance(value, Array) else jnp.asarray(value, self.dtype)
+        for axis, (own, size) in enumerate(zip(self.shape, found.shape)):
+            wanted, origin = sizes.setdefault(own, (size, name)) if isinstance(own, str) else (own, None)
+            if (fitted := resized(found, axis, wanted)) is None:
+                cause = f", while {own} is {wanted} in {origin}. Give them equal sizes." if origin else f". {REMEDY}"
+                raise ValueError(f"{fault}{cause}{at(user_source())}")
+            found = fitted
+        return found
 
 
 def _fitted(name: str, expected: Any, value: Any, sizes: dict[str, tuple[int, str]]) -> Any:
@@ -76,11 +67,11 @@ def _fitted(name: str, expected: Any, value: Any, sizes: dict[str, tuple[int, st
     if isinstance(value, Array) and isinstance(expected, int | float) and not value.shape:  # jit traces numbers.
         if not isinstance(value, Concrete):
             claim = f"{name} is fixed at {expected}".replace("{", "{{").replace("}", "}}")
-            murni.check(value == expected, f"{claim}, but is {{}}. {_REMEDY}", value)
+            murni.check(value == expected, f"{claim}, but is {{}}. {REMEDY}", value)
             return expected
         value = expected if value == expected else value.item()
     if (is_array_like(value) and not isinstance(value, int | float)) or value != expected:
-        raise ValueError(f"{name} must be {expected!r}, not {value!r:.80}. {_REMEDY}{at(user_source())}")
+        raise ValueError(f"{name} must be {expected!r}, not {value!r:.80}. {REMEDY}{at(user_source())}")
     return expected
 
 
@@ -107,15 +98,16 @@ def expects(**arguments: Any) -> Callable[[Callable[..., Any]], Callable[..., An
             except TypeError as error:
                 raise TypeError(
                     f"{type(self).__name__} takes the arguments of its example, {', '.join(arguments)}, but: {error}. "
-                    f"{_REMEDY}{at(user_source())}"
+                    f"{REMEDY}{at(user_source())}"
                 ) from None
             bound.apply_defaults()
             sizes: dict[str, tuple[int, str]] = {}
             for name, expected in arguments.items():
                 bound.arguments[name] = _fitted(name, expected, bound.arguments[name], sizes)
             try:
-                result = method(*bound.args, **bound.kwargs)
-            except _Unmet as error:
+                with following_the_call():
+                    result = method(*bound.args, **bound.kwargs)
+            except Unmet as error:
                 raise ValueError(f"{error}{at(user_source())}") from None
             return result[0] if state and bound.arguments[state] is None else result
 

@@ -14,7 +14,7 @@ class UnsupportedOperatorError(ConversionError, NotImplementedError):
 
 
 class DataDependentError(ConversionError):
-    """A branch, a loop or a shape depends on the values in a tensor."""
+    """A branch or a loop in Python depends on the values in a tensor."""
 
 
 def listed(names: Iterable[str]) -> str:

@@ -30,7 +30,8 @@ class Decoder(nn.Module):
 def generate(decoder: Decoder, prompt: Any, count: int) -> Array:
     """`prompt`, [batch, length] with no padding, and the `count` likeliest tokens after it, each chosen in turn.
 
-    Under `murni.jit(generate, static_argnums=2)` it is one native function. It does not stop at an end token.
+    Under `murni.jit(generate, static_argnums=2, shapes=(None, "b, n"))` it is one native function, traced once for
+    prompts of any length. It does not stop at an end token.
     """
     prompt = jnp.asarray(prompt)
     if prompt.ndim != 2 or not prompt.size or not dtypes.is_integer(prompt.dtype):

@@ -28,8 +28,8 @@ class Weight(NamedTuple):
 
 
 CONTROL_FLOW_REMEDY = (
-    "A compiled function has one path and fixed shapes. Choose between values with torch.where or torch.cond, loop "
-    "with torch.while_loop, and mask elements instead of selecting them; all of these convert."
+    "A compiled function has one path. Choose between values with torch.where or torch.cond, loop with "
+    "torch.while_loop, and compute with PyTorch's functions in place of math's; all of these convert."
 )
 
 
@@ -51,6 +51,10 @@ class Step:
     weight: Weight | None = None  # What a step with a result reads, and one without writes.
     callee: "Scope | None" = None  # A submodule that is called, or an inner function that is defined.
     problem: Problem | None = None
+    is_check: bool = False  # It stays even if nothing reads its result.
+
+    def is_effect(self) -> bool:
+        return self.is_check or not self.results
 
     def operands(self) -> list[Value]:
         return values_in(list(self.callee.arguments.values()) if self.callee else self.args)
@@ -89,7 +93,7 @@ def prune(scope: Scope, has_effects: Any) -> None:
     live, kept = set(values_in(scope.results)), []
     for step in reversed(scope.steps):
         callee = step.callee
-        if step.results and live.isdisjoint(step.results) and not (callee and has_effects(callee)):
+        if not step.is_effect() and live.isdisjoint(step.results) and not (callee and has_effects(callee)):
             continue
         if callee:
             wanted = [place == 0 or result in live for place, result in enumerate(step.results)]

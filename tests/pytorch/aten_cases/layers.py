@@ -124,10 +124,18 @@ for name, gates in (("lstm", 4), ("gru", 3), ("rnn_tanh", 1), ("rnn_relu", 1)):
         state = [f(layers * directions, 2, 4) for _ in range(2)] if gates == 4 else f(layers * directions, 2, 4)
         options = biases, layers, 0.0, True, directions == 2, biases
         sequence = f(2, 3, 3) if biases else f(3, 2, 3)
-        case(f"{name}.input", sequence, state, recurrent_parameters(gates, layers, directions, biases), *options)
+        parameters = recurrent_parameters(gates, layers, directions, biases)
+        case(f"{name}.input", sequence, state, parameters, *options)
+        if biases:
+            case(f"{name}.data", sequence.reshape(6, 3)[:4], np.array([2, 1, 1]), state, parameters, *options[:-1])
     case(f"{name}_cell", f(2, 3), [f(2, 4), f(2, 4)] if gates == 4 else f(2, 4), *recurrent_parameters(gates, 1, 1, 1))
 PROJECTED = [f(1, 2, 2), f(1, 2, 4)], recurrent_parameters(4, 1, 1, True, 2)
 case("lstm.input", f(3, 2, 3), *PROJECTED, True, 1, 0.0, False, False, False)
+STEPS = np.arange(24, dtype=np.float32).reshape(4, 3, 2)
+case("_pack_padded_sequence", STEPS, np.array([3, 3, 1]), False)
+case("_pack_padded_sequence", STEPS, np.array([3, 2, 2, 1]), True)
+case("_pad_packed_sequence", STEPS[:, 0], np.array([2, 1, 1]), False, 0.0, 0)
+case("_pad_packed_sequence", STEPS[:, 0], np.array([3, 1]), True, -1.0, 4)
 
 WORDS, BAGS = np.array([1, 4, 1, 0, 2, 1]), np.array([0, 2, 2, 6])
 case("embedding", f(5, 3), WORDS.reshape(2, 3))

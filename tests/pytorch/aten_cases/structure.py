@@ -191,6 +191,14 @@ case("pairwise_distance", ints(5, 2, 3), ints(5, 2, 3))
 case("square", mask(3))
 case("bincount", ints(5, 9))
 case("bincount", ints(5, 9), fixed(f(9)), 7)
+REPEATED = np.array([[2, 0, 2], [2, 0, 2], [1, 5, 1], [2, 0, 2]])
+for x in (REPEATED, fixed(floats(1, 3, -0.0, 3, np.inf)), REPEATED[:0, 0], np.array(3)):
+    for flags in ((True, True), (True, False), (False, False), (False, True)):
+        case("_unique2", x, True, *flags)
+        case("unique_consecutive", x, *flags)
+for dim in (0, -1):
+    case("unique_dim", REPEATED, dim, True, True, True)
+    case("unique_consecutive", REPEATED, True, True, dim)
 case("histc", fixed(TIES), 3, 0, 2)
 case("histc", fixed(X), 5)
 case("histc", fixed(floats(2, 2)), 4)

@@ -5,10 +5,12 @@ describes, and two sizes count as different unless they are the same expression.
 ever be a short cut.
 """
 
+import contextlib
+import contextvars
 import math
 import operator
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -25,6 +27,17 @@ _LARGE, _HUGE = 1 << 24, 1 << 40  # A size that passes any check but fits an int
 _OPERATORS = {"add": "add", "subtract": "sub", "multiply": "mul", "floor_divide": "floordiv", "remainder": "mod"}
 _OPERATORS |= {"divide": "truediv", "power": "pow"}
 _ORDERS = {"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge", "equal": "eq", "not_equal": "ne"}
+_following = contextvars.ContextVar("following", default=False)
+
+
+@contextlib.contextmanager
+def following_the_call() -> Iterator[None]:
+    """Lets code outside Murni branch on named sizes. Each answer, also to `==`, is this call's, and becomes a fact."""
+    token = _following.set(True)
+    try:
+        yield
+    finally:
+        _following.reset(token)
 
 
 def terms_of(x: Any) -> Polynomial | None:
@@ -112,7 +125,7 @@ def _order(name: str, sign: int, margin: int) -> Any:
         gap = (self - other) * sign - margin
         if (known := _sign(gap)) is not None:
             return known
-        return _settle(gap) if is_internal(sys._getframe(1)) else _open(Fact(gap, ">="))
+        return _settle(gap) if is_internal(sys._getframe(1)) or _follows(gap) else _open(Fact(gap, ">="))
 
     return method
 
@@ -273,7 +286,7 @@ def _refuse_comparison(fact: Fact) -> NoReturn:
 
 def _open(fact: Fact) -> Condition:
     """JAX raises at once."""
-    return Condition(fact) if settings.current().strict else _refuse_comparison(fact)
+    return Condition(fact) if settings.current().strict or _following.get() else _refuse_comparison(fact)
 
 
 def _sign(gap: Any) -> bool | None:
@@ -290,6 +303,10 @@ def _hint(size: Size) -> int | None:
     if any(symbol.scope.hints is None for symbol in size.symbols):
         return None
     return size.at({symbol: symbol.scope.hints[symbol.text] for symbol in size.symbols})
+
+
+def _follows(gap: Size) -> bool:
+    return _following.get() and _hint(gap) is not None
 
 
 def _settle(gap: Size) -> bool:
@@ -320,9 +337,9 @@ def _compare(x: Size, y: Any, relation: str, by_murni: bool) -> Any:
         return relation == "!="
     if type(gap := x - y) is not Size or _sign(gap - 1) or _sign(-1 - gap):
         return relation == "!="
-    if by_murni:
+    if by_murni or _follows(gap):
         return _settle_zero(gap) == (relation == "==")
-    return Condition(Fact(gap, relation)) if settings.current().strict else relation == "!="
+    return Condition(Fact(gap, relation)) if settings.current().strict or _following.get() else relation == "!="
 
 
 def is_symbolic(*values: Any) -> bool:
@@ -350,7 +367,16 @@ def agree(x: Any, y: Any) -> bool:
         if not scope.is_sealed and not any(own in (gap, -gap) for own, relation in scope.facts if relation == "=="):
             scope.facts.append(Fact(gap, "=="))
         return _settle_zero(gap)
-    return gap.is_periodic and _hint(gap) is not None and _settle_zero(gap)
+    if gap.is_periodic and _hint(gap) is not None:
+        return _settle_zero(gap)
+    return bool(_sign(gap) and _sign(-gap))
+
+
+def equal(x: Any, y: Any) -> bool:
+    """`agree`, where any two named sizes may be equal in this call, as `n` and 8 or `n` and `m` may."""
+    if type(gap := x - y) is not Size or _hint(gap) is None or _sign(gap - 1) or _sign(-1 - gap):
+        return agree(x, y)
+    return _settle_zero(gap)
 
 
 def greater(x: Any, y: Any) -> Any:

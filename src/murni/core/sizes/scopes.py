@@ -58,6 +58,7 @@ class Scope:
     def implies(self, gap: Polynomial) -> bool:
         """Whether the facts show that `gap` is not negative."""
         known = [size.terms for size, relation in self.facts if relation != "!="]
+        known += [poly.plus({}, size.terms, -1) for size, relation in self.facts if relation == "=="]
         return any(poly.least(poly.plus(gap, own, -1)) >= 0 for own in known)
 
 

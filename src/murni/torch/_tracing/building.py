@@ -1,6 +1,5 @@
 """Adding steps to a program, and passing values and sizes between its calls."""
 
-import ast
 import collections
 import functools
 import re
@@ -9,47 +8,29 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._sympy.printers import PythonPrinter
 
 from murni.core.source import Source
 from murni.torch import _structures as structures
 from murni.torch._members import Members
 from murni.torch._program import CONTROL_FLOW_REMEDY, Problem, Scope, Step, Value, Weight
-from murni.torch._syntax import identifier, rewritten
-from murni.torch._tracing.capturing import expression_of
+from murni.torch._syntax import identifier
+from murni.torch._tracing.capturing import data_symbols, expression_of
+from murni.torch._tracing.printing import in_integers, printed
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-
-
-def printed(expression: Any, names: dict[Any, str]) -> str:
-    """A symbolic number as Python, with these names for its symbols."""
-    text = PythonPrinter().doprint(expression).replace("torch.sym_float", "float").replace("torch._sym_", "math.")
-    spellings = {str(symbol): name for symbol, name in names.items()}
-    text = re.sub(r"\w+", lambda word: spellings.get(word[0], word[0]), text)
-    return ast.unparse(rewritten(ast.parse(text), _with_constant_last))
 
 
 def _in_terms_of(expression: Any, sizes: Sequence[Any]) -> tuple[str, list[Any]]:
     """A template for `expression`, and its arguments: those of `sizes` that appear in it, and then bare symbols."""
     parts: dict[Any, Any] = {}
+    has_data = bool(data_symbols(expression))
     for size in sorted(sizes, key=sympy.count_ops, reverse=True):
         hole = sympy.Symbol(f"_{len(parts)}", integer=True)
         if size.free_symbols <= expression.free_symbols and (simpler := expression.subs(size, hole)) != expression:
             parts[hole], expression = size, simpler
     free = sorted(expression.free_symbols - set(parts), key=str)
     names = {symbol: f"_{place}" for place, symbol in enumerate(free, len(parts))}
-    return printed(expression, names), [*parts.values(), *free]
-
-
-def _with_constant_last(node: Any) -> Any:
-    """`n - 1` for SymPy's `-1 + n`."""
-    if not isinstance(node, ast.BinOp) or not isinstance(node.op, ast.Add):
-        return None
-    is_negative = isinstance(node.left, ast.UnaryOp) and isinstance(node.left.op, ast.USub)
-    constant = node.left.operand if is_negative else node.left  # type: ignore[attr-defined]
-    if not isinstance(constant, ast.Constant):
-        return None
-    return ast.BinOp(rewritten(node.right, _with_constant_last), ast.Sub() if is_negative else ast.Add(), constant)
+    return printed(expression, names, has_data), [*parts.values(), *free]
 
 
 class Builder:
@@ -58,7 +39,9 @@ class Builder:
         self.scope = Scope(members.root, None)
         self.frames: tuple[Source, ...] = ()
         self.size_names: dict[Any, str] = {}
-        self.scalars: dict[Any, Value] = {}  # The symbols that stand for what `item()` gave.
+        self.sources: dict[Any, Value] = {}  # For each number that comes from data, the value that first has it.
+        self.items_read: set[Value] = set()  # Those that `item()` gave, which are arrays.
+        self.met: set[Any] = set()  # Their symbols as PyTorch made them.
         self._known: dict[Scope, dict[Any, Value]] = collections.defaultdict(dict)  # By outer value, size or weight.
         self._shapes: dict[Scope, dict[Any, tuple[Value, int]]] = collections.defaultdict(dict)
         self._returned: dict[Value, Value] = {}
@@ -68,17 +51,26 @@ class Builder:
         result = Value(example, scope)
         details.setdefault("frames", self.frames[scope.depth :])
         scope.steps.append(Step(template, self.local(args, scope), [result], **details))
-        self._note_shape(result)
+        self.note_shape(result)
         return result
 
     def effect(self, template: str, *args: Any, **details: Any) -> None:
         self.scope.steps.append(Step(template, self.local(args), [], self.frames[self.scope.depth :], **details))
 
-    def _note_shape(self, value: Value) -> None:
+    def is_new(self, size: Any) -> bool:
+        """Whether this comes from data, and has not been met. It may not yet be taken for what PyTorch says it is."""
+        first = size.node._expr if isinstance(size, torch.SymInt) else None
+        return isinstance(first, sympy.Symbol) and bool(data_symbols(first)) and first not in self.met
+
+    def note_shape(self, value: Value) -> None:
         if isinstance(value.example, torch.Tensor):
             for axis, size in enumerate(value.example.shape):
-                if isinstance(size, torch.SymInt):
+                if isinstance(size, torch.SymInt) and not self.is_new(size):
                     self._shapes[value.scope].setdefault(expression_of(size), (value, axis))
+
+    def note_size(self, expression: Any, array: Value, axis: int) -> None:
+        """From now on read this size from `array`."""
+        self._shapes[array.scope][expression] = array, axis
 
     def local(self, item: Any, scope: Scope | None = None) -> Any:
         """`item` with each value and symbolic size as a value of `scope`, by default the current one."""
@@ -105,13 +97,13 @@ class Builder:
         parameter = Value(example, scope, name)
         scope.parameters.append(parameter)
         scope.arguments[parameter] = given
-        self._note_shape(parameter)
+        self.note_shape(parameter)
         return parameter
 
     def argument(self, name: str, example: Any) -> Value:
         """A parameter of the top call."""
         self.scope.parameters.append(Value(example, self.scope, name))
-        self._note_shape(self.scope.parameters[-1])
+        self.note_shape(self.scope.parameters[-1])
         return self.scope.parameters[-1]
 
     def restart(self, arguments: Sequence[Value]) -> None:
@@ -120,7 +112,7 @@ class Builder:
         self._known[self.scope] = {size: value for size, value in known.items() if isinstance(size, sympy.Symbol)}
         self._shapes[self.scope] = {}
         for value in arguments:
-            self._note_shape(value)
+            self.note_shape(value)
         self._shapes[self.scope] = {size: place for size, place in self._shapes[self.scope].items() if size.is_Symbol}
 
     def _from_finished_call(self, value: Value) -> Value:
@@ -172,7 +164,7 @@ class Builder:
         scope.step = Step("", (), [whole], self.frames[scope.parent.depth :], callee=scope)
         self.scope = scope.parent
         self.scope.steps.append(scope.step)
-        self._note_shape(whole)
+        self.note_shape(whole)
         if not scope.function:
             inner = [x for x in structures.leaves(result) if isinstance(getattr(x, "example", None), torch.Tensor)]
             for value, outer in zip(inner, self.tensors(whole), strict=True):
@@ -185,7 +177,7 @@ class Builder:
         frames, self.scope = self.frames, Scope(self.scope.module, self.scope, name, self.scope.depth)
         self.scope.parameters = [Value(example, self.scope, title) for title, example in parameters.items()]
         for parameter in self.scope.parameters:
-            self._note_shape(parameter)
+            self.note_shape(parameter)
         result = self.local(body(*self.scope.parameters))
         self.frames = frames
         return self.finish_call(result)
@@ -225,8 +217,8 @@ class Builder:
         if not expression.free_symbols:
             is_boolean = expression in (sympy.true, sympy.false)
             return bool(expression) if is_boolean else int(expression) if expression.is_Integer else float(expression)
-        if expression in self.scalars:
-            return self.local(self.scalars[expression], scope)
+        if expression in self.sources and expression not in self._shapes[scope]:
+            return self.local(self.sources[expression], scope)
         known = self._known[scope]
         if expression not in known:
             known[expression] = self._new_size(expression, scope)
@@ -234,7 +226,7 @@ class Builder:
 
     def _size_name(self, expression: Any, scope: Scope) -> str:
         """Below the top, `length_2` is just a `length`, so that an encoder's layers and a decoder's read the same."""
-        name = self.size_names.get(expression, "size")
+        name = self.size_names.get(expression, "count" if expression in self.sources else "size")
         return re.sub(r"_\d+$", "", name) if scope.parent else name
 
     def _new_size(self, expression: Any, scope: Scope) -> Value:
@@ -251,8 +243,12 @@ class Builder:
             outer.name = outer.name or title
             return self.local(outer, scope)
         own = [size for size, (array, _) in shapes.items() if array in scope.parameters]
-        text, parts = _in_terms_of(expression, [size for size in own if not size.is_Symbol and not size.is_Mul])
-        needs_number = not expression.free_symbols.isdisjoint(self.scalars) and re.search(r"[a-z]", text)
+        text, parts = _in_terms_of(
+            in_integers(expression), [size for size in own if not size.is_Symbol and not size.is_Mul]
+        )
+        needs_number = data_symbols(expression) and re.search(r"\b(math|float|round|if|not)\b", text)
         if expression.is_Symbol or "torch." in text or needs_number:
-            return emit("", problem=Problem("a size or a number that comes from the data", CONTROL_FLOW_REMEDY))
+            return emit(
+                "", problem=Problem("a function of Python's on a number that comes from the data", CONTROL_FLOW_REMEDY)
+            )
         return emit(text, *(self.size(part, scope) for part in parts), title=title)

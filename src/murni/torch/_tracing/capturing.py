@@ -10,12 +10,21 @@ from typing import Any
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from murni.torch._errors import ConversionError, DataDependentError, UnsupportedOperatorError
 from murni.torch._program import CONTROL_FLOW_REMEDY
 from murni.torch._structures import tensors_in
 from murni.torch._tracing.aliasing import copies_where_it_must, shares_memory
-from murni.torch._tracing.exporting import Axes, Exported, Exporter, TooManyConditions, assumptions, model_frames
+from murni.torch._tracing.exporting import (
+    Axes,
+    Exported,
+    Exporter,
+    TooManyConditions,
+    assumptions,
+    model_frames,
+    stride_orders,
+)
 from murni.torch._tracing.probing import Guarded, are_close, resized
 from murni.torch._tracing.snapshots import unchanged
 
@@ -25,25 +34,27 @@ class Capture:
     exported: Exported
     free: Axes
     exceptions: list[Any]  # Sizes at which the module turned out to differ from its graph, as conditions to require.
+    waived: dict[Any, Any] = dataclasses.field(default_factory=dict)  # Guards that it does without, and their symbols.
 
     def sizes(self) -> list[list[Any]]:
         return [list(map(expression_of, x.shape)) for x in self.exported.inputs()]
 
+    def environment(self) -> Any:
+        sizes: list[Any] = [n for x in self.exported.inputs() for n in x.shape if isinstance(n, torch.SymInt)]
+        return sizes[0].node.shape_env if sizes else None
+
     def conditions(self) -> list[Any]:
         """What the graph assumes about the symbols in `sizes`. Later work on its fake tensors may add to them."""
-        symbolic: list[Any] = [n for x in self.exported.inputs() for n in x.shape if isinstance(n, torch.SymInt)]
-        if not symbolic:
+        if (known := self.environment()) is None:
             return []
-        known, symbols = (
-            symbolic[0].node.shape_env,
-            {s for shape in self.sizes() for n in shape for s in n.free_symbols},
-        )
-        found = assumptions(known)
+        symbols = {s for shape in self.sizes() for n in shape for s in n.free_symbols}
+        found = [guard for guard in assumptions(known) if guard not in self.waived]
         found += [check.expr for checks in known.deferred_runtime_asserts.values() for check in checks]
-        found = [condition for condition in map(known.replace, found) if not _is_redundant(condition)]
+        widened = set(self.waived.values())
+        found = [c for c in map(known.replace, found) if not _is_redundant(c) or c.lhs in widened]
         for symbol in sorted(symbols, key=str):
             bounds = known.var_to_range[symbol]
-            found += [symbol >= bounds.lower] if bounds.lower > 2 else []
+            found += [symbol >= bounds.lower] if bounds.lower > 2 + (symbol in widened) else []
             found += [symbol <= bounds.upper] if bounds.upper.is_Integer and bounds.upper < 2**31 - 2 else []
         return [c for c in dict.fromkeys(found + self.exceptions) if c.free_symbols and c.free_symbols <= symbols]
 
@@ -56,6 +67,11 @@ def _is_redundant(condition: Any) -> bool:
 
 def expression_of(size: Any) -> Any:
     return size.node.expr if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else sympy.Integer(size)
+
+
+def data_symbols(expression: Any) -> set[Any]:
+    """Those that stand for numbers that come from data."""
+    return {s for s in expression.free_symbols if symbol_is_type(s, (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT))}
 
 
 def capture(exporter: Exporter, like: Capture | None = None) -> Capture:
@@ -112,6 +128,9 @@ def _try_sizes_of_one(exporter: Exporter, captured: Capture, samples: Sequence[t
             groups[axis, x.shape[axis]].add(sizes[position][axis])
     for symbols in groups.values():
         axes = frozenset((i, axis) for i, shape in enumerate(sizes) for axis, n in enumerate(shape) if n in symbols)
+        if orders := {guard: n for guard, n in stride_orders(captured.environment()).items() if n in symbols}:
+            is_alike = _agrees(exporter, captured, resized(samples, axes, 2))  # They may hide the module's own test.
+            captured.waived |= orders if is_alike else {}
         tensors = resized(samples, axes, 1)
         if _admits(captured, tensors) and _agrees(exporter, captured, tensors) is False:
             captured.exceptions += [sympy.Ne(symbol, 1, evaluate=False) for symbol in sorted(symbols, key=str)]
@@ -126,6 +145,8 @@ class _AnyStrides(torch.fx.Interpreter):
         return result.clone() if is_copy else result
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is torch.ops.aten._assert_scalar.default:  # Its bounds may take for granted that no size is 1.
+            return None
         # Export turns `reshape` into `view` where the example's strides allow it.
         return (torch.reshape if target is torch.ops.aten.view.default else target)(*args, **kwargs)
 

@@ -56,6 +56,15 @@ def assumptions(shapes: Any) -> list[Any]:
     return [guard.expr for guard in shapes.guards if not is_about_layout(guard)]
 
 
+def stride_orders(shapes: Any) -> dict[Any, Any]:
+    """The guards by which native code sorts the strides of `x[:, 1:]`, each with the size that must exceed 2."""
+    native = (g.expr for g in shapes.guards if getattr(g.sloc.framework_loc, "filename", "") == torch._ops.__file__)
+    sizes = {
+        guard: shapes.replace(guard.rhs / guard.lhs + 1) for guard in native if getattr(guard, "rel_op", "") == "<"
+    }
+    return {guard: size for guard, size in sizes.items() if size.is_Symbol}
+
+
 class Slot:
     """Stands for one of a mark's tensors."""
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, decomposition_table
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from murni.torch import aten
-from murni.torch._program import CONTROL_FLOW_REMEDY, Problem, Value
+from murni.torch._program import Problem, Value
 from murni.torch._tracing.building import SYMBOLIC, Builder
 from murni.torch._tracing.capturing import expression_of
+from murni.torch._tracing.lengths import Lengths
 from murni.torch._tracing.shims import MEANINGS
 from murni.torch._tracing.spelling import Arguments, spell
 from murni.torch._tracing.variables import Stored, Variable, current
@@ -27,6 +27,7 @@ _core_decompositions = functools.cache(core_aten_decompositions)
 class Operators:
     def __init__(self, builder: Builder, fake_mode: Any) -> None:
         self.builder, self.fake_mode = builder, fake_mode
+        self._lengths = Lengths(builder, fake_mode and fake_mode.shape_env)
         self._decomposing: list[Any] = []
         self.unwatched: list[Variable] = []  # Under `no_grad`, the roots of the tensors from outside it.
 
@@ -40,22 +41,20 @@ class Operators:
         if not written and not any(isinstance(x, torch.Tensor) for x in tree_leaves(example)):
             self._without_tensor(operator, args, example)
             return example
-        if _has_shape_from_data(operator, arguments, example):
-            problem = Problem(f"{operator}, whose result's shape comes from the data", CONTROL_FLOW_REMEDY)
-            return self._failed(problem, arguments, example)
         is_training = arguments.get("training", arguments.get("use_input_stats"))
         if is_training and arguments.get("running_mean") is not None and "functional" not in str(operator):
             return self._with_statistics(operator, arguments, example)
         if written:
             return self._in_place(operator, arguments, written, example)
-        return self._pure(operator, arguments, example)
+        found = self._pure(operator, arguments, example)
+        self._lengths.results(found, example, arguments)
+        return found
 
     def _without_tensor(self, operator: Any, args: Sequence[Any], example: Any) -> None:
-        """Most need no step: sizes are found again from their expressions, and assertions on them are conditions."""
+        """Most need no step, as sizes are found again from their expressions."""
         builder = self.builder
         if operator in (_ATEN.item.default, _ATEN._local_scalar_dense.default) and isinstance(example, SYMBOLIC):
-            symbol = expression_of(example)
-            builder.scalars[symbol] = builder.emit("lax.stop_gradient(_0.reshape(()))", args[0].read(), example=symbol)
+            self._lengths.item(args[0].read(), example)
         elif operator is _ATEN._assert_async.msg:
             builder.effect("murni.check(_0 != 0, _1)", args[0].read(), args[1].replace("{", "{{").replace("}", "}}"))
 
@@ -174,18 +173,6 @@ def _called(operator: Any, arguments: Arguments, function: Callable[..., Any] | 
 def _fills_its_memory(x: torch.Tensor) -> bool:
     sizes = x.untyped_storage().nbytes(), x.numel() * x.element_size()
     return x.is_contiguous() and expression_of(sizes[0]).expand() == expression_of(sizes[1]).expand()
-
-
-def _has_shape_from_data(operator: Any, arguments: Arguments, example: Any) -> bool:
-    """Whether this is the first operator whose sizes come from data. An index may."""
-
-    def sizes(tensors: Any) -> list[Any]:
-        return [size for x in tree_leaves(tensors) if isinstance(x, torch.Tensor) for size in x.shape]
-
-    if free_unbacked_symbols(sizes([x.example for x in tree_leaves(arguments) if isinstance(x, Variable)])):
-        return False
-    integers = [arguments[a.name] for a in operator._schema.arguments if "int" in str(a.type) and a.name != "index"]
-    return bool(free_unbacked_symbols(sizes(example) + [x for x in tree_leaves(integers) if isinstance(x, SYMBOLIC)]))
 
 
 def _without_writing(operator: Any, written: str) -> Any:

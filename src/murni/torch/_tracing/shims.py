@@ -1,6 +1,7 @@
 """Stand-ins for the parts of PyTorch that `torch.export` refuses, or ties to one size, for no reason of meaning."""
 
 import contextlib
+import re
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,7 +12,9 @@ from torch.distributions import Geometric, constraints
 from torch.overrides import TorchFunctionMode
 
 from murni.torch._members import Members
+from murni.torch._tracing import packing
 
+_ATEN = torch.ops.aten
 _LIBRARY = torch.library.Library("murni", "FRAGMENT")
 # ATen's operator for each of the stand-ins, and for those of other libraries.
 MEANINGS: dict[str, Any] = {"transformers.grouped_mm_fallback.default": torch.ops.aten._grouped_mm.default}
@@ -22,24 +25,35 @@ _VALIDATORS = {
 _INVALID = "A parameter of a distribution breaks its constraint, or a value lies outside its support."
 
 
-def _recurrent(name: str) -> Any:
-    """An operator like `aten.lstm` whose result's shape is found without a loop, so that the length stays free."""
-    original = getattr(torch.ops.aten, name).input
-    _LIBRARY.define(name + "(" + str(original._schema).partition("(")[2])
+def _stand_in(original: Any, shapes: Callable[..., Any]) -> Any:
+    """An operator like `original`, whose results' shapes are found without a loop or a look at the data."""
+    name = "_".join(str(original).split(".")[1:]).strip("_")
+    signature = re.sub(r"\bint total_length", "SymInt total_length", str(original._schema).partition("(")[2])
+    _LIBRARY.define(f"{name}({signature}")
     _LIBRARY.impl(name, original, "CPU")
-
-    def shapes(x: torch.Tensor, hidden: Any, *options: Any) -> tuple[torch.Tensor, ...]:
-        states, is_bidirectional = hidden if name == "lstm" else [hidden], options[-2]
-        y = x.new_empty(*x.shape[:2], states[0].shape[2] * (1 + is_bidirectional))
-        return y, *(state.new_empty(state.shape) for state in states)
-
     torch.library.register_fake(f"murni::{name}", shapes, lib=_LIBRARY)
     operator = getattr(torch.ops.murni, name).default
     MEANINGS[str(operator)] = original
     return operator
 
 
-_RECURRENT = {getattr(torch, name): _recurrent(name) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
+def _recurrent_shapes(x: torch.Tensor, hidden: Any, is_bidirectional: bool) -> tuple[torch.Tensor, ...]:
+    states = [hidden] if isinstance(hidden, torch.Tensor) else hidden
+    y = x.new_empty(*x.shape[:-1], states[0].shape[2] * (1 + is_bidirectional))
+    return y, *(state.new_empty(state.shape) for state in states)
+
+
+_RECURRENT = {  # For padded sequences, and for packed ones.
+    getattr(torch, name): (
+        _stand_in(getattr(_ATEN, name).input, lambda x, hidden, *rest: _recurrent_shapes(x, hidden, rest[-2])),
+        _stand_in(getattr(_ATEN, name).data, lambda x, _, hidden, *rest: _recurrent_shapes(x, hidden, rest[-1])),
+    )
+    for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+}
+_PACKING = {
+    torch._pack_padded_sequence: _stand_in(_ATEN._pack_padded_sequence.default, packing.packed_shapes),
+    torch._pad_packed_sequence: _stand_in(_ATEN._pad_packed_sequence.default, packing.padded_shapes),
+}
 
 
 def _is_said_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
@@ -67,8 +81,12 @@ class _Substitutions(TorchFunctionMode):
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return function(*args, **(kwargs or {}))
-        if function in _RECURRENT and isinstance(args[3], bool):  # Not a packed sequence.
-            return _RECURRENT[function](*args)
+        if function in _RECURRENT:
+            return _RECURRENT[function][not isinstance(args[3], bool)](*args)
+        if function in _PACKING:
+            return _PACKING[function](*args)
+        if (answer := packing.answer(function, args)) is not None:
+            return answer
         if function == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()
         if function == torch.Tensor.data.__set__ and args[0].shape == args[1].shape:  # type: ignore[attr-defined]
@@ -98,5 +116,6 @@ def installed(members: Members) -> Iterator[None]:
             if not names.get("__name__", "torch.").startswith(("torch.", "transformers.")):
                 names["len"] = _length
                 stack.callback(names.pop, "len")
+        stack.enter_context(packing.installed())
         stack.enter_context(_Substitutions())
         yield

@@ -240,9 +240,14 @@ for _name in ("zeros", "ones"):
 
 @_rule("index.Tensor")
 def _index(s: Site) -> Spelling:
-    if any(index and index.example.dtype in (torch.bool, torch.uint8) for index in s.indices):
+    if any(index and index.example.dtype == torch.uint8 for index in s.indices):
         return None
     return "_0[_1]", s.x, subscript([index or FULL for index in s.indices], may_elide=False)
+
+
+@_rule("_pad_packed_sequence")
+def _pad_packed(s: Site) -> Spelling:
+    return "aten._pad_packed_sequence(_0, _1, _2, _3, _4, batch=_5)", *s.arguments.values(), s.example[1].shape[0]
 
 
 def subscript(entries: list[Any], may_elide: bool = True) -> Any:

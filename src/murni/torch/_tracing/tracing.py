@@ -15,7 +15,7 @@ from murni.torch import _syntax as syntax
 from murni.torch._errors import ConversionError, DataDependentError, UnsupportedOperatorError, listed
 from murni.torch._members import Members
 from murni.torch._program import CONTROL_FLOW_REMEDY, Scope, Value, prune
-from murni.torch._tracing.building import Builder, printed
+from murni.torch._tracing.building import Builder
 from murni.torch._tracing.capturing import Capture, capture
 from murni.torch._tracing.effects import (
     refuse_effects,
@@ -25,6 +25,7 @@ from murni.torch._tracing.effects import (
 )
 from murni.torch._tracing.exporting import Exporter, named_arguments
 from murni.torch._tracing.modes import modes_of
+from murni.torch._tracing.printing import in_integers, printed
 from murni.torch._tracing.reading import Reader
 from murni.torch._tracing.snapshots import unchanged
 
@@ -159,7 +160,7 @@ def _program(members: Members, captured: Capture, named: Any, order: Sequence[to
     def has_effects(scope: Scope) -> bool:
         calls = list(scope.walk())
         is_stateful = any(call.module in members.matches and members.matches[call.module].is_stateful for call in calls)
-        return is_stateful or any(not step.results for call in calls for step in call.steps)
+        return is_stateful or any(step.is_effect() for call in calls for step in call.steps)
 
     prune(root, has_effects)
     _refuse_problems(members, root)
@@ -181,9 +182,8 @@ def _require(builder: Builder, captured: Capture, first: Capture, values: Sequen
                 text = f"axis {axis} of {value.name or 'an argument'} has the size {printed(size, builder.size_names)}"
                 builder.effect(f"require(_0.shape[{axis}] == _1, _2)", value, expected, text)
     for condition in captured.conditions():
-        builder.effect(
-            "require(_0, _1)", builder.size(condition, builder.scope), printed(condition, builder.size_names)
-        )
+        text = printed(in_integers(condition), builder.size_names)
+        builder.effect("require(_0, _1)", builder.size(condition, builder.scope), text)
 
 
 def _refuse_problems(members: Members, root: Scope) -> None:

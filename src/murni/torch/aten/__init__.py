@@ -22,6 +22,7 @@ from murni.torch.aten import (  # noqa: F401 (Each family registers its operator
     _losses,
     _normalisation,
     _ordering,
+    _packing,
     _padding,
     _pooling,
     _products,

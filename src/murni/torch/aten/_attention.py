@@ -34,7 +34,7 @@ def scaled_dot_product_attention(
     """A query that may see nothing gives zeros. The schema's `key` is `key_`, as `key` is the random one of dropout."""
     if enable_gqa:
         key_, value = (_shared_heads(x, query.shape[-3]) for x in (key_, value))
-    scores = jnp.matmul(wide(query), wide(key_).mT) * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
+    scores = jnp.matmul(wide(query), wide(key_).mT) * (1 / query.shape[-1] ** 0.5 if scale is None else scale)
     allowed = jnp.tri(query.shape[-2], key_.shape[-2], dtype=dtypes.bool_) if is_causal else None
     blind = None
     if attn_mask is not None:

@@ -8,6 +8,8 @@ import murni.numpy as jnp
 from murni.core import dtypes
 from murni.core.array import Array
 from murni.core.dtypes import DType
+from murni.core.sizes import count_steps, is_symbolic, maximum
+from murni.numpy._arguments import shape_data
 from murni.torch.aten._operands import Ints, Operand, Scalar, cast, floating, level, require, result_type
 from murni.torch.aten._registry import anywhere, named, operator
 
@@ -76,11 +78,23 @@ def scalar_tensor(s: Scalar, *, dtype: DType | None = None) -> Array:
     return cast(s, dtype_or(dtype))
 
 
+def _number(x: Scalar, name: str) -> Scalar:
+    remedy = "Take it from the shape of a tensor, or slice a longer result by it."
+    return shape_data(x, f"a number that {name} is given", remedy).item() if isinstance(x, Array) else x
+
+
 @operator("arange.start", "arange.start_step")
 @anywhere
 def arange_start(start: Scalar, end: Scalar, step: Scalar = 1, *, dtype: DType | None = None) -> Array:
-    require(step and (end - start) * step >= 0, "arange", f"steps of {step} do not lead from {start} to {end}.")
+    start, end, step = (_number(x, "arange") for x in (start, end, step))
+    leads = step and (end >= start if step > 0 else end <= start)
+    require(leads, "arange", f"steps of {step} do not lead from {start} to {end}.")
     dtype = dtype_or(dtype, result_type(start, end, step))
+    if is_symbolic(start, end, step):
+        start, end, step = (int(x) if isinstance(x, float) and x.is_integer() else x for x in (start, end, step))
+        if not any(isinstance(x, float) for x in (start, end, step)):
+            return cast(jnp.arange(count_steps(start, end, step), dtype=dtypes.int64) * step + start, dtype)
+        start, end, step = map(float, (start, end, step))  # This says why it cannot be.
     if dtype == dtypes.int64:
         start, end, step = int(start), int(end), int(step)
     steps = jnp.arange(math.ceil((end - start) / step), dtype=dtypes.int64 if level(dtype) < 2 else dtypes.float64)
@@ -100,7 +114,11 @@ def arange(end: Scalar, *, dtype: DType | None = None) -> Array:
 def linspace(start: Scalar, end: Scalar, steps: int, *, dtype: DType | None = None) -> Array:
     dtype = dtype_or(dtype, floating(result_type(start, end)))
     if level(dtype) < 2:
-        start, end = int(start), int(end)
+        start, end = (x if is_symbolic(x) else int(x) for x in (start, end))
+    if is_symbolic(start, end, steps):
+        first, last, gaps = (cast(x, dtypes.float64) for x in (start, end, maximum(steps - 1, 1)))
+        places = jnp.arange(steps, dtype=dtypes.float64)
+        return cast(jnp.where(places == gaps, last, places * ((last - first) / gaps) + first), dtype)
     return cast(np.linspace(start, end, steps), dtype)
 
 

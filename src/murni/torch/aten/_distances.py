@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 import murni.numpy as jnp
 from murni import lax
 from murni.core import dtypes
@@ -44,7 +42,7 @@ def cdist(x1: Array, x2: Array, p: float = 2.0, compute_mode: int | None = None)
 
 @operator(".default", "_pdist_forward")
 def pdist(self: Array, p: float = 2.0) -> Array:
-    first, second = np.triu_indices(self.shape[0], 1)
+    first, second = jnp.triu_indices(self.shape[0], 1)
     return norm(self[first] - self[second], p, -1)
 
 

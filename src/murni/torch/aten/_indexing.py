@@ -7,6 +7,7 @@ import murni.numpy as jnp
 from murni import lax
 from murni.core import dtypes
 from murni.core.array import Array
+from murni.numpy._arguments import shape_data
 from murni.torch.aten._operands import axis_of, cast, require
 from murni.torch.aten._registry import operator
 
@@ -61,7 +62,6 @@ def take(self: Array, index: Array) -> Array:
 
 @operator(".default", "argwhere")
 def nonzero(self: Array) -> Array:
-    """The shape of the result depends on data, so this works only outside `jit`."""
     return cast(jnp.argwhere(lax.stop_gradient(self)), dtypes.int64)
 
 
@@ -72,7 +72,6 @@ def nonzero_numpy(self: Array) -> list[Array]:
 
 @operator()
 def masked_select(self: Array, mask: Array) -> Array:
-    """The shape of the result depends on data, so this works only outside `jit`."""
     x, mask = jnp.broadcast_arrays(self, mask)
     return x[mask]
 
@@ -82,6 +81,8 @@ def repeat_interleave(
     self: Array, repeats: int | Array, dim: int | None = None, *, output_size: int | None = None
 ) -> Array:
     """Under `jit`, a tensor of `repeats` needs `output_size`."""
+    if isinstance(repeats, Array) and output_size is None:
+        shape_data(repeats, "the repeats of repeat_interleave", "Pass output_size=, their sum.")
     return jnp.repeat(self, repeats, dim, total_repeat_length=output_size)
 
 
@@ -93,5 +94,7 @@ def repeat_positions(repeats: Array, *, output_size: int | None = None) -> Array
 @operator()
 def one_hot(self: Array, num_classes: int = -1) -> Array:
     """Under `jit` it needs `num_classes`."""
-    classes = jnp.arange(int(jnp.max(self)) + 1 if num_classes == -1 else num_classes)
+    if num_classes == -1:
+        num_classes = int(shape_data(self, "the largest class in one_hot", "Pass num_classes=.").max()) + 1
+    classes = jnp.arange(num_classes)
     return cast(rows(classes, 0, self)[..., None] == classes, dtypes.int64)  # Reading the classes checks the range.

@@ -4,10 +4,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 import murni.numpy as jnp
 from murni.core import dtypes
 from murni.core.array import Array
 from murni.core.dtypes import DType
+from murni.core.sizes import is_symbolic
 from murni.core.source import at, user_source
 from murni.core.types import canonical_axis
 from murni.numpy._promotion import cast
@@ -94,6 +97,11 @@ def computed(
 def is_number(x: Scalar, value: float) -> bool:
     """Whether `x` is known to be `value` while tracing."""
     return not isinstance(x, Array) and x == value
+
+
+def numpy_for(*sizes: Any) -> Any:
+    """NumPy for positions that are known while tracing, and Murni's for those that depend on symbolic sizes."""
+    return jnp if is_symbolic(*sizes) else np
 
 
 def axis_of(dim: int, ndim: int) -> int:

@@ -6,6 +6,7 @@ import murni.numpy as jnp
 from murni import lax
 from murni.core import dtypes
 from murni.core.array import Array
+from murni.core.sizes import is_symbolic
 from murni.torch.aten._operands import along, axis_of, cast, chosen, level, promote, require, scalar_as_vector
 from murni.torch.aten._registry import named, operator
 from murni.transforms.custom.derivatives import custom_jvp
@@ -72,7 +73,11 @@ def kthvalue(self: Array, k: int, dim: int = -1, keepdim: bool = False) -> Pair:
 @scalar_as_vector
 def median(self: Array, dim: int, keepdim: bool = False) -> Pair:
     """The lower of two middle elements, or the first NaN."""
-    gaps, middle = jnp.isnan(self), kthvalue(self, (self.shape[dim] + 1) // 2, dim, True)[1]
+    gaps, size = jnp.isnan(self), self.shape[dim]
+    if is_symbolic(size):
+        middle = jnp.take(argsort(self, dim), jnp.asarray((size - 1) // 2)[None], dim)
+    else:
+        middle = kthvalue(self, (size + 1) // 2, dim, True)[1]
     positions = jnp.where(jnp.any(gaps, dim, keepdims=True), jnp.argmax(gaps, dim, keepdims=True), middle)
     values, positions = _taken(self, positions, dim)
     return (values, positions) if keepdim else (values.squeeze(dim), positions.squeeze(dim))

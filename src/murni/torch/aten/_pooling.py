@@ -1,6 +1,5 @@
 """Pooling over the last one, two or three dimensions."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -10,8 +9,9 @@ import murni.numpy as jnp
 from murni import lax
 from murni.core import dtypes
 from murni.core.array import Array
+from murni.core.sizes import is_symbolic, maximum, minimum
 from murni.lax._windows import sliding_windows
-from murni.torch.aten._operands import Ints, cast, per_axis, require, wide
+from murni.torch.aten._operands import Ints, along, cast, numpy_for, per_axis, require, wide
 from murni.torch.aten._registry import named, operator
 from murni.torch.aten._scattering import scatter, scatter_add
 
@@ -34,16 +34,21 @@ class _Axis(NamedTuple):
         if not self.ceil_mode:
             return room // self.stride + 1
         # A last, partial window must start before the padding at the end.
-        return min(-(-room // self.stride), (self.size + self.padding - 1) // self.stride) + 1
+        return minimum(-(-room // self.stride), (self.size + self.padding - 1) // self.stride) + 1
 
     @property
     def pads(self) -> tuple[int, int]:
         reach = (self.places - 1) * self.stride + (self.taps - 1) * self.dilation + 1
-        return self.padding, max(reach - self.size - self.padding, 0)
+        return self.padding, maximum(reach - self.size - self.padding, 0)
 
     def counts(self, with_padding: bool) -> Any:
-        starts, margin = np.arange(self.places) * self.stride - self.padding, self.padding * with_padding
-        return np.minimum(starts + self.taps, self.size + margin) - np.maximum(starts, -margin)
+        """How many elements each window has: one number if they are all alike."""
+        margin, xp = self.padding * with_padding, numpy_for(self.size)
+        if margin == self.padding and not self.ceil_mode:
+            return self.taps
+        starts = xp.arange(self.places) * self.stride - self.padding
+        counts = xp.minimum(starts + self.taps, self.size + margin) - xp.maximum(starts, -margin)
+        return int(counts[0]) if xp is np and counts.min() == counts.max() else counts
 
 
 def _axes(x: Array, rank: int, taps: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil: bool) -> list[_Axis]:
@@ -108,8 +113,8 @@ def _register_sliding(rank: int) -> None:
         divisor_override: int | None = None,
     ) -> Array:
         axes, x = _axes(self, rank, kernel_size, stride, padding, 1, ceil_mode), wide(self)
-        counts = functools.reduce(np.multiply.outer, [axis.counts(count_include_pad) for axis in axes[-rank:]])
-        divisor = divisor_override or (int(counts.max()) if counts.min() == counts.max() else counts)
+        counts = (cast(axis.counts(count_include_pad), x.dtype) for axis in axes[-rank:])
+        divisor = divisor_override or math.prod(along(n, i, rank) if n.ndim else n for i, n in enumerate(counts))
         return cast(_pooled(x, np.zeros((), x.dtype), lax.add, axes) / cast(divisor, x.dtype), self.dtype)
 
     named(f"max_pool{rank}d", max_pool)
@@ -131,20 +136,21 @@ def max_unpool2d(self: Array, indices: Array, output_size: Ints) -> Array:
 def _bins(x: Array, axis: int, count: int, fill: Any) -> tuple[Array, Any]:
     """`axis` as two, [bin, element], with `fill` at the end of short bins; and the size of each bin."""
     size = x.shape[axis]
-    if size % count == 0:
+    if not is_symbolic(rest := size % count) and not rest:
         return x.reshape((*x.shape[:axis], count, size // count, *x.shape[axis + 1 :])), size // count
-    bins, trailing = np.arange(count)[:, None], (1,) * (x.ndim - 1 - axis)
+    xp = numpy_for(size, count)
+    bins, trailing = xp.arange(count)[:, None], (1,) * (x.ndim - 1 - axis)
     starts, ends = bins * size // count, -(-(bins + 1) * size // count)
-    positions = starts + np.arange((ends - starts).max())
+    positions = starts + xp.arange((ends - starts).max() if xp is np else size // count + 2)
     inside = (positions < ends).reshape(positions.shape + trailing)
-    taken = jnp.take(x, np.minimum(positions, size - 1), axis)
+    taken = jnp.take(x, xp.minimum(positions, size - 1), axis)
     return jnp.where(inside, taken, cast(fill, x.dtype)), (ends - starts).reshape(count, *trailing)
 
 
 def _register_adaptive(rank: int) -> None:
     def averaged(self: Array, output_size: Sizes) -> Array:
         x, counts = wide(self), per_axis("adaptive_avg_pool", output_size, rank)
-        if set(counts) == {1}:
+        if all(count == 1 for count in counts):
             return jnp.mean(self, tuple(range(-rank, 0)), keepdims=True)
         for axis, count in enumerate(counts, x.ndim - rank):
             bins, sizes = _bins(x, axis, count, 0)

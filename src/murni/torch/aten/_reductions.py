@@ -1,6 +1,5 @@
 """Reductions, whole and running."""
 
-import builtins
 import math
 from collections.abc import Callable, Sequence
 
@@ -105,8 +104,9 @@ def root(x: Array, degree: float = 2) -> Array:
 def _variance(self: Array, dim: Dims, correction: Scalar, keepdim: bool) -> Array:
     x, axes = wide(self), axes_of(dim, self.ndim)
     centred = x - jnp.mean(x, axes, keepdims=True)
-    freedom = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
-    return jnp.sum(jnp.real(centred * jnp.conj(centred)), axes, keepdims=keepdim) / builtins.max(freedom, 0)
+    freedom = cast(math.prod(x.shape[axis] for axis in axes), dtypes.real_part(x.dtype))
+    freedom = freedom - (1 if correction is None else correction)
+    return jnp.sum(jnp.real(centred * jnp.conj(centred)), axes, keepdims=keepdim) / jnp.maximum(freedom, 0)
 
 
 def _register_spread(name: str, finish: Callable[[Array], Array], with_mean: bool) -> None:

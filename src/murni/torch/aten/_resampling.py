@@ -1,7 +1,8 @@
-"""Resizing images, one axis at a time. Positions are known while tracing, and are rounded as PyTorch rounds them."""
+"""Resizing images, one axis at a time. Positions are rounded as PyTorch rounds them."""
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,8 +11,9 @@ import numpy as np
 import murni.numpy as jnp
 from murni.core import dtypes
 from murni.core.array import Array
+from murni.core.sizes import equal, estimate, is_symbolic
 from murni.primitives.bands import Band, banded, shrinking_first
-from murni.torch.aten._operands import Ints, cast, level, require, wide
+from murni.torch.aten._operands import Ints, along, cast, level, numpy_for, require, wide
 from murni.torch.aten._registry import named
 
 # Resizes an axis of an array to a size, given the scale factor if the caller named one, and whether corners align.
@@ -21,6 +23,9 @@ Resize = Callable[[Array, int, int, float | None, bool], Array]
 def _step(x: Array, axis: int, size: int, factor: float | None, align_corners: bool) -> Any:
     """The distance in the input between neighbours in the output."""
     real = np.float64 if x.dtype == dtypes.float64 else np.float32
+    if is_symbolic(x.shape[axis], size) and (align_corners or not factor):
+        old, new = (cast(n - align_corners, np.dtype(real)) for n in (x.shape[axis], size))
+        return jnp.where(new > 0, old / new, 0)
     if align_corners:
         return real(x.shape[axis] - 1) / real(size - 1) if size > 1 else real(0)
     return real(1 / factor) if factor else real(x.shape[axis]) / real(size)
@@ -28,6 +33,8 @@ def _step(x: Array, axis: int, size: int, factor: float | None, align_corners: b
 
 def _taken(x: Array, axis: int, positions: Any) -> Array:
     """Slices of `x` at `positions`, which are clamped. Even repetition needs no gather."""
+    if isinstance(positions, Array):
+        return jnp.take(x, cast(positions, dtypes.int32), axis, mode="clip")
     size, positions = x.shape[axis], np.clip(positions, 0, x.shape[axis] - 1).astype(np.int32)
     repeats = len(positions) // size
     if repeats and np.array_equal(positions, np.arange(size).repeat(repeats)):
@@ -36,8 +43,8 @@ def _taken(x: Array, axis: int, positions: Any) -> Array:
 
 
 def _nearest(x: Array, axis: int, size: int, factor: float | None, align_corners: bool, offset: float = 0) -> Array:
-    step = _step(x, axis, size, factor, False)
-    return _taken(x, axis, np.floor((np.arange(size, dtype=step.dtype) + offset) * step))
+    step, xp = _step(x, axis, size, factor, False), numpy_for(x.shape[axis], size)
+    return _taken(x, axis, xp.floor((xp.arange(size, dtype=step.dtype) + offset) * step))
 
 
 def linear_weights(t: Any) -> list[Any]:
@@ -59,12 +66,17 @@ def cubic_weights(t: Any) -> list[Any]:
 def _interpolated(x: Array, axis: int, size: int, factor: float | None, align_corners: bool, cubic: bool) -> Array:
     if size == x.shape[axis] and not (cubic and factor):
         return x
-    step = _step(x, axis, size, factor, align_corners)
-    places = np.arange(size, dtype=step.dtype)
+    step, xp = _step(x, axis, size, factor, align_corners), numpy_for(x.shape[axis], size)
+    if xp is jnp and factor and not cubic:
+        step = jnp.where(jnp.asarray(size) == x.shape[axis], 1, cast(step, step.dtype))
+    places = xp.arange(size, dtype=step.dtype)
     source = places * step if align_corners else (places + 0.5) * step - 0.5
-    source = source if cubic else np.maximum(source, 0)
-    below = np.floor(source)
+    source = source if cubic else xp.maximum(source, 0)
+    below = xp.floor(source)
     weights = (cubic_weights if cubic else linear_weights)(source - below)
+    if xp is jnp:
+        taps = (_taken(x, axis, jnp.maximum(below + n - cubic, 0)) for n in range(len(weights)))
+        return functools.reduce(jnp.add, (tap * along(weight, axis, x.ndim) for tap, weight in zip(taps, weights)))
     places = np.clip(below.astype(int) + np.arange(len(weights))[:, None] - cubic, 0, x.shape[axis] - 1)
     return banded(x, axis, Band(places, np.array(weights), x.shape[axis], skips_zeros=False))
 
@@ -86,12 +98,19 @@ def _antialiased(
 ) -> Array:
     if size == x.shape[axis]:
         return x
+    size, _ = map(operator.index, (size, x.shape[axis]))  # The number of taps depends on both.
     step = float(_step(x, axis, size, factor, align_corners))
     centres, reach = (np.arange(size) + 0.5) * step - 0.5, radius * max(step, 1)
     taps = min(math.ceil(2 * reach), x.shape[axis])
     places = np.clip(np.ceil(centres - reach).astype(int), 0, x.shape[axis] - taps) + np.arange(taps)[:, None]
     weights = kernel(np.abs(places - centres) / max(step, 1))
     return banded(x, axis, Band(places, weights / weights.sum(0), x.shape[axis]))
+
+
+def _scaled(size: Any, factor: float) -> Any:
+    """A symbolic size has no float, which it needs unless the product is exact."""
+    top, bottom = float(factor).as_integer_ratio()
+    return size * top // bottom if bottom <= 1 << 10 else int(float(size) * factor)
 
 
 def _resized(
@@ -108,13 +127,14 @@ def _resized(
     require(len(sizes or factors or ()) == rank, name, f"it needs {rank} output sizes or scale factors.")
     mixes = "nearest" not in name
     require(not mixes or level(x.dtype) == 2, name, f"it needs floats. Convert {x.type} first.", NotImplementedError)
-    sizes = sizes or [int(size * factor) for size, factor in zip(x.shape[2:], factors)]
+    sizes = sizes or list(map(_scaled, x.shape[2:], factors))
     # PyTorch's kernel for small images, and for channels that come last, drops a factor that leaves a size as it is
     # or doubles it. Its other kernel does not.
-    if factors and resize is _nearest and ((rank == 2 and sum(sizes) <= 128) or (channels_last and x.shape[1] > 3)):
-        factors = [None if new in (old, 2 * old) else f for old, new, f in zip(x.shape[2:], sizes, factors)]
+    is_uneven = any(f and (f % 1 or n != old * int(f)) for old, n, f in zip(x.shape[2:], sizes, factors or ()))
+    if is_uneven and resize is _nearest and ((rank == 2 and sum(sizes) <= 128) or (channels_last and x.shape[1] > 3)):
+        factors = [None if equal(n, old) or equal(n, 2 * old) else f for old, n, f in zip(x.shape[2:], sizes, factors)]
     result = wide(x) if mixes else x
-    for n in shrinking_first(x.shape[2:], tuple(sizes)) if mixes else range(rank):
+    for n in shrinking_first(*(tuple(map(estimate, own)) for own in (x.shape[2:], sizes))) if mixes else range(rank):
         result = resize(result, n + 2, sizes[n], factors[n] if factors else None, align_corners)
     return cast(result, x.dtype)
 

@@ -20,7 +20,8 @@ def _masked_put(x: Array, axis: int, mask: Array, values: Array, accumulate: boo
     count = values.shape[axis]
     if count != 1:
         found = jnp.sum(mask)
-        check(found == count, f"aten.index_put: the mask selects {{}} places, but there are {count} values.", found)
+        message = "aten.index_put: the mask selects {} places, but there are {} values."
+        check((found == count) | (jnp.asarray(count) == 1), message, found, count)
         if not count:
             return x
         values = jnp.take(values, jnp.cumsum(mask.ravel()).reshape(mask.shape) - 1, axis, mode="clip")
@@ -45,8 +46,8 @@ def index_put(self: Array, indices: Indices, values: Array, accumulate: bool = F
 def masked_scatter(self: Array, mask: Array, source: Array) -> Array:
     x, mask = jnp.broadcast_arrays(self, mask)
     found = jnp.sum(mask)
-    message = f"aten.masked_scatter: the mask selects {{}} places, but the source has only {source.size} elements."
-    check(found <= source.size, message, found)
+    message = "aten.masked_scatter: the mask selects {} places, but the source has only {} elements."
+    check(found <= source.size, message, found, source.size)
     if not source.size:
         return x
     order = jnp.cumsum(mask.ravel()).reshape(mask.shape) - 1

@@ -5,6 +5,10 @@ from collections.abc import Sequence
 
 import murni.numpy as jnp
 from murni.core.array import Array
+from murni.core.sizes import maximum
+from murni.core.sizes.substitution import symbols_of
+from murni.primitives.effects import fail_where
+from murni.torch._sizes import resized
 from murni.torch.aten._operands import Ints, axes_of, axis_of, require
 from murni.torch.aten._registry import operator
 
@@ -38,7 +42,7 @@ def ravel(self: Array) -> Array:
 
 @operator(".int")
 def unflatten(self: Array, dim: int, sizes: Ints) -> Array:
-    axis, known = axis_of(dim, self.ndim), max(math.prod(size for size in sizes if size != -1), 1)
+    axis, known = axis_of(dim, self.ndim), maximum(math.prod(size for size in sizes if size != -1), 1)
     parts = [self.shape[axis] // known if size == -1 else size for size in sizes]
     return self.reshape((*self.shape[:axis], *parts, *self.shape[axis + 1 :]))
 
@@ -46,7 +50,14 @@ def unflatten(self: Array, dim: int, sizes: Ints) -> Array:
 @operator(".default", ".dim", ".dims", "squeeze_copy", "squeeze_copy.dim", "squeeze_copy.dims")
 def squeeze(self: Array, dim: int | Ints | None = None) -> Array:
     axes = () if isinstance(dim, Sequence) and not dim else axes_of(dim, self.ndim)
-    return self.reshape([size for axis, size in enumerate(self.shape) if size != 1 or axis not in axes])
+    for axis in sorted(axes, reverse=True):
+        size = self.shape[axis]
+        if any(symbol.bound is not None for symbol in symbols_of(size)):
+            message = "squeeze: a length that depends on data is 1, but jit fixes the rank. Name the axis to squeeze."
+            fail_where(jnp.asarray(size) == 1, ValueError, message)
+        elif (single := resized(self, axis, 1)) is not None:
+            self = single.squeeze(axis)
+    return self
 
 
 @operator(".default", "unsqueeze_copy")

@@ -1,4 +1,4 @@
-"""Cutting and joining at positions that are known while tracing."""
+"""Cutting and joining along one dimension."""
 
 import builtins
 import itertools
@@ -8,9 +8,14 @@ import murni.numpy as jnp
 from murni import lax
 from murni.core import dtypes
 from murni.core.array import Array
+from murni.core.sizes import is_symbolic
+from murni.primitives.effects import fail_where
 from murni.primitives.slicing import window
 from murni.torch.aten._operands import Ints, axis_of, cast, promote, require
 from murni.torch.aten._registry import operator
+
+Bound = int | Array | None
+_MOST_PARTS = 1000
 
 
 def _at(x: Array, dim: int, item: int | Array | builtins.slice) -> tuple[int | Array | builtins.slice, ...]:
@@ -18,7 +23,7 @@ def _at(x: Array, dim: int, item: int | Array | builtins.slice) -> tuple[int | A
 
 
 @operator(".Tensor", "slice_copy.Tensor")
-def slice(self: Array, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Array:
+def slice(self: Array, dim: int = 0, start: Bound = None, end: Bound = None, step: int = 1) -> Array:
     require(step > 0, "slice", f"the step must be positive, not {step}. Use flip to reverse.")
     return self[_at(self, dim, builtins.slice(start, end, step))]
 
@@ -29,8 +34,15 @@ def select(self: Array, dim: int, index: int) -> Array:
 
 
 @operator(".default", "narrow_copy")
-def narrow(self: Array, dim: int, start: int, length: int) -> Array:
+def narrow(self: Array, dim: int, start: int | Array, length: int | Array) -> Array:
     size = self.shape[axis_of(dim, self.ndim)]
+    if isinstance(start, Array) or isinstance(length, Array):
+        first = jnp.where(start < 0, start + size, start)
+        message = "aten.narrow: a dimension of {} has no {} elements from {} on."
+        fail_where((first < 0) | (length < 0) | (first + length > size), IndexError, message, size, length, start)
+        if isinstance(length, Array):
+            return slice(self, dim, first, first + length)
+        return lax.dynamic_slice_in_dim(self, first, length, axis_of(dim, self.ndim))
     first = start + size if start < 0 else start
     fits = 0 <= first <= first + length <= size
     require(fits, "narrow", f"dimension {dim} of {self.type} has no {length} elements from {start} on.", IndexError)
@@ -51,6 +63,11 @@ def select_scatter(self: Array, src: Array, dim: int, index: int) -> Array:
 
 @operator(".default", "split.sizes", "split_with_sizes_copy", "unsafe_split_with_sizes")
 def split_with_sizes(self: Array, split_sizes: Ints, dim: int = 0) -> list[Array]:
+    if any(isinstance(size, Array) for size in split_sizes):
+        ends, whole = list(itertools.accumulate(split_sizes)), self.shape[axis_of(dim, self.ndim)]
+        message = "aten.split_with_sizes: the sizes add up to {}, but the dimension has {}."
+        fail_where(jnp.asarray(ends[-1]) != whole, ValueError, message, ends[-1], whole)
+        return [narrow(self, dim, start, size) for start, size in zip([0, *ends], split_sizes)]
     return list(lax.split(self, split_sizes, axis_of(dim, self.ndim)))
 
 
@@ -58,7 +75,12 @@ def split_with_sizes(self: Array, split_sizes: Ints, dim: int = 0) -> list[Array
 def split(self: Array, split_size: int, dim: int = 0) -> list[Array]:
     size = self.shape[axis_of(dim, self.ndim)]
     require(split_size > 0 or not size, "split", f"the size of a part must be positive, not {split_size}.")
-    return [slice(self, dim, start, start + split_size) for start in range(0, size, split_size)] if size else [self]
+    if not size:
+        return [self]
+    count = -(-size // split_size)
+    if is_symbolic(count):  # The trace then serves the sizes that have as many parts.
+        count = next((n for n in range(1, _MOST_PARTS) if n * split_size >= size), count)
+    return [slice(self, dim, n * split_size, (n + 1) * split_size) for n in range(count)]
 
 
 @operator(".default", "unsafe_chunk")
