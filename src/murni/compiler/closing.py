@@ -24,7 +24,8 @@ from murni.core.source import Source
 from murni.core.staging import StagingTrace, graph_of
 from murni.core.tracing import Params
 from murni.primitives import small_types
-from murni.primitives.control import call_p, checkpoint_p, cond_p, scan_p, while_p
+from murni.primitives.bounded_scan import SCANS
+from murni.primitives.control import call_p, checkpoint_p, cond_p, while_p
 from murni.primitives.effects import check_p
 from murni.primitives.elementwise import convert, convert_p
 from murni.primitives.reductions import reduce
@@ -189,7 +190,7 @@ def expand_on_cpu(closed: Closed) -> Closed:
                     calls[key] = inner(*operands)
                 return calls[key]
             if op.primitive.multiple:
-                inside = functools.partial(expanded, in_loop=in_loop or op.primitive in (scan_p, while_p))
+                inside = functools.partial(expanded, in_loop=in_loop or op.primitive in (*SCANS, while_p))
                 return op.primitive.bind(*operands, **map_subgraphs(op.params, inside))
             return op.apply(operands)
 

@@ -43,6 +43,7 @@ from murni.core.collector import collecting_rarely
 from murni.core.errors import VerificationError
 from murni.core.graph import Graph
 from murni.core.verify import verify
+from murni.primitives.bounded_scan import bounded_scan_p
 from murni.primitives.sizes import extent_p, prefix_p
 from murni.runtime.native import loader
 from murni.runtime.native.executable import Image
@@ -52,7 +53,7 @@ Observer = Callable[[str, Any], None]
 
 def close_for(graph: Graph, target: Target) -> Closed:
     """`graph` closed for one CPU, on which a function that gains nothing from inlining stays a call."""
-    return expand_on_cpu(close(graph, [extent_p, prefix_p], shared=shared_bodies(graph, target)))
+    return expand_on_cpu(close(graph, [bounded_scan_p, extent_p, prefix_p], shared=shared_bodies(graph, target)))
 
 
 def graph_passes(target: Target) -> list[tuple[str, Callable[[Graph], Graph]]]:

@@ -173,11 +173,11 @@ def _reshape(padder: Padder, op: Op, x: Array, shape: Shape) -> Array:
 
 @rule(gather_p)
 def _gather(padder: Padder, op: Op, x: Array, *indices: Array, axes: tuple[int, ...]) -> Array:
-    shape = op.inputs[0].type.shape
-    limits = [padder.value(shape[a] - 1, i.dtype) if padder.pads(shape[a]) else None for i, a in zip(indices, axes)]
-    found = gather(
-        padder.prefix(x, shape), [i if top is None else min_(i, top) for i, top in zip(indices, limits)], axes
-    )
+    shape, places = op.inputs[0].type.shape, list(indices)
+    for number, (index, axis) in enumerate(zip(op.inputs[1:], axes)):
+        if padder.pads(shape[axis]) and padder.counted_axis(index, shape[axis]) is None:
+            places[number] = min_(places[number], padder.value(shape[axis] - 1, index.type.dtype))
+    found = gather(padder.prefix(x, shape), places, axes)
     for axis in axes:
         if padder.pads(shape[axis]) and not surely(1, shape[axis]):
             found = where(gt(padder.value(shape[axis]), 0), found, zero(x.dtype, x.type.weak))
@@ -185,13 +185,18 @@ def _gather(padder: Padder, op: Op, x: Array, *indices: Array, axes: tuple[int, 
 
 
 @rule(scatter_p)
-def _scatter(padder: Padder, op: Op, x: Array, updates: Array, first: Array, *others: Array, **params: Any) -> Any:
-    """Padded updates go out of range. One that lands in the padding of `x` does no harm."""
-    grid = broadcast_shapes(*(atom.type.shape for atom in op.inputs[2:]))
-    if padder.padded_axes(grid):
-        first = broadcast_to(first, updates.shape[: len(grid)])
-        first = padder.masked(first, grid, range(len(grid)), -1)
-    return op.apply([x, padder.prefix(updates, op.inputs[1].type.shape), first, *others])
+def _scatter(padder: Padder, op: Op, x: Array, updates: Array, *indices: Array, **params: Any) -> Any:
+    """Padded updates go out of range, unless their own position takes them to the padding of `x`."""
+    shape, atoms = op.inputs[0].type.shape, op.inputs[2:]
+    grid = broadcast_shapes(*(atom.type.shape for atom in atoms))
+    counted = [padder.counted_axis(atom, shape[axis]) for atom, axis in zip(atoms, params["axes"])]
+    places = [
+        i if own is not None else padder.prefix(i, atom.type.shape) for i, atom, own in zip(indices, atoms, counted)
+    ]
+    if strays := [axis for axis in padder.padded_axes(grid) if axis - len(grid) not in counted]:
+        first = counted.index(None) if None in counted else 0
+        places[first] = padder.masked(broadcast_to(places[first], updates.shape[: len(grid)]), grid, strays, -1)
+    return op.apply([x, padder.prefix(updates, op.inputs[1].type.shape), *places])
 
 
 def _blocks(padder: Padder, x: Array, shape: Shape, sizes: Shape, starts: Sequence[Array]) -> tuple[Array, list[Array]]:

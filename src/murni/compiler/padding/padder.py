@@ -8,7 +8,7 @@ from murni.core import dtypes
 from murni.core.array import Array, scalar
 from murni.core.dtypes import DType
 from murni.core.errors import InconclusiveDimensionOperation
-from murni.core.graph import Graph, Op
+from murni.core.graph import Atom, Graph, Op, Var, all_ops
 from murni.core.lists import cut
 from murni.core.primitive import Primitive, Rule
 from murni.core.sizes import Size, estimate, surely
@@ -21,7 +21,7 @@ from murni.core.types import ArrayType, Shape
 from murni.primitives import arithmetic as ar
 from murni.primitives.base import zero
 from murni.primitives.elementwise import ELEMENTWISE, convert, lt, where
-from murni.primitives.shapes import broadcast_to, iota, reshape
+from murni.primitives.shapes import broadcast_p, broadcast_to, iota, iota_p, reshape, reshape_p
 from murni.primitives.sizes import extent_p, length_p, prefix_p
 from murni.primitives.slicing import pad, slice_
 
@@ -67,6 +67,22 @@ class Padder:
     def __init__(self, capacities: Mapping[Symbol, Any], lengths: Sequence[Array], differentiated: bool) -> None:
         self.capacities, self.lengths = dict(capacities), dict(zip(capacities, lengths, strict=True))
         self.differentiated = differentiated
+        self.counters: dict[Var, int] = {}  # Values that count the places along one of their axes.
+
+    def counted_axis(self, index: Atom, size: Any) -> int | None:
+        """If `index` is the position along an axis of this size: that axis, counted from the back."""
+        axis = self.counters.get(index) if type(index) is Var else None
+        return axis - index.type.ndim if axis is not None and index.type.shape[axis] == size else None
+
+    def _follow_counter(self, op: Op) -> None:
+        if op.primitive is iota_p:
+            self.counters[op.output] = 0
+        elif type(x := op.inputs[0]) is Var and (axis := self.counters.get(x)) is not None:
+            shape = op.output.type.shape
+            if op.primitive is broadcast_p:
+                self.counters[op.output] = op.params["axes"][axis]
+            elif x.type.size == x.type.shape[axis] and x.type.size in shape:
+                self.counters[op.output] = shape.index(x.type.size)
 
     def pads(self, size: Any) -> bool:
         return type(size) is Size and not size.symbols.isdisjoint(self.capacities)
@@ -162,7 +178,8 @@ class Padder:
         return self.run(graph, [*captured, *operands])
 
     def apply(self, op: Op, operands: Sequence[Array]) -> Sequence[Array]:
-        primitive = op.primitive
+        if (primitive := op.primitive) in (iota_p, broadcast_p, reshape_p):
+            self._follow_counter(op)
         if primitive in ELEMENTWISE or (primitive is not length_p and symbols_of_op(op).isdisjoint(self.capacities)):
             return op.apply(operands)
         for method in (_RULES.get(primitive), by_factors, _expanded, _RULES[None]):
@@ -177,6 +194,15 @@ class Padder:
         results = results if isinstance(results, list | tuple) else [results]
         types = [self.type(var.type) for var in op.outputs]
         return [convert(fit(x, own.shape), own.dtype, own.weak) for x, own in zip(results, types, strict=True)]
+
+
+def is_plain(type: ArrayType) -> bool:
+    """Whether every pass takes arrays of this type as they are."""
+    return not type.is_small and dtypes.kind(type.dtype) != "c"
+
+
+def has_plain_types(graph: Graph) -> bool:
+    return all(map(is_plain, [*graph.input_types, *(var.type for op in all_ops(graph) for var in op.outputs)]))
 
 
 def fit(x: Array, shape: Sequence[Any]) -> Array:

@@ -4,19 +4,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from murni.compiler.closing import close, reopened
-from murni.compiler.padding.padder import LENGTH, Padder
+from murni.compiler.padding.padder import LENGTH, Padder, has_plain_types
 from murni.compiler.simplify.pruning import prune
 from murni.compiler.simplify.tidying import simplify
-from murni.core import dtypes, settings
+from murni.core import settings
 from murni.core.array import Array
-from murni.core.graph import Graph, all_ops
+from murni.core.graph import Graph
 from murni.core.lists import cut
 from murni.core.primitive import Effect
 from murni.core.sizes.polynomials import Symbol
 from murni.core.sizes.substitution import symbols_of
 from murni.core.staging import graph_of
 from murni.core.tracing import EAGER, under
-from murni.core.types import ArrayType
 from murni.primitives.elementwise import convert
 from murni.primitives.placement import constrain_p
 from murni.primitives.sizes import extent_p, length_p, spread_p
@@ -59,15 +58,9 @@ def without_lengths(graph: Graph) -> Graph:
     return graph if returned_lengths(graph) else with_lengths(graph)
 
 
-def is_plain(type: ArrayType) -> bool:
-    """Whether every pass takes arrays of this type as they are."""
-    return not type.is_small and dtypes.kind(type.dtype) != "c"
-
-
 def _simplified(graph: Graph) -> Graph:
     """Masks would hide patterns from the simplifier, so it goes first."""
-    types = [*graph.input_types, *(var.type for op in all_ops(graph) for var in op.outputs)]
-    if not all(map(is_plain, types)):
+    if not has_plain_types(graph):
         return graph
     closed = close(graph, [constrain_p, extent_p])
     return reopened(closed._replace(graph=prune(simplify(prune(closed.graph)))))

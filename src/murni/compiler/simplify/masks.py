@@ -5,6 +5,8 @@ x.at[i].max(broadcast(m))                  ->  broadcast(x.at[i].max(m))
 scan with a sequence of all true           ->  scan with true in its body
 """
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,17 +18,20 @@ from murni.core import dtypes
 from murni.core.array import Array, Concrete, scalar
 from murni.core.graph import Graph, variables
 from murni.core.lists import cut, drop, keep, merge
-from murni.core.sizes import estimate
+from murni.core.sizes import estimate, is_symbolic, surely
+from murni.core.sizes.arithmetic import greater
 from murni.core.sizes.substitution import symbols_of_graph
 from murni.core.staging import graph_of
 from murni.core.tracing import EAGER, under
 from murni.primitives.arithmetic import add, max_, min_
+from murni.primitives.base import broadcast_shapes
 from murni.primitives.control import cond_p, scan_p, while_p
-from murni.primitives.elementwise import and_, ge, lt
+from murni.primitives.elementwise import and_, ge, le, lt
 from murni.primitives.indexing import dynamic_update_slice_p, gather_p, scatter, scatter_p
 from murni.primitives.reductions import reduce, reduce_p
 from murni.primitives.shapes import broadcast_p, broadcast_to, full, iota_p, reshape, reshape_p
 from murni.primitives.shielding import may_be_false_p
+from murni.primitives.sizes import size_p
 
 RULES = Rules()
 
@@ -70,27 +75,64 @@ def decide(rewriter: Rewriter, mask: Array) -> list[Array]:
     return [scalar(not rewriter.equals(_folded(rewriter, unbroadcast(rewriter, mask)), True), dtypes.bool_)]
 
 
-def _bounds(rewriter: Rewriter, x: Array, depth: int = 8) -> tuple[int, int]:
+def _bounds(rewriter: Rewriter, x: Array, depth: int = 8) -> tuple[Any, Any]:
     """What clamping has left of an integer's range."""
     whole = dtypes.lowest(x.dtype), dtypes.highest(x.dtype)
     if isinstance(x, Concrete):
         return int(x.buffer.min()), int(x.buffer.max())
-    if not depth or not (made := rewriter.made(x, reshape_p, broadcast_p, iota_p, min_, max_, add)):
+    if not depth or not (made := rewriter.made(x, reshape_p, broadcast_p, iota_p, size_p, min_, max_, add)):
         return whole
-    if made.primitive is iota_p:
-        return 0, x.size - 1
-    combine: Any = min if made.primitive is min_ else max if made.primitive is max_ else sum
-    low, high = map(combine, zip(*(_bounds(rewriter, operand, depth - 1) for operand in made.operands)))
-    return (low, high) if whole[0] <= low and high <= whole[1] else whole
+    if made.primitive in (iota_p, size_p):
+        low, high = (0, x.size - 1) if made.primitive is iota_p else (made.params["size"],) * 2
+    else:
+        combine = {min_: lambda x, y: -greater(-x, -y), max_: greater}.get(made.primitive, operator.add)
+        ends = zip(*(_bounds(rewriter, operand, depth - 1) for operand in made.operands))
+        low, high = (functools.reduce(combine, own) for own in ends)
+    is_narrow = is_symbolic(low, high) and x.itemsize < 4
+    return (low, high) if not is_narrow and whole[0] <= estimate(low) and estimate(high) <= whole[1] else whole
+
+
+@RULES.on(min_, max_, lt, le)
+def order_by_bounds(rewriter: Rewriter, x: Array, y: Array) -> Array | None:
+    """Such as of positions along a symbolic axis and its size. With static sizes, lowering sees this."""
+    if not (x.type.is_symbolic or y.type.is_symbolic) or dtypes.kind(x.dtype) != "i":
+        return None
+    (left, right), primitive = (_bounds(rewriter, own) for own in (x, y)), rewriter.primitive
+    is_below, is_above = surely(left[1] + (primitive is lt), right[0]), surely(right[1] + (primitive is le), left[0])
+    if not is_below and not is_above:
+        return None
+    found = scalar(is_below, dtypes.bool_) if primitive in (lt, le) else x if is_below == (primitive is min_) else y
+    return broadcast_to(found, broadcast_shapes(x.shape, y.shape))
 
 
 def _inside(rewriter: Rewriter, index: Array, size: int) -> Array:
     low, high = _bounds(rewriter, index)
-    if low >= 0 and high < size:
+    if surely(0, low) and surely(high + 1, size):
         return scalar(True, dtypes.bool_)
-    return and_(
-        ge(index, 0), lt(index, size if estimate(size) < dtypes.highest(index.dtype) else dtypes.highest(index.dtype))
-    )
+    return and_(ge(index, 0), lt(index, size if is_symbolic(size) else min(size, dtypes.highest(index.dtype))))
+
+
+def _counted_axis(rewriter: Rewriter, index: Array, size: int) -> int | None:
+    """If `index` is the position along an axis of this size: that axis, counted from the back."""
+    small = unbroadcast(rewriter, index)
+    made = rewriter.made(small, reshape_p)
+    counter = rewriter.made(made.operands[0] if made else small, iota_p)
+    return small.shape.index(size) - small.ndim if counter and small.size == size and size in small.shape else None
+
+
+@RULES.on(scatter_p)
+def every_place_reached(rewriter: Rewriter, x: Array, flags: Array, *indices: Array, **params: Any) -> Array | None:
+    """`_folded` finds this for static sizes."""
+    if not x.type.is_symbolic or params["combine"] != "max" or x.dtype != dtypes.bool_:
+        return None
+    long = [
+        (index, x.shape[axis])
+        for index, axis in zip(indices, params["axes"])
+        if not rewriter.equals(index, 0) or x.shape[axis] != 1
+    ]
+    counted = {_counted_axis(rewriter, *own) for own in long}
+    is_whole = len(counted) == len(long) and None not in counted and rewriter.equals(flags, True)
+    return full(x.shape, True, x.dtype) if is_whole else None
 
 
 @RULES.on(reduce_p)

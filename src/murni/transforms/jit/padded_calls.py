@@ -7,8 +7,8 @@ import numpy as np
 
 from murni import compiler
 from murni.compiler.padding import capacity_of, padded
-from murni.compiler.padding.padder import LENGTH, fit
-from murni.compiler.padding.programs import is_plain, returned_lengths
+from murni.compiler.padding.padder import LENGTH, fit, is_plain
+from murni.compiler.padding.programs import returned_lengths
 from murni.core.array import Array, Concrete, NumpyArray, scalar
 from murni.core.devices import platform
 from murni.core.graph import Graph

@@ -18,7 +18,7 @@ from murni.core.array import Array
 from murni.core.graph import Atom, Graph, Op, Var, all_ops, pruned
 from murni.core.lists import cut, drop, keep, merge
 from murni.primitives.arithmetic import add
-from murni.primitives.control import bind_scan, scan_p
+from murni.primitives.bounded_scan import SCANS
 from murni.primitives.elementwise import convert, convert_p
 from murni.primitives.reductions import reduce_p
 from murni.primitives.shapes import reshape, reshape_p, zeros
@@ -52,9 +52,11 @@ def _delayed(body: Graph, constants: int, carries: int) -> list[list[Op]]:
     return [_sums(old, new, producers, uses) for old, new in zip(body.inputs[constants:], body.outputs[:carries])]
 
 
-@RULES.on(scan_p)
-def sum_after_loop(_: Rewriter, *operands: Array, body: Graph, constants: int, carries: int, **params: Any) -> Any:
-    terms = _delayed(body, constants, carries)
+@RULES.on(*SCANS)
+def sum_after_loop(
+    rewriter: Rewriter, *operands: Array, body: Graph, constants: int, carries: int, **params: Any
+) -> Any:
+    primitive, terms = rewriter.primitive, _delayed(body, constants, carries)
     if not any(delayed := [bool(found) for found in terms]):
         return None
     reductions = [op for found in terms for op in found]
@@ -71,7 +73,10 @@ def sum_after_loop(_: Rewriter, *operands: Array, body: Graph, constants: int, c
         Graph([*before, *totals, *drop(carried, delayed), *after], body.ops + widenings + additions, outputs)
     )
     initial = [*(zeros(total.type) for total in totals), *drop(state, delayed)]
-    sums, kept, ys = cut(bind_scan(graph, fixed, initial, sequences, **params), len(totals), delayed.count(False))
+    looped = primitive.bind(
+        *fixed, *initial, *sequences, body=graph, constants=constants, carries=len(initial), **params
+    )
+    sums, kept, ys = cut(looped, len(totals), delayed.count(False))
     results = []
     for first, found in keep([*zip(state, terms)], delayed):
         result = convert(first, dtypes.float64)
@@ -82,6 +87,6 @@ def sum_after_loop(_: Rewriter, *operands: Array, body: Graph, constants: int, c
 
 
 def sum_after_loops(graph: Graph) -> Graph:
-    scans = (op.params for op in all_ops(graph) if op.primitive is scan_p)
+    scans = (op.params for op in all_ops(graph) if op.primitive in SCANS)
     may_fire = any(any(_delayed(own["body"], own["constants"], own["carries"])) for own in scans)
     return RULES(graph) if may_fire else graph

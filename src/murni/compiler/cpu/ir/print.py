@@ -128,7 +128,8 @@ def _lines(step: Step) -> Iterator[str | Line]:
             )
             yield from _inner(step.bodies[0])
         case Loop():
-            yield f"loop {_range(step.counter)}:" if step.counter else "loop:"
+            within = f", within {step.span}" if step.span else ""
+            yield f"loop {_range(step.counter)}{within}:" if step.counter else "loop:"
             for block in step.bodies[:-1]:
                 yield from _inner(block)
                 yield f"  stop unless {step.selector}"

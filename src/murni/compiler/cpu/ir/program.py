@@ -211,6 +211,7 @@ class Loop(Control):
     swaps: list[tuple[Buffer, Buffer]] = field(default_factory=list)  # (carry, next value): they trade places.
     masked: bool = False  # It runs while any example is active, and a step changes nothing of the others.
     in_tasks: bool = False  # Its steps are independent, and were sized to be tasks.
+    span: Buffer | None = None  # Two int32s: where the counter starts and stops, if that is known only at run time.
 
     @lazy
     def writes(self) -> set[Buffer]:
@@ -218,11 +219,13 @@ class Loop(Control):
 
     @property
     def held(self) -> list[Buffer]:
-        return super().held + [buffer for pair in self.swaps for buffer in pair]
+        return super().held + [buffer for pair in self.swaps for buffer in pair] + [*filter(None, [self.span])]
 
     def holding(self, name: Callable[[Buffer], Buffer]) -> Self:
         swaps = [(name(carry), name(new)) for carry, new in self.swaps]
-        return replace(super().holding(name), carries=[*map(name, self.carries)], swaps=swaps)
+        return replace(
+            super().holding(name), carries=[*map(name, self.carries)], swaps=swaps, span=self.span and name(self.span)
+        )
 
 
 @dataclass(eq=False)

@@ -4,6 +4,7 @@ They reach buffers through the call's frame (`runtime/native/library.py`), so th
 the places of its buffers from a table, so kernels that differ only in those share one function.
 """
 
+import contextlib
 import itertools
 import struct
 from collections.abc import Hashable, Sequence
@@ -198,7 +199,13 @@ class _Writer:
         homes = {buffer: self.word(buffer) for pair in loop.swaps for buffer in pair}
         for buffer, home in homes.items():
             self.bind(buffer, home)
-        with w.counted(loop.counter.extent) if loop.counter else w.loop() as opened:
+        start, stop = "0", str(loop.counter.extent if loop.counter else 0)
+        if loop.span:
+            start, stop = (w(f"sext i32 {w.load('i32', self.address(loop.span), n)} to i64") for n in (0, 1))
+        with (
+            w.when(w(f"icmp slt i64 {start}, {stop}")) if loop.span else contextlib.nullcontext(),
+            w.counted(stop, start=start) if loop.counter else w.loop() as opened,
+        ):
             if loop.counter:
                 self.bind(loop.counter, opened.index)
             if loop.selector:

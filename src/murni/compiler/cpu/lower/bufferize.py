@@ -58,6 +58,7 @@ from murni.core.graph import Atom, Graph, Op, Var
 from murni.core.lists import cut
 from murni.core.source import Source, at
 from murni.core.types import ArrayType, Shape
+from murni.primitives.bounded_scan import bounded_scan_p
 from murni.primitives.collectives import Exchange
 from murni.runtime.distributed.link import Transfer
 
@@ -490,10 +491,16 @@ class _Block:
         for atom, value in zip(body.outputs, results):
             stack_up(atom, value)
         block._advance(state, results[:carries])
-        self.steps.append(
-            Loop([block.steps], None, _buffers(state), counter, in_tasks=is_a_task(body), sources=_only(op.source))
-        )
+        loop = Loop([block.steps], None, _buffers(state), counter, in_tasks=is_a_task(body), sources=_only(op.source))
+        if op.primitive is bounded_scan_p:
+            count = ex.clamp(ex.as_index(operands[0].at(())), 0, length)
+            ends = [count * -1 + length, ex.index(length)] if reverse else [ex.index(0), count]
+            loop.span = self.program.new_buffer(dtypes.int32, 2)
+            self.emit([], *(Output(loop.span, ex.index(n), ex.as_value(x, dtypes.int32)) for n, x in enumerate(ends)))
+        self.steps.append(loop)
         return state + stacks
+
+    _lower_bounded_scan = _lower_scan
 
     def _lower_while(self, op: Op, *operands: Tensor, test: Graph, body: Graph, constants: int) -> list[Tensor]:
         (fixed, state), header, block = self._enter(body, *cut(operands, constants)), self.inner(), self.inner()

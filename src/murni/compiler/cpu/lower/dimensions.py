@@ -9,7 +9,8 @@ from murni.compiler.cpu.graph.tasks import is_a_task
 from murni.core.graph import Atom, Graph, Op, Var
 from murni.core.lists import cut
 from murni.core.types import Shape
-from murni.primitives.control import cond_p, scan_p, while_p
+from murni.primitives.bounded_scan import SCANS
+from murni.primitives.control import cond_p, while_p
 from murni.primitives.elementwise import ELEMENTWISE
 from murni.primitives.indexing import dynamic_slice_p, dynamic_update_slice_p, gather_p, scatter_p
 from murni.primitives.products import dot_p
@@ -163,7 +164,7 @@ def _branches(op: Op, runs: int) -> Iterator[Site]:
 
 def _inside(graph: Graph, runs: int, invariant: Collection[Var] = ()) -> Iterator[Site]:
     for op in graph.ops:
-        if op.primitive in (scan_p, while_p):
+        if op.primitive in (*SCANS, while_p):
             if not is_a_task(op.params["body"]):  # The pass that made it has chosen its layouts.
                 yield from _loop(op, runs)
         elif op.primitive is cond_p:

@@ -15,7 +15,8 @@ from murni.compiler.cpu import cost_model
 from murni.compiler.cpu.graph.dot_instructions import word_dot_p
 from murni.compiler.cpu.graph.reorder_reads import UPDATES, is_small_piece
 from murni.core.graph import Graph, Op, Var, variables
-from murni.primitives.control import cond_p, scan_p, while_p
+from murni.primitives.bounded_scan import SCANS
+from murni.primitives.control import cond_p, while_p
 from murni.primitives.elementwise import ELEMENTWISE, convert_p
 from murni.primitives.indexing import dynamic_slice_p, gather_p, scatter_p
 from murni.primitives.products import dot_p
@@ -92,7 +93,7 @@ def stored_values(graph: Graph, fusible: set[Op]) -> set[Var]:
     trees: dict[Var, _ProducerTree] = {}
     stored, paths = set(), dict[Any, int]()
     # What enters a loop or a branch is fused further in there, so it must leave room.
-    entering = {var for op in graph.ops if op.primitive in (scan_p, while_p, cond_p) for var in variables(op.inputs)}
+    entering = {var for op in graph.ops if op.primitive in (*SCANS, while_p, cond_p) for var in variables(op.inputs)}
     for op in filter(fusible.__contains__, graph.ops):
         var, parts = (
             op.output,
@@ -200,7 +201,7 @@ def _is_scattered_once(graph: Graph, position: int) -> bool:
 def _through(op: Op, position: int, use: _Use, fusible: bool) -> _Use:
     """The use of an operand that follows from a use of the result."""
     primitive, size = op.primitive, op.inputs[position].type.size
-    if primitive in (scan_p, while_p):
+    if primitive in (*SCANS, while_p):
         return _Use((op, position), position < op.params["constants"], position < op.params["constants"])
     if primitive is cond_p:
         if position and all(_is_scattered_once(branch, position - 1) for branch in op.params["branches"]):

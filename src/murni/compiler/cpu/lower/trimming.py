@@ -19,7 +19,8 @@ from murni.core.array import Concrete
 from murni.core.graph import Atom, Graph, Op, Var, all_ops, map_subgraphs, pruned, subgraphs, variables
 from murni.core.lists import cut
 from murni.primitives.arithmetic import add, fma, mul, neg, sub
-from murni.primitives.control import cond_p, scan_p, while_p
+from murni.primitives.bounded_scan import SCANS
+from murni.primitives.control import cond_p, while_p
 from murni.primitives.elementwise import ELEMENTWISE, convert_p, lt, select_p
 from murni.primitives.indexing import dynamic_slice_p, dynamic_update_slice_p, scatter_p
 from murni.primitives.products import dot_p
@@ -36,7 +37,7 @@ class Trimmed(NamedTuple):
     graph: Graph
     needed: dict[Var, Limits]  # Beyond these, a value may be anything.
     terms: dict[Var, Limits]  # For the result of a sum: its terms must stop at these, by axis of its first operand.
-    updates: dict[Var, Limits]  # For the result of a scatter: its updates do nothing beyond these.
+    updates: dict[Var, Limits]  # For the result of a scatter: its updates do not matter beyond these.
 
 
 class _Blank(NamedTuple):
@@ -84,6 +85,7 @@ class _Trimmer:
         self.lengths: set[Var] = set()
         self.counters: set[Var] = set()  # Results of `iota`.
         self.masks: dict[Var, Limits] = {}  # Each is true exactly within its one limit.
+        self.prefixes: dict[Var, Limits] = {}
         self.blanks: dict[Var, _Blank] = {}
         self.times: dict[Var, int] = {}  # The order in which variables are defined.
         self.needed: dict[Var, Limits] = {}
@@ -113,6 +115,8 @@ class _Trimmer:
         elif primitive is extent_p and operands[0]:
             self.same[result] = operands[0]
             self.lengths.add(operands[0])
+        elif primitive is prefix_p:
+            self.prefixes[result] = {axis: Limit(own) for axis, own in zip(op.params["axes"], operands[1:]) if own}
         elif primitive is lt and operands[0] in self.counters and operands[1] in self.lengths:
             self.masks[result] = {0: Limit(operands[1])}
         elif primitive in (broadcast_p, reshape_p, transpose_p) and (mask := self.masks.get(operands[0])):
@@ -195,8 +199,7 @@ class _Trimmer:
         primitive, params, limits = op.primitive, op.params, results[0] or {}
         found = [dict(to_operand(op, position, limits)) for position in range(len(op.inputs))]
         if primitive is prefix_p:
-            lengths = zip(params["axes"], map(self.origin, op.inputs[1:]))
-            found[0] |= {axis: Limit(length) for axis, length in lengths if length}
+            found[0] |= self.prefixes[op.output]
         elif primitive is select_p:
             found[1] |= to_operand(op, 1, self.mask_of(op))
         elif primitive in (reduce_p, dot_p):
@@ -206,9 +209,8 @@ class _Trimmer:
                 found[1] |= by_labels(terms, *params["labels"][:2])
         elif primitive in (scatter_p, dynamic_update_slice_p):
             found[0] = dict(limits)
-            if primitive is scatter_p and (blank := self.blanks.get(self.origin(op.inputs[2]))) and blank.fill == -1:
-                skipped = max(atom.type.ndim for atom in op.inputs[2:]) - op.inputs[2].type.ndim
-                self.updates[op.output] = {axis + skipped: limit for axis, limit in blank.limits.items()}
+            if primitive is scatter_p:
+                self.updates[op.output] = self.prefixes.get(self.origin(op.inputs[1]), {})
         else:
             for position, own in enumerate(found[: len(found) if primitive is concatenate_p else 1]):
                 own |= {a: moved for a, limit in limits.items() if (moved := _along(op, position, a, limit))}
@@ -218,11 +220,11 @@ class _Trimmer:
         if op.primitive is cond_p:
             return [{}, *_joined([self.backward(branch, results) for branch in op.params["branches"]])]
         body = op.params["body"]
-        if op.primitive not in (scan_p, while_p):
+        if op.primitive not in (*SCANS, while_p):
             self.backward(body, [{}] * len(results))
             return [{}] * len(op.inputs)
         constants, carries = op.params["constants"], op.params.get("carries", len(results))
-        start = self.times[body.inputs[0]] if op.primitive is scan_p else self.times[op.params["test"].inputs[0]]
+        start = self.times[body.inputs[0]] if op.primitive in SCANS else self.times[op.params["test"].inputs[0]]
 
         def outside(limits: Limits | None) -> Limits | None:
             return limits and {axis: own for axis, own in limits.items() if self.times[own.length] < start}

@@ -23,7 +23,7 @@ from murni.compiler.cpu.ir.axes import flat_index, footprint, normalised, number
 from murni.compiler.cpu.ir.buffer import Buffer
 from murni.compiler.cpu.ir.nest import Nest, Output, Step, nest_of
 from murni.compiler.cpu.ir.nodes import Axis, Index
-from murni.compiler.cpu.ir.program import Control, Copy, Kernel, Loop, Program, all_steps, own_buffers, within
+from murni.compiler.cpu.ir.program import Branch, Control, Copy, Kernel, Loop, Program, all_steps, own_buffers, within
 from murni.compiler.cpu.passes.rows import divisors, rows_of
 from murni.compiler.cpu.passes.slices import Slices
 from murni.compiler.cpu.target import Target
@@ -94,7 +94,14 @@ class _Distribution:
         assert counter
         turn = ex.axis("turn", -(-counter.extent // most))
         task = Axis("task", -(-counter.extent // turn.extent))
-        body = within(counter, task * turn.extent + turn, self.loop.bodies[0])
+        body = self.loop.bodies[0]
+        if span := self.loop.span:
+            start, stop = (ex.as_index(ex.load(span, ex.index(n))) for n in (0, 1))
+            runs = ex.clamp(counter - start + 1, 0, 1) + ex.clamp(stop - counter, 0, 1)
+            local.append(flag := self.program.new_buffer(span.dtype, 1))
+            test = nest_of([], Output(flag, ex.index(0), ex.as_value(runs // 2, span.dtype)), sources=self.loop.sources)
+            body, local = [test, Branch([[], body], flag)], [buffer for buffer in local if buffer is not span]
+        body = within(counter, task * turn.extent + turn, body)
         if type(turn) is Axis:
             body = [Loop([body], None, [], turn)]
         return [Kernel((task,), body, sum(self.cycles.values()), local)]

@@ -31,13 +31,15 @@ from murni.compiler.cpu.ir.loop import (
     lane_of,
 )
 from murni.compiler.cpu.ir.nest import Mode, Nest, Output
-from murni.compiler.cpu.ir.nodes import Apply, Axis, Dot, Index, Lane, Load, Node, Value
+from murni.compiler.cpu.ir.nodes import Apply, Axis, Constant, Dot, Index, Lane, Load, Node, Value
 from murni.compiler.cpu.ir.opcodes import Opcode
 from murni.compiler.cpu.schedule.plan import Schedule
 from murni.compiler.cpu.schedule.spans import at_corner, fewest, steps_within
 from murni.core.array import LINE_BYTES
 
 Copies = dict[Axis, list[Index]]  # For each axis so far: its value in each unrolled copy.
+_ARITHMETIC = frozenset(Opcode) - {Opcode.SELECT, Opcode.ADD, Opcode.SUB, Opcode.NEG, Opcode.MAX, Opcode.MIN}
+
 Span = tuple[Index, Index]
 Numbers = tuple[int, ...]
 Sums = dict[tuple[Output, Numbers, Numbers], Register]  # By output, place in the register tile, and chain.
@@ -61,6 +63,23 @@ class _LoopBuilder:
         self.gaps = [gap for gap in (*first.limits, *first.terms) if all(gap in out.gaps for out in nest.outputs)]
         self.limits = [gap for gap in self.gaps if not any(gap in out.terms for out in nest.outputs)]
         self.passed: list[Index] = []  # The gaps that the open loops keep negative.
+        # Beyond a limit lies stale memory, and arithmetic on a subnormal number can take a hundred times as long.
+        computes = any(type(x) is Apply and x.op in _ARITHMETIC and x.dtype.kind == "f" for x in nest.nodes)
+        floats = [x for x in nest.loads if x.dtype.kind == "f"] if computes and self.gaps else []
+        self.exposed = {gap: [x for x in floats if gap.axes.intersection(nest.axes) <= x.axes] for gap in self.gaps}
+        self.ragged = {gap for gap in self.gaps if self.exposed[gap] or gap not in self.limits}
+
+    def shielded(self, change: ex.Change) -> ex.Change:
+        """The same point, but with loads that read no stale memory."""
+        guarded: dict[Value, Value] = {}
+        for gap, loads in self.exposed.items():
+            if gap not in self.passed and not gap.axes.isdisjoint(self.nest.axes):
+                inside = ex.within(own := change(gap), own.low, 0)
+                for x in map(change, loads):
+                    if type(old := guarded.get(x, x)) is Load and type(inside) is not Constant:
+                        guarded[x] = Load(old.buffer, old.offset, ex.both(inside, old.guard or inside))
+        shield = ex.substituter(guarded)
+        return (lambda x: shield(change(x))) if guarded else change
 
     def blocks(self, length: int) -> list[Statement]:
         """The first block always runs, as it starts the sums."""
@@ -74,18 +93,18 @@ class _LoopBuilder:
         return statements
 
     def spans(self, axis: Axis, counter: Index, copies: Copies) -> Iterator[tuple[Span | None, list[Index]]]:
-        """The parts of a loop that must run, each with the limits of terms that all its points are within."""
+        """The parts of a loop that must run, each with the limits that all its points are within."""
         is_serial, axes = axis in self.nest.serial, self.nest.axes
         stops, wholes = list[Index](), dict[Index, Index]()
         for gap in self.gaps if is_serial else self.limits:
             if axis in gap.axes or (self.serial[:1] == [axis] and gap.axes.isdisjoint(axes)):
                 stops += filter(None, [steps_within(at_corner(gap, axes, copies, False), counter)])
-                if gap not in self.limits and (whole := steps_within(at_corner(gap, axes, copies, True), counter)):
+                if whole := steps_within(at_corner(gap, axes, copies, True), counter):
                     wholes[gap] = whole
         if not stops:
             yield None, []
-        elif set(wholes.values()) <= set(stops):
-            yield (ex.index(0), fewest(stops)), [*wholes]
+        elif set(wholes.values()) <= set(stops) or not self.ragged.intersection(wholes):
+            yield (ex.index(0), fewest(stops)), [gap for gap, whole in wholes.items() if whole in stops]
         elif type(counter) is not Axis:
             yield (ex.index(0), fewest(stops)), []
         else:
@@ -162,8 +181,9 @@ class _LoopBuilder:
         for chain, inner in self.points(self.serial, copies):
             for place, values in self.points(self.sides, copies):
                 change, writes = ex.substituter(self.transposed(copies, values) | values | inner), []
+                shielded = self.shielded(change)
                 for out in self.nest.outputs:
-                    value = change(out.value)
+                    value = shielded(out.value)
                     if total := sums.get((out, place, chain)):
                         following = self.accumulated(out, total, value, vector and inner.get(vector))
                         for gap in (change(gap) for gap in out.terms if gap not in self.passed):
