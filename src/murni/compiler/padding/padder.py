@@ -232,7 +232,11 @@ def by_factors(padder: Padder, op: Op, /, *operands: Array, **params: Any) -> An
     # An iteration must not wait for its padding, or count it.
     is_composite = op.primitive.on_host or (op.primitive.expand and not factors.summed and not op.effects)
     arrays = [
-        padder.masked(x, own.shape, [a for a, label in enumerate(labels) if is_composite or label in factors.summed])
+        padder.masked(
+            padder.prefix(x, own.shape) if is_composite else x,
+            own.shape,
+            [a for a, label in enumerate(labels) if is_composite or label in factors.summed],
+        )
         for x, own, labels in zip(operands, types, factors.operands)
     ]
     return op.primitive.bind(*arrays, **{name: with_sizes(value, padder.room) for name, value in params.items()})

@@ -69,7 +69,7 @@ def _barrier(padder: Padder, op: Op, *operands: Array) -> list[Array]:
 def _sort(padder: Padder, op: Op, keys: Array, *ranks: Array, count: Any = None) -> Array:
     """Sorts are stable, so padding with the greatest key stays behind the real ones."""
     shape, last = op.inputs[0].type.shape, keys.ndim - 1
-    keys = padder.masked(keys, shape, [last], dtypes.highest(keys.dtype))
+    keys = padder.masked(padder.prefix(keys, shape), shape, [last], dtypes.highest(keys.dtype))
     if op.primitive is sort_p:
         return sort(keys)
     if op.primitive is argselect_p:

@@ -196,7 +196,9 @@ class _Trimmer:
             return results
         if op.primitive.multiple:
             return [{}] * len(op.inputs)
-        primitive, params, limits = op.primitive, op.params, results[0] or {}
+        if (limits := results[0]) is None:
+            return [None] * len(op.inputs)
+        primitive, params = op.primitive, op.params
         found = [dict(to_operand(op, position, limits)) for position in range(len(op.inputs))]
         if primitive is prefix_p:
             found[0] |= self.prefixes[op.output]

@@ -22,11 +22,12 @@ from murni.compiler.cpu.ir import expr as ex
 from murni.compiler.cpu.ir.axes import flat_index, footprint, normalised, numbered
 from murni.compiler.cpu.ir.buffer import Buffer
 from murni.compiler.cpu.ir.nest import Nest, Output, Step, nest_of
-from murni.compiler.cpu.ir.nodes import Axis, Index
+from murni.compiler.cpu.ir.nodes import Axis, Index, Load
 from murni.compiler.cpu.ir.program import Branch, Control, Copy, Kernel, Loop, Program, all_steps, own_buffers, within
 from murni.compiler.cpu.passes.rows import divisors, rows_of
 from murni.compiler.cpu.passes.slices import Slices
 from murni.compiler.cpu.target import Target
+from murni.core import dtypes
 
 
 def distribute_loops(program: Program, target: Target) -> None:
@@ -90,21 +91,40 @@ class _Distribution:
 
     def by_steps(self, most: int = cost_model.MOST_TASKS) -> list[Step]:
         """The steps of a loop that carries nothing are independent, so a task takes a run of them."""
-        counter, local = self.loop.counter, sorted(self.local() - set(self.loop.carries), key=_age)
+        counter, local = self.loop.counter, sorted(self.local() - {*self.loop.carries, self.loop.span}, key=_age)
         assert counter
         turn = ex.axis("turn", -(-counter.extent // most))
         task = Axis("task", -(-counter.extent // turn.extent))
         body = self.loop.bodies[0]
         if span := self.loop.span:
             start, stop = (ex.as_index(ex.load(span, ex.index(n))) for n in (0, 1))
-            runs = ex.clamp(counter - start + 1, 0, 1) + ex.clamp(stop - counter, 0, 1)
-            local.append(flag := self.program.new_buffer(span.dtype, 1))
-            test = nest_of([], Output(flag, ex.index(0), ex.as_value(runs // 2, span.dtype)), sources=self.loop.sources)
-            body, local = [test, Branch([[], body], flag)], [buffer for buffer in local if buffer is not span]
+            body = self.only_if(ex.clamp(counter - start + 1, 0, 1) + ex.clamp(stop - counter, 0, 1) - 1, body, local)
         body = within(counter, task * turn.extent + turn, body)
         if type(turn) is Axis:
             body = [Loop([body], None, [], turn)]
         return [Kernel((task,), body, sum(self.cycles.values()), local)]
+
+    def only_if(self, condition: Index, body: list[Step], scratch: list[Buffer]) -> list[Step]:
+        """`body` where `condition` is positive. Its flag joins `scratch`."""
+        scratch.append(flag := self.program.new_buffer(dtypes.int32, 1))
+        test = Output(flag, ex.index(0), ex.as_value(ex.clamp(condition, 0, 1), flag.dtype))
+        return [nest_of([], test, sources=self.loop.sources), Branch([[], body], flag)]
+
+    def real_examples(self, slices: Slices) -> Index | None:
+        """How many slices are no padding, if every nest stops there that does more than copy."""
+        counts: set[Index | None] = set()
+        for nest, axis in slices.axes.values():
+            (out, *others), first = nest.outputs, dict.fromkeys(nest.axes, ex.index(0))
+            scaled = ((ex.substituter(first)(gap), ex.stride(gap, axis)) for gap in out.gaps if axis in gap.axes)
+            found = {(gap * -1 + (scale - 1)) // scale for gap, scale in scaled if scale and scale > 0}
+            if found or others or type(out.value) is not Load:
+                counts |= found or {None}
+        count = counts.pop() if len(counts) == 1 else None
+        return (
+            count
+            if count and not count.axes and self.loop.writes.isdisjoint(x.buffer for x in ex.loads_in(count))
+            else None
+        )
 
     def candidates(self) -> Iterator[Slices]:
         """The ways to slice the loop, from the axes of its costliest nests."""
@@ -212,8 +232,11 @@ class _Distribution:
         body = within(number, current, block(number, height))
         if rest:
             body += within(ex.index(0), current - whole, block(ex.index(whole), rest))
+        scratch = [*private.values()]
+        if real := self.real_examples(slices):  # The first block also does what is the same for all.
+            body = self.only_if(ex.clamp(real, 1, slices.count) - current * height, body, scratch)
         if type(turn) is Axis:
             body = [Loop([body], None, [], turn)]
         work = sum(cycles if nest in slices.axes else cycles * blocks for nest, cycles in self.cycles.items())
         snapshots = [Copy(buffer, snapshot, sources).as_nest() for buffer, snapshot in initial.items()]
-        return [*snapshots, Kernel((task,), body, work, [*private.values()])]
+        return [*snapshots, Kernel((task,), body, work, scratch)]
