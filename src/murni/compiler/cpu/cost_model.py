@@ -44,6 +44,7 @@ HOST_CYCLES = 1000  # The least that a call of Python takes.
 TRANSFER_CYCLES = 50_000  # The latency of a message between devices.
 GIL_CYCLES = 20_000  # A shorter call keeps the GIL: taking it back could cost more than the call.
 GUESSED_TRIPS = 100  # Steps of a while loop.
+CAPACITY_RATIO = 2  # How many times its real work a nest with a run-time limit is taken to have room for.
 
 # Tasks.
 FORK_CYCLES = 1500  # To hand tasks to one other thread that is awake, and to see it finish,

@@ -6,11 +6,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from murni.compiler.padding.padder import Padder, fit, fit_axis, rule
+from murni.compiler.padding.padder import Padder, by_factors, fit, fit_axis, rule
 from murni.core.array import Array
 from murni.core.graph import Op
+from murni.core.primitive import Rule
 from murni.core.sizes import surely
 from murni.core.sizes.arithmetic import greater
+from murni.core.sizes.substitution import symbols_of
 from murni.core.types import Shape
 from murni.primitives.arithmetic import add, div, max_, min_, mul, sub
 from murni.primitives.base import broadcast_shapes, zero
@@ -38,6 +40,17 @@ from murni.primitives.slicing import (
 )
 
 
+def _along_padded_axes(method: Rule) -> Rule:
+    """An operation that leaves the padded axes alone stays as it is, so that later passes still know its patterns."""
+
+    def choose(padder: Padder, op: Op, *operands: Array, **params: Any) -> Any:
+        is_fixed = not symbols_of(*(value for name, value in params.items() if name != "limits")) & {*padder.lengths}
+        plain = by_factors(padder, op, *operands, **params) if is_fixed else NotImplemented
+        return method(padder, op, *operands, **params) if plain is NotImplemented else plain
+
+    return choose
+
+
 def _run_from(padder: Padder, x: Array, axis: int, start: Any, count: Any, fill: Any = None) -> Array:
     """`count` places along `axis` from `start`, which is a size. Those outside `x` hold `fill`."""
     fill, size = zero(x.dtype, x.type.weak) if fill is None else fill, x.shape[axis]
@@ -52,6 +65,7 @@ def _run_from(padder: Padder, x: Array, axis: int, start: Any, count: Any, fill:
 
 
 @rule(slice_p)
+@_along_padded_axes
 def _slice(padder: Padder, op: Op, x: Array, starts: Shape, limits: Shape, strides: Shape) -> Any:
     if any(map(padder.pads, strides)):
         return NotImplemented
@@ -64,6 +78,7 @@ def _slice(padder: Padder, op: Op, x: Array, starts: Shape, limits: Shape, strid
 
 
 @rule(reverse_p)
+@_along_padded_axes
 def _reverse(padder: Padder, op: Op, x: Array, axes: tuple[int, ...]) -> Array:
     shape = op.output.type.shape
     x = reverse(padder.prefix(x, shape), axes)
@@ -73,6 +88,7 @@ def _reverse(padder: Padder, op: Op, x: Array, axes: tuple[int, ...]) -> Array:
 
 
 @rule(pad_p)
+@_along_padded_axes
 def _pad(padder: Padder, op: Op, x: Array, value: Array, padding: Padding) -> Any:
     if any(padder.pads(between) for _, _, between in padding):
         return NotImplemented
@@ -102,6 +118,7 @@ def _concatenate(padder: Padder, op: Op, *pieces: Array, axis: int) -> Array:
 
 
 @rule(window_p)
+@_along_padded_axes
 def _window(padder: Padder, op: Op, x: Array, axis: int, size: Any, stride: int, dilation: int) -> Any:
     if padder.pads(stride) or padder.pads(dilation):
         return NotImplemented
@@ -123,6 +140,11 @@ def _runs(old: Shape, new: Shape) -> Iterator[tuple[Shape, Shape]]:
 def _head(padder: Padder, run: Shape) -> int:
     """How many axes reach to the last padded one. If that is the first, the real elements lie together."""
     return max(padder.padded_axes(run), default=0) + 1
+
+
+def _lies_alike(padder: Padder, before: Shape, after: Shape) -> bool:
+    rooms = [math.prod(map(padder.room, run)) for run in (before, after)]
+    return _head(padder, before) == _head(padder, after) == 1 and rooms[0] == rooms[1]
 
 
 def _picked(x: Array, indices: Sequence[Array], first: int) -> Array:
@@ -153,7 +175,7 @@ def _reshape(padder: Padder, op: Op, x: Array, shape: Shape) -> Array:
     if not x.size or not math.prod(goal):
         return broadcast_to(zero(x.dtype), goal)
     runs = [*_runs(old, shape)]
-    if all(len(before) == len(after) == 1 and before == after for before, after in runs):
+    if math.prod(goal) == x.size and all(_lies_alike(padder, *run) for run in runs):
         return reshape(x, goal)
     done, x = list[Any](), reshape(padder.prefix(x, old), [padder.room(size) for before, _ in runs for size in before])
     for number, (before, after) in enumerate(runs):

@@ -235,7 +235,7 @@ def by_factors(padder: Padder, op: Op, /, *operands: Array, **params: Any) -> An
         padder.masked(
             padder.prefix(x, own.shape) if is_composite else x,
             own.shape,
-            [a for a, label in enumerate(labels) if is_composite or label in factors.summed],
+            [a for a, label in enumerate(labels) if is_composite or label in [*factors.summed]],
         )
         for x, own, labels in zip(operands, types, factors.operands)
     ]

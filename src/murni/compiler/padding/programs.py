@@ -18,6 +18,7 @@ from murni.core.staging import graph_of
 from murni.core.tracing import EAGER, under
 from murni.primitives.elementwise import convert
 from murni.primitives.placement import constrain_p
+from murni.primitives.products import conv_p
 from murni.primitives.sizes import extent_p, length_p, spread_p
 
 _LEAST_CAPACITY = 4
@@ -62,7 +63,7 @@ def _simplified(graph: Graph) -> Graph:
     """Masks would hide patterns from the simplifier, so it goes first."""
     if not has_plain_types(graph):
         return graph
-    closed = close(graph, [constrain_p, extent_p])
+    closed = close(graph, [constrain_p, extent_p, conv_p])  # A convolution is masked before it takes its windows.
     return reopened(closed._replace(graph=prune(simplify(prune(closed.graph)))))
 
 

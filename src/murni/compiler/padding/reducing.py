@@ -6,20 +6,21 @@ from murni.compiler.padding.padder import Padder, by_factors, fit_axis, rule
 from murni.core import dtypes
 from murni.core.array import Array
 from murni.core.graph import Op
-from murni.core.sizes import Size
+from murni.core.sizes import Size, estimate
 from murni.core.sizes.arithmetic import greater, of_terms
 from murni.core.sizes.scopes import Fact
 from murni.primitives.arithmetic import min_
 from murni.primitives.control import barrier, barrier_p
 from murni.primitives.effects import fail_where
 from murni.primitives.elementwise import convert, eq, lt, ne
-from murni.primitives.products import Geometry, conv, conv_p
+from murni.primitives.products import Geometry, Labels, conv, conv_p, dot_p
 from murni.primitives.reductions import argsort, argsort_p, cumulative_p, identity, reduce, reduce_p, sort, sort_p
 from murni.primitives.selection import argselect, argselect_p
 from murni.primitives.shielding import may_be_false, may_be_false_p
 from murni.primitives.sizes import length_p, size_p
 from murni.primitives.slicing import pad
 
+_WIDE_BYTES = 1 << 24
 _FAILURES = {">=": lt, "==": ne, "!=": eq}
 
 
@@ -77,12 +78,23 @@ def _sort(padder: Padder, op: Op, keys: Array, *ranks: Array, count: Any = None)
     return argsort(fit_axis(keys, last, greater(keys.shape[last], padder.room(count))), padder.room(count))
 
 
+@rule(dot_p)
+def _dot(padder: Padder, op: Op, *operands: Array, labels: Labels) -> Array:
+    """A product that is far larger than its operands may be streamed, which has to know their real rows."""
+    nbytes, arrays = estimate(padder.type(op.output.type).nbytes), []
+    for x, atom, own in zip(operands, op.inputs, labels):
+        x = padder.masked(x, atom.type.shape, [axis for axis, label in enumerate(own) if label not in labels[2]])
+        kept = tuple(size if label in labels[2] else 0 for size, label in zip(atom.type.shape, own))
+        arrays.append(padder.prefix(x, kept) if nbytes >= max(_WIDE_BYTES, 2 * estimate(x.nbytes)) else x)
+    return op.apply(arrays)[0]
+
+
 @rule(conv_p)
 def _conv(padder: Padder, op: Op, x: Array, kernel: Array, geometry: Geometry) -> Any:
     """Zeros in the padding of the input are those that the convolution would add."""
     (image, taps), result, space = (atom.type for atom in op.inputs), op.output.type, range(2, x.ndim - 1)
     if not any(map(padder.pads, [*image.shape[2:-1], *taps.shape[1:-2], *(n for own in geometry for n in own)])):
-        return by_factors(padder, op, x, kernel, geometry=geometry)
+        return by_factors(padder, op, padder.prefix(x, image.shape[:2]), kernel, geometry=geometry)
     if any(padder.pads(n) for stride, _, _, *dilations in geometry for n in (stride, *dilations)):
         return NotImplemented
     shape = image.shape
@@ -92,7 +104,7 @@ def _conv(padder: Padder, op: Op, x: Array, kernel: Array, geometry: Geometry) -
         (x,) = padder.staged(lambda own: [pad(own, 0, widths)], [image], [x])
         shape = tuple(before + size + (size - 1) * between for size, (before, _, between) in zip(shape, widths))
         geometry = tuple((own[0], 0, 0, 1, own[4]) if shift else own for own, shift in zip(geometry, shifts))
-    x = padder.masked(x, shape, [*space, x.ndim - 1])
+    x = padder.prefix(padder.masked(x, shape, range(2, x.ndim)), shape[:2])
     kernel = padder.masked(kernel, taps.shape, range(1, kernel.ndim - 1))
     static = []
     for axis, (stride, before, _, spacing, dilation) in zip(space, geometry):

@@ -15,19 +15,22 @@ from typing import NamedTuple
 import numpy as np
 
 from murni.compiler.cpu import cost_model
+from murni.compiler.cpu.graph.real_lengths import masked_lengths, run_tasks, zero_beyond
 from murni.compiler.cpu.graph.tasks import task_number_p
 from murni.compiler.rewriting import Made, Rewriter, Rules
 from murni.core import dtypes
 from murni.core.array import Array, Concrete, NumpyArray, from_numpy
 from murni.core.graph import Graph, Op, all_ops
 from murni.core.staging import graph_of, stage
+from murni.core.types import ArrayType
 from murni.primitives.arithmetic import abs_, add, div, mul, rem
-from murni.primitives.control import bind_scan, cond_p
+from murni.primitives.control import cond_p
 from murni.primitives.elementwise import convert, lt
 from murni.primitives.indexing import gather
 from murni.primitives.products import Labels, dot, dot_p
 from murni.primitives.reductions import reduce
 from murni.primitives.shapes import iota, reshape, reshape_p, transpose, transpose_p
+from murni.primitives.sizes import extent_p, prefix_p
 from murni.primitives.slicing import pad, pad_p, slice_, window, window_p
 
 RULES = Rules()
@@ -157,7 +160,8 @@ class _Convolution(NamedTuple):
     places: int
     block: dict[Name, int]  # Of a task: its examples, and its places along the first axis. Empty if it has none.
 
-    def compute(self, source: Array, y: Array) -> list[Array]:
+    def compute(self, source: Array, y: Array, real_blocks: Array | None = None) -> list[Array]:
+        """If the examples are padded, only so many blocks of them are computed."""
         image, first, block = self.rebuild(source), self.axes[0].place, self.block
         other, for_kernel = _Named(y, self.names), first in self.names
         prepared = other if for_kernel else _transformed_kernel(other, self.axes, self.result, self.places)
@@ -178,11 +182,11 @@ class _Convolution(NamedTuple):
             piece = _piece(self.rebuild(source), self.axes[1].place, starts, *wider)
             return [_checked(piece, others[0], others[1], self.axes, order, self.places)]
 
-        numbers = iota(dtypes.int32, [length := math.prod(counts.values())], 0)
-        body, captured = stage(task, [numbers.type.with_shape(())], captures_placed=False)
-        (x,) = bind_scan(body, captured, [], [numbers], length=length, reverse=False)
+        count = None if real_blocks is None else mul(real_blocks, counts[first])
+        body, captured = stage(task, [ArrayType((), dtypes.int32)], captures_placed=False)
+        (x,) = run_tasks(body, captured, math.prod(counts.values()), count)
         if for_kernel:
-            return [reduce(x, "sum", [0])]
+            return [reduce(x if count is None else zero_beyond(x, 0, count), "sum", [0])]
         x, rest = reshape(x, [*counts.values(), *x.shape[1:]]), x.shape[1 + len(block) :]
         x = transpose(
             x, [*(n + half for n in range(len(block)) for half in (0, len(block))), *range(2 * len(block), x.ndim)]
@@ -210,6 +214,18 @@ def _windows(rewriter: Rewriter, x: Array, names: Sequence[Name]) -> tuple[Array
         x, own[along] = made.operands[0], place
         axes.append(_Axis(place, tap))
     return x, own, axes[::-1]
+
+
+def _name_after(views: Sequence[Made], axis: int, names: Sequence[Name]) -> Name:
+    """The name that an axis has once these views are taken, if it stays whole."""
+    for view in views:
+        assert view.primitive.factors
+        types = [x.type for x in view.operands]
+        (before, *_), (after,), _ = view.primitive.factors(*types, **view.params)
+        if before[axis] is None or [*before].count(before[axis]) + [*after].count(before[axis]) != 2:
+            return None
+        axis = after.index(before[axis])
+    return names[axis]
 
 
 @RULES.on(dot_p)
@@ -248,6 +264,17 @@ def minimal_filtering(rewriter: Rewriter, x: Array, y: Array, labels: Labels) ->
 
     block = dict.fromkeys(examples, plan.examples) | {axes[0].place: plan.rows} if plan.rows else {}
     operands = [source, y]
+    marked = rewriter.made(source, prefix_p)
+    unused = dict(zip(marked.params["axes"], marked.operands[1:])) if marked else {}
+    if lengths := unused | masked_lengths(rewriter, marked.operands[0] if marked else source):
+        (axis, length), *others = lengths.items()
+        if others or not block or [_name_after(views, axis, names)] != examples or for_kernel == bool(unused):
+            return None  # The direct form stops at a length along any axis.
+        blocks, read = div(add(length, plan.examples - 1), plan.examples), length
+        if plan.examples > 1:  # What the padding of a block holds must not choose its form.
+            source, read = zero_beyond(source, axis, length), extent_p.bind(mul(blocks, plan.examples))
+        y = prefix_p.bind(y, read, axes=(right.index(examples[0]),)) if for_kernel else y
+        operands = [prefix_p.bind(source, read, axes=(axis,)), y, blocks]
     graph = graph_of(_Convolution(rebuild, right, result, axes, plan.places, block).compute, [x.type for x in operands])
 
     def record(op: Op, operands: list[Array]) -> Sequence[Array]:

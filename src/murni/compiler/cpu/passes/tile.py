@@ -60,7 +60,9 @@ class _Tiler:
         )
 
     def group(self, members: list[Rows], costs: list[float], rows: int, pointwise: bool = True) -> Group:
-        return Group(members, costs, rows, pointwise, cost_model.wanted_tasks(sum(costs), self.least), self.target)
+        is_limited = any(member.nest.outputs[0].gaps for member in members)
+        wanted = cost_model.wanted_tasks(sum(costs), self.least * (cost_model.CAPACITY_RATIO if is_limited else 1))
+        return Group(members, costs, rows, pointwise, wanted, self.target)
 
     def block(self, steps: list[Step]) -> list[Step]:
         placed: list[Step] = []

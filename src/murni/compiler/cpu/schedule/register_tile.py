@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 
 from murni.compiler.cpu import cost_model
 from murni.compiler.cpu.cost_model import ISSUE, LATENCY
+from murni.compiler.cpu.ir import expr as ex
 from murni.compiler.cpu.ir.axes import footprint, typical_stride
 from murni.compiler.cpu.ir.nest import Mode, Nest, is_product
 from murni.compiler.cpu.ir.nodes import Axis, Load, Value
@@ -54,6 +55,9 @@ def register_tile(nest: Nest, vector: Axis | None, lanes: int, target: Target, r
             cycles = max(arithmetic / ISSUE, loads / ISSUE, LATENCY) + 0.1 * loads + 0.3
             total += cycles * outside * math.prod([times for times, _ in tile]) * runs
             total += (arithmetic + loads + 2 * sums * math.prod([n for _, n in tile])) * cost_model.COMPILED_CYCLES
+        for gap in nest.outputs[0].gaps:  # The last tile before a run-time limit is half empty, as is the capacity.
+            strides = [(ex.stride(gap, axis) or 0) * (lanes if axis is vector else 1) for axis in axes]
+            total *= 1 + sum(stride * (n - 1) for stride, n in zip(strides, factors)) / max(-gap.low, 1)
         return total + results * runs * sums * math.prod(f for axis, f in zip(axes, factors) if axis in nest.serial) / 2
 
     deepest = nest.serial_axes[-1:] if vector not in nest.serial else []

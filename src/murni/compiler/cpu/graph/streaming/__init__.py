@@ -12,27 +12,40 @@ tiles that a mask hides. A sum that needs a later value, as in a backward pass, 
       for each tile of columns: y[rows] += dot(e / total, v[columns])
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from murni.compiler.cpu import cost_model
+from murni.compiler.cpu.graph.real_lengths import zero_beyond
 from murni.compiler.cpu.graph.streaming import edges, one_hots
 from murni.compiler.cpu.graph.streaming.loops import Tiling, choose_tiling, write_sweep
-from murni.compiler.cpu.graph.streaming.regions import Sweep, find_regions, is_seed
+from murni.compiler.cpu.graph.streaming.regions import Label, Sweep, find_regions, is_seed
 from murni.compiler.cpu.graph.streaming.residuals import recompute_wide_residuals
-from murni.compiler.rewriting import Rules, once_a_graph
+from murni.compiler.rewriting import Rewriter, Rules, once_a_graph
 from murni.compiler.simplify.pruning import prune
-from murni.core.graph import Graph, Op, Var, all_ops, map_subgraphs, pruned, variables
+from murni.core.array import Array
+from murni.core.graph import Atom, Graph, Op, Var, all_ops, map_subgraphs, pruned, variables
 from murni.core.source import replay
 from murni.core.staging import Staged, StagingTrace
+from murni.core.types import ArrayType
 from murni.primitives.indexing import gather_p, scatter_p
 from murni.primitives.shapes import reshape_p
+from murni.primitives.sizes import prefix_p
 from murni.primitives.slicing import slice_p
 
 _prepare = Rules(edges.RULES, one_hots.RULES)
 
 
+@_prepare.on(prefix_p)
+def _unmarked(_: Rewriter, x: Array, *lengths: Array, axes: Sequence[int]) -> Array | None:
+    return x if _is_wide(x.type) else None
+
+
+def _is_wide(type: ArrayType) -> bool:
+    return 4 * type.size >= cost_model.STREAMED_BYTES
+
+
 def _needs_preparing(op: Op) -> bool:
-    return op.primitive in (slice_p, gather_p, scatter_p) and 4 * op.inputs[0].type.size >= cost_model.STREAMED_BYTES
+    return op.primitive in (slice_p, gather_p, scatter_p, prefix_p) and _is_wide(op.inputs[0].type)
 
 
 @once_a_graph
@@ -56,13 +69,23 @@ def stream_wide_products(graph: Graph) -> Graph:
     return graph if result is candidate else prune(result)
 
 
-def _operations(sweep: Sweep, tiling: Tiling) -> list[Op]:
-    """They define the variables that the sweep's sums had."""
+def _operations(sweep: Sweep, tiling: Tiling, marks: Mapping[Var, Op]) -> list[Op]:
+    """They define the variables that the sweep's sums had. `marks` has the `prefix` that gives each padded operand."""
     outer = replay.source
     try:
         with StagingTrace("the compiler") as trace:
             replay.source = sweep.sums[0].source
-            results = write_sweep(sweep, tiling, lambda atom: Staged(trace, atom) if isinstance(atom, Var) else atom)
+            cleared, lengths = dict[Var, Array](), dict[Label, Array]()
+
+            def read(atom: Atom) -> Array:
+                return atom if not isinstance(atom, Var) else cleared[atom] if atom in cleared else Staged(trace, atom)
+
+            for node in sweep.nodes:
+                if not node.op and isinstance(var := node.atom, Var) and (mark := marks.get(var)):
+                    for axis, length in zip(mark.params["axes"], map(read, mark.inputs[1:])):
+                        cleared[var] = zero_beyond(read(var), axis, length)  # Skipping looks at all of an operand.
+                        lengths |= dict.fromkeys(node.dims[axis], length) if len(node.dims[axis]) == 1 else {}
+            results = write_sweep(sweep, tiling, read, lengths)
     finally:
         replay.source = outer
     return trace.ops + [
@@ -75,6 +98,7 @@ def _replaced(graph: Graph, sweeps: Sequence[Sweep], tiling: Tiling) -> Graph:
     """Each sweep stands where its last sum stood. What needs an earlier one of them waits, as do later effects."""
     owners = {node.op: sweep for sweep in sweeps for node in sweep.sums}
     last = {owners[op]: op for op in graph.ops if op in owners}
+    marks = {op.output: op for op in graph.ops if op.primitive is prefix_p}
     ops: list[Op] = []
     waiting: list[list[Op]] = []
     missing: set[Var | None] = set()  # None stands for the order of effects.
@@ -94,7 +118,7 @@ def _replaced(graph: Graph, sweeps: Sequence[Sweep], tiling: Tiling) -> Graph:
             continue
         missing.add(op.output)
         if last[owners[op]] is op:
-            place(_operations(owners[op], tiling))
+            place(_operations(owners[op], tiling, marks))
             while waiting:
                 count, retried = len(ops), waiting[:]
                 waiting.clear()

@@ -35,7 +35,7 @@ from murni.core.staging import stage
 from murni.core.types import ArrayType
 from murni.primitives.arithmetic import add, div, max_, min_, mul, rem
 from murni.primitives.control import bind_scan, while_p
-from murni.primitives.elementwise import and_, lt, not_, or_, select
+from murni.primitives.elementwise import and_, convert, lt, not_, or_, select
 from murni.primitives.indexing import dynamic_slice, dynamic_update_slice, scatter
 from murni.primitives.products import dot_p
 from murni.primitives.reductions import cumulative, identity, reduce, reduce_p
@@ -130,13 +130,14 @@ def _digits(number: Array, labels: Sequence[Label], sizes: Sizes) -> dict[Label,
     return digits
 
 
-def write_sweep(sweep: Sweep, tiling: Tiling, read: Read) -> Arrays:
-    """The sweep's sums, whole."""
-    return _SweepWriter(sweep, tiling, read).sums()
+def write_sweep(sweep: Sweep, tiling: Tiling, read: Read, lengths: Mapping[Label, Array]) -> Arrays:
+    """The sweep's sums, whole. The tiles that lie beyond the `lengths` of padded axes do not run."""
+    return _SweepWriter(sweep, tiling, read, lengths).sums()
 
 
 class _SweepWriter:
-    def __init__(self, sweep: Sweep, tiling: Tiling, read: Read) -> None:
+    def __init__(self, sweep: Sweep, tiling: Tiling, read: Read, lengths: Mapping[Label, Array]) -> None:
+        self.lengths = lengths
         self.sweep, self.read, (self.region, self.sizes, self.by_strips) = sweep, read, tiling
         self.column, self.tiles = self.region.column, tile_count(self.region.column, self.sizes)
         self.strips = math.prod(tile_count(label, self.sizes) for label in self.region.rows)
@@ -247,9 +248,23 @@ class _SweepWriter:
 
         return _scan(task, [], math.prod(label.size for label in self.region.batch) * self.chunks)
 
+    def real_tiles(self, strip: Tile) -> Array | None:
+        """How many of a strip's tiles hold more than padding, if that may not be all."""
+        if not self.lengths:
+            return None
+        count: Array = scalar(self.tiles, dtypes.int32)
+        for label, length in self.lengths.items():
+            size, length = self.sizes.get(label, label.size), convert(length, dtypes.int32)
+            if label is self.column:  # The last tile moves back.
+                count = min_(count, select(lt(label.size - size, length), self.tiles, div(add(length, size - 1), size)))
+            elif label in strip.numbers:
+                count = select(lt(min_(mul(strip.numbers[label], size), label.size - size), length), count, 0)
+        return count
+
     def strip(self, strip: Tile, is_real: Array | None, state: Arrays, plan: Arrays | None) -> Arrays:
         """The new sums by column and slots, the strip's sums by row, and with a plan whether skipping was wrong."""
         sums, slots = dict(zip(self.by_column, state)), list(state[len(self.by_column) :])
+        real = self.real_tiles(strip)
         for number in self.stages:
             own = [node for node in self.sweep.sums if node.stage == number]
             for node in self.sweep.nodes:
@@ -259,7 +274,7 @@ class _SweepWriter:
             rows, columns = ([node for node in own if node in side] for side in (self.by_row, self.by_column))
             step = functools.partial(self.step, strip, is_real, number, rows + columns, written, slots[:])
             in_place = [*(sums[node] for node in columns), *(slots[slot] for slot in written)]
-            totals, filled = cut(self.stage(step, rows, in_place, plan[0] if plan else None), len(own))
+            totals, filled = cut(self.stage(step, rows, in_place, plan[0] if plan else None, real), len(own))
             sums |= zip(rows + columns, totals)
             for slot, x in zip(written, filled):
                 slots[slot] = x
@@ -270,18 +285,20 @@ class _SweepWriter:
         is_exact = skipping.is_exact(
             self.sweep, self.gate, self.column, lambda node: self.extremes.get(node) or skipping.extremes(strip[node])
         )
-        return [*results, and_(plan[1], not_(is_exact))]
+        return [*results, and_(plan[1] if real is None else and_(plan[1], lt(0, real)), not_(is_exact))]
 
-    def stage(self, step: Step, rows: list[Node], in_place: Arrays, following: Array | None) -> Arrays:
+    def stage(
+        self, step: Step, rows: list[Node], in_place: Arrays, following: Array | None, real: Array | None
+    ) -> Arrays:
         """The sums of `rows` over all tiles, and then the arrays in which each tile updates a part of its own."""
         count = 1 if self.by_strips else _runs(self.sweep, self.tiles, self.sizes)
         length = -(-self.tiles // count)
 
         def run(first: Array, in_place: Arrays) -> Arrays:
             state = [*map(self.neutral, rows), *in_place]
-            if following is None and self.tiles % length == 0:
+            if following is None and real is None and self.tiles % length == 0:
                 return _scan(lambda number, state: step(add(first, number), state), state, length)
-            stop = min_(add(first, length), self.tiles)
+            stop = min_(add(first, length), self.tiles if real is None else real)
 
             def visible(number: Array) -> Array:
                 return number if following is None else _row(following, number)
