@@ -10,7 +10,7 @@ import murni.numpy as mnp
 from murni import jit, lax, nn
 from murni.compiler.cpu import cost_model, pipeline
 from murni.compiler.cpu.ir.nest import Nest
-from murni.compiler.cpu.ir.program import Kernel, Loop, all_steps
+from murni.compiler.cpu.ir.program import Branch, Kernel, Loop, all_steps
 
 
 @pytest.fixture
@@ -70,13 +70,13 @@ def test_winograd_runs_only_the_real_examples(steps, batch, side):
     w, x = normal(3, 3, 64, 64), normal(batch, side, side, 64)
     compiled = jit(murni.grad(loss, (0, 1)), shapes=(None, "b, ..."))
     found = compiled(w, x)
-    assert any(isinstance(step, Nest) and len(step.outputs) == 2 and step.outputs[0].buffer.size == 2 for step in steps)
+    assert any(isinstance(step, Branch) and not step.bodies[0] for step in steps)  # It skips a task.
     assert_close(found, murni.grad(loss, (0, 1))(w, x))
 
 
 def test_zeros_that_the_program_appends_are_no_padding():
     def function(x):
-        whole = mnp.pad(x, ((0, 16 - x.shape[0]), (0, 0), (0, 0), (0, 0)))
+        whole = lax.pad(x, 0.0, [(0, 16 - x.shape[0], 0), *[(0, 0, 0)] * 3])
         return lax.conv_general_dilated(whole, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
     w, x = normal(3, 3, 64, 64), normal(5, 16, 16, 64)

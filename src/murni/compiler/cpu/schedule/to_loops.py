@@ -69,17 +69,18 @@ class _LoopBuilder:
         self.exposed = {gap: [x for x in floats if gap.axes.intersection(nest.axes) <= x.axes] for gap in self.gaps}
         self.ragged = {gap for gap in self.gaps if self.exposed[gap] or gap not in self.limits}
 
-    def shielded(self, change: ex.Change) -> ex.Change:
-        """The same point, but with loads that read no stale memory."""
-        guarded: dict[Value, Value] = {}
+    def shielded(self, change: ex.Change) -> dict[Node, Node]:
+        """The loads of one point that may reach stale memory, as values that do not."""
+        guarded: dict[Node, Node] = {}
         for gap, loads in self.exposed.items():
             if gap not in self.passed and not gap.axes.isdisjoint(self.nest.axes):
                 inside = ex.within(own := change(gap), own.low, 0)
-                for x in map(change, loads):
-                    if type(old := guarded.get(x, x)) is Load and type(inside) is not Constant:
+                for x in loads if type(inside) is not Constant else ():
+                    if type(old := guarded.get(x) or change(x)) is Load:
                         guarded[x] = Load(old.buffer, old.offset, ex.both(inside, old.guard or inside))
-        shield = ex.substituter(guarded)
-        return (lambda x: shield(change(x))) if guarded else change
+                    elif isinstance(old, Value):
+                        guarded[x] = ex.select(inside, old, ex.constant(0, old.dtype))
+        return guarded
 
     def blocks(self, length: int) -> list[Statement]:
         """The first block always runs, as it starts the sums."""
@@ -180,8 +181,8 @@ class _LoopBuilder:
         statements += self.later_steps(copies)
         for chain, inner in self.points(self.serial, copies):
             for place, values in self.points(self.sides, copies):
-                change, writes = ex.substituter(self.transposed(copies, values) | values | inner), []
-                shielded = self.shielded(change)
+                change, writes = ex.substituter(point := self.transposed(copies, values) | values | inner), []
+                shielded = ex.substituter(point | guarded) if (guarded := self.shielded(change)) else change
                 for out in self.nest.outputs:
                     value = shielded(out.value)
                     if total := sums.get((out, place, chain)):
