@@ -36,7 +36,7 @@ def products(steps):
 def test_every_product_of_a_training_step_stops_at_the_length_and_needs_no_mask(steps):
     def loss(weights, x, labels):
         logits = mnp.tanh(x @ weights[0]) @ weights[1]
-        return -mnp.take_along_axis(nn.log_softmax(logits), labels[..., None], -1).mean()
+        return -mnp.take_along_axis(nn.log_softmax(logits), labels[..., None], -1, mode="clip").mean()
 
     arguments = (normal(24, 32), normal(32, 9)), normal(5, 19, 24), np.arange(95).reshape(5, 19) % 9
     found = jit(murni.grad(loss), shapes=(None, "b, n, _", "b, n"))(*arguments)
@@ -62,7 +62,7 @@ def test_the_steps_of_a_map_are_tasks(steps):
     assert_close(jit(function, shapes="n, ...")(xs), jit(function)(xs))
 
 
-@pytest.mark.parametrize(("batch", "side"), [(5, 32), (19, 8)])
+@pytest.mark.parametrize(("batch", "side"), [(5, 32), (19, 16)])
 def test_winograd_runs_only_the_real_examples(steps, batch, side):
     def loss(w, x):
         return (lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")) ** 2).sum()

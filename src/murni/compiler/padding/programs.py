@@ -12,6 +12,7 @@ from murni.core.array import Array
 from murni.core.graph import Graph
 from murni.core.lists import cut
 from murni.core.primitive import Effect
+from murni.core.sizes.arithmetic import estimating
 from murni.core.sizes.polynomials import Symbol
 from murni.core.sizes.substitution import symbols_of
 from murni.core.staging import graph_of
@@ -59,12 +60,13 @@ def without_lengths(graph: Graph) -> Graph:
     return graph if returned_lengths(graph) else with_lengths(graph)
 
 
-def _simplified(graph: Graph) -> Graph:
+def _simplified(graph: Graph, capacities: Mapping[Symbol, int]) -> Graph:
     """Masks would hide patterns from the simplifier, so it goes first."""
     if not has_plain_types(graph):
         return graph
     closed = close(graph, [constrain_p, extent_p, conv_p])  # A convolution is masked before it takes its windows.
-    return reopened(closed._replace(graph=prune(simplify(prune(closed.graph)))))
+    with estimating(capacities):
+        return reopened(closed._replace(graph=prune(simplify(prune(closed.graph)))))
 
 
 def padded(graph: Graph, capacities: Mapping[Symbol, int], dense: Sequence[bool]) -> Graph:
@@ -80,7 +82,7 @@ def padded(graph: Graph, capacities: Mapping[Symbol, int], dense: Sequence[bool]
             if dense[position] and (axes := padder.padded_axes(own.shape)):
                 sizes = [padder.value(own.shape[axis]) for axis in axes]
                 arguments[position] = spread_p.bind(arguments[position], *sizes, axes=tuple(axes))
-        results = zip(padder.run(graph.derived(_simplified, lambda: _simplified(graph)), arguments), graph.output_types)
+        results = zip(padder.run(_simplified(graph, capacities), arguments), graph.output_types)
         return [padder.prefix(convert(x, own.dtype, own.weak), own.shape) for x, own in results]
 
     def make() -> Graph:

@@ -6,11 +6,11 @@ ever be a short cut.
 """
 
 import contextlib
-import contextvars
 import math
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import numpy as np
@@ -22,12 +22,13 @@ from murni.core.sizes.polynomials import Atom, Excess, Polynomial, Quotient, Rem
 from murni.core.sizes.scopes import RELATIONS, Fact, Scope, interned, scope_of
 from murni.core.source import at, is_internal, user_source
 
-_TYPICAL = 256  # What a cost model takes a named size to be.
+_TYPICAL = 256  # What a cost model takes a named size to be, until it has a capacity.
+_capacities: ContextVar[Mapping[Symbol, int]] = ContextVar("capacities")
 _LARGE, _HUGE = 1 << 24, 1 << 40  # A size that passes any check but fits an int32, and one beyond any period.
 _OPERATORS = {"add": "add", "subtract": "sub", "multiply": "mul", "floor_divide": "floordiv", "remainder": "mod"}
 _OPERATORS |= {"divide": "truediv", "power": "pow"}
 _ORDERS = {"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge", "equal": "eq", "not_equal": "ne"}
-_following = contextvars.ContextVar("following", default=False)
+_following = ContextVar("following", default=False)
 
 
 @contextlib.contextmanager
@@ -409,7 +410,18 @@ def count_steps(start: Any, stop: Any, step: Any = 1) -> Any:
 
 
 def estimate(size: Any) -> int:
-    """A number for a choice that affects only speed. It is the same for every call."""
+    """A number for a choice that affects only speed. It is the same for all calls that share a program."""
     if type(size) is not Size:
         return size
-    return max(size.at({s: _TYPICAL if s.bound is None else estimate(of_terms(s.bound)) for s in size.symbols}), 1)
+    known = _capacities.get({})
+    values = {s: known.get(s, _TYPICAL) if s.bound is None else estimate(of_terms(s.bound)) for s in size.symbols}
+    return max(size.at(values), 1)
+
+
+@contextlib.contextmanager
+def estimating(capacities: Mapping[Symbol, int]) -> Iterator[None]:
+    token = _capacities.set(capacities)
+    try:
+        yield
+    finally:
+        _capacities.reset(token)

@@ -172,16 +172,12 @@ class _Trimmer:
 
     def backward(self, graph: Graph, results: Sequence[Limits | None]) -> list[Limits | None]:
         """What is read of each input, given what is of each result. None is nothing."""
-        read: dict[Var, Limits] = {}
+        read, inputs = dict[Var, Limits](), set(graph.inputs)
 
         def note(atoms: Sequence[Atom], needs: Sequence[Limits | None]) -> None:
             for atom, limits in zip(atoms, needs, strict=True):
                 if type(atom) is Var and limits is not None:
-                    known = {
-                        a: own
-                        for a, own in limits.items()
-                        if self.times[own.length] < self.times[atom] or atom in graph.inputs
-                    }
+                    known = limits if atom in inputs else self.known(atom, limits)
                     read[atom] = union(read[atom], known) if atom in read else known
 
         note(graph.outputs, results)
@@ -189,7 +185,12 @@ class _Trimmer:
             own = [read.get(var) for var in op.outputs]
             note(op.inputs, self.held(op, own) if any(subgraphs(op.params)) else self.operands(op, own))
         self.needed |= {var: read.get(var, {}) for op in graph.ops for var in op.outputs}
+        self.needed |= {var: self.known(var, read.get(var, {})) for var in graph.inputs}
         return [read.get(var) for var in graph.inputs]
+
+    def known(self, var: Var, limits: Limits) -> Limits:
+        """Those whose lengths are computed before `var` is."""
+        return {axis: own for axis, own in limits.items() if self.times[own.length] < self.times[var]}
 
     def operands(self, op: Op, results: list[Limits | None]) -> list[Limits | None]:
         if op.primitive.name == "barrier":
