@@ -85,7 +85,8 @@ def _bounds(rewriter: Rewriter, x: Array, depth: int = 8) -> tuple[Any, Any]:
     if made.primitive in (iota_p, size_p):
         low, high = (0, x.size - 1) if made.primitive is iota_p else (made.params["size"],) * 2
     else:
-        combine: Any = {min_: lambda x, y: -greater(-x, -y), max_: greater, add: operator.add}.get(made.primitive)
+        extremes: dict[Any, Any] = {min_: lambda x, y: -greater(-x, -y), max_: greater}
+        combine = extremes.get(made.primitive, operator.add)
         ends = zip(*(_bounds(rewriter, operand, depth - 1) for operand in made.operands))
         low, high = (functools.reduce(combine, own) for own in ends)
     is_narrow = is_symbolic(low, high) and x.itemsize < 4

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from murni.compiler import distributed, stablehlo
 from murni.compiler.padding import Padder, padded, with_lengths
-from murni.compiler.padding.programs import defined_lengths, is_plain, returned_lengths
+from murni.compiler.padding.padder import is_plain
+from murni.compiler.padding.programs import defined_lengths, returned_lengths
 from murni.compiler.partition import Partitioned
 from murni.core import tree
 from murni.core.array import Array, is_array_like
