@@ -11,12 +11,13 @@ import numpy as np
 
 from murni import numpy as jnp
 from murni.core import dtypes
-from murni.core.array import Array, as_array
+from murni.core.array import Array, as_array, scalar
+from murni.core.sizes import greater, is_symbolic, lesser
 from murni.core.tracing import EAGER, Tracer, under
 from murni.lax._common import axes_of, require, sizes_of
 from murni.primitives.bands import Band, banded, shrinking_first
 from murni.primitives.elementwise import select
-from murni.primitives.indexing import gather, scatter
+from murni.primitives.indexing import gather, gather_existing, scatter
 from murni.primitives.shapes import move_axis
 from murni.transforms.control.cond import cond
 from murni.transforms.jit.fast_eager import LARGE, fast_eager
@@ -76,7 +77,7 @@ _KERNELS: dict[ResizeMethod, tuple[Callable[[Array], Array], int]] = {
 
 def _windows(centres: Array, reach: Any, taps: int, low: int, high: int) -> Array:
     """For each centre, `taps` consecutive positions in [low, high) that start within `reach` of it."""
-    taps = min(taps, high - low)
+    taps = lesser(taps, high - low)
     first = jnp.clip(jnp.ceil(centres - reach).astype(dtypes.int32), low, high - taps)
     return first[:, None] + jnp.arange(taps, dtype=dtypes.int32)
 
@@ -138,7 +139,11 @@ class _Resampler:
 
     def reach(self, step: float | None) -> float:
         """The radius in old pixels, for a step that is known or does not widen the kernel."""
-        return self.radius * min(step, self.size) if step and step > 1 and self.widens else self.radius
+        return (
+            self.radius * (step if is_symbolic(self.size) else min(step, self.size))
+            if step and step > 1 and self.widens
+            else self.radius
+        )
 
     def gathered(self, x: Array, reach: float, taps: int) -> Array:
         """Resamples the first axis: each new pixel reads the old ones within `reach`."""
@@ -173,7 +178,7 @@ def _resampled(x: Array, axis: int, resampler: _Resampler, step: float | None) -
 
 def _prepared(image: Any, shape: Sequence[int]) -> tuple[Array, tuple[int, ...]]:
     x, shape = as_array(image), sizes_of(shape)
-    fits = len(shape) == x.ndim and min(shape, default=0) >= 0
+    fits = len(shape) == x.ndim and all(size >= 0 for size in shape)
     require(fits, f"The shape {shape} needs a size for each axis of {x.type}, batch and channels too.", ValueError)
     return x, shape
 
@@ -224,15 +229,22 @@ def _resized(x: Array, *, shape: tuple[int, ...], method: ResizeMethod, antialia
     changed = [axis for axis in shrinking_first(x.shape, shape) if x.shape[axis] != shape[axis]]
     if method is ResizeMethod.NEAREST:
         for axis in sorted(changed):
-            nearest = (2 * np.arange(shape[axis]) + 1) * x.shape[axis] // max(2 * shape[axis], 1)
-            x = move_axis(gather(x, [nearest], [axis]), 0, axis)
+            library: Any = jnp if is_symbolic(x.shape[axis], shape[axis]) else np
+            nearest = (
+                (2 * library.arange(shape[axis], dtype=np.int64) + 1) * x.shape[axis] // greater(2 * shape[axis], 1)
+            )
+            x = move_axis(gather_existing(x, [nearest], [axis]), 0, axis)
         return x
     dtype = dtypes.to_inexact(x.dtype)
     if not x.size or 0 in shape:
         return jnp.zeros(shape, dtype)
     x = x.astype(dtypes.computed_in(dtype))
     for axis in changed:
-        x = banded(x, axis, _band(x.shape[axis], shape[axis], method, antialias))
+        if is_symbolic(size := x.shape[axis], count := shape[axis]):
+            step = scalar(size, dtypes.float64) / greater(count, 1)
+            x = _resampled(x, axis, _Resampler(size, count, step, 0, method, antialias), None)
+        else:
+            x = banded(x, axis, _band(size, count, method, antialias))
     return x.astype(dtype)
 
 

@@ -1,12 +1,12 @@
 """Reductions over the rows that share a segment number."""
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array
 from murni.core.errors import ConcretizationTypeError
+from murni.core.sizes import as_size
 from murni.core.tracing import concrete_value
 from murni.lax import GatherScatterMode
 from murni.lax._common import require
@@ -40,7 +40,7 @@ def _segment_function(kind: str, combine: str, for_booleans: str) -> Callable[..
     ) -> Array:
         data, given = as_array(data), as_array(segment_ids)
         ids = as_position(given)
-        count = _count(given) if num_segments is None else operator.index(num_segments)
+        count = _count(given) if num_segments is None else as_size(num_segments)
         require(count >= 0, f"num_segments must be zero or more, not {count}.", ValueError)
         if GatherScatterMode.from_any(mode) is GatherScatterMode.CLIP:
             ids = clamp(ids, 0, count - 1)
@@ -57,7 +57,7 @@ def _segment_function(kind: str, combine: str, for_booleans: str) -> Callable[..
                 convert(start, rows.dtype), rows, [broadcast_to(ids, data.shape[:1])], [0], how, unique_indices
             )
 
-        result = checked_sum(combined, data, len(data), data.dtype) if how == "add" else combined(data)
+        result = checked_sum(combined, data, data.shape[0], data.dtype) if how == "add" else combined(data)
         return place(result, out_sharding, "An out_sharding")
 
     function.__name__ = function.__qualname__ = f"segment_{kind}"

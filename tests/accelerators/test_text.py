@@ -65,6 +65,7 @@ def test_every_primitive_is_lowered_or_gone_before_then():
         "word_dot",
         "masked_test",
         "task_number",
+        "spread",
         "start",
         "wait",
         "match",

@@ -40,6 +40,7 @@ INTERNAL = {
     "masked_test",
     "task_number",
     "smallest",
+    "spread",
     "collective",
     "start",
     "wait",
@@ -51,7 +52,10 @@ EXEMPT = {
     ("may_be_false", "lowering"): "The simplifier decides it.",
     ("sort", "lowering"): "The rewrites for the CPU turn it into `network`.",
     **{(name, rule): _MADE_LATE for name in INTERNAL for rule in ("jvp", "batch", "factors")},
-    **{(name, rule): _NO_OPERANDS for name in ("iota", "axis_index") for rule in ("jvp", "batch")},
+    **{(name, rule): _NO_OPERANDS for name in ("iota", "axis_index", "size") for rule in ("jvp", "batch")},
+    **{("prefix", rule): _MADE_LATE for rule in ("jvp", "batch")},
+    **{(name, "jvp"): "Its one operand is an integer, which has no tangent." for name in ("length", "extent")},
+    ("length", "lowering"): "Padding replaces it when its graph is finished.",
     **{
         (name, "lowering"): "The vmap that names its axis replaces it."
         for name in ("axis_index", "all_gather", "all_sum", "match")

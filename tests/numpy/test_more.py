@@ -126,7 +126,14 @@ def test_bad_input_is_refused_eagerly_and_under_jit(error, words, function):
             callee(mnp.arange(3.0))
 
 
-@pytest.mark.parametrize("name", ["unique", "nonzero", "bincount"])
-def test_a_length_that_depends_on_traced_data_names_its_remedy(name):
-    with pytest.raises(murni.errors.ConcretizationTypeError, match=r"Pass (size|length)="):
-        murni.jit(getattr(mnp, name))(mnp.arange(3))
+@pytest.mark.parametrize("name", ["unique", "nonzero"])
+def test_a_length_that_depends_on_traced_data_is_refused_only_under_vmap(name):
+    x = np.int32([2, 0, 2])
+    np.testing.assert_array_equal(murni.jit(getattr(mnp, name))(x), getattr(np, name)(x))
+    with pytest.raises(murni.errors.ConcretizationTypeError, match="with size="):
+        murni.vmap(getattr(mnp, name))(x[None])
+
+
+def test_a_length_that_has_no_bound_names_its_remedy():
+    with pytest.raises(murni.errors.ConcretizationTypeError, match="Pass length="):
+        murni.jit(mnp.bincount)(mnp.arange(3))

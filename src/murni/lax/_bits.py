@@ -10,6 +10,7 @@ from murni.core import dtypes
 from murni.core.array import Array, Concrete, NumpyArray, adopt, as_array, from_numpy, host_data, is_array_like
 from murni.core.dtypes import DType
 from murni.core.primitive import context
+from murni.core.sizes import Condition, Size
 from murni.core.tracing import EAGER, under
 from murni.lax._common import ArrayLike, matched, require
 from murni.primitives.arithmetic import add, mul, shift_left, shift_right_arithmetic, shift_right_logical, sub
@@ -43,7 +44,7 @@ def dtype(x: Any) -> DType:
 def convert_element_type(operand: ArrayLike, new_dtype: Any) -> Array:
     """`operand` in another dtype. Floats saturate to integers, and complex numbers lose their imaginary part."""
     target = dtypes.explicit(new_dtype)
-    if isinstance(operand, Array) or not is_array_like(operand):
+    if isinstance(operand, Array | Size | Condition) or not is_array_like(operand):
         return widen(as_array(operand), target)
     data = host_data(operand)  # Straight from its own width, so that no digits are lost on the way.
     if data.dtype == object:

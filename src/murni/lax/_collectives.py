@@ -9,12 +9,13 @@ import numpy as np
 
 from murni.core import dtypes, tree
 from murni.core.array import Array, as_array, from_numpy, is_python_scalar
+from murni.core.sizes import agree
 from murni.core.skeleton import split
 from murni.core.types import canonical_axis
 from murni.lax._common import Ints, matched, require, sizes_of
 from murni.primitives import axes
 from murni.primitives.arithmetic import add, div, mul
-from murni.primitives.effects import fail_where
+from murni.primitives.effects import fail_where, require_at_most
 from murni.primitives.elementwise import convert, ne, select
 from murni.primitives.indexing import as_position, gather
 from murni.primitives.overflow import checked_sum
@@ -81,9 +82,12 @@ class _Peers:
 
     def share(self, x: Array, axis: int, tiled: bool) -> Array:
         """This example's own part of `x` along `axis`. Only a `tiled` part keeps that axis."""
+        require_at_most(1, self.size, ValueError, "There are no examples to share an axis between.")
         part, left = divmod(x.shape[axis], self.size)
         message = f"An axis of size {x.shape[axis]} must be {'a multiple of' if tiled else 'equal to'} {self.size}"
-        require(not left and (tiled or part == 1), f"{message}, the number of examples that share it.", ValueError)
+        require(
+            agree(left, 0) and (tiled or part == 1), f"{message}, the number of examples that share it.", ValueError
+        )
         x = reshape(x, (*x.shape[:axis], self.size, *[part] * tiled, *x.shape[axis + 1 :]))
         return self.varying(gather(x, [self.position()], [axis]))
 

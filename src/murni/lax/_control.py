@@ -7,6 +7,7 @@ from typing import Any
 
 from murni.core import dtypes
 from murni.core.array import Array
+from murni.core.sizes import surely
 from murni.core.skeleton import split
 from murni.lax._common import require, sizes_of
 from murni.primitives.effects import notify
@@ -30,13 +31,13 @@ def map(f: Function, xs: Any, *, batch_size: int | None = None) -> Any:
     (arrays, skeleton), size = split(xs), operator.index(batch_size)
     require(size >= 0, f"batch_size must be zero, for all at once, or more, not {size}.", ValueError)
     lengths = {x.shape[0] if x.ndim else 0 for x in arrays}
-    if len(lengths) != 1 or not 0 < size < (length := lengths.pop()):
+    if len(lengths) != 1 or not size or surely(length := lengths.pop(), size):
         return vmap(f)(xs)
     steps, whole = length // size, length - length % size
     batches = skeleton.fill(reshape(slice_axis(x, 0, 0, whole), (steps, size, *x.shape[1:])) for x in arrays)
     stacks, results = split(map(vmap(f), batches))
     stacks = [reshape(y, (whole, *y.shape[2:])) for y in stacks]
-    if whole < length:
+    if not surely(length, whole):
         rest, _ = split(vmap(f)(skeleton.fill(slice_axis(x, 0, whole, length) for x in arrays)))
         stacks = [concatenate(pair, 0) for pair in zip(stacks, rest)]
     return results.fill(stacks)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array
+from murni.core.sizes import agree, greater
 from murni.core.types import Shape
 from murni.lax._common import ArrayLike, Ints, require, sizes_of
 from murni.lax._products import PrecisionLike, accumulated
@@ -99,11 +100,15 @@ def conv_general_dilated(
         require(
             min(feature_group_count, batch_group_count) == 1
             and x.shape[-1] == kernel.shape[-2] * feature_group_count
-            and x.shape[0] % batch_group_count == kernel.shape[-1] % groups == 0,
+            and agree(x.shape[0] % batch_group_count, 0)
+            and agree(kernel.shape[-1] % groups, 0),
             f"The input {given[0]} has {x.shape[0]} examples of {x.shape[-1]} features, and the kernel {given[1]} maps "
             f"{kernel.shape[-2]} features to {kernel.shape[-1]}, which does not fit {feature_group_count} feature "
             f"groups and {batch_group_count} batch groups. Check the counts and dimension_numbers.",
             ValueError,
+        )
+        require(
+            all(n > 0 for n in kernel.shape[:-2]), f"The sizes of the kernel {given[1]} must be positive.", ValueError
         )
         geometry = _geometry(x.shape[1:-1], kernel.shape[:-2], window_strides, padding, lhs_dilation, rhs_dilation)
         x = _groups_first(x, last if feature_group_count > 1 else 0, groups)
@@ -152,8 +157,8 @@ def _undoing(taps: Shape, strides: Shape, padding: Padding) -> list[tuple[int, i
     )
     pads = []
     for k, stride in zip(taps, strides):
-        cut = max(k - stride, 0) if padding.upper() == "SAME" else 0  # What the forward one added in all.
-        pads.append((k - 1 - cut // 2, max(k, stride) - 1 - (cut - cut // 2)))
+        cut = greater(k - stride, 0) if padding.upper() == "SAME" else 0  # What the forward one added in all.
+        pads.append((k - 1 - cut // 2, greater(k, stride) - 1 - (cut - cut // 2)))
     return pads
 
 

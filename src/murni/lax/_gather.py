@@ -85,7 +85,7 @@ class _Windows:
         self.axes, self.grid = other_axes(len(shape), [axis for axis in kept if axis not in partial]), grid
         self.places = (*grid, *(sizes[axis] for axis in partial))
         own = dict(zip(mapped, (reshape(c, grid + (1,) * len(partial)) for c in unstack(starts, -1))))
-        last = {axis: min(shape[axis] - sizes[axis], int(dtypes.highest(starts.dtype))) for axis in mapped}
+        last = {axis: indexing.limited(shape[axis] - sizes[axis], starts) for axis in mapped}
         self._bounded = [(own[axis], last[axis]) for axis in mapped]
 
         def index(axis: int) -> Array:
@@ -224,4 +224,6 @@ def index_take(src: ArrayLike, idxs: Sequence[ArrayLike], axes: Ints) -> Array:
     x = as_array(src)
     axes = axes_of(axes, x.ndim)
     sizes = [x.shape[axis] for axis in axes]
-    return indexing.gather(x, [rem(add(rem(indexing.as_position(i), n), n), n) for i, n in zip(idxs, sizes)], axes)
+    return indexing.gather_existing(
+        x, [rem(add(rem(indexing.as_position(i), n), n), n) for i, n in zip(idxs, sizes)], axes
+    )

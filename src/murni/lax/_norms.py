@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from murni.core import dtypes
-from murni.core.array import Array, NumpyArray, adopt
+from murni.core.array import Array, NumpyArray, adopt, scalar
 from murni.core.primitive import Factors, Primitive
+from murni.core.sizes import greater
 from murni.core.tracing import EAGER, under
 from murni.core.types import ArrayType
 from murni.primitives.arithmetic import abs_, add, clamp, max_, min_, rounded
@@ -41,7 +42,8 @@ def joint_norm(arrays: Sequence[Array]) -> Array:
 
 
 def root_mean_square(x: Array) -> Array:
-    return joint_norm([x]) / math.sqrt(max(x.size, 1))
+    norm = joint_norm([x])
+    return norm / (sqrt(scalar(greater(x.size, 1), norm.dtype)) if x.type.is_symbolic else math.sqrt(max(x.size, 1)))
 
 
 def inverse_scale(x: Array, axes: Sequence[int], epsilon: Any) -> Array:

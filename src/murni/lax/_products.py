@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array
+from murni.core.sizes import agree
 from murni.lax._common import ArrayLike, Ints, matched, other_axes, require, require_any_order, sizes_of
 from murni.primitives import products
 from murni.primitives.arithmetic import mul, sub
@@ -172,7 +173,9 @@ def scaled_dot(
         if scale is None:
             return x
         scale = convert(as_array(scale), x.dtype)
-        fits = scale.ndim == x.ndim and all(count and size % count == 0 for size, count in zip(x.shape, scale.shape))
+        fits = scale.ndim == x.ndim and all(
+            count and agree(size % count, 0) for size, count in zip(x.shape, scale.shape)
+        )
         require(fits, f"Each size of the scale {scale.type} must divide that of its operand, {x.type}.")
         runs = [part for size, count in zip(x.shape, scale.shape) for part in (count, size // count)]
         return mul(x, reshape(broadcast(scale, runs, range(0, len(runs), 2)), x.shape))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from murni.core import dtypes, tree
 from murni.core.array import Array, as_array, scalar
 from murni.core.graph import pruned
+from murni.core.sizes import is_symbolic, lesser
 from murni.core.staging import stage
 from murni.core.tracing import concrete_value
 from murni.core.types import ArrayType, canonical_axis
@@ -15,11 +16,13 @@ from murni.lax._common import ArrayLike, Ints, axes_of, like, other_axes, requir
 from murni.primitives import reductions, shapes
 from murni.primitives.arithmetic import add, is_finite, sub
 from murni.primitives.elementwise import and_, convert, eq, ge, not_, select, where
+from murni.primitives.indexing import gather
 from murni.primitives.overflow import checked_sum, narrow_integers
 from murni.primitives.shapes import broadcast_to, reshape, transpose
 from murni.primitives.slicing import concatenate, slice_axis
 from murni.primitives.transcendental import exp, log1p
 from murni.transforms.batching.vmap import vmap
+from murni.transforms.control.scan import scan
 from murni.transforms.jit.placement import place_tree, places_result
 
 _KIND_OF_PRIMITIVE = {"add": "sum", "mul": "prod", "max": "max", "min": "min", "and": "and", "or": "or", "xor": "xor"}
@@ -91,6 +94,9 @@ class Reducer(NamedTuple):
         if not count:
             return self.structure.unflatten([broadcast_to(value, shape) for value in self.initial])
         rows = [reshape(transpose(x, [*sorted(axes), *kept]), (count, *shape)) for x in arrays]
+        if is_symbolic(count):
+            start = [broadcast_to(convert(value, value.dtype), shape) for value in self.initial]
+            return self.structure.unflatten(scan(lambda *pair: (self._elementwise(*pair), None), start, rows)[0])
         while count > 1:  # Only neighbours combine, so the function need not commute.
             pairs = self._elementwise(*([slice_axis(x, 0, i, count - 1 + i, 2) for x in rows] for i in (0, 1)))
             if count % 2:
@@ -133,7 +139,7 @@ def _arg_extreme(operand: ArrayLike, kind: str, axis: int, index_dtype: Any) -> 
     x, dtype = as_array(operand), dtypes.explicit(index_dtype)
     require(dtypes.is_integer(dtype), f"arg{kind} needs an integer index_dtype, not {dtype}.")
     axis = canonical_axis(axis, x.ndim)
-    fits = x.shape[axis] - 1 <= dtypes.highest(dtype)
+    fits = dtype.itemsize >= 4 if is_symbolic(x.shape[axis]) else x.shape[axis] - 1 <= dtypes.highest(dtype)
     return narrow_integers(reductions.arg_extreme(x, kind, axis, dtype if fits else dtypes.int64), dtype, "position")
 
 
@@ -201,7 +207,22 @@ def associative_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = 
         both = reshape(concatenate(pairs, axis + 1), (*before, 2 * half, *after))
         return both if even.shape[axis] == half else concatenate([both, slice_axis(even, axis, half, half + 1)], axis)
 
+    def in_turn(xs: list[Array]) -> list[Array]:
+        """A symbolic size cannot be halved until it is one. `fn` still gets arrays that have the axis."""
+        size, rows = xs[0].shape[axis], [shapes.move_axis(x, axis, 0) for x in xs]
+        first, later = [gather(x, [0], [0]) for x in rows], [slice_axis(x, 0, lesser(size, 1), size) for x in rows]
+
+        def step(*sides: list[Array]) -> tuple[list[Array], list[Array]]:
+            pair = ([reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in side] for side in sides)
+            totals = [reshape(y, x.shape) for x, y in zip(first, combined(*pair))]
+            return totals, totals
+
+        pieces = zip(part(xs, 0, lesser(size, 1)), scan(step, first, later)[1])
+        return [concatenate([x, shapes.move_axis(rest, 0, axis)], axis) for x, rest in pieces]
+
     def running(xs: list[Array]) -> list[Array]:
+        if is_symbolic(xs[0].shape[axis]):
+            return in_turn(xs)
         """Scanning the sums of neighbours gives the odd places, and each of those leads to the next even one."""
         if (size := xs[0].shape[axis]) < 2:
             return xs

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from murni.core import dtypes
-from murni.core.array import Array, as_array, from_numpy, type_of
+from murni.core.array import Array, as_array, from_numpy, scalar, type_of
+from murni.core.sizes import is_symbolic
 from murni.core.types import Shape, canonical_axis
 from murni.lax._bits import convert_element_type
 from murni.lax._common import ArrayLike, Ints, axes_of, like, matched, other_axes, require, sizes_of
-from murni.primitives import shapes, slicing
+from murni.primitives import base, shapes, slicing
 from murni.primitives.elementwise import convert
 from murni.transforms.jit.placement import place, places_result
 
@@ -53,7 +54,9 @@ def broadcasted_iota(dtype: Any, shape: Any, dimension: int, *, out_sharding: An
 
 def shape_as_value(shape: Ints) -> Array:
     """A shape as an integer array."""
-    return from_numpy(np.array(sizes_of(shape), dtypes.default_int()))
+    if is_symbolic(*(shape := sizes_of(shape))):
+        return stack([scalar(size, dtypes.default_int()) for size in shape])
+    return from_numpy(np.array(shape, dtypes.default_int()))
 
 
 def stage(x: ArrayLike, /) -> Array:
@@ -63,7 +66,8 @@ def stage(x: ArrayLike, /) -> Array:
 
 def broadcast_shapes(*shapes: Ints) -> Shape:
     """The shape to which all of `shapes` broadcast."""
-    return np.broadcast_shapes(*map(sizes_of, shapes))
+    given = [*map(sizes_of, shapes)]
+    return (base.broadcast_shapes if any(is_symbolic(*shape) for shape in given) else np.broadcast_shapes)(*given)
 
 
 @places_result
@@ -161,7 +165,7 @@ def split(operand: ArrayLike, sizes: Ints, axis: int = 0) -> list[Array]:
     """`operand` cut along `axis` into pieces of these sizes."""
     x, sizes = as_array(operand), sizes_of(sizes)
     axis = canonical_axis(axis, x.ndim)
-    fits = sum(sizes) == x.shape[axis] and min(sizes, default=0) >= 0
+    fits = sum(sizes) == x.shape[axis] and all(size >= 0 for size in sizes)
     require(fits, f"The sizes {sizes} do not make up axis {axis} of {x.type}.", ValueError)
     return [slicing.slice_axis(x, axis, end - size, end) for size, end in zip(sizes, itertools.accumulate(sizes))]
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from murni.core import settings
 from murni.core.array import Array, as_array
+from murni.core.sizes import as_size, greater, lesser
 from murni.core.types import Shape, canonical_axis
 from murni.lax._common import ArrayLike, Ints, matched, require, sizes_of
 from murni.lax._shapes import expand_dims, squeeze, unstack
@@ -35,10 +36,10 @@ def slice_in_dim(
 
 def index_in_dim(operand: ArrayLike, index: int, axis: int = 0, keepdims: bool = True) -> Array:
     """The slice at a static `index` along `axis`."""
-    x, index = as_array(operand), operator.index(index)
+    x, index = as_array(operand), as_size(index)
     size = x.shape[canonical_axis(axis, x.ndim)]
     require(-size <= index < size, f"The index {index} is out of range for axis {axis} of {x.type}.", IndexError)
-    piece = slice_in_dim(x, index % size, index % size + 1, 1, axis)
+    piece = slice_in_dim(x, index, index + 1 or None, 1, axis)
     return piece if keepdims else squeeze(piece, [axis])
 
 
@@ -51,7 +52,7 @@ def _starts(shape: Shape, block: Shape, start_indices: Any, wraps: bool | Sequen
 
     def position(start: Any, size: int, wrap: bool) -> Any:
         if type(start) is int and not reported:
-            return min(max(start + size if wrap and start < 0 else start, 0), size)
+            return lesser(greater(start + size if wrap and start < 0 else start, 0), size)
         start = indexing.as_position(start)
         return select(lt(start, 0), add(start, size), start) if wrap else start
 

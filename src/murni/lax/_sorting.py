@@ -1,12 +1,12 @@
 """Sorting and selection, by way of unsigned integers that are in the same order as the elements."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array
+from murni.core.sizes import as_size
 from murni.core.types import canonical_axis
 from murni.lax._bits import infinity_bits, sign_bit
 from murni.lax._common import ArrayLike, require
@@ -104,7 +104,7 @@ def sort_key_val(
 
 
 def _extremes(operand: ArrayLike, k: int, axis: int, largest: bool) -> tuple[Array, Array]:
-    x, k = as_array(operand), operator.index(k)
+    x, k = as_array(operand), as_size(k)
     axis, last = canonical_axis(axis, x.ndim), x.ndim - 1
     require(0 <= k <= x.shape[axis], f"Axis {axis} of {x.type} has no {k} elements to choose.", ValueError)
     require(dtypes.kind(x.dtype) in "biuf", f"The elements of {x.type} have no order to choose by.", ValueError)

@@ -7,6 +7,7 @@ from typing import Any
 
 from murni.core import dtypes
 from murni.core.array import Array
+from murni.core.sizes import count_steps, greater, is_symbolic
 from murni.core.types import Shape
 from murni.lax._common import Ints, require, sizes_of
 from murni.lax._reductions import Reducer
@@ -24,13 +25,13 @@ Geometry = Sequence[Ints]
 def per_axis(values: Ints | None, rank: int) -> Shape:
     """Sizes, strides or dilations. None means all ones."""
     found = (1,) * rank if values is None else sizes_of(values)
-    fits = len(found) == rank and min(found, default=1) >= 1
+    fits = len(found) == rank and all(size >= 1 for size in found)
     require(fits, f"Expected a positive size, stride or dilation for each of {rank} axes, but got {found}.")
     return found
 
 
 def dilated(sizes: Ints, dilations: Ints) -> Shape:
-    return tuple(max((size - 1) * dilation + 1, 0) for size, dilation in zip(sizes, dilations))
+    return tuple(greater((size - 1) * dilation + 1, 0) for size, dilation in zip(sizes, dilations))
 
 
 def padtype_to_pads(in_shape: Ints, window_shape: Ints, window_strides: Ints, padding: str) -> list[tuple[int, int]]:
@@ -40,9 +41,10 @@ def padtype_to_pads(in_shape: Ints, window_shape: Ints, window_strides: Ints, pa
     require(kind in names, f"The padding must be one of {names} or (low, high) pairs, not {padding!r}.", ValueError)
     pads = []
     for size, span, stride in zip(*map(sizes_of, (in_shape, window_shape, window_strides))):
-        total = 0 if kind == "VALID" else max((size - 1) // stride * stride + span - size, 0)
-        low = (total + (kind == "SAME_LOWER")) // 2
-        pads.append((low, total - low))
+        total = 0 if kind == "VALID" else (size - 1) // stride * stride + span - size
+        low = (greater(total, 0) + (kind == "SAME_LOWER")) // 2
+        # Cutting off what no window reaches gives a symbolic result the same expression for every span.
+        pads.append((low, (total if is_symbolic(total) else max(total, 0)) - low))
     return pads
 
 
@@ -65,7 +67,7 @@ def sliding_windows(x: Array, fill: Any, sizes: Ints, geometry: Geometry) -> Arr
     """The place of each window along the axes of `x`, and then an axis within the window for each size above one."""
     x = pad(x, fill, [(before, after, spacing - 1) for _, before, after, spacing, _ in geometry])
     for axis, (size, (stride, *_, dilation)) in enumerate(zip(sizes, geometry)):
-        x = window(x, axis, size, stride, dilation) if size > 1 else slice_axis(x, axis, 0, x.shape[axis], stride)
+        x = window(x, axis, size, stride, dilation) if size != 1 else slice_axis(x, axis, 0, x.shape[axis], stride)
     return x
 
 
@@ -121,5 +123,5 @@ def reduce_window_shape_tuple(
     shape = []
     for size, taps, (stride, before, after, *dilations) in zip(operand_shape, window_dimensions, geometry):
         size, span = dilated((size, taps), dilations)
-        shape.append(len(range(0, before + size + after - span + 1, stride)))
+        shape.append(count_steps(0, before + size + after - span + 1, stride))
     return tuple(shape)

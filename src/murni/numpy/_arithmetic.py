@@ -49,7 +49,7 @@ def multiply(x: Any, y: Any, /) -> Array:
     if (a is not x or b is not y) and not settings.current().strict and dtypes.kind(a.type.dtype) == "f":
         # XLA turns a product with a mask of its own shape into a selection. jax-md needs that to drop infinities.
         for mask, other in ((x, b), (y, a)):
-            if _is_mask(mask) and np.broadcast_shapes(a.shape, b.shape) == mask.shape:
+            if _is_mask(mask) and broadcast_shapes(a.shape, b.shape) == mask.shape:
                 return ew.select(mask, other, scalar(0.0, other.type.dtype, True))
     return (ew.and_ if a.type.dtype.kind == "b" else ar.mul).bind(a, b)
 

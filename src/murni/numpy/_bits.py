@@ -6,6 +6,7 @@ from typing import Any
 from murni import lax
 from murni.core import dtypes
 from murni.core.array import Array, as_array
+from murni.core.sizes import agree, maximum
 from murni.numpy._arguments import choice
 from murni.numpy._joining import stack, unstack
 from murni.numpy._promotion import kind
@@ -42,7 +43,9 @@ def unpackbits(a: Any, axis: int | None = None, count: int | None = None, bitord
     a = a.ravel() if axis is None else moveaxis(a, axis, -1)
     bits = ((a[..., None] >> _shifts(bitorder)) & 1).reshape(*a.shape[:-1], a.shape[-1] * 8)
     if count is not None:
-        bits = pad_axis(bits, 0, bits.ndim - 1, 0, max(count - bits.shape[-1], 0))[..., :count]
+        bits = pad_axis(
+            bits, 0, bits.ndim - 1, 0, count - bits.shape[-1] if count >= 0 else maximum(count, -bits.shape[-1])
+        )
     return moveaxis(bits, -1, axis or 0)
 
 
@@ -78,9 +81,8 @@ def view(self: Array, dtype: Any = None, type: None = None) -> Array:
         return self
     if min(dtypes.bits(self.dtype), dtypes.bits(dtype)) < 8:
         return _packed_view(self, dtype)
-    if math.prod(self.shape[-1:]) * self.itemsize % dtype.itemsize or (
-        not self.ndim and self.itemsize != dtype.itemsize
-    ):
+    row = math.prod(self.shape[-1:]) * self.itemsize
+    if not agree(row % dtype.itemsize, 0) or (not self.ndim and self.itemsize != dtype.itemsize):
         raise ValueError(f"The last axis of {self.type} does not hold a whole number of {dtype} elements.")
     shape = (*self.shape[:-1], self.shape[-1] * self.itemsize // dtype.itemsize) if self.ndim else ()
     if dtype.kind == "c":

@@ -1,9 +1,11 @@
 """Choosing between arrays elementwise, and testing whether they agree."""
 
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from murni.core import dtypes
+from murni.core import dtypes, sizes
 from murni.core.array import Array, as_array
 from murni.numpy import _reductions
 from murni.numpy._arithmetic import absolute, add, maximum, minimum, multiply, subtract
@@ -11,8 +13,9 @@ from murni.numpy._conversion import asarray
 from murni.numpy._logic import equal, isfinite, isnan, less_equal
 from murni.numpy._promotion import as_bool, kind, overflows, promote, promote_inexact, promote_pair, widened
 from murni.primitives import elementwise as ew
-from murni.primitives.base import broadcast_shapes
-from murni.primitives.shapes import full
+from murni.primitives.indexing import gather
+from murni.primitives.shapes import full, iota, move_axis
+from murni.primitives.slicing import slice_
 from murni.transforms.jit.fast_eager import fast_eager
 
 
@@ -69,7 +72,12 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Array:
     """Whether two arrays have the same shape and elements."""
     a1, a2 = asarray(a1), asarray(a2)
     if a1.shape != a2.shape:
-        return full((), False, dtypes.bool_)
+        if a1.ndim != a2.ndim or not (a1.type.is_symbolic or a2.type.is_symbolic):
+            return full((), False, dtypes.bool_)
+        fits = functools.reduce(ew.and_, map(equal, a1.shape, a2.shape))
+        common = [*map(sizes.lesser, a1.shape, a2.shape)]
+        a1, a2 = (slice_(x, [0] * x.ndim, common) for x in (a1, a2))
+        return fits & array_equal(a1, a2, equal_nan)
     same = equal(a1, a2)
     return _reductions.all(ew.or_(same, ew.and_(isnan(a1), isnan(a2))) if equal_nan else same)
 
@@ -77,8 +85,12 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Array:
 def array_equiv(a1: Any, a2: Any) -> Array:
     """Whether two arrays broadcast together and then have the same elements."""
     a1, a2 = asarray(a1), asarray(a2)
-    try:
-        broadcast_shapes(a1.shape, a2.shape)
-    except TypeError:
-        return full((), False, dtypes.bool_)
-    return _reductions.all(equal(a1, a2))
+    fits, is_empty = full((), True, dtypes.bool_), full((), False, dtypes.bool_)
+    for axis, m, n in zip(itertools.count(-1, -1), a1.shape[::-1], a2.shape[::-1]):
+        if m != n and 1 not in (m, n):
+            if not sizes.is_symbolic(m, n):
+                return full((), False, dtypes.bool_)
+            fits, is_empty = fits & (equal(m, n) | equal(m, 1) | equal(n, 1)), equal(m, 0) | equal(n, 0) | is_empty
+            places = iota(dtypes.int32, (sizes.greater(m, n),), 0)  # An index clamps, so one element is repeated.
+            a1, a2 = (move_axis(gather(x, [places], [x.ndim + axis]), 0, x.ndim + axis) for x in (a1, a2))
+    return fits & (_reductions.all(equal(a1, a2)) | is_empty)

@@ -50,7 +50,9 @@ def _stacked(nested: Any, dtype: DType) -> Array:
         return from_numpy(np.array(nested, dtype), dtype)
     rows = [_stacked(item, dtype) for item in nested]
     if len(shapes := {row.shape for row in rows}) > 1:
-        raise ValueError(f"The items of a list must have one shape to make an array, but have {sorted(shapes)}.")
+        raise ValueError(
+            f"The items of a list must have one shape to make an array, but have {sorted(shapes, key=str)}."
+        )
     return concatenate([reshape(row, (1, *row.shape)) for row in rows], 0)
 
 

@@ -10,8 +10,10 @@ import numpy as np
 from murni.core import dtypes
 from murni.core.array import Array, as_array, from_numpy, is_python_scalar, type_of
 from murni.core.dtypes import DType
+from murni.core.errors import InconclusiveDimensionOperation
 from murni.core.placed import Placed
-from murni.core.sizes import as_size, count_steps, is_symbolic, maximum, minimum
+from murni.core.sizes import as_size, count_steps, greater, is_symbolic, lesser, maximum, minimum
+from murni.core.source import at, user_source
 from murni.core.types import ArrayType, Shape, canonical_axis
 from murni.numpy._arguments import as_shape, known
 from murni.numpy._conversion import asarray
@@ -26,6 +28,8 @@ from murni.primitives.indexing import gather
 from murni.transforms.batching.vmap import vmap
 from murni.transforms.jit.fast_eager import fast_eager
 from murni.transforms.jit.placement import place, places_result
+
+_FINEST_STEP = 1024  # The largest denominator in a range that has a symbolic bound.
 
 
 def counting(size: int) -> Array:
@@ -105,6 +109,21 @@ def count_along(span: Span, dtype: DType = dtypes.int32) -> Array:
     return ar.add(steps, cast(span.start, dtype)) if isinstance(span.start, Array) or span.start else steps
 
 
+def _symbolic_range(bounds: Sequence[Any], dtype: DType) -> Array:
+    """Floats count in their finest binary digit. One with many, such as 0.1, would leave the length to rounding."""
+    scale = max(x.as_integer_ratio()[1] if isinstance(x, float) else 1 for x in bounds)
+    if scale > _FINEST_STEP:
+        raise InconclusiveDimensionOperation(
+            f"The length of arange{tuple(bounds)} depends on rounding. Scale a range of integers, or use linspace."
+            f"{at(user_source())}"
+        )
+    start, stop, step = (int(x * scale) if isinstance(x, float) else as_size(x) * scale for x in bounds)
+    span = Span(start, count_steps(start, stop, step), step)
+    if scale == 1:
+        return ew.convert(count_along(span, dtypes.default_int()), dtype)
+    return ew.convert(ar.div(count_along(span, dtypes.float64), scale), dtype)
+
+
 @places_result
 def arange(
     start: Any, stop: Any = None, step: Any = None, dtype: Any = None, *, device: Any = None, out_sharding: Any = None
@@ -119,9 +138,7 @@ def arange(
     if bounds[2] == 0:
         raise ZeroDivisionError("The step of arange is zero, so it would never end.")
     if is_symbolic(*bounds):
-        start, stop, step = map(as_size, bounds)
-        counted = count_along(Span(start, count_steps(start, stop, step), step), dtypes.default_int())
-        return ew.convert(counted, dtype)
+        return _symbolic_range(bounds, dtype)
     if all(isinstance(bound, int) for bound in bounds):
         values = range(*bounds)
         if values and dtypes.is_integer(dtype) and not all(values[i] in integer_range(dtype) for i in (0, -1)):
@@ -139,9 +156,20 @@ def _spaced(start: Array, stop: Array, num: int, endpoint: bool, axis: int) -> A
         raise ValueError(f"The number of samples, {num}, must be non-negative.")
     shape, part = (num, *broadcast_shapes(start.shape, stop.shape)), dtypes.real_part(start.dtype)
     counter = shapes.iota(part, (num,) + (1,) * (len(shape) - 1), 0)
-    share = ew.convert(ar.div(counter, max(num - endpoint, 1)), start.dtype)
+    share = ew.convert(ar.div(counter, greater(num - endpoint, 1)), start.dtype)
     values = ar.add(ar.mul(start, ar.sub(1, share)), ar.mul(stop, share))
     return shapes.move_axis(values, 0, canonical_axis(axis, len(shape)))
+
+
+def _spaced_as_numpy(start: Array, stop: Array, num: int, endpoint: bool) -> Array:
+    """With NumPy's roundings, so that a symbolic size gives the samples that its value would."""
+    counter, gaps = shapes.iota(start.dtype, (num,), 0), greater(num - endpoint, 1)
+    step = ar.rounded(ar.div(ar.sub(stop, start), gaps))
+    return ew.select(ew.eq(counter, gaps), stop, ar.add(ar.rounded(ar.mul(counter, step)), start))
+
+
+def _are_numbers(*values: Any) -> bool:
+    return all(map(is_python_scalar, values)) and not is_symbolic(*values)
 
 
 def _sample_types(dtype: Any, *values: Any) -> tuple[DType, DType]:
@@ -164,17 +192,20 @@ def linspace(
     device: Any = None,
 ) -> Any:
     """`num` evenly spaced values from `start` to `stop`, and their spacing if `retstep`."""
-    num, (dtype, working) = operator.index(num), _sample_types(dtype, start, stop)
-    if is_python_scalar(start) and is_python_scalar(stop) and axis in (0, -1):
+    num, (dtype, working) = as_size(num), _sample_types(dtype, start, stop)
+    if _are_numbers(start, stop, num) and axis in (0, -1):
         exact = np.linspace(start, stop, num, endpoint)
         values = cast(np.floor(exact) if dtypes.is_integer(dtype) else exact, dtype)
+    elif is_python_scalar(start) and is_python_scalar(stop) and axis in (0, -1) and working.kind == "f":
+        values = _spaced_as_numpy(cast(start, dtypes.float64), cast(stop, dtypes.float64), num, endpoint)
+        values = ew.convert(ar.floor(values) if dtypes.is_integer(dtype) else values, dtype)
     else:
         values = _spaced(cast(start, working), cast(stop, working), num, endpoint, axis)
         values = ew.convert(ar.floor(values) if dtypes.is_integer(dtype) else values, dtype)
     if not retstep:
         return values
-    gaps = num - endpoint if num > endpoint else math.nan
-    step = ar.div(ar.sub(cast(stop, working), cast(start, working)), gaps)
+    step = ar.div(ar.sub(cast(stop, working), cast(start, working)), greater(num - endpoint, 1))
+    step = ew.select(ew.gt(as_array(num), endpoint), step, math.nan)
     return values, ew.convert(step, dtypes.to_inexact(dtype))
 
 
@@ -201,11 +232,11 @@ def geomspace(
 ) -> Array:
     """`num` values from `start` to `stop` with a constant ratio."""
     dtype, working = _sample_types(dtype, start, stop)
-    if is_python_scalar(start) and is_python_scalar(stop) and axis in (0, -1):
+    if _are_numbers(start, stop, num) and axis in (0, -1):
         return cast(np.geomspace(start, stop, num, endpoint, complex if working.kind == "c" else None), dtype)
     start, stop = cast(start, working), cast(stop, working)
     sign = ar.sign(start)
-    logarithms = _spaced(tr.log(ar.div(start, sign)), tr.log(ar.div(stop, sign)), operator.index(num), endpoint, 0)
+    logarithms = _spaced(tr.log(ar.div(start, sign)), tr.log(ar.div(stop, sign)), as_size(num), endpoint, 0)
     values = ar.mul(sign, tr.exp(logarithms))
     return ew.convert(shapes.move_axis(values, 0, canonical_axis(axis, values.ndim)), dtype)
 
@@ -243,11 +274,11 @@ def fromfunction(function: Callable[..., Any], shape: Any, *, dtype: Any = float
 def _compare_to_diagonal(compare: Callable[[Any, Any], Array], rows: Any, columns: Any, k: Any) -> Array:
     """`compare(row + k, column)` over a matrix."""
     shape = as_shape((rows, rows if columns is None else columns))
-    if min(shape) < 0:
+    if any(size < 0 for size in shape):
         raise ValueError(f"A matrix cannot have the negative sizes {shape}.")
     row, column = shapes.iota(dtypes.int32, (shape[0], 1), 0), shapes.iota(dtypes.int32, (1, shape[1]), 1)
     if isinstance(k, int):
-        return compare(ar.add(row, max(-shape[0], min(k, shape[1]))) if k else row, column)
+        return compare(ar.add(row, greater(-shape[0], lesser(k, shape[1]))) if k else row, column)
     if (k := as_array(k)).ndim or kind(k) not in "iu":
         raise ValueError(f"The diagonal k must be an integer scalar, not {k.type}.")
     return compare(ar.add(row, ew.convert(k, dtypes.int32)), column)

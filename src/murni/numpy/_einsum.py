@@ -13,6 +13,7 @@ import numpy as np
 from murni import lax
 from murni.core import dtypes
 from murni.core.array import Array
+from murni.core.sizes import estimate
 from murni.core.types import Shape
 from murni.lax._common import require_any_order
 from murni.numpy._arguments import refuse_out
@@ -132,7 +133,10 @@ def _path(terms: Sequence[Term], output: Labels, optimize: Any) -> Sequence[Sequ
         return [step for step in optimize if not isinstance(step, str)]
     if len(terms) <= 2 or optimize is False:
         return [range(len(terms))]
-    inputs, sizes = tuple(term.labels for term in terms), tuple(term.array.shape for term in terms)
+    inputs, sizes = (
+        tuple(term.labels for term in terms),
+        tuple(tuple(map(estimate, term.array.shape)) for term in terms),
+    )
     return _search(inputs, output, sizes, "optimal" if optimize is True else optimize)
 
 
@@ -177,6 +181,8 @@ def einsum(
 
 def einsum_path(subscripts: Any, /, *operands: Any, optimize: Any = "auto") -> tuple[list[tuple[int, ...]], Any]:
     """The order in which `einsum` would multiply these operands, and a printable account of its cost."""
-    stand_ins = [np.broadcast_to(0, x.shape) if hasattr(x, "shape") else x for x in (subscripts, *operands)]
+    stand_ins = [
+        np.broadcast_to(0, [*map(estimate, x.shape)]) if hasattr(x, "shape") else x for x in (subscripts, *operands)
+    ]
     strategy = "optimal" if optimize is True else optimize
     return importlib.import_module("opt_einsum").contract_path(*stand_ins, optimize=strategy)

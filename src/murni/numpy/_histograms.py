@@ -1,22 +1,26 @@
 """Counting values in bins."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array, is_array_like
+from murni.core.sizes import greater, surely
 from murni.numpy._arguments import require_vector, shape_data, static_size
 from murni.numpy._conversion import asarray
 from murni.numpy._creation import linspace
 from murni.numpy._joining import stack
 from murni.numpy._promotion import promote_inexact
 from murni.numpy._sorting import searchsorted
+from murni.numpy._spans import is_traced
 from murni.primitives.effects import fail_where
 from murni.primitives.elementwise import convert, select
 from murni.primitives.indexing import as_position, scatter
 from murni.primitives.overflow import checked_sum
 from murni.primitives.shapes import full
 from murni.transforms.jit.placement import places_result
+from murni.transforms.lengths import length_of
 
 
 def _tally(shape: Sequence[int], places: Sequence[Array], weights: Array | None) -> Array:
@@ -46,13 +50,22 @@ def bincount(
     if dtypes.is_inexact(x.dtype):
         raise TypeError(f"bincount counts integers, not {x.type}. Use histogram, or convert with .astype(int).")
     require_vector(x, "bincount's argument")
+    bound = int(dtypes.highest(x.dtype)) + 1 if x.itemsize <= 2 else None
     x = as_position(convert(x, dtypes.int32) if x.dtype == dtypes.bool_ else x)
-    if length is None:
+    if length is None and bound and is_traced(x):
+        least = static_size(minlength, "minlength")
+        length = length_of((x.clip(0) + 1).max(initial=least), greater(bound, least))
+    elif length is None:
         largest = shape_data(x, "the largest value in bincount", "Pass length=, the static number of bins.").max(
             initial=-1
         )
         length = max(static_size(minlength, "minlength"), int(largest) + 1, min(x.size, 1))
     return _tally([static_size(length, "length")], [x.clip(0)], None if weights is None else as_array(weights))
+
+
+def _range_of_any_size(a: Array) -> tuple[Array, Array]:
+    is_empty = as_array(a.size) == 0
+    return select(is_empty, 0, a.min(initial=math.inf)), select(is_empty, 1, a.max(initial=-math.inf))
 
 
 def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) -> Array:
@@ -66,8 +79,8 @@ def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any 
         return edges
     count = static_size(bins, "The number of bins")
     if range is None:
-        range = (a.min(), a.max()) if a.size else (0, 1)
-    if not count or len(range) != 2:
+        range = (a.min(), a.max()) if surely(1, a.size) else _range_of_any_size(a)
+    if count < 1 or len(range) != 2:
         raise ValueError("A histogram needs at least one bin, and a range that is a pair (low, high).")
     low, high = (asarray(end, a.dtype) for end in range)
     margin = convert(low == high, a.dtype) * 0.5
@@ -78,8 +91,8 @@ def _counts(columns: Sequence[Array], edges: Sequence[Array], weights: Array | N
     places = []
     for column, own in zip(columns, edges):
         fail_where(own[1:] < own[:-1], ValueError, "The edges of a histogram's bins must not decrease. Sort them.")
-        places.append(select(column == own[-1], len(own) - 2, searchsorted(own, column, "right") - 1))
-    counts = _tally([len(own) - 1 for own in edges], places, weights)
+        places.append(select(column == own[-1], own.shape[0] - 2, searchsorted(own, column, "right") - 1))
+    counts = _tally([own.shape[0] - 1 for own in edges], places, weights)
     if density:
         counts = counts / counts.sum()
         for axis, own in enumerate(edges):

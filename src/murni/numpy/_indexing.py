@@ -9,9 +9,8 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, adopt
-from murni.core.sizes import surely
+from murni.core.sizes import lesser, surely
 from murni.core.sizes.arithmetic import greater
-from murni.core.source import at, user_source
 from murni.numpy._creation import count_along
 from murni.numpy._positions import Position, default_fill, resolve_mode
 from murni.numpy._promotion import cast
@@ -20,6 +19,7 @@ from murni.numpy._spans import Span
 from murni.primitives import elementwise as ew
 from murni.primitives import shapes
 from murni.primitives.base import zero
+from murni.primitives.effects import require_at_most
 from murni.primitives.indexing import dynamic_slice, gather
 from murni.primitives.slicing import pad, slice_
 
@@ -74,9 +74,10 @@ def read(x: Array, selection: Selection, mode: str, fill_value: Any = None) -> A
     if not math.prod(selection.shape):
         return shapes.zeros(x.type.with_shape(selection.shape))
     inside = all_inside(positions.values()) if mode == "fill" else None
+    if inside is None and (not x.size or (x.type.is_symbolic and positions and mode != "raise")):
+        message = f"{x.type} is empty, so every index is out of bounds."
+        require_at_most(lesser(math.prod(selection.shape), 1), x.size, IndexError, message)
     if not x.size:
-        if inside is None:
-            raise IndexError(f"{x.type} is empty, so every index is out of bounds.{at(user_source())}")
         return shapes.broadcast_to(_filler(x, fill_value), selection.shape)
     if selection.is_block:
         found = read_block(x, selection.items)

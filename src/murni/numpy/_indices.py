@@ -9,15 +9,16 @@ import numpy as np
 
 from murni.core import dtypes, settings
 from murni.core.array import Array, as_array, from_numpy
+from murni.core.sizes import as_size, is_symbolic, lesser, surely
 from murni.numpy._arguments import choice, refuse_in_place, require_vector, static_size, unwrapped
 from murni.numpy._choosing import where
 from murni.numpy._conversion import asarray
-from murni.numpy._creation import arange, counting, linspace
+from murni.numpy._creation import arange, counting, linspace, tri
 from murni.numpy._editing import resize
 from murni.numpy._joining import concatenate, stack
 from murni.numpy._masking import flatnonzero, nonzero
 from murni.numpy._promotion import promote
-from murni.numpy._shapes import broadcast_arrays
+from murni.numpy._shapes import broadcast_arrays, ndim
 from murni.numpy._types import result_type
 from murni.primitives.effects import fail_where
 from murni.primitives.elementwise import convert, select
@@ -30,7 +31,8 @@ index_exp = np.index_exp
 
 def _open_grid(vectors: Sequence[Array]) -> list[Array]:
     return [
-        x.reshape([len(x) if other == axis else 1 for other in range(len(vectors))]) for axis, x in enumerate(vectors)
+        x.reshape([x.shape[0] if other == axis else 1 for other in range(len(vectors))])
+        for axis, x in enumerate(vectors)
     ]
 
 
@@ -111,6 +113,9 @@ def indices(dimensions: Sequence[int], dtype: Any = None, sparse: bool = False) 
 
 
 def _triangle(find: Callable[..., Any], n: int, k: int, m: int | None) -> tuple[Array, Array]:
+    if is_symbolic(n, k, m):
+        rows, columns = nonzero(tri(n, m, k, bool) if find is np.tril_indices else ~tri(n, m, k - 1, bool))
+        return rows, columns
     rows, columns = find(static_size(n, "n"), operator.index(k), None if m is None else static_size(m, "m"))
     return from_numpy(rows), from_numpy(columns)
 
@@ -165,20 +170,25 @@ def fill_diagonal(a: Any, val: Any, wrap: bool = False, *, inplace: bool = True)
     """`a` with `val`, repeated as needed, on its main diagonal. With `wrap`, it starts again down a tall matrix."""
     refuse_in_place("fill_diagonal", inplace)
     a = as_array(a)
-    if a.ndim == 2:
+    if a.ndim == 2 and a.type.is_symbolic:
+        height, width = a.shape
+        turns = counting(height - height // (width + 1) if wrap else lesser(height, width))
+        places: Sequence[Any] = turns + turns // width, turns % width
+    elif a.ndim == 2:
         rows = np.arange(a.shape[0] if wrap else min(a.shape))
         rows = rows[rows % (a.shape[1] + 1) < a.shape[1]]
-        places: Sequence[Any] = rows, rows % (a.shape[1] + 1)
+        places = rows, rows % (a.shape[1] + 1)
     else:
         places = diag_indices_from(a)
     values = asarray(val, a.dtype)
-    return scatter(a, resize(values, len(places[0])), places, range(a.ndim), unique=True) if values.size else a
+    filled = scatter(a, resize(values, places[0].shape[0]), places, range(a.ndim), unique=True) if values.size else a
+    return filled if surely(1, values.size) else where(as_array(values.size) > 0, filled, a)
 
 
 def unravel_index(indices: Any, shape: Any) -> tuple[Array, ...]:
     """The coordinates of flat positions in an array of `shape`. Negative positions count from the end."""
     given = as_array(indices)
-    flat, sizes = as_position(given), list(shape) if np.ndim(shape) else [shape]
+    flat, sizes = as_position(given), list(shape) if isinstance(shape, Sequence) or ndim(shape) else [shape]
     coordinates: list[Array] = []
     for size in reversed(sizes):
         flat, coordinate = divmod(flat, size)
@@ -195,7 +205,7 @@ def ravel_multi_index(
     """The flat positions of coordinates in an array of shape `dims`. Those outside "raise", "wrap" or "clip"."""
     choice("ravel_multi_index's mode", mode, "raise", "wrap", "clip", "ignore")
     choice("ravel_multi_index's order", order, "C", "F")
-    coordinates, sizes = [as_position(x) for x in multi_index], [operator.index(size) for size in dims]
+    coordinates, sizes = [as_position(x) for x in multi_index], [as_size(size) for size in dims]
     if len(coordinates) != len(sizes):
         raise ValueError(f"ravel_multi_index got {len(coordinates)} coordinates for the shape {tuple(sizes)}.")
     dtype = result_type(dtypes.int32, *coordinates) if dtype is None else dtypes.explicit(dtype)

@@ -10,6 +10,7 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array
+from murni.core.sizes import agree, as_size, is_symbolic
 from murni.core.tracing import Tracer, concrete_value
 from murni.core.types import canonical_axis
 from murni.numpy._arguments import as_integers, known, refuse_out, unwrapped
@@ -17,20 +18,24 @@ from murni.numpy._arithmetic import remainder
 from murni.numpy._conversion import asarray
 from murni.numpy._promotion import cast, kind, promote
 from murni.numpy._shapes import along, atleast_1d, atleast_2d, atleast_3d, expand_dims, ravel, transpose
+from murni.numpy._spans import span_of
 from murni.primitives import arithmetic as ar
 from murni.primitives import shapes, slicing
+from murni.primitives.effects import require_at_most
 from murni.primitives.elementwise import convert
-from murni.primitives.indexing import as_position, dynamic_slice, gather, scatter
+from murni.primitives.indexing import as_position, dynamic_slice, gather_existing, scatter
 from murni.primitives.reductions import cumulative
 from murni.transforms.jit.fast_eager import fast_eager
 from murni.transforms.jit.placement import places_result
+
+_NO_ARRAYS = "Need at least one array to join, but the sequence is empty."
 
 
 def _pieces(arrays: Any, dtype: Any) -> list[Array]:
     """The items of a sequence, in one dtype."""
     items = list(arrays)
     if not items:
-        raise ValueError("Need at least one array to join, but the sequence is empty.")
+        raise ValueError(_NO_ARRAYS)
     return promote(*items) if dtype is None else [cast(x, dtypes.explicit(dtype)) for x in items]
 
 
@@ -41,7 +46,8 @@ def _merge_axes(x: Array, axis: int) -> Array:
 
 def concatenate(arrays: Any, axis: int | None = 0, dtype: Any = None) -> Array:
     """Arrays joined along an axis that they have, or flattened and joined if `axis` is None."""
-    if isinstance(arrays, Array | np.ndarray) and arrays.ndim > 1 and len(arrays) and axis is not None:
+    if isinstance(arrays, Array | np.ndarray) and arrays.ndim > 1 and axis is not None:
+        require_at_most(1, arrays.shape[0], ValueError, _NO_ARRAYS)
         whole, axis = asarray(arrays, dtype), canonical_axis(axis, arrays.ndim - 1)
         return _merge_axes(shapes.move_axis(whole, 0, axis), axis)
     pieces = _pieces(arrays, dtype)
@@ -60,11 +66,14 @@ def concat(arrays: Any, /, *, axis: int | None = 0) -> Array:
 def stack(arrays: Any, axis: int = 0, out: None = None, dtype: Any = None) -> Array:
     """Arrays of one shape, joined along a new axis."""
     refuse_out("stack", out)
-    if isinstance(arrays, Array | np.ndarray) and len(arrays):
+    if isinstance(arrays, Array | np.ndarray) and arrays.ndim:
+        require_at_most(1, arrays.shape[0], ValueError, _NO_ARRAYS)
         return shapes.move_axis(asarray(arrays, dtype), 0, canonical_axis(axis, arrays.ndim))
     pieces = _pieces(arrays, dtype)
     if len(found := {x.shape for x in pieces}) > 1:
-        raise ValueError(f"All input arrays must have the same shape to be stacked, but they have {sorted(found)}.")
+        raise ValueError(
+            f"All input arrays must have the same shape to be stacked, but they have {sorted(found, key=str)}."
+        )
     shape, axis = pieces[0].shape, canonical_axis(axis, pieces[0].ndim + 1)
     return slicing.concatenate([shapes.reshape(x, (*shape[:axis], 1, *shape[axis:])) for x in pieces], axis)
 
@@ -122,15 +131,16 @@ def _split(ary: Any, where: Any, axis: int, evenly: bool) -> list[Array]:
     size, where = ary.shape[axis], known(where)
     if isinstance(where, list | tuple | range) or np.ndim(where):
         cuts = [0, *as_integers(where), size]
-    elif (count := operator.index(where)) <= 0 or (evenly and size % count):
+    elif (count := operator.index(where)) <= 0 or (evenly and not agree(size % count, 0)):
         raise ValueError(
             f"array split does not result in an equal division: {size} elements into {count} sections. "
             "Give a positive count, and use array_split to allow unequal sections."
         )
     else:
-        cuts = [i * (size // count) + min(i, size % count) for i in range(count + 1)]
-    spans = [range(size)[start:stop] for start, stop in itertools.pairwise(cuts)]
-    return [slicing.slice_axis(ary, axis, span.start, span.start + len(span)) for span in spans]
+        cuts = [0, *itertools.accumulate((size + (not evenly) * (count - 1 - i)) // count for i in range(count))]
+        return [slicing.slice_axis(ary, axis, start, stop) for start, stop in itertools.pairwise(cuts)]
+    spans = [span_of(slice(start, stop), size) for start, stop in itertools.pairwise(cuts)]
+    return [slicing.slice_axis(ary, axis, span.start, span.start + span.size) for span in spans]
 
 
 def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:
@@ -183,7 +193,7 @@ def repeat(
     if data is not None and (data < 0).any():
         raise ValueError("repeats must not be negative.")
     if total_repeat_length is None:
-        data = np.asarray(known(counts), np.int64)
+        data = np.array([repeats]) if is_symbolic(repeats) else np.asarray(known(counts), np.int64)
         if data.size == 1:
             shape = (*a.shape[: axis + 1], data.item(), *a.shape[axis + 1 :])
             return _merge_axes(shapes.broadcast(a, shape, [i + (i > axis) for i in range(a.ndim)]), axis)
@@ -191,16 +201,16 @@ def repeat(
     else:
         counts = shapes.broadcast_to(convert(counts, dtypes.int32), (size,))
         firsts = ar.sub(cumulative(counts, "sum", 0), counts)
-        marks = shapes.full((operator.index(total_repeat_length),), 0, dtypes.int32)
+        marks = shapes.full((as_size(total_repeat_length),), 0, dtypes.int32)
         sources = cumulative(scatter(marks, shapes.iota(dtypes.int32, (size,), 0), [firsts], [0], "max"), "max", 0)
-    return shapes.move_axis(gather(a, [sources], [axis]), 0, axis)
+    return shapes.move_axis(gather_existing(a, [sources], [axis]), 0, axis)
 
 
 def _roll_axis(a: Array, shift: Any, axis: int) -> Array:
     size = a.shape[axis]
     if not size:
         return a
-    if isinstance(shift, Tracer):
+    if isinstance(shift, Tracer) or is_symbolic(size, shift):
         starts: list[Any] = [0] * a.ndim
         starts[axis] = ar.sub(size, remainder(as_position(shift), size))
         return dynamic_slice(slicing.concatenate([a, a], axis), starts, a.shape)

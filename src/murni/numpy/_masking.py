@@ -8,7 +8,7 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array, from_numpy
-from murni.core.sizes import maximum, surely
+from murni.core.sizes import lesser, maximum, surely
 from murni.core.tracing import concrete_value
 from murni.core.types import canonical_axis
 from murni.numpy._arguments import choice, refuse_in_place, refuse_out, require_vector, static_size
@@ -17,7 +17,7 @@ from murni.numpy._creation import counting
 from murni.numpy._joining import stack
 from murni.numpy._promotion import promote
 from murni.numpy._shapes import broadcast_arrays
-from murni.primitives.effects import fail_where
+from murni.primitives.effects import fail_where, require_at_most
 from murni.primitives.elementwise import convert, where
 from murni.primitives.indexing import gather, scatter, take_along
 from murni.primitives.reductions import cumulative, reduce
@@ -60,7 +60,11 @@ def masked_rows(x: Array, mask: Array, size: int | None, fill_value: Any, name: 
     if not x.shape[0]:
         return broadcast_to(asarray(0 if fill_value is None else fill_value, x.dtype), positions.shape + x.shape[1:])
     rows = gather(x, [positions], [0])
-    return filled_after(rows, mask.sum(), rows[0] if fill_value is None else fill_value) if size else rows
+    return (
+        filled_after(rows, mask.sum(), gather(rows, [0], [0]) if fill_value is None else fill_value)
+        if size is not None and not surely(size, 0)
+        else rows
+    )
 
 
 def nonzero(a: Any, *, size: int | None = None, fill_value: Any = None) -> tuple[Array, ...]:
@@ -102,12 +106,13 @@ def compress(
     a, axis = (a.ravel(), 0) if axis is None else (a, canonical_axis(axis, a.ndim))
     length = a.shape[axis]
     if not surely(mask.size, length):
-        fail_where(
-            mask[length:], ValueError, f"compress: the condition is true beyond the {length} slices of the array."
-        )
+        beyond = mask & (counting(mask.size) >= length)
+        fail_where(beyond, ValueError, f"compress: the condition is true beyond the {length} slices of the array.")
     if size is not None and not 0 <= size <= length:
         raise ValueError(f"compress: size must be between 0 and the length of the axis, {length}, not {size}.")
-    rows = masked_rows(move_axis(a, axis, 0)[: mask.size], mask[:length], size, fill_value, "compress")
+    rows = masked_rows(
+        move_axis(a, axis, 0), slice_axis(mask, 0, 0, lesser(mask.size, length)), size, fill_value, "compress"
+    )
     return move_axis(rows, 0, axis)
 
 
@@ -122,8 +127,7 @@ def place(arr: Any, mask: Any, vals: Any, *, inplace: bool = True) -> Array:
     arr, mask, vals = as_array(arr), _truth(mask).ravel(), as_array(vals).ravel()
     if mask.size != arr.size:
         raise ValueError(f"place: the array has {arr.size} elements, but the mask has {mask.size}.")
-    if not vals.size:
-        raise ValueError("place needs at least one value to put.")
+    require_at_most(1, vals.size, ValueError, "place needs at least one value to put.")
     values = gather(convert(vals, arr.dtype), [(mask.cumsum() - 1) % vals.size], [0])
     return where(mask, values, arr.ravel()).reshape(arr.shape)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from murni.core import dtypes, tree
 from murni.core.array import Array, as_array, require_fit
+from murni.core.sizes import as_size, greater, is_symbolic, lesser, surely
 from murni.numpy._applying import apply_along_axis
 from murni.numpy._arguments import choice, shape_data
 from murni.numpy._conversion import asarray
@@ -15,23 +16,29 @@ from murni.numpy._promotion import promote_inexact
 from murni.numpy._statistics import median
 from murni.primitives import slicing
 from murni.primitives.arithmetic import floor, round_
-from murni.primitives.elementwise import convert
+from murni.primitives.effects import require_at_most
+from murni.primitives.elementwise import convert, select
+from murni.primitives.indexing import gather
 from murni.primitives.shapes import broadcast_to, iota, move_axis
+from murni.primitives.slicing import slice_axis
 from murni.transforms.jit.fast_eager import fast_eager
 
 
 def _edge(x: Array, count: int, _: Any = None) -> Array:
-    return broadcast_to(x[-1:], (count, *x.shape[1:]))
+    return broadcast_to(x[-1], (count, *x.shape[1:]))
 
 
 def _wrap(x: Array, count: int, _: Any) -> Array:
+    if is_symbolic(x.shape[0], count):
+        return gather(x, [iota(dtypes.int32, (count,), 0) % x.shape[0]], [0])
     repeats = -(-count // len(x))
     return broadcast_to(x, (repeats, *x.shape)).reshape(repeats * len(x), *x.shape[1:])[:count]
 
 
 def _mirror(skipped: int, x: Array, count: int, reflect_type: str) -> Array:
     """Reflections, in which the `skipped` last element is not repeated."""
-    size = len(x)
+    if is_symbolic(size := x.shape[0], count):
+        return _mirror_by_places(skipped, x, count, reflect_type)
     if size == 1:
         return _edge(x, count)
     while len(x) < size + count:
@@ -40,17 +47,29 @@ def _mirror(skipped: int, x: Array, count: int, reflect_type: str) -> Array:
     return x[size:]
 
 
+def _mirror_by_places(skipped: int, x: Array, count: int, reflect_type: str) -> Array:
+    """The continuation repeats after two mirrorings, in which an odd one rises by twice the rise of `x`."""
+    size = x.shape[0]
+    turns, places = divmod(iota(dtypes.int32, (count,), 0) + size, greater(2 * (size - skipped), 1))
+    is_image, spread = places >= size, (..., *[None] * (x.ndim - 1))
+    found = gather(x, [select(is_image, 2 * size - 1 - skipped - places, places)], [0])
+    if reflect_type == "even":
+        return found
+    found = select(is_image[spread], convert(2 * x[-1] - found, x.dtype), found)
+    return select((turns > 0)[spread], convert(found + turns[spread] * (2 * (x[-1] - x[0])), x.dtype), found)
+
+
 def _ramp(x: Array, count: int, end: Any) -> Array:
     edge, end = promote_inexact(x[-1], end)
     remaining = count - 1 - iota(edge.dtype, (count,) + (1,) * edge.ndim, 0)
-    ramp = end + remaining * ((edge - end) / count)
+    ramp = end + remaining * ((edge - end) / greater(count, 1))
     return convert(floor(ramp) if dtypes.is_integer(x.dtype) else ramp, x.dtype)
 
 
 def _statistic(function: Callable[..., Array], x: Array, count: int, length: Any) -> Array:
     if length is not None and length <= 0:
         raise ValueError(f"pad: stat_length must be positive, not {length}.")
-    value = function(x if length is None else x[-length:], 0)
+    value = function(x if length is None else slice_axis(x, 0, greater(x.shape[0] - length, 0), x.shape[0]), 0)
     rounds = dtypes.is_integer(x.dtype) and dtypes.is_inexact(value.dtype)
     return broadcast_to(convert(round_(value) if rounds else value, x.dtype), (count, *x.shape[1:]))
 
@@ -79,10 +98,11 @@ def _pairs(values: Any, ndim: int, name: str) -> Any:
 
 
 def _widths(pad_width: Any, ndim: int) -> list[list[int]]:
-    widths = shape_data(pad_width, "pad_width")
-    if widths.size and widths.dtype.kind not in "iu":
+    if is_symbolic(*tree.leaves(pad_width)):
+        widths = np.vectorize(as_size, [object])(np.array(pad_width, object))
+    elif (widths := shape_data(pad_width, "pad_width")).size and widths.dtype.kind not in "iu":
         raise TypeError(f"pad: pad_width must hold integers, not {pad_width!r}.")
-    if (widths < 0).any():
+    if any(width < 0 for width in widths.ravel().tolist()):
         raise ValueError(f"pad: the widths {pad_width!r} must not be negative. To cut as well, use lax.pad.")
     return _pairs(widths, ndim, "pad_width") if ndim else []
 
@@ -122,11 +142,11 @@ def pad(array: Any, pad_width: Any, mode: str | Callable[..., Any] = "constant",
         choice("pad's reflect_type", option, "even", "odd")
     options = _pairs(asarray(option) if name == "end_values" else np.asarray(option), x.ndim, name or "")
     for axis, ((before, after), (first, last)) in enumerate(zip(widths, options)):
-        if (before or after) and not x.shape[axis]:
-            raise ValueError(f"pad: the empty axis {axis} has nothing to continue. Use mode='constant'.")
+        message = f"pad: the empty axis {axis} has nothing to continue. Use mode='constant'."
+        require_at_most(lesser(before + after, 1), x.shape[axis], ValueError, message)
         rows = move_axis(x, axis, 0)
-        start = [continuation(rows[::-1], before, first)[::-1]] if before else []
-        end = [continuation(rows, after, last)] if after else []
+        start = [continuation(rows[::-1], before, first)[::-1]] if not surely(before, 0) else []
+        end = [continuation(rows, after, last)] if not surely(after, 0) else []
         x = slicing.concatenate(
             [move_axis(piece, 0, axis) if piece is not rows else x for piece in (*start, rows, *end)], axis
         )

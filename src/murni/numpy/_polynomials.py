@@ -3,14 +3,13 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from murni import lax
 from murni.core import dtypes
 from murni.core.array import Array, as_array
+from murni.core.sizes import greater, happen_to_equal, is_symbolic
 from murni.lax import linalg
 from murni.lax._norms import vector_norm
-from murni.numpy._arguments import require_vector, shape_data, static_size
+from murni.numpy._arguments import require_vector, static_size
 from murni.numpy._conversion import asarray
 from murni.numpy._creation import counting, eye
 from murni.numpy._editing import trim_zeros
@@ -38,7 +37,7 @@ def poly(seq_of_zeros: Any) -> Array:
         zeros = _eigenvalues(zeros)
     if zeros.ndim > 1:
         raise ValueError(f"poly needs a vector of roots or a square matrix, not {zeros.type}.")
-    if not zeros.size:
+    if happen_to_equal(zeros.size, 0):
         return full((), 1, zeros.dtype)
     one = pad_axis(full((1,), 1, zeros.dtype), 0, 0, 0, zeros.size)
     return lax.scan(lambda p, root: (p - root * pad_axis(p, 0, 0, 1, -1), None), one, zeros.ravel())[0]
@@ -50,16 +49,15 @@ def roots(p: Any, *, strip_zeros: bool = True) -> Array:
     p = p if p.ndim else p[None]
     require_vector(p, "The polynomial")
     if strip_zeros:
-        shape_data(p, "the leading zeros of the polynomial", "Pass strip_zeros=False.")
         p = trim_zeros(p, "f")
-    degree = len(p) - 1
-    if degree < 1:
+    degree = greater(p.shape[0] - 1, 0)
+    if not degree:
         return full((0,), 0, dtypes.promote((p.dtype, False), (dtypes.complex64, False))[0])
     # Moving the leading zeros to the end multiplies by a power of x, which only adds roots at zero.
-    skipped = select((p != 0).any(), (p != 0).argmax(), degree)
-    p = gather(p, [(counting(len(p)) + skipped) % len(p)], [0])
+    skipped = counting(p.shape[0]).min(where=p != 0, initial=degree)
+    p = gather(p, [(counting(degree + 1) + skipped) % (degree + 1)], [0])
     top = -p[1:] / select(p[0] == 0, 1, p[0])
-    found = _eigenvalues(concatenate([top[None], eye(degree - 1, degree, dtype=p.dtype)]))
+    found = _eigenvalues(select(counting(degree)[:, None] == 0, top, eye(degree, k=-1, dtype=p.dtype)))
     if strip_zeros:
         return found
     found = lax.sort((found == 0, found), num_keys=1)[1]
@@ -71,10 +69,10 @@ def polyval(p: Any, x: Any, *, unroll: int = 16) -> Array:
     """The polynomial at `x`, by Horner's rule. One with more than `unroll` coefficients becomes a loop."""
     p, x = promote(p, x)
     start = full(broadcast_shapes(p.shape[1:], x.shape), 0, x.dtype)
-    if not len(p):
+    if not p.shape[0]:
         return start
-    total = start + p[0]
-    if len(p) > unroll:
+    total = start + (p[:1].sum(0, p.dtype) if p.type.is_symbolic else p[0])
+    if is_symbolic(p.shape[0]) or len(p) > unroll:
         return lax.scan(lambda total, term: (total * x + term, None), total, p[1:])[0]
     for term in p[1:]:
         total = total * x + term
@@ -83,7 +81,7 @@ def polyval(p: Any, x: Any, *, unroll: int = 16) -> Array:
 
 def _aligned(a1: Any, a2: Any) -> list[Array]:
     both = promote(a1, a2)
-    return [pad_axis(p, 0, 0, max(map(len, both)) - len(p), 0) for p in both]
+    return [pad_axis(p, 0, 0, greater(*(q.shape[0] for q in both)) - p.shape[0], 0) for p in both]
 
 
 def polyadd(a1: Any, a2: Any) -> Array:
@@ -101,14 +99,14 @@ def polysub(a1: Any, a2: Any) -> Array:
 def polymul(a1: Any, a2: Any, *, trim_leading_zeros: bool = False) -> Array:
     """The product of two polynomials."""
     factors = [trim_zeros(p, "f") if trim_leading_zeros else p for p in promote_inexact(a1, a2)]
-    a1, a2 = (p if p.size else full((1,), 0, p.dtype) for p in factors)
+    a1, a2 = (pad_axis(p, 0, 0, 0, greater(1 - p.size, 0)) for p in factors)
     return convolve(a1, a2)
 
 
 def polydiv(u: Any, v: Any, *, trim_leading_zeros: bool = False) -> tuple[Array, Array]:
     """The quotient and the remainder, which is as long as `u` unless its leading zeros are trimmed."""
     u, v = promote_inexact(u, v)
-    steps, quotient = len(u) - len(v) + 1, full((1,), 0, u.dtype)
+    steps, quotient = u.shape[0] - v.shape[0] + 1, full((1,), 0, u.dtype)
     if steps > 0:
         divisor = pad_axis(v, 0, 0, 0, steps - 1)
 
@@ -120,20 +118,21 @@ def polydiv(u: Any, v: Any, *, trim_leading_zeros: bool = False) -> tuple[Array,
         u = pad_axis(u, 0, 0, steps, -steps)
     if trim_leading_zeros:
         noise = math.sqrt(finfo(u.dtype).eps)
-        significant = np.flatnonzero(shape_data(abs(u) >= noise, "the remainder", "Leave trim_leading_zeros out."))
-        u = u[significant[0] if significant.size else len(u) :]
+        u = u[counting(u.shape[0]).min(where=abs(u) >= noise, initial=u.shape[0]) :]
     return quotient, u
 
 
 def _powers(p: Array) -> Array:
     """len(p), ..., 2, 1."""
-    return convert(len(p) - counting(len(p)), p.dtype)
+    return convert(p.shape[0] - counting(p.shape[0]), p.dtype)
 
 
 def polyder(p: Any, m: int = 1) -> Array:
     """The `m`th derivative."""
     (p,) = promote_inexact(p)
-    for _ in range(min(static_size(m, "The order of polyder"), len(p))):
+    for _ in range(static_size(m, "The order of polyder")):
+        if not p.shape[0]:
+            break
         p = p[:-1] * _powers(p[:-1])
     return p
 
@@ -155,7 +154,7 @@ def vander(x: Any, N: int | None = None, increasing: bool = False) -> Array:
     x = as_array(x)
     require_vector(x, "vander's argument")
     x = convert(x, dtypes.default_int()) if x.dtype == dtypes.bool_ else x
-    shape = (len(x), len(x) if N is None else static_size(N, "The number of columns"))
+    shape = (x.shape[0], x.shape[0] if N is None else static_size(N, "The number of columns"))
     powers = cumulative(select(iota(dtypes.int32, shape, 1) == 0, 1, x[:, None]), "prod", 1)
     return powers if increasing else powers[:, ::-1]
 
@@ -168,13 +167,19 @@ def polyfit(
     `full` adds the residual, rank, singular values and `rcond`; `cov` adds the covariance of the coefficients.
     """
     x, y, weights = promote_inexact(x, y, 1 if w is None else w)
-    if x.ndim != 1 or not x.size or y.ndim not in (1, 2) or len(y) != len(x) or weights.shape not in ((), x.shape):
+    if (
+        x.ndim != 1
+        or not x.size
+        or y.ndim not in (1, 2)
+        or y.shape[0] != x.shape[0]
+        or weights.shape not in ((), x.shape)
+    ):
         raise TypeError(
             f"polyfit needs vectors x and w of one length, and a row of y for each, not {x.type} and {y.type}."
         )
     order, weights = static_size(deg, "The degree") + 1, weights.reshape(-1, 1)
-    rcond = len(x) * float(finfo(x.dtype).eps) if rcond is None else rcond
-    design, targets = vander(x, order) * weights, y.reshape(len(y), -1) * weights
+    rcond = x.shape[0] * float(finfo(x.dtype).eps) if rcond is None else rcond
+    design, targets = vander(x, order) * weights, y.reshape(y.shape[0], -1) * weights
     scale = vector_norm(design, [0]).astype(design.real.dtype)
     design = design / scale
     u, singular, vh = linalg.svd(design, full_matrices=False)
@@ -187,8 +192,8 @@ def polyfit(
         return coefficients, residual, kept.sum(dtype=dtypes.int32), singular, asarray(rcond)
     if not cov:
         return coefficients
-    if cov != "unscaled" and len(x) <= order:
+    if cov != "unscaled" and x.shape[0] <= order:
         raise ValueError(f"Scaling the covariance needs more than {order} points. Pass cov='unscaled'.")
     covariance = inverse @ inverse.conj().T / (scale[:, None] * scale)
-    variance = 1 if cov == "unscaled" else residual.reshape(y.shape[1:]) / (len(x) - order)
+    variance = 1 if cov == "unscaled" else residual.reshape(y.shape[1:]) / (x.shape[0] - order)
     return coefficients, (covariance if y.ndim == 1 else covariance[..., None]) * variance

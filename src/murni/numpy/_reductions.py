@@ -18,6 +18,7 @@ from murni.numpy._promotion import as_bool, cast, kind, strong
 from murni.numpy._shapes import along
 from murni.primitives import elementwise as ew
 from murni.primitives import shapes
+from murni.primitives.effects import require_at_most
 from murni.primitives.overflow import checked_sum, narrow_integers
 from murni.primitives.reductions import arg_extreme, cumulative, identity, reduce, restore_axes
 from murni.primitives.slicing import pad_axis
@@ -53,10 +54,9 @@ def _reduce_complex(a: Array, how: str, axes: Axes) -> Array:
 def reduced(a: Array, how: str, axis: Any, keepdims: Any, initial: Any = None, where: Any = None) -> Array:
     """The reduction of `a`, in its own dtype, by one of the primitive's kinds."""
     axes, is_extreme = canonical_axes(axis, a.type.ndim), how in ("max", "min")
-    if is_extreme and initial is None and (where is not None or (not a.size and 0 in [a.shape[i] for i in axes])):
-        raise ValueError(
-            f"{how} has no identity, so with where= or a zero-size axis it needs initial=. It got {a.type}."
-        )
+    if is_extreme and initial is None and (where is not None or a.type.is_symbolic or not a.size):
+        message = f"{how} has no identity, so with where= or a zero-size axis it needs initial=. It got {a.type}."
+        require_at_most(1, math.prod(a.shape[i] for i in axes) if where is None else 0, ValueError, message)
     if where is not None:
         a = ew.where(as_mask(where, a), a, identity(how, a.dtype))
     if is_extreme and kind(a) == "c":

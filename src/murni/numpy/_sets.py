@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array
+from murni.core.sizes import estimate, lesser
 from murni.core.types import canonical_axis
 from murni.numpy._arguments import choice
 from murni.numpy._creation import counting
 from murni.numpy._masking import masked_rows
 from murni.numpy._promotion import promote
 from murni.numpy._sorting import lexsort, searchsorted, sort
+from murni.primitives.effects import require_at_most
 from murni.primitives.elementwise import select
 from murni.primitives.indexing import gather, scatter
 from murni.primitives.shapes import full, move_axis
@@ -37,14 +39,14 @@ class UniqueInverseResult(NamedTuple):
 
 def _runs(rows: Array, equal_nan: bool) -> tuple[Array, Array]:
     """The order that sorts the rows, and in that order, which row differs from the one before it."""
-    table = rows.reshape(len(rows), math.prod(rows.shape[1:]))
+    table = rows.reshape(rows.shape[0], math.prod(rows.shape[1:]))
     if equal_nan and dtypes.kind(table.dtype) == "c":
         table = select(table != table, complex(math.nan, 0), table)
-    order = lexsort(table.T[::-1]) if table.size else counting(len(rows))
+    order = lexsort(table.T[::-1]) if table.size else counting(rows.shape[0])
     table = gather(table, [order], [0])
-    earlier, later = table[:-1], table[1:]
+    earlier, later = pad_axis(table, 0, 0, 1, -1), table
     differs = (earlier != later) & ((earlier == earlier) | (later == later)) if equal_nan else earlier != later
-    return order, pad_axis(differs.any(1), True, 0, min(len(rows), 1), 0)
+    return order, differs.any(1) | (counting(rows.shape[0]) == 0)
 
 
 def unique(
@@ -66,8 +68,9 @@ def unique(
     ar = as_array(ar)
     front = 0 if axis is None else canonical_axis(axis, ar.ndim)
     rows = ar.ravel() if axis is None else move_axis(ar, front, 0)
-    if size and not len(rows) and fill_value is None:
-        raise ValueError("unique of an empty array has no element to fill its size with. Pass fill_value.")
+    if size is not None and fill_value is None:
+        message = "unique of an empty array has no element to fill its size with. Pass fill_value."
+        require_at_most(lesser(size, 1), rows.shape[0], ValueError, message)
     order, starts = _runs(rows, equal_nan)
     values = masked_rows(gather(rows, [order], [0]), starts, size, fill_value, "unique")
     results, groups = [move_axis(values, 0, front)], starts.cumsum() - 1
@@ -78,7 +81,7 @@ def unique(
         results.append(inverse.reshape(ar.shape) if axis is None else inverse)
     if return_counts:
         ones = full(groups.shape, 1, groups.dtype)
-        results.append(scatter(full((len(values),), 0, groups.dtype), ones, [groups], [0], "add"))
+        results.append(scatter(full((values.shape[0],), 0, groups.dtype), ones, [groups], [0], "add"))
     return tuple(results) if len(results) > 1 else results[0]
 
 
@@ -110,11 +113,12 @@ def isin(
     choice("isin's method", method, "auto", "compare_all", "binary_search", "sort")
     element, members = promote(element, test_elements)
     members = members.ravel()
-    if method == "compare_all" or members.size <= 32 or element.size <= 32:
+    if method == "compare_all" or estimate(members.size) <= 32 or estimate(element.size) <= 32:
         found = (element[..., None] == members).any(-1)
     else:
         members = sort(members)
-        found = gather(members, [searchsorted(members, element)], [0]) == element
+        places = searchsorted(members, element)
+        found = (gather(members, [places], [0]) == element) & (places < members.size)
     return ~found if invert else found
 
 

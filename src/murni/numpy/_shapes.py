@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from murni.core.array import Array, as_array
-from murni.core.sizes import Size
+from murni.core.sizes import Size, agree, happen_to_equal, is_symbolic
 from murni.core.types import Shape, canonical_axis
 from murni.numpy._arguments import as_integers, as_shape, canonical_axes, unwrapped
 from murni.primitives import base, shapes
+from murni.primitives.slicing import slice_
 from murni.transforms.jit.placement import places_result
 
 
@@ -37,7 +38,7 @@ def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None, o
     a, sizes = as_array(a), as_shape(shape)
     if -1 in sizes:
         others = -math.prod(sizes)
-        if sizes.count(-1) > 1 or others < 0 or others == 0 or (not a.type.is_symbolic and a.size % others):
+        if sizes.count(-1) > 1 or others < 0 or others == 0 or (not is_symbolic(a.size, others) and a.size % others):
             raise TypeError(
                 f"cannot reshape {a.type} into {sizes}: only one size may be -1, and the others must divide {a.size}."
             )
@@ -62,10 +63,20 @@ def along(a: Any, axis: Any) -> tuple[Array, int]:
     return (ravel(a), 0) if axis is None else (a, canonical_axis(axis, a.ndim))
 
 
+def _must_be_one(size: Any) -> bool:
+    return agree(size, 1) or happen_to_equal(size, 1)
+
+
 def squeeze(a: Any, axis: Any = None) -> Array:
     """`a` without the given axes of size one, or without all of them."""
     a = as_array(a)
-    axes = [i for i, size in enumerate(a.shape) if size == 1] if axis is None else canonical_axes(axis, a.ndim)
+    axes = (
+        [i for i, size in enumerate(a.shape) if happen_to_equal(size, 1)]
+        if axis is None
+        else canonical_axes(axis, a.ndim)
+    )
+    if a.type.is_symbolic:
+        a = slice_(a, [0] * a.ndim, [1 if i in axes and _must_be_one(n) else n for i, n in enumerate(a.shape)])
     if any(a.shape[i] != 1 for i in axes):
         raise ValueError(f"cannot squeeze axis {axis} of {a.type}, because its size is not one. Index it instead.")
     return shapes.reshape(a, [size for i, size in enumerate(a.shape) if i not in axes])

@@ -10,6 +10,7 @@ import numpy as np
 from murni import lax
 from murni.core import dtypes
 from murni.core.array import Array, as_array
+from murni.core.sizes import as_size, estimate, greater, is_symbolic, lesser, minimum, surely
 from murni.core.types import canonical_axis
 from murni.numpy._arguments import canonical_axes, choice, require_vector, static_size
 from murni.numpy._conversion import asarray
@@ -37,7 +38,7 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
     parts = promote(*(part for part in (prepend, a, append) if part is not None))
     a = concatenate([part if part.ndim else broadcast_to(part, edge) for part in parts], axis)
     subtract = operator.ne if a.dtype == dtypes.bool_ else operator.sub
-    for _ in range(min(n, a.shape[axis])):
+    for _ in range(n if is_symbolic(a.shape[axis]) else min(n, a.shape[axis])):
         a = subtract(a[*before, 1:], a[*before, :-1])
     return a
 
@@ -130,7 +131,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
     Beyond the points it is `left` and `right`: a value, "extrapolate", or by default the nearest point's.
     """
     (x, xp), (fp,) = promote_inexact(x, xp), promote_inexact(fp)
-    if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
+    if xp.ndim != 1 or xp.shape != fp.shape or xp.size < 1:
         raise ValueError(f"interp: xp and fp must be vectors of one length, not {xp.type} and {fp.type}.")
     if dtypes.kind(x.dtype) == "c":
         raise ValueError("interp: the coordinates must be real.")
@@ -138,7 +139,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
         period, left, right = abs(period), None, None
         x, (xp, fp) = x % period, lax.sort((xp % period, fp), num_keys=1)
         xp, fp = concatenate([xp[-1:] - period, xp, xp[:1] + period]), concatenate([fp[-1:], fp, fp[:1]])
-    upper = searchsorted(xp, x, "right").clip(1, max(len(xp) - 1, 1))
+    upper = searchsorted(xp, x, "right").clip(1, greater(xp.size - 1, 1))
     (x0, x1), (f0, f1) = ([gather(v, [i], [0]) for i in (upper - 1, upper)] for v in (xp, fp))
     result = _on_chord(x, x0, x1, f0, f1)
     for given, outside, nearest in ((left, x < xp[0], fp[0]), (right, x > xp[-1], fp[-1])):
@@ -156,13 +157,14 @@ def _convolve(name: str, a: Any, v: Any, mode: str, preferred_element_type: Any)
         a, v = (convert(x, dtypes.explicit(preferred_element_type)) for x in (a, v))
     for x in (a, v):
         require_vector(x, f"Each argument of {name}")
-    if not a.size or not v.size:
+    if a.size < 1 or v.size < 1:
         raise ValueError(f"{name} needs vectors that are not empty, but got {a.type} and {v.type}.")
-    swapped, v = len(a) < len(v), v[::-1].conj() if name == "correlate" else v
-    long, short = (v, a) if swapped else (a, v)
-    reach = len(short) - 1
-    before = {"full": reach, "valid": 0, "same": (reach + (not (swapped and name == "correlate"))) // 2}[mode]
-    padding = [(before, reach - before if mode == "same" else before)]
+    v, start, length = v[::-1].conj() if name == "correlate" else v, 0, a.size + v.size - 1
+    if mode != "full":  # It is a part of the full result.
+        reach, is_late = minimum(a.size, v.size) - 1, name == "correlate" and lesser(greater(v.size - a.size, 0), 1)
+        start, length = (reach, length - 2 * reach) if mode == "valid" else ((reach + is_late) // 2, length - reach)
+    long, short = (v, a) if estimate(a.size) < estimate(v.size) else (a, v)
+    padding = [(short.size - 1 - start, start + length - long.size)]
     return lax.conv_general_dilated(long[None, None], short[None, None, ::-1], (1,), padding)[0, 0]
 
 
@@ -182,8 +184,10 @@ def correlate(
 
 def _window(size: int, shape: Callable[[Array], Array]) -> Array:
     """`shape` at `size` equally spaced points from -1 to 1."""
-    size, dtype = max(operator.index(size), 0), dtypes.default_float()
-    return full((size,), 1, dtype) if size <= 1 else shape((2 * iota(dtype, (size,), 0) - (size - 1)) / (size - 1))
+    size, dtype = greater(as_size(size), 0), dtypes.default_float()
+    if surely(size, 1):
+        return full((size,), 1, dtype)
+    return shape((2 * iota(dtype, (size,), 0) - (size - 1)) / greater(size - 1, 1))
 
 
 def bartlett(M: int) -> Array:

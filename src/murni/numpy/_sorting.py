@@ -4,7 +4,8 @@ from typing import Any
 
 from murni import lax
 from murni.core import dtypes
-from murni.core.array import Array, as_array
+from murni.core.array import Array, as_array, scalar
+from murni.core.sizes import estimate, is_symbolic, surely
 from murni.core.types import canonical_axis
 from murni.numpy._arguments import choice, require_vector
 from murni.numpy._promotion import promote
@@ -92,7 +93,8 @@ def _cut_after(ordered: Array, kth: int, axis: int) -> tuple[Array, Array, int]:
     size = ordered.shape[axis]
     if not -size <= kth < size:
         raise ValueError(f"kth={kth} is out of range for an axis of size {size}.")
-    return slice_axis(ordered, axis, 0, kth % size + 1), slice_axis(ordered, axis, kth % size + 1, size), axis
+    cut = kth + 1 + (size if kth < 0 else 0)
+    return slice_axis(ordered, axis, 0, cut), slice_axis(ordered, axis, cut, size), axis
 
 
 @fast_eager
@@ -106,7 +108,7 @@ def partition(a: Any, kth: int, axis: int = -1) -> Array:
 def argpartition(a: Any, kth: int, axis: int = -1) -> Array:
     """Positions that partition `a` around its `kth` smallest element."""
     low, high, axis = _cut_after(argsort(a, axis, dtype=dtypes.int32), kth, axis)
-    if high.shape[axis] <= low.shape[axis]:
+    if estimate(high.shape[axis]) <= estimate(low.shape[axis]):
         return concatenate([low, sort(high, axis)], axis)
     others = _others(move_axis(low, axis, low.ndim - 1), high.shape[axis])  # So that only the least are sorted.
     return concatenate([low, move_axis(others, low.ndim - 1, axis)], axis)
@@ -140,12 +142,19 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None, *, meth
     def passed(element: Array, value: Array) -> Array:
         return _precedes(element, value) if side == "left" else ~_precedes(value, element)
 
-    if method == "compare_all" or a.size <= _COMPARED_DIRECTLY:
+    if method == "compare_all" or surely(a.size, _COMPARED_DIRECTLY):
         return passed(a, v[..., None]).sum(-1, dtype=dtypes.int32)
-    position = full(v.shape, 0, dtypes.int32)
-    for bit in reversed(range(a.size.bit_length())):
+
+    def advanced(bit: Any, position: Array) -> Array:
         last = position + ((1 << bit) - 1)
-        position = select((last < a.size) & passed(gather(a, [last], [0]), v), last + 1, position)
+        return select((last < a.size) & passed(gather(a, [last], [0]), v), last + 1, position)
+
+    position = full(v.shape, 0, dtypes.int32)
+    if is_symbolic(a.size):
+        top = 31 - lax.clz(scalar(a.size, dtypes.int32))
+        return lax.fori_loop(0, top + 1, lambda done, position: advanced(top - done, position), position)
+    for bit in reversed(range(a.size.bit_length())):
+        position = advanced(bit, position)
     return position
 
 
@@ -156,4 +165,5 @@ def digitize(x: Any, bins: Any, right: bool = False, *, method: str | None = Non
     rising = searchsorted(bins, x, side, method=method)
     if not bins.size:
         return rising
-    return select(bins[-1] >= bins[0], rising, bins.size - searchsorted(bins[::-1], x, side, method=method))
+    first, last = (gather(bins, [place], [0]) for place in (0, bins.size - 1))
+    return select(last >= first, rising, bins.size - searchsorted(bins[::-1], x, side, method=method))

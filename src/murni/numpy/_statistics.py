@@ -6,6 +6,7 @@ from typing import Any
 from murni import lax
 from murni.core import dtypes, settings
 from murni.core.array import Array, as_array, is_python_scalar
+from murni.core.sizes import greater, is_symbolic, surely
 from murni.lax._norms import inverse_scale
 from murni.lax._sorting import order_statistics
 from murni.numpy._arguments import canonical_axes, choice, refuse_out
@@ -37,11 +38,18 @@ def _element(rows: Array, position: Array) -> Array:
 @fast_eager(jit_from=LARGE)
 def _interpolated(rows: Array, q: Array, count: Array, *, method: str) -> Array:
     """For each row, the quantiles `q` of its `count` least elements."""
-    dtype = dtypes.float64 if rows.shape[-1] > _FLOAT32_RANKS else rows.dtype
+    dtype = rows.dtype if surely(rows.shape[-1], _FLOAT32_RANKS) else dtypes.float64
     q, count = convert(q, dtype), convert(count, dtype)
+
+    def share(whole: Array) -> Array:
+        if not is_symbolic(rows.shape[-1]):
+            return q * whole
+        is_short = as_array(rows.shape[-1]) <= _FLOAT32_RANKS  # Then it must round as it does at a static size.
+        return select(is_short, convert(rounded(convert(q * whole, rows.dtype)), dtype), q * whole)
+
     if method == "inverted_cdf":
-        return order_statistics(rows, convert(ceil(q * count) - 1, dtypes.int32))
-    position = q * (count - 1)
+        return order_statistics(rows, convert(ceil(share(count)) - 1, dtypes.int32))
+    position = share(count - 1)
     ranks = convert(stack([floor(position), ceil(position)], -1), dtypes.int32)
     pairs = order_statistics(rows, ranks.reshape(*rows.shape[:-1], 2 * q.size)).reshape(ranks.shape)
     low, high, fraction = pairs[..., 0], pairs[..., 1], convert(position - floor(position), rows.dtype)
@@ -56,7 +64,7 @@ def _weighted(rows: Array, weights: Array, q: Array) -> Array:
     fail_where(weights < 0, ValueError, "The weights of a quantile must not be negative, unlike {}.", weights)
     rows, weights = lax.sort((rows, select(rows == rows, weights, 0)), num_keys=1)
     running = weights.cumsum(-1)[..., None, :]
-    return _element(rows, ((running < q[:, None] * running[..., -1:]) | (running == 0)).sum(-1))
+    return _element(rows, ((running < q[:, None] * running.max(-1, keepdims=True, initial=0)) | (running == 0)).sum(-1))
 
 
 def _fractions(q: Any, whole: int, dtype: Any) -> Array:
@@ -93,6 +101,7 @@ def _quantile(
         weights = _as_rows(weights, axes) if weights.shape == a.shape else broadcast_to(weights.ravel(), rows.shape)
         result = _weighted(rows, weights, q.ravel())
     defined = (count > 0 if skip_nan else (rows == rows).all(-1, keepdims=True)) & (q == q).ravel()
+    defined = defined if surely(1, rows.shape[-1]) else defined & (count > 0)
     shape = [1 if axis in axes else size for axis, size in enumerate(a.shape)] if keepdims else rows.shape[:-1]
     return convert(move_axis(where(defined, result, math.nan), rows.ndim - 1, 0).reshape((*q.shape, *shape)), a.dtype)
 
@@ -180,7 +189,9 @@ def cov(
     x, ddof = convert(x, dtypes.computed_in(dtype)), int(not bias) if ddof is None else ddof
     if fweights is None and aweights is None:
         centred = weighted = x - x.mean(1, keepdims=True)
-        freedom = max(x.shape[1] - ddof, 0) if is_python_scalar(ddof) else x.shape[1] - ddof
+        freedom = x.shape[1] - ddof
+        if is_python_scalar(ddof):
+            freedom = freedom.clip(0) if isinstance(freedom, Array) else greater(freedom, 0)
     else:
         reliability = 1 if aweights is None else _observation_weights(aweights, "aweights", x)
         weights = reliability * (1 if fweights is None else _observation_weights(fweights, "fweights", x))

@@ -6,19 +6,22 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array, host_data
+from murni.core.sizes import is_symbolic, lesser, surely
 from murni.numpy._arguments import refuse_out
 from murni.numpy._arithmetic import remainder
+from murni.numpy._editing import resize
 from murni.numpy._indexing import read
-from murni.numpy._joining import tile
 from murni.numpy._positions import Position, position, resolve_mode
 from murni.numpy._promotion import cast
 from murni.numpy._selection import Item, Selection
 from murni.numpy._shapes import along, broadcast_shapes, ravel
+from murni.numpy._shapes import size as size_of
 from murni.numpy._spans import Span
 from murni.numpy._updates import write
 from murni.primitives import shapes
+from murni.primitives.effects import require_at_most
+from murni.primitives.elementwise import select
 from murni.primitives.indexing import as_position
-from murni.primitives.slicing import slice_axis
 from murni.transforms.jit.fast_eager import fast_eager
 from murni.transforms.jit.placement import places_result
 
@@ -31,9 +34,8 @@ def _position(indices: Any, size: int, axis: int, mode: Any, wrap: bool = True) 
     if indices.dtype.kind not in "iu":
         raise TypeError(f"Indices must be integers, not {indices.dtype}. Convert them with .astype(int).")
     if mode == "wrap":
-        wrapped = (
-            remainder(as_position(indices), size) if isinstance(indices, Array) else np.asarray(indices % max(size, 1))
-        )
+        is_known = not isinstance(indices, Array) and not is_symbolic(size)
+        wrapped = np.asarray(indices % max(size, 1)) if is_known else remainder(as_position(indices), size)
         indices, mode = wrapped, "promise_in_bounds"
     mode = resolve_mode(mode, "fill")
     return position(indices, size, axis, mode, wrap), mode
@@ -56,8 +58,9 @@ def take(
     """The elements at `indices` along `axis`. Out of range, `mode` is "fill", "clip" or "wrap", or it raises."""
     refuse_out("take", out)
     (a, axis), mode = along(a, axis), "fill" if mode is None and fill_value is not None else mode
-    if not a.shape[axis] and np.size(indices):
-        raise IndexError(f"Axis {axis} of {a.type} is empty, so there is nothing to take. Check its size first.")
+    if not surely(1, a.shape[axis]):
+        message = f"Axis {axis} of {a.type} is empty, so there is nothing to take. Check its size first."
+        require_at_most(lesser(size_of(indices), 1), a.shape[axis], IndexError, message)
     found, mode = _position(indices, a.shape[axis], axis, mode, mode != "clip")
     items: list[Item] = [found if i == axis else Span(0, size) for i, size in enumerate(a.shape)]
     return read(a, Selection(items, found.index.shape, a.shape[:axis] + a.shape[axis + 1 :], axis), mode, fill_value)
@@ -118,5 +121,7 @@ def put(a: Any, ind: Any, v: Any, mode: str | None = None, *, inplace: bool = Tr
     if not values.size:
         return a
     grid = found.index.shape
-    values = shapes.reshape(slice_axis(tile(values, -(-found.index.size // values.size)), 0, 0, found.index.size), grid)
-    return shapes.reshape(write(ravel(a), Selection([found], grid, (), 0), values, "set", False), a.shape)
+    result = shapes.reshape(
+        write(ravel(a), Selection([found], grid, (), 0), resize(values, grid), "set", False), a.shape
+    )
+    return result if surely(1, values.size) else select(as_array(values.size) > 0, result, a)

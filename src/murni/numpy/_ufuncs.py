@@ -19,7 +19,7 @@ from murni.numpy._vectorize import vectorize
 from murni.primitives import elementwise as ew
 from murni.primitives import shapes, slicing
 from murni.primitives.arithmetic import add as add_positions
-from murni.primitives.indexing import as_position
+from murni.primitives.indexing import as_position, gather
 from murni.primitives.overflow import checked_sum
 from murni.transforms.control.scan import scan
 from murni.transforms.shapes import eval_shape
@@ -147,7 +147,9 @@ class ufunc:
         if not a.size:
             return a
         rows = shapes.move_axis(a, axis, 0)
-        rest = scan(lambda total, x: (self._step(total, x),) * 2, getitem(rows, 0), getitem(rows, slice(1, None)))[1]
+        rest = scan(
+            lambda total, x: (self._step(total, x),) * 2, gather(rows, [0], [0]), getitem(rows, slice(1, None))
+        )[1]
         return shapes.move_axis(slicing.concatenate([getitem(rows, slice(1)), rest], 0), 0, axis)
 
     def _reduceat_by_loop(self, a: Array, indices: Array, axis: int, dtype: Any) -> Array:
@@ -156,7 +158,7 @@ class ufunc:
         a, axis = along(self._closed(a, dtype), axis)
         rows = shapes.move_axis(a, axis, 0)
         starts = shapes.reshape(as_position(indices), (indices.size,) + (1,) * (a.ndim - 1))
-        ends = slicing.pad_axis(starts, len(rows), 0, -1, 1)
+        ends = slicing.pad_axis(starts, rows.shape[0], 0, -1, 1)
 
         def step(state: tuple[Array, Array], row: Array) -> tuple[tuple[Array, Array], None]:
             i, totals = state

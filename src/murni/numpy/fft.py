@@ -1,16 +1,17 @@
 """Discrete Fourier transforms, as in `numpy.fft`. `norm` is "backward" (the default), "ortho" or "forward"."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import murni.numpy as mnp
 from murni.core import dtypes
-from murni.core.array import Array, as_array
+from murni.core.array import Array, as_array, scalar
+from murni.core.sizes import as_size, greater, is_symbolic
 from murni.core.types import canonical_axis
 from murni.lax import _fft
 from murni.primitives.elementwise import conj
+from murni.primitives.fft_algorithms import half_length
 from murni.primitives.fourier import FftType
 from murni.primitives.shapes import inverse, iota, transpose
 from murni.primitives.slicing import pad
@@ -39,17 +40,19 @@ def _transform(kind: FftType, a: Any, sizes: _Ints, axes: _Ints, power: float) -
         raise ValueError(f"A Fourier transform got the axes {axes} and sizes {sizes}. Give distinct axes, a size each.")
     if not axes:
         return a if kind in (FftType.RFFT, FftType.IRFFT) else _fft.fft(a, kind, ())
-    lengths = [a.shape[axis] for axis in axes] if sizes is None else list(map(operator.index, sizes))
+    lengths = [a.shape[axis] for axis in axes] if sizes is None else list(map(as_size, sizes))
     if kind is FftType.IRFFT and sizes is None:
-        lengths[-1] = max(2 * (lengths[-1] - 1), 0)
-    if sizes is not None and min(lengths) < 1:
+        lengths[-1] = greater(2 * (lengths[-1] - 1), 0)
+    if sizes is not None and any(length < 1 for length in lengths):
         raise ValueError(f"A Fourier transform of {a.type} cannot have the lengths {lengths}. Each must be positive.")
-    taken = [*lengths[:-1], lengths[-1] and lengths[-1] // 2 + 1] if kind is FftType.IRFFT else lengths
+    taken = [*lengths[:-1], half_length(lengths[-1])] if kind is FftType.IRFFT else lengths
     order = [axis for axis in range(a.ndim) if axis not in axes] + axes
     growth = [0] * (a.ndim - len(axes)) + [size - a.shape[axis] for size, axis in zip(taken, axes)]
     result = _fft.fft(pad(transpose(a, order), 0, [(0, extra, 0) for extra in growth]), kind, lengths)
     if power and result.size:
-        result = result * math.prod(lengths) ** (power if kind in (FftType.IFFT, FftType.IRFFT) else -power)
+        count = math.prod(lengths)
+        count = scalar(count, dtypes.real_part(result.dtype), True) if is_symbolic(count) else count
+        result = result * count ** (power if kind in (FftType.IFFT, FftType.IRFFT) else -power)
     return transpose(result, inverse(order))
 
 
@@ -143,13 +146,13 @@ def _frequencies(cycles: Array, n: int, spacing: Any, dtype: Any, device: Any) -
 
 def fftfreq(n: int, d: Any = 1.0, *, dtype: Any = None, device: Any = None) -> Array:
     """The frequency of each result of `fft`, for `n` samples that are `d` apart."""
-    places = iota(dtypes.int32, (operator.index(n),), 0)
+    places = iota(dtypes.int32, (as_size(n),), 0)
     return _frequencies(mnp.where(places < (n + 1) // 2, places, places - n), n, d, dtype, device)
 
 
 def rfftfreq(n: int, d: Any = 1.0, *, dtype: Any = None, device: Any = None) -> Array:
     """The frequency of each result of `rfft`, for `n` samples that are `d` apart."""
-    return _frequencies(iota(dtypes.int32, (operator.index(n) // 2 + 1,), 0), n, d, dtype, device)
+    return _frequencies(iota(dtypes.int32, (as_size(n) // 2 + 1,), 0), n, d, dtype, device)
 
 
 def _rolled_halfway(x: Any, axes: int | _Ints, direction: int) -> Array:

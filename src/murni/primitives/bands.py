@@ -12,6 +12,7 @@ import numpy as np
 from murni.core import dtypes
 from murni.core.array import Array, NumpyArray, from_numpy
 from murni.core.dtypes import DType
+from murni.core.sizes import estimate
 from murni.core.tracing import EAGER, under
 from murni.core.types import ArrayType, Shape
 from murni.primitives.arithmetic import mul
@@ -67,7 +68,7 @@ def banded(x: Array, axis: int, band: Band) -> Array:
 
 def shrinking_first(old: Shape, new: Shape) -> list[int]:
     """An order of the axes in which the last ones, where elements are gathered one by one, meet the least data."""
-    axes = range(len(old))
+    axes, old, new = range(len(old)), tuple(map(estimate, old)), tuple(map(estimate, new))
     return [*(a for a in axes if new[a] <= old[a]), *(a for a in reversed(axes) if new[a] > old[a])]
 
 

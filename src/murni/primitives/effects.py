@@ -8,10 +8,11 @@ import numpy as np
 from murni.core import dtypes
 from murni.core.array import Array, NumpyArray, as_array, scalar
 from murni.core.primitive import Effect, Factors, Primitive, Rule
+from murni.core.sizes import surely
 from murni.core.source import Source, at, user_source
 from murni.core.types import ArrayType
 from murni.primitives.base import Batched, common_dtype
-from murni.primitives.elementwise import and_, stop_gradient
+from murni.primitives.elementwise import and_, gt, stop_gradient
 from murni.primitives.shapes import all_batched, broadcast_to
 
 
@@ -68,6 +69,14 @@ def fail_where(failed: Array, error: type[Exception], message: str, *values: Any
     arrays = [as_array(value) for value in values]
     arrays = [value if value.ndim else broadcast_to(value, failed.shape) for value in arrays]
     check_p.bind(failed, *arrays, error=error, message=message, source=user_source())
+
+
+def require_at_most(low: Any, high: Any, error: type[Exception], message: str) -> None:
+    """Raise unless one size is at most another: at once if that is certain, and else when the program runs."""
+    if not surely(low, high):
+        if surely(high + 1, low):
+            raise error(message + at(user_source()))
+        fail_where(gt(scalar(low - high, dtypes.int64), 0), error, message)
 
 
 def notify(function: Callable[..., Any], *values: Array) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 from murni.core import dtypes
 from murni.core.array import LINE_BYTES, Array, NumpyArray, from_numpy
 from murni.core.dtypes import DType
+from murni.core.sizes import is_symbolic, lesser
 from murni.primitives.arithmetic import mul, to_complex
 from murni.primitives.elementwise import and_, complex_, conj, imag, lt, real, select
 from murni.primitives.shapes import iota, move_axis, reshape, reverse
@@ -33,6 +34,8 @@ def _is_smooth(length: int) -> bool:
 
 def fast_length(least: int) -> int:
     """A length from `least` on whose transform is quick: a power of two times a small odd number."""
+    if is_symbolic(least):
+        return least
     return min(odd << (-(-least // odd) - 1).bit_length() for odd in (1, 3, 5, 7, 9, 15, 25, 45))
 
 
@@ -106,9 +109,14 @@ def _with_real_ends(z: Array, length: int) -> Array:
     return complex_(real(z), select(and_(lt(0, frequency), lt(frequency, (length + 1) // 2)), imag(z), 0))
 
 
+def half_length(length: int) -> int:
+    """Of the spectrum of a real signal."""
+    return length // 2 + lesser(length, 1)
+
+
 def mirror_counts(length: int) -> NumpyArray:
     """In half of a spectrum, each frequency but the first and the Nyquist one also stands for its mirror image."""
-    return np.where(2 * np.arange(length // 2 + 1 if length else 0) % max(length, 1), 2, 1)
+    return np.where(2 * np.arange(half_length(length)) % max(length, 1), 2, 1)
 
 
 def fft(z: Array, sign: int, apart: bool = False) -> Array:

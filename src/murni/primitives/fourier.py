@@ -2,18 +2,20 @@
 
 import enum
 import math
+from typing import Any
 
 import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, NumpyArray, from_numpy
 from murni.core.primitive import Factors, Linear, Primitive
+from murni.core.sizes import greater, is_symbolic
 from murni.core.types import ArrayType, Shape
 from murni.primitives import fft_algorithms
 from murni.primitives.arithmetic import mul
 from murni.primitives.base import common_dtype, linear_jvp, scipy_module, untouched_axes
-from murni.primitives.elementwise import complex_, conj, imag, real
-from murni.primitives.shapes import move_axis, zeros
+from murni.primitives.elementwise import complex_, conj, convert, imag, real
+from murni.primitives.shapes import iota, move_axis, zeros
 
 _LONGEST_APART = 512  # Longer rows gain nothing from the four-step method, and lose if they are really columns.
 
@@ -29,7 +31,7 @@ class FftType(enum.IntEnum):
 
 def _infer(x: ArrayType, kind: FftType, lengths: Shape) -> ArrayType:
     common_dtype([x], "f" if kind is FftType.RFFT else "c")
-    half = (*lengths[:-1], lengths[-1] // 2 + 1 if lengths[-1] else 0)
+    half = (*lengths[:-1], fft_algorithms.half_length(lengths[-1]))
     taken, given = half if kind is FftType.IRFFT else lengths, half if kind is FftType.RFFT else lengths
     if x.shape[-len(lengths) :] != taken:
         raise ValueError(f"for the lengths {lengths}, the last axes of {x} must be {taken}. Pad or slice it.")
@@ -61,6 +63,17 @@ def _expand(x: Array, kind: FftType, lengths: Shape) -> Array:
     return mul(x, scale) if kind is FftType.IRFFT else complex_(mul(real(x), scale), mul(imag(x), scale))
 
 
+def _mirror_counts(length: int) -> Any:
+    if not is_symbolic(length):
+        return fft_algorithms.mirror_counts(length)
+    places = iota(dtypes.int32, (fft_algorithms.half_length(length),), 0)
+    return convert((places > 0) & (2 * places != length), dtypes.float64) + 1
+
+
+def _in_dtype(weights: Any, dtype: dtypes.DType) -> Array:
+    return convert(weights, dtype) if isinstance(weights, Array) else from_numpy(weights, dtype)
+
+
 def _transpose(cotangent: Array, x: Linear, kind: FftType, lengths: Shape) -> list[Array]:
     if kind is FftType.RFFT:
         # The real part of a transform of half a spectrum is itself a real transform, at half the work.
@@ -68,12 +81,12 @@ def _transpose(cotangent: Array, x: Linear, kind: FftType, lengths: Shape) -> li
             last, first = cotangent.ndim - 1, cotangent.ndim - len(lengths)
             cotangent = fft_p.bind(move_axis(cotangent, last, first), kind=FftType.FFT, lengths=outer)
             cotangent = move_axis(cotangent, first, last)
-        counts, length = fft_algorithms.mirror_counts(lengths[-1]), lengths[-1]
-        scales = (from_numpy(own, x.type.dtype) for own in (length / counts, length / 2 * (1 - counts)))
+        counts, length = _mirror_counts(lengths[-1]), lengths[-1]
+        scales = (_in_dtype(own, x.type.dtype) for own in (length / counts, (1 - counts) * length / 2))
         spectrum = complex_(*map(mul, (real(cotangent), imag(cotangent)), scales))
         return [fft_p.bind(spectrum, kind=FftType.IRFFT, lengths=lengths[-1:])]
     if kind is FftType.IRFFT:
-        weights = from_numpy(fft_algorithms.mirror_counts(lengths[-1]) / max(math.prod(lengths), 1), x.type.dtype)
+        weights = _in_dtype(_mirror_counts(lengths[-1]) / greater(math.prod(lengths), 1), x.type.dtype)
         return [mul(conj(fft_p.bind(cotangent, kind=FftType.RFFT, lengths=lengths)), weights)]
     return [fft_p.bind(cotangent, kind=kind, lengths=lengths)]  # The matrix of a complex transform is symmetric.
 

@@ -10,11 +10,13 @@ import numpy as np
 from murni.core import dtypes
 from murni.core.array import Array, NumpyArray, as_array
 from murni.core.primitive import Factors, Linear, Primitive, registry
-from murni.core.sizes import estimate, is_symbolic
+from murni.core.sizes import estimate, is_symbolic, lesser
 from murni.core.types import ArrayType, Shape
 from murni.primitives.arithmetic import add, clamp, div, max_, min_, mul
 from murni.primitives.base import Batched, broadcast_shapes, check_axes, common_dtype, shifted, zero
+from murni.primitives.effects import require_at_most
 from murni.primitives.elementwise import align_batched, and_, bitcast, broadcast_labels, convert, eq, ge, lt, select
+from murni.primitives.recurrences import running
 from murni.primitives.shapes import (
     all_batched,
     broadcast_to,
@@ -31,6 +33,7 @@ from murni.primitives.shapes import (
 from murni.primitives.slicing import pad_axis
 
 Axes = tuple[int, ...]
+_EMPTY = "{} is empty, so there is no element to take. Check its size first."
 _EAGER_FLOAT32_TERMS = 256  # More updates than this are added up in 64 bits.
 
 
@@ -44,7 +47,7 @@ def as_position(index: Any) -> Array:
     return convert(index, dtypes.int64 if index.dtype in (dtypes.int64, dtypes.uint32) else dtypes.int32)
 
 
-def _limited(size: int, index: Array) -> int:
+def limited(size: int, index: Array) -> int:
     return size if is_symbolic(size) else min(size, np.iinfo(index.dtype).max)
 
 
@@ -70,6 +73,14 @@ def gather(x: Array, indices: Sequence[Any], axes: Sequence[int]) -> Array:
     return gather_p.bind(x, *map(as_position, indices), axes=tuple(axes))
 
 
+def gather_existing(x: Array, indices: Sequence[Any], axes: Sequence[int]) -> Array:
+    """`gather` for a user's indices. From a symbolic size that turns out to be zero, that alone would give zeros."""
+    found = gather(x, indices, axes)
+    if x.type.is_symbolic:
+        require_at_most(lesser(found.size, 1), x.size, IndexError, _EMPTY.format(x.type))
+    return found
+
+
 def take_along(x: Array, index: Array, axis: int) -> Array:
     """For each place along the other axes, the elements of `x` at `index` along `axis`."""
     indices = [index if i == axis else iota(dtypes.int32, index.shape, i) for i in range(x.ndim)]
@@ -79,7 +90,7 @@ def take_along(x: Array, index: Array, axis: int) -> Array:
 def _infer_gather(x: ArrayType, *indices: ArrayType, axes: Axes) -> ArrayType:
     result = x.with_shape(_selected_shape(x, indices, axes))
     if result.size and not x.size:
-        raise IndexError(f"{x} is empty, so there is no element to take. Check its size first.")
+        raise IndexError(_EMPTY.format(x))
     return result
 
 
@@ -91,7 +102,7 @@ def _evaluate_gather(x: NumpyArray, *indices: NumpyArray, axes: Axes) -> NumpyAr
 
 
 def _transpose_gather(cotangent: Array, x: Linear, *indices: Array, axes: Axes) -> list[Array | None]:
-    clamped = [clamp(i, 0, _limited(x.type.shape[axis] - 1, i)) for i, axis in zip(indices, axes)]
+    clamped = [clamp(i, 0, limited(x.type.shape[axis] - 1, i)) for i, axis in zip(indices, axes)]
     combine = "max" if cotangent.dtype == dtypes.bool_ else "add"
     return [scatter(zeros(x.type.with_dtype(cotangent.dtype)), cotangent, clamped, axes, combine), *[None] * len(axes)]
 
@@ -173,7 +184,7 @@ def _gather_or(fill: Any, x: Array, indices: Sequence[Array], axes: Axes) -> Arr
     """`gather`, with `fill` where an index is out of range."""
     if not x.size:
         return full(_selected_shape(x.type, [index.type for index in indices], axes), fill, x.dtype)
-    inside = functools.reduce(and_, (and_(ge(i, 0), lt(i, _limited(x.shape[a], i))) for i, a in zip(indices, axes)))
+    inside = functools.reduce(and_, (and_(ge(i, 0), lt(i, limited(x.shape[a], i))) for i, a in zip(indices, axes)))
     return select(reshape(inside, inside.shape + (1,) * (x.ndim - len(axes))), gather(x, indices, axes), fill)
 
 
@@ -186,16 +197,25 @@ def _other_factors(x: Array, updates: Array, indices: Sequence[Array], axes: Axe
     places = reshape(_gather_or(total, numbers, indices, tuple(range(len(axes)))), (count,))
     order = registry["argsort"].bind(places, count=count)
     places = reshape(gather(places, [order], [0]), (count, 1))
-    factors = gather(reshape(updates, (count, updates.size // count)), [order], [0])
+    factors = gather(reshape(updates, (count, math.prod(updates.shape[len(grid) :]))), [order], [0])
 
     def neighbours(values: Array, shift: int) -> Array:
         same = eq(pad_axis(places, total, 0, shift, -shift), places)
         return select(same, pad_axis(values, 1, 0, shift, -shift), 1)
 
-    before, after = neighbours(factors, 1), neighbours(factors, -1)
-    for step in range((count - 1).bit_length()):  # Running products within each place, over spans that double.
-        before, after = mul(before, neighbours(before, 1 << step)), mul(after, neighbours(after, -1 << step))
-    return reshape(scatter(zeros(factors.type), mul(before, after), [order], [0], unique=True), updates.shape)
+    def products(shift: int) -> Array:
+        """Running products within each place, of the factors before each or after it."""
+        found = neighbours(factors, shift)
+        if is_symbolic(count):
+            start, same = full(found.shape[1:], 1, found.dtype), eq(pad_axis(places, total, 0, shift, -shift), places)
+            return running(lambda run, own, goes: select(goes, mul(run, own), 1), start, [found, same], 0, shift < 0)
+        for step in range((count - 1).bit_length()):  # Over spans that double.
+            found = mul(found, neighbours(found, shift << step))
+        return found
+
+    return reshape(
+        scatter(zeros(factors.type), mul(products(1), products(-1)), [order], [0], unique=True), updates.shape
+    )
 
 
 def _jvp_scatter(primals: Sequence[Array], tangents: Sequence[Any], axes: Axes, combine: str, unique: bool) -> Any:
@@ -309,7 +329,7 @@ def _block_indices(shape: Shape, starts: Sequence[Array], sizes: Shape, size: in
     axes = [axis for axis in range(len(shape)) if sizes[axis] != shape[axis]]
     grid, indices = (size, *(sizes[axis] for axis in axes)), []
     for place, axis in enumerate(axes, 1):
-        start = clamp(starts[axis], 0, _limited(shape[axis] - sizes[axis], starts[axis]))
+        start = clamp(starts[axis], 0, limited(shape[axis] - sizes[axis], starts[axis]))
         start = reshape(start, start.shape + (1,) * len(axes))
         indices.append(add(start, iota(start.dtype, grid, place)))
     return [iota(dtypes.int32, grid, 0), *indices], [0, *shifted(axes)]

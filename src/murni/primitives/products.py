@@ -11,7 +11,7 @@ import numpy as np
 from murni.core import dtypes
 from murni.core.array import Array, NumpyArray, adopt
 from murni.core.primitive import Factors, Linear, Primitive, Rule
-from murni.core.sizes import count_steps, estimate
+from murni.core.sizes import count_steps, estimate, greater
 from murni.core.tracing import EAGER, under
 from murni.core.types import ArrayType
 from murni.primitives.arithmetic import add
@@ -191,15 +191,15 @@ def conv(x: Array, kernel: Array, geometry: Sequence[Sequence[int]]) -> Array:
 
 
 def _span(size: int, dilation: int) -> int:
-    return (size - 1) * dilation + 1 if size else 0
+    return greater((size - 1) * dilation + 1, 0)
 
 
 def _infer_conv(x: ArrayType, kernel: ArrayType, geometry: Geometry) -> ArrayType:
     ranks_fit = x.ndim == kernel.ndim == len(geometry) + 3
     if not ranks_fit or x.shape[0] != kernel.shape[0] or x.shape[-1] != kernel.shape[-2]:
         raise ValueError(f"the input {x} and the kernel {kernel} differ in rank, groups or input channels.")
-    if any(min(stride, *dilations) < 1 for stride, _, _, *dilations in geometry) or 0 in kernel.shape[1:-2]:
-        raise ValueError(f"strides, dilations and the kernel's sizes must be positive: {geometry}, {kernel}.")
+    if any(min(stride, *dilations) < 1 for stride, _, _, *dilations in geometry):
+        raise ValueError(f"strides and dilations must be positive: {geometry}.")
     space = [
         count_steps(0, _span(size, spacing) + before + after - _span(taps, dilation) + 1, stride)
         for size, taps, (stride, before, after, spacing, dilation) in zip(x.shape[2:], kernel.shape[1:], geometry)
@@ -219,7 +219,7 @@ def _as_product(x: Any, kernel: Any, geometry: Geometry, pad: Rule, window: Rule
 
 def _evaluate_conv(x: NumpyArray, kernel: NumpyArray, geometry: Geometry) -> NumpyArray:
     result = _infer_conv(ArrayType(x.shape, x.dtype), ArrayType(kernel.shape, x.dtype), geometry)
-    if not result.size:
+    if not result.size or not kernel.size:
         return np.zeros(result.shape, x.dtype)
     rule = _without_gaps(adopt(x).type, adopt(kernel).type, geometry)
     if rule and (result.size > _GAPS_MATTER or not np.isfinite(kernel).all()):  # A gap times infinity would be NaN.
@@ -231,7 +231,7 @@ def _evaluate_conv(x: NumpyArray, kernel: NumpyArray, geometry: Geometry) -> Num
 
 def _expand_conv(x: Array, kernel: Array, geometry: Geometry) -> Array:
     result = _infer_conv(x.type, kernel.type, geometry)
-    if not result.size:
+    if not result.size or not kernel.size:
         return zeros(result)
     if rule := _without_gaps(x.type, kernel.type, geometry):
         return rule(x, kernel, geometry, result)
@@ -380,7 +380,7 @@ def _batch_conv(operands: Sequence[Array], batched: Batched, geometry: Geometry)
 
 def _conv_factors(x: ArrayType, kernel: ArrayType, geometry: Geometry) -> Factors:
     space = [None] * len(geometry)
-    return Factors([["g", "n", *space, "i"], ["g", *space, "i", "o"]], [["g", "n", *space, "o"]], "i")
+    return Factors([["g", "n", *space, "i"], ["g", *space, "i", "o"]], [["g", "n", *space, "o"]], ["i"])
 
 
 conv_p: Primitive = Primitive(

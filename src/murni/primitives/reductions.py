@@ -11,13 +11,15 @@ from murni.core import dtypes
 from murni.core.array import Array, NumpyArray
 from murni.core.dtypes import DType
 from murni.core.primitive import Factors, Linear, Primitive
-from murni.core.sizes import estimate
+from murni.core.sizes import estimate, is_symbolic, surely
 from murni.core.types import ArrayType
 from murni.primitives.arithmetic import add, div, mul
 from murni.primitives.base import check_axes, common_dtype, constant_jvp, shifted, untouched_axes
+from murni.primitives.effects import require_at_most
 from murni.primitives.elementwise import convert, eq, ne, or_, select, stop_gradient
 from murni.primitives.indexing import take_along
-from murni.primitives.shapes import broadcast, iota, rearrangement, reshape, transpose
+from murni.primitives.recurrences import running
+from murni.primitives.shapes import broadcast, full, iota, rearrangement, reshape, transpose
 from murni.primitives.slicing import pad_axis
 
 Axes = tuple[int, ...]
@@ -93,7 +95,9 @@ def _jvp_reduce(primals: Sequence[Array], tangents: Sequence[Array], kind: str, 
 def _product_tangent(x: Array, tangent: Array, axes: Axes, result: Array) -> Array:
     """Each tangent times the product of all other elements, found without dividing, so that zeros are harmless."""
     order, last = [axis for axis in range(x.ndim) if axis not in axes] + list(axes), result.ndim
-    x, tangent = (reshape(transpose(v, order), (*result.shape, x.size // result.size)) for v in (x, tangent))
+    x, tangent = (
+        reshape(transpose(v, order), (*result.shape, math.prod(x.shape[a] for a in axes))) for v in (x, tangent)
+    )
     before = cumulative(pad_axis(x, 1, last, 1, -1), "prod", last)
     after = cumulative(pad_axis(x, 1, last, -1, 1), "prod", last, reverse=True)
     return reduce(mul(tangent, mul(before, after)), "sum", [last])
@@ -127,8 +131,9 @@ reduce_p = rearrangement(
 
 def arg_extreme(x: Array, kind: str, axis: int, dtype: DType) -> Array:
     """The position of the first max or min along `axis`. NaN counts as both."""
-    if not x.shape[axis]:
-        raise ValueError(f"arg{kind} of {x.type} along its empty axis {axis} has no answer. Check the size first.")
+    if not surely(1, x.shape[axis]):
+        message = f"arg{kind} of {x.type} along its empty axis {axis} has no answer. Check the size first."
+        require_at_most(1, x.shape[axis], ValueError, message)
     x = stop_gradient(x)
     found = eq(x, restore_axes(reduce(x, kind, [axis]), x.shape, [axis]))
     found = or_(found, ne(x, x)) if dtypes.is_inexact(x.dtype) else found
@@ -161,6 +166,16 @@ def _jvp_cumulative(primals: Sequence[Array], tangents: Sequence[Array], kind: s
     if kind != "prod":
         positions = select(eq(x, result), iota(dtypes.int32, x.shape, axis), size if reverse else 0)
         return result, take_along(tangent, cumulative(positions, "min" if reverse else "max", axis, reverse), axis)
+    if is_symbolic(size):
+        shift = -1 if reverse else 1
+        terms, start = mul(pad_axis(result, 1, axis, shift, -shift), tangent), x.shape[:axis] + x.shape[axis + 1 :]
+        return result, running(
+            lambda total, factor, term: add(mul(total, factor), term),
+            full(start, 0, terms.dtype, terms.type.weak),
+            [x, terms],
+            axis,
+            reverse,
+        )
     for step in range((size - 1).bit_length()):  # The product rule over spans that double.
         shift = (-1 if reverse else 1) << step
         earlier, earlier_tangent = pad_axis(x, 1, axis, shift, -shift), pad_axis(tangent, 0, axis, shift, -shift)

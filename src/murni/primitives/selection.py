@@ -5,6 +5,7 @@ import numpy as np
 from murni.core import dtypes
 from murni.core.array import Array, NumpyArray
 from murni.core.primitive import Factors, Primitive
+from murni.core.sizes import estimate, surely
 from murni.core.types import ArrayType
 from murni.primitives.arithmetic import shift_left
 from murni.primitives.base import constant_jvp
@@ -21,7 +22,9 @@ _SEARCHED_RANKS = 2  # Those of one quantile.
 
 def repays_selection(length: int, ranks: int) -> bool:
     """Whether finding that many ranks, which come in neighbouring pairs, is quicker than sorting the row."""
-    return (ranks + 1) // 2 <= _SELECTIONS_A_DOUBLING * (length // _SORTED_KEYS).bit_length() - 2
+    if not surely(1, length):
+        return False
+    return (estimate(ranks) + 1) // 2 <= _SELECTIONS_A_DOUBLING * (estimate(length) // _SORTED_KEYS).bit_length() - 2
 
 
 def argselect(keys: Array, ranks: Array) -> Array:

@@ -1,7 +1,6 @@
 """Bits, integers, permutations and choices."""
 
 import math
-import operator
 from typing import Any
 
 import ml_dtypes
@@ -12,6 +11,7 @@ from murni import numpy as mnp
 from murni.core import dtypes, settings
 from murni.core.array import Array, as_array, scalar
 from murni.core.dtypes import DType
+from murni.core.sizes import as_size, greater, is_symbolic, lesser
 from murni.core.types import Shape, canonical_axis
 from murni.lax._common import require_any_order
 from murni.primitives.arithmetic import add, clamp, floor, min_, mul, rem, sub
@@ -117,11 +117,20 @@ def randint(key: Any, shape: Any, minval: Any, maxval: Any, dtype: Any = None, *
 @fast_eager(jit_from=LARGE)
 def _shuffled_positions(key: Array, *, shape: Shape, axis: int) -> Array:
     """For each line along `axis`, a permutation: it is sorted by fresh noise until ties are unlikely to remain."""
-    order = None
-    for _ in range(math.ceil(3 * math.log(max(1, math.prod(shape))) / math.log(2**32 - 1))):
+
+    def shuffled(_: Any, state: tuple[Array, Any]) -> tuple[Array, Array]:
+        key, order = state
         noise = random_bits(child(key, 1), shape=shape, dtype=dtypes.uint32)
         step = move_axis(argsort(move_axis(noise, axis, len(shape) - 1)), len(shape) - 1, axis)
-        key, order = child(key, 0), step if order is None else take_along(order, step, axis)
+        return child(key, 0), step if order is None else take_along(order, step, axis)
+
+    if is_symbolic(count := math.prod(shape)):
+        limits = (math.floor((2**32 - 1) ** (rounds / 3)) for rounds in (1, 2, 3))
+        more = sum(convert(gt(scalar(count, dtypes.int64), limit), dtypes.int32) for limit in limits)
+        return lax.fori_loop(0, more, shuffled, shuffled(0, (key, None)))[1]
+    order = None
+    for done in range(math.ceil(3 * math.log(max(1, count)) / math.log(2**32 - 1))):
+        key, order = shuffled(done, (key, order))
     return iota(dtypes.int32, shape, axis) if order is None else order
 
 
@@ -138,7 +147,7 @@ def _population(name: str, x: Any, axis: int) -> tuple[Array | None, int, int]:
         return array, array.shape[axis], axis
     if not dtypes.is_integer(array.dtype):
         raise complaint(TypeError, name, f"it needs an integer or an array with an axis, not {array.type}.")
-    return None, max(operator.index(x), 0), axis
+    return None, greater(as_size(x), 0), axis
 
 
 @places_result
@@ -167,7 +176,7 @@ def choice(
     """Elements of `a` along `axis`, or of `arange(a)` for an integer, picked evenly or with the weights `p`."""
     key, shape = single("choice", key), static_shape("choice", shape)
     (array, length, axis), count = _population("choice", a, axis), math.prod(shape)
-    if count > (math.inf if replace and length else length):
+    if (lesser(count, 1) if replace else count) > length:
         how = "" if replace else " without replacement"
         raise complaint(ValueError, "choice", f"{count} values cannot be drawn from {length}{how}. Draw fewer.")
     if p is not None and (p := floating(p)).shape != (length,):

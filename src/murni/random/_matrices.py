@@ -4,6 +4,7 @@ from typing import Any
 
 from murni import numpy as mnp
 from murni.core.array import Array
+from murni.core.sizes import maximum, minimum
 from murni.lax.linalg._spectral import eigh_as_lapack, svd_as_lapack
 from murni.random._draw import draw, result_shape, standard_normal
 from murni.random._keys import complaint, static_shape
@@ -52,7 +53,7 @@ def orthogonal(
 ) -> Array:
     """Uniformly distributed n x m matrices (square by default) with orthonormal rows or columns."""
     rows, columns = static_shape("orthogonal", (n, n if m is None else m))
-    tall = (*static_shape("orthogonal", shape), max(rows, columns), min(rows, columns))
+    tall = (*static_shape("orthogonal", shape), maximum(rows, columns), minimum(rows, columns))
     q, r = mnp.linalg.qr(draw("orthogonal", standard_normal, key, tall, dtype, kinds="fc"))
     # Making the diagonal of r positive undoes the bias of the factorisation's sign convention (Mezzadri, 2007).
     q = q * mnp.sign(mnp.diagonal(r, axis1=-2, axis2=-1))[..., None, :]

@@ -7,6 +7,7 @@ import math
 
 from murni.core.array import Array, scalar
 from murni.core.dtypes import DType, uint32, uint64
+from murni.core.sizes import estimate
 from murni.core.types import Shape
 from murni.primitives.arithmetic import threefry
 from murni.primitives.elementwise import convert, select
@@ -16,7 +17,7 @@ from murni.primitives.slicing import concatenate, slice_axis
 
 def _blocks(key: Array, words: int) -> Array:
     """The blocks that hold so many words of 32 bits, along a new last axis."""
-    if words >= 2**32 - 1:
+    if estimate(words) >= 2**32 - 1:
         raise ValueError(f"{words} random words are too many for one draw without jax_threefry_partitionable.")
     half = -(-words // 2)
     first = iota(uint64, (half,), 0)

@@ -6,38 +6,45 @@ from typing import Any
 import numpy as np
 
 import murni.numpy as mnp
-from murni.core.array import Array, from_numpy
+from murni.core.array import Array
+from murni.core.sizes import is_symbolic
 from murni.core.types import canonical_axis
 from murni.lax.linalg._matrices import is_complex
 from murni.numpy import fft
 from murni.numpy._arguments import choice
 from murni.numpy.linalg._operands import inexact
 from murni.primitives.elementwise import complex_
-from murni.primitives.slicing import pad_axis
+from murni.primitives.slicing import pad_axis, slice_axis
 
 __all__ = ["dct", "dctn", "idct", "idctn"]
 
 
 def _twiddles(n: int, norm: str | None) -> Any:
     """What turns half the spectrum of the reordered signal into the cosine transform (Makhoul, 1980)."""
-    k = np.arange(n // 2 + 1)
-    scale = {"ortho": np.where(k, 2 * n, 4 * n) ** -0.5, "forward": 0.5 / n}.get(str(norm), 1)
-    return 2 * np.exp(-0.5j * np.pi * k / n) * scale
+    library: Any = mnp if is_symbolic(n) else np
+    k, n = library.arange(n // 2 + 1, dtype=np.float64), library.asarray(n, np.float64)
+    scale = {"ortho": library.where(k, 2 * n, 4 * n) ** -0.5, "forward": 0.5 / n}.get(str(norm), 1)
+    return 2 * library.exp(-0.5j * np.pi * k / n) * scale
+
+
+def _first(x: Array, count: int) -> Array:
+    """Unlike `x[..., :count]`, it has exactly that size, even if it is symbolic."""
+    return slice_axis(x, x.ndim - 1, 0, count)
 
 
 def _forward(x: Array, norm: str | None) -> Array:
     """The even samples go first, and then the odd ones backwards. Element k of their spectrum gives k and n - k."""
     n = x.shape[-1]
     spectrum = fft.rfft(mnp.concatenate([x[..., ::2], x[..., 1::2][..., ::-1]], -1))
-    turned = spectrum * from_numpy(_twiddles(n, norm), spectrum.dtype)
+    turned = spectrum * mnp.asarray(_twiddles(n, norm), spectrum.dtype)
     return mnp.concatenate([turned.real, -turned.imag[..., 1 : (n + 1) // 2][..., ::-1]], -1)
 
 
 def _backward(x: Array, norm: str | None) -> Array:
     n, last, x = x.shape[-1], x.ndim - 1, x.astype(mnp.result_type(x.dtype, np.float32))
-    turned = complex_(x[..., : n // 2 + 1], -pad_axis(x[..., ::-1][..., : n // 2], 0, last, 1, 0))
-    y, half = fft.irfft(turned * from_numpy(1 / _twiddles(n, norm), turned.dtype), n), (n + 1) // 2
-    return mnp.stack([y[..., :half], y[..., ::-1][..., :half]], -1).reshape(*x.shape[:-1], 2 * half)[..., :n]
+    turned = complex_(_first(x, n // 2 + 1), -pad_axis(_first(x[..., ::-1], n // 2), 0, last, 1, 0))
+    y, half = fft.irfft(turned * mnp.asarray(1 / _twiddles(n, norm), turned.dtype), n), (n + 1) // 2
+    return _first(mnp.stack([_first(y, half), _first(y[..., ::-1], half)], -1).reshape(*x.shape[:-1], 2 * half), n)
 
 
 def _over_axes(transform: Callable[..., Array], x: Any, type: int, sizes: Any, axes: Any, norm: str | None) -> Array:
@@ -52,6 +59,10 @@ def _over_axes(transform: Callable[..., Array], x: Any, type: int, sizes: Any, a
     for axis, size in zip(axes, [None] * len(axes) if sizes is None else sizes, strict=True):
         x = x if size is None else pad_axis(x, 0, axis, 0, size - x.shape[axis])
     for axis in axes:
+        if x.shape[axis] < 1:
+            raise ValueError(
+                f"A cosine transform needs a sample along axis {axis}, but {x.type} has none. Check its size."
+            )
         x = mnp.moveaxis(transform(mnp.moveaxis(x, axis, -1), norm), -1, axis)
     return x
 

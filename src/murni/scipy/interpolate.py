@@ -9,6 +9,7 @@ from typing import Any
 
 import murni.numpy as mnp
 from murni.core.array import Array
+from murni.core.sizes import happen_to_equal
 from murni.lax._common import require
 from murni.numpy._arguments import choice
 from murni.numpy._promotion import as_inexact, promote_inexact
@@ -27,8 +28,8 @@ def _corners(grid: Array, x: Array, method: str) -> list[tuple[Array, Array]]:
     if method == "nearest":
         corners = [(interval + (fraction > 0.5), mnp.where(mnp.isnan(x), mnp.nan, mnp.ones_like(x)))]
     else:
-        corners = [(interval, 1 - fraction), (interval + 1, fraction)][: len(grid)]
-    return [(mnp.where(falls, len(grid) - 1 - position, position), weight) for position, weight in corners]
+        corners = [(interval, 1 - fraction), (interval + 1, fraction)][: 1 if happen_to_equal(grid.size, 1) else 2]
+    return [(mnp.where(falls, grid.shape[0] - 1 - position, position), weight) for position, weight in corners]
 
 
 class RegularGridInterpolator:

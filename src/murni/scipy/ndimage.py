@@ -9,7 +9,8 @@ from typing import Any
 import murni.numpy as mnp
 from murni.core import dtypes
 from murni.core.array import Array
-from murni.primitives.indexing import gather
+from murni.core.sizes import greater
+from murni.primitives.indexing import gather_existing
 
 __all__ = ["map_coordinates"]
 
@@ -23,7 +24,7 @@ _INSIDE: dict[str, Callable[[Array, int], Array]] = {
     "constant": lambda index, size: index,
     "nearest": lambda index, size: index,
     "wrap": lambda index, size: index % size,
-    "mirror": lambda index, size: _bounced(index, max(2 * size - 2, 1), 2 * size - 2),
+    "mirror": lambda index, size: _bounced(index, greater(2 * size - 2, 1), 2 * size - 2),
     "reflect": lambda index, size: _bounced(index, 2 * size, 2 * size - 1),
 }
 
@@ -62,7 +63,7 @@ def map_coordinates(
     terms = []
     for corner in itertools.product(*(_neighbours(place, order) for place in places)):
         indices, weights = zip(*corner)
-        value = gather(x, list(map(_INSIDE[mode], indices, x.shape)), range(x.ndim))
+        value = gather_existing(x, list(map(_INSIDE[mode], indices, x.shape)), range(x.ndim))
         if mode == "constant":
             inside = functools.reduce(operator.and_, ((i >= 0) & (i < size) for i, size in zip(indices, x.shape)))
             value = mnp.where(inside, value, mnp.asarray(cval, x.dtype))

@@ -17,6 +17,8 @@ from murni.core.source import at, user_source
 from murni.core.staging import Staged, StagingTrace, graph_of
 from murni.core.tracing import concrete_value
 from murni.primitives.elementwise import convert
+from murni.primitives.indexing import gather_p
+from murni.primitives.shapes import zeros
 from murni.primitives.sizes import length_p
 
 _COMPARED_BYTES = 1 << 16
@@ -82,6 +84,8 @@ def replayed(graph: Graph, values: dict[Symbol, Any], arguments: Sequence[Array]
             for size, relation in symbol.scope.facts:
                 _require(Fact(size.at(values), relation), Fact(size, relation))
             return []
+        if op.primitive is gather_p and not operands[0].size:  # As when it is padded. Index checks are separate.
+            return [zeros(substituted(op.output.type, values))]
         params = {name: substituted(value, values) for name, value in map_subgraphs(op.params, inner).items()}
         return Op(op.primitive, [], params, [], None).apply(operands)
 

@@ -182,9 +182,10 @@ class Padder:
             self._follow_counter(op)
         if primitive in ELEMENTWISE or (primitive is not length_p and symbols_of_op(op).isdisjoint(self.capacities)):
             return op.apply(operands)
-        for method in (_RULES.get(primitive), by_factors, _expanded, _RULES[None]):
+        # Where a rule passes, a size is a stride or the like, for which no capacity can stand in.
+        for method in (_RULES.get(primitive, by_factors), _expanded, _RULES[None]):
             try:
-                results = method(self, op, *operands, **op.params) if method else NotImplemented
+                results = method(self, op, *operands, **op.params)
             except InconclusiveDimensionOperation:
                 if method is _RULES[None] or primitive is length_p:
                     raise

@@ -218,6 +218,8 @@ class Size:
         remedy = "For a loop use lax.scan or lax.fori_loop, and in place of len(x) use x.shape[0]."
         _refuse(f"The size {self}", f"Python cannot use it as an integer. {remedy}")
 
+    bit_length = __index__
+
     def __float__(self) -> NoReturn:
         _refuse(f"The size {self}", "Python cannot use it as a float. Use murni.numpy in place of math or NumPy.")
 
@@ -368,7 +370,7 @@ def agree(x: Any, y: Any) -> bool:
         if not scope.is_sealed and not any(own in (gap, -gap) for own, relation in scope.facts if relation == "=="):
             scope.facts.append(Fact(gap, "=="))
         return _settle_zero(gap)
-    if gap.is_periodic and _hint(gap) is not None:
+    if _hint(gap) is not None and any(type(atom) in (Quotient, Remainder) for atom in poly.atoms_of(gap.terms)):
         return _settle_zero(gap)
     return bool(_sign(gap) and _sign(-gap))
 
@@ -380,9 +382,19 @@ def equal(x: Any, y: Any) -> bool:
     return _settle_zero(gap)
 
 
+def happen_to_equal(x: Any, y: Any) -> bool:
+    """`equal`, for a special case that changes the answer. A length that depends on data is taken to differ."""
+    if type(gap := x - y) is not Size or _sign(gap - 1) or _sign(-1 - gap):
+        return type(gap) is not Size and not gap
+    if _hint(gap) is None and any(s.bound is not None for s in gap.symbols) and not (scope := gap.scope).is_sealed:
+        scope.facts.append(Fact(gap, "!="))
+    return _settle_zero(gap)
+
+
 def greater(x: Any, y: Any) -> Any:
     """`max` as one expression."""
-    gap = x - y
+    if type(gap := x - y) is not Size:
+        return x if gap >= 0 else y
     if (known := _sign(gap)) is not None or _sign(-gap):
         return x if known else y
     if poly.ordered(gap.terms)[0][1] < 0:
@@ -390,10 +402,16 @@ def greater(x: Any, y: Any) -> Any:
     return y + of_terms(interned(Excess, gap.terms))
 
 
+def lesser(x: Any, y: Any) -> Any:
+    """`min` as one expression."""
+    return -greater(-x, -y)
+
+
 def maximum(x: Any, y: Any) -> Any:
     """`max`. Hints choose a side, which keeps the shapes that follow simple."""
-    gap = x - y
-    if type(gap) is Size and _hint(gap) is not None and not _sign(-gap):
+    if type(gap := x - y) is not Size:
+        return x if gap >= 0 else y
+    if _hint(gap) is not None and not _sign(-gap):
         return x if gap >= 0 else y
     return greater(x, y)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, NumpyArray, as_array
+from murni.core.sizes import greater, minimum, surely
 from murni.core.source import at, user_source
 from murni.core.types import ArrayType
 from murni.lax._norms import binary_scales
@@ -44,7 +45,7 @@ def qr(
     `use_magma` concerns GPUs only.
     """
     x, *orders = pivoted(matrices("qr", x), pivoting)
-    return (*qr_p(x, width=x.shape[-2] if full_matrices else min(x.shape[-2:]), with_q=True), *orders)
+    return (*qr_p(x, width=x.shape[-2] if full_matrices else minimum(*x.shape[-2:]), with_q=True), *orders)
 
 
 def pivoted(x: Array, pivoting: bool) -> list[Array]:
@@ -57,7 +58,7 @@ def pivoted(x: Array, pivoting: bool) -> list[Array]:
 
 def triangular_factor(x: Array) -> Array:
     """The reduced `r` of `qr`, without the cost of `q`."""
-    return qr_p(x, width=min(x.shape[-2:]), with_q=False)[0]
+    return qr_p(x, width=minimum(*x.shape[-2:]), with_q=False)[0]
 
 
 def reflectors(a: Array) -> list[Array]:
@@ -82,7 +83,11 @@ def ormqr(a: Any, taus: Any, c: Any, *, left: bool = True, transpose: bool = Fal
     That matrix is never formed.
     """
     a, taus, c = matrices("ormqr", a), as_array(taus), matrices("ormqr", c)
-    if not taus.ndim or taus.shape[-1] > min(a.shape[-2:]) or c.shape[-2 if left else -1] != a.shape[-2]:
+    if (
+        not taus.ndim
+        or any(taus.shape[-1] > size for size in a.shape[-2:])
+        or c.shape[-2 if left else -1] != a.shape[-2]
+    ):
         raise ValueError(
             f"ormqr needs [..., m, n], [..., k] with k <= min(m, n), and {'[..., m, p]' if left else '[..., p, m]'}, "
             f"not {a.type}, {taus.type} and {c.type}. Pad or transpose c.{at(user_source())}"
@@ -91,8 +96,10 @@ def ormqr(a: Any, taus: Any, c: Any, *, left: bool = True, transpose: bool = Fal
         return c
     vectors = mx.resized(a, a.shape[-2], taus.shape[-1])
     if left:
-        return _apply_p(vectors, taus, c, adjoint=bool(transpose))[0]
-    return mx.adjoint(_apply_p(vectors, taus, mx.adjoint(c), adjoint=not transpose)[0])
+        found = _apply_p(vectors, taus, c, adjoint=bool(transpose))[0]
+    else:
+        found = mx.adjoint(_apply_p(vectors, taus, mx.adjoint(c), adjoint=not transpose)[0])
+    return found if surely(1, taus.shape[-1]) else select(as_array(taus.shape[-1]) > 0, found, c)
 
 
 def reflected(x: Array, vector: Array, scale: Array) -> Array:
@@ -223,7 +230,7 @@ def _column_order_kernel(a: Array) -> list[Array]:
 
 _reflectors_p = matrix_primitive(
     "geqrf",
-    lambda a: [a, a.with_shape([min(a.shape)])],
+    lambda a: [a, a.with_shape([minimum(*a.shape)])],
     _evaluate_reflectors,
     kernel=_reflector_kernel,
     is_small=_is_cheap,
@@ -307,7 +314,7 @@ def hessenberg(a: Any) -> tuple[Array, Array]:
 
 
 def _one_fewer(a: ArrayType) -> ArrayType:
-    return a.with_shape([max(a.shape[0] - 1, 0)])
+    return a.with_shape([greater(a.shape[0] - 1, 0)])
 
 
 def _evaluate_hessenberg(a: NumpyArray) -> Sequence[Any]:

@@ -181,7 +181,8 @@ def matrix_primitive(
 
     def suits_kernel(*types: ArrayType, **params: Any) -> bool:
         flat = [type.with_shape(shape) for type, shape in zip(types, flattened(types))]
-        return kernel is not None and all(type.size for type in types) and is_small(*flat, **params)
+        is_static = not any(type.is_symbolic for type in types)
+        return kernel is not None and is_static and all(type.size for type in types) and is_small(*flat, **params)
 
     def by_kernel(arrange: Rule, *operands: Array, **params: Any) -> list[Array]:
         assert kernel

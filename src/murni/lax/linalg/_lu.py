@@ -1,6 +1,5 @@
 """LU factorisation with partial pivoting, and general linear systems."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, NumpyArray, as_array
+from murni.core.sizes import as_size, estimate, minimum
 from murni.core.source import at, user_source
 from murni.core.types import ArrayType
 from murni.lax.linalg import _lanes as lanes
@@ -19,7 +19,7 @@ from murni.lax.linalg._triangular import batch_system, require_constant, substit
 from murni.primitives.elementwise import convert, eq, select
 from murni.primitives.reductions import argsort
 from murni.primitives.shapes import iota
-from murni.primitives.slicing import concatenate
+from murni.primitives.slicing import concatenate, slice_axis
 from murni.transforms.custom.derivatives import custom_jvp
 
 
@@ -34,7 +34,7 @@ def lu(x: Any) -> tuple[Array, Array, Array]:
 
 def lu_pivots_to_permutation(pivots: Any, permutation_size: int) -> Array:
     """The order of `permutation_size` rows after swapping row i with row `pivots[..., i]`, for each i in turn."""
-    pivots, size = as_array(pivots), operator.index(permutation_size)
+    pivots, size = as_array(pivots), as_size(permutation_size)
     if not pivots.ndim or not dtypes.is_integer(pivots.dtype) or pivots.shape[-1] > size:
         raise ValueError(
             f"lu_pivots_to_permutation needs at most {size} integer pivots along the last axis, but got "
@@ -93,19 +93,21 @@ def _lu_tiled(a: Array) -> Any:
 def _jvp_lu(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
     """In the square corner, `inverse(L) @ P @ dA @ inverse(U)` splits into the two factors' changes."""
     factors, pivots, order = lu_p(*primals)
-    (height, width), size = factors.shape[-2:], min(factors.shape[-2:])
+    height, width = factors.shape[-2:]
+    size = width if (is_tall := height > width) else height
     corner, moved = mx.resized(factors, size, size), mx.reordered(tangents[0], order, -2)
     lower, upper = mx.lower_part(corner, -1) + mx.identity(corner.shape, corner.dtype), mx.upper_part(corner)
-    if height > width:
+    if is_tall:
         solved = substitute_right(moved, upper, False)
         inner = substitute(lower, solved[..., :size, :], True, True)
         rest = [solved[..., size:, :] - mx.product(factors[..., size:, :], mx.upper_part(inner))]
     else:
         solved = substitute(lower, moved, True, True)
-        inner = substitute_right(solved[..., :size], upper, False)
-        rest = [solved[..., size:] - mx.product(mx.lower_part(inner, -1), factors[..., size:])] if width > size else []
+        inner = substitute_right(mx.resized(solved, size, size), upper, False)
+        beside = [slice_axis(x, x.ndim - 1, size, width) for x in (solved, factors) if width != size]
+        rest = [beside[0] - mx.product(mx.lower_part(inner, -1), beside[1])] if beside else []
     moved = mx.product(lower, mx.lower_part(inner, -1)) + mx.product(mx.upper_part(inner), upper)
-    moved = concatenate([moved, *rest], factors.ndim - 1 - (height > width)) if rest else moved
+    moved = concatenate([moved, *rest], factors.ndim - 1 - is_tall) if rest else moved
     return [factors, pivots, order], [moved, None, None]
 
 
@@ -115,7 +117,7 @@ def _is_small(a: ArrayType) -> bool:
 
 lu_p: MatrixPrimitive = matrix_primitive(
     "lu",
-    lambda a: [a, ArrayType([min(a.shape)], dtypes.int32), ArrayType(a.shape[:1], dtypes.int32)],
+    lambda a: [a, ArrayType([minimum(*a.shape)], dtypes.int32), ArrayType(a.shape[:1], dtypes.int32)],
     _evaluate_lu,
     kernel=_lu_kernel,
     is_small=_is_small,
@@ -142,7 +144,7 @@ def solve(a: Array, b: Array) -> Array:
 
 
 def inverse(a: Array) -> Array:
-    return _large_inverse(a) if a.shape[-1] > _tiles.UNTILED else solve(a, mx.identity(a.shape, a.dtype))
+    return _large_inverse(a) if estimate(a.shape[-1]) > _tiles.UNTILED else solve(a, mx.identity(a.shape, a.dtype))
 
 
 @custom_jvp

@@ -9,6 +9,7 @@ import ml_dtypes
 from murni.core import dtypes, tree
 from murni.core.array import Array
 from murni.core.dtypes import DType
+from murni.core.sizes import estimate, is_symbolic, minimum
 from murni.lax._norms import vector_norm
 from murni.primitives.arithmetic import abs_
 from murni.primitives.base import broadcast_shapes
@@ -101,7 +102,7 @@ def upper_part(x: Array, offset: int = 0) -> Array:
 
 
 def diagonal(x: Array) -> Array:
-    places = iota(dtypes.int32, (min(x.shape[-2:]),), 0)
+    places = iota(dtypes.int32, (minimum(*x.shape[-2:]),), 0)
     return move_axis(gather(x, [places, places], [x.ndim - 2, x.ndim - 1]), 0, x.ndim - 2)
 
 
@@ -165,7 +166,11 @@ def not_a_number(dtype: DType) -> complex | float:
 
 def repeat(count: int, step: Callable[[Step, State], State], state: State) -> State:
     """`state = step(k, state)` for each k below `count`: unrolled if there are few short steps, else a loop."""
-    if count > _UNROLLED or (count and any(math.prod(x.shape[-2:]) > _SHORT for x in tree.leaves(state))):
+    if (
+        is_symbolic(count)
+        or count > _UNROLLED
+        or (count and any(estimate(math.prod(x.shape[-2:])) > _SHORT for x in tree.leaves(state)))
+    ):
         return fori_loop(full((), 0, dtypes.int32), count, step, state)  # As `rows` and `columns` are.
     for k in range(count):
         state = step(k, state)

@@ -15,6 +15,7 @@ import numpy as np
 from murni.core.array import Array, NumpyArray, adopt
 from murni.core.lists import cut
 from murni.core.primitive import Factors, Linear, Primitive, Rule
+from murni.core.sizes import surely
 from murni.core.tracing import EAGER, under
 from murni.core.types import ArrayType
 from murni.lax.linalg import _matrices as mx
@@ -127,7 +128,7 @@ def _expand(a: Array, values: Array, *blocks: Array) -> list[Array]:
     results = []
     for basis, side, part, turn in zip(bases, sides, parts, (alike + apart, alike - apart)):
         results.append(mx.product(basis, turn))
-        if basis.shape[-2] > basis.shape[-1]:  # What the basis leaves out has the value zero.
+        if not surely(*basis.shape[-2:]):  # What the basis leaves out has the value zero.
             results[-1] += (side - mx.product(basis, part)) * reciprocal(row, row > 0)
     return results
 

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from murni.core import dtypes
-from murni.core.array import Array, NumpyArray, from_numpy
+from murni.core.array import Array, NumpyArray, as_array, from_numpy
 from murni.core.dtypes import DType
 from murni.core.primitive import Primitive, Rule, context
+from murni.core.sizes import is_symbolic, minimum
 from murni.core.source import at, user_source
 from murni.core.tracing import EAGER
 from murni.core.types import ArrayType, Shape
@@ -86,7 +87,7 @@ def _subset(name: str, x: Array, axis: int, bounds: tuple[int, int] | None, coun
 
 
 def _real_values(a: ArrayType) -> ArrayType:
-    return ArrayType([min(a.shape)], dtypes.real_part(a.dtype))
+    return ArrayType([minimum(*a.shape)], dtypes.real_part(a.dtype))
 
 
 def _is_signed_svd(a: Array | ArrayType) -> bool:
@@ -102,7 +103,8 @@ def _is_worth_a_convention(a: Array) -> bool:
     trace = context.trace
     while trace is not EAGER and trace.name not in ("scan", "while_loop"):
         trace = EAGER if trace.name.startswith("jit") else trace.parent
-    return math.prod(a.shape[:-2]) >= _MANY or (trace is not EAGER and max(a.shape[-2:]) <= _TINY)
+    is_many = minimum(math.prod(a.shape[:-2]), _MANY) == _MANY  # A length that depends on data counts as few.
+    return is_many or (trace is not EAGER and max(a.shape[-2:]) <= _TINY)
 
 
 def _batch_rule(primitive: Callable[[], Primitive], with_signs: Callable[..., list[Array]]) -> Rule:
@@ -139,7 +141,7 @@ def eigh(
 
 
 def _eigh_with_signs(x: Array, **params: Any) -> list[Array]:
-    if x.shape[-1] > _SIGNED_ROWS or not _is_worth_a_convention(x):
+    if is_symbolic(x.shape[-1]) or x.shape[-1] > _SIGNED_ROWS or not _is_worth_a_convention(x):
         return eigh_p(x, **params, signs=_Signs.UNTIL_MANY)
     values, vectors = eigh_p(x, **params, signs=_Signs.ANY)
     return [values, vectors * _conventional_phases(vectors)]
@@ -198,7 +200,7 @@ def svd(
 ) -> Any:
     """`(u, s, vh)` with `u @ diag(s) @ vh == x` and `s` descending, or only `s` without `compute_uv`."""
     x = matrices("svd", x)
-    count, driver = min(x.shape[-2:]), "gesvd" if algorithm is SvdAlgorithm.QR else "gesdd"
+    count, driver = minimum(*x.shape[-2:]), "gesvd" if algorithm is SvdAlgorithm.QR else "gesdd"
     params: dict[str, Any] = {"full": bool(full_matrices), "vectors": bool(compute_uv), "driver": driver}
     if not compute_uv:
         return _subset("svd", svd_p(x, **params, signs=_Signs.ANY)[0], -1, subset_by_index, count)
@@ -208,7 +210,7 @@ def svd(
 
 def _svd_with_signs(x: Array, **params: Any) -> list[Array]:
     """A right vector follows its left one, if it has one."""
-    if not _is_signed_svd(x) or not _is_worth_a_convention(x):
+    if is_symbolic(*x.shape[-2:]) or not _is_signed_svd(x) or not _is_worth_a_convention(x):
         return svd_p(x, **params, signs=_Signs.UNTIL_MANY)
     (values, u, vh), count = svd_p(x, **params, signs=_Signs.ANY), min(x.shape[-2:])
     phases = _conventional_phases(u)
@@ -225,7 +227,7 @@ def svd_as_lapack(x: Array) -> list[Array]:
 
 def _svd_types(a: ArrayType, full: bool, vectors: bool, **_: Any) -> list[ArrayType]:
     height, width = a.shape
-    left, right = a.shape if full else (min(a.shape),) * 2
+    left, right = a.shape if full else (minimum(*a.shape),) * 2
     return [_real_values(a), a.with_shape((height, left)), a.with_shape((right, width))][: 3 if vectors else 1]
 
 
@@ -245,7 +247,7 @@ def _jvp_svd(primals: Sequence[Array], tangents: Sequence[Array], full: bool, ve
     height, width = a.shape[-2:]
     values, whole_u, whole_vh = svd_p(a, full=full and vectors, vectors=True, **params)
     whole_v, row = mx.adjoint(whole_vh), mx.as_row(values)
-    u, v = mx.resized(whole_u, height, min(height, width)), mx.resized(whole_v, width, min(height, width))
+    u, v = mx.resized(whole_u, height, minimum(height, width)), mx.resized(whole_v, width, minimum(height, width))
     along = overlaps(u, image(da, v))
     dvalues = mx.real_part(mx.as_vector(along))
     if not vectors:
@@ -264,7 +266,8 @@ def _completed(basis: Array, moved: Array, scaled: Array, other: Array, da: Arra
         return moved
     extra = slice_axis(basis, axis, count, basis.shape[-1])
     turned = image(mx.product(scaled, mx.adjoint(other)), image(mx.adjoint(da), extra))
-    return concatenate([moved, -turned if extra.shape[-1] == 1 else turned * mx.not_a_number(basis.dtype)], axis)
+    sign = select(as_array(extra.shape[-1]) == 1, -1, full((), mx.not_a_number(basis.dtype), basis.dtype))
+    return concatenate([moved, turned * sign], axis)
 
 
 def _suits_jacobi(a: ArrayType, full: bool, vectors: bool, signs: _Signs, **_: Any) -> bool:

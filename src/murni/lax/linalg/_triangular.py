@@ -8,6 +8,7 @@ import numpy as np
 
 from murni.core.array import Array, NumpyArray, as_array
 from murni.core.primitive import Factors, Linear, Primitive, Rule
+from murni.core.sizes import is_symbolic
 from murni.core.source import at, user_source
 from murni.core.types import ArrayType
 from murni.lax.linalg import _lanes as lanes
@@ -154,7 +155,8 @@ def _cholesky_kernel(a: Array) -> list[Array]:
 
 def _lower_product(x: Array, y: Array) -> Array:
     """Of two lower triangular matrices. A band of columns needs nothing above or to the left of its first."""
-    size = x.shape[-1]
+    if is_symbolic(size := x.shape[-1]):
+        return mx.product(x, y)
     width, bands = -(-size // max(min(size // _BAND_COLUMNS, _BANDS), 1) // 16) * 16, []
     for start in range(0, max(size, 1), max(width, 1)):
         band = mx.product(x[..., start:, start:], y[..., start:, start : start + width])

@@ -6,15 +6,18 @@ from typing import Any, NamedTuple
 import murni.numpy as mnp
 from murni.core import dtypes
 from murni.core.array import Array
+from murni.core.sizes import is_symbolic
 from murni.lax.linalg import _householder, _lu
 from murni.lax.linalg import _matrices as mx
+from murni.lax.linalg._spectral import svd_as_lapack
 from murni.lax.linalg._triangular import substitute
 from murni.numpy.linalg._operands import stack_of
 from murni.primitives.arithmetic import is_finite, sign
 from murni.primitives.elementwise import convert, imag, select, stop_gradient
 from murni.primitives.indexing import gather
-from murni.primitives.reductions import argsort, reduce
+from murni.primitives.reductions import argsort, cumulative, reduce
 from murni.primitives.shapes import full, move_axis, zeros
+from murni.primitives.slicing import pad_axis
 from murni.transforms.autodiff.gradients import jvp, vjp
 from murni.transforms.custom.derivatives import custom_jvp
 
@@ -72,7 +75,7 @@ def det(a: Any) -> Array:
     a = stack_of("det", a, square=True)
     if not a.size:
         return full(a.shape[:-2], 1, a.dtype)
-    if a.shape[-1] > _BY_MINORS:
+    if is_symbolic(a.shape[-1]) or a.shape[-1] > _BY_MINORS:
         return convert(_det(convert(a, dtypes.computed_in(a.dtype))), a.dtype)
     # The products of a narrow type could cancel, or leave its range.
     return convert(_by_minors(mx.in_64_bits(a)), a.dtype)
@@ -119,8 +122,18 @@ def _triangular_adjugate(upper: Array) -> Array:
     return adjugates[..., 0, :size, :size]
 
 
+def _cofactors_by_svd(a: Array) -> Array:
+    """Each singular value gives way to the product of the others. This needs no halving of the size."""
+    values, u, vh = svd_as_lapack(a)
+    before = cumulative(pad_axis(values, 1, a.ndim - 2, 1, -1), "prod", a.ndim - 2)
+    after = cumulative(pad_axis(values, 1, a.ndim - 2, -1, 1), "prod", a.ndim - 2, reverse=True)
+    return (_det(u) * _det(vh))[..., None, None] * mnp.conj((u * mx.as_row(before * after)) @ vh)
+
+
 @custom_jvp
 def _cofactors(a: Array) -> Array:
+    if is_symbolic(a.shape[-1]):
+        return _cofactors_by_svd(a)
     factors, pivots, order = _lu.lu(a)
     permuted = substitute(mx.transposed(factors), mx.transposed(_triangular_adjugate(factors)), False, True)
     return _parity(pivots, factors)[..., None, None] * mx.reordered(permuted, _lu.inverse_order(order), -2)

@@ -1,11 +1,13 @@
 """Norms, and the measures of a matrix that come from them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import murni.numpy as mnp
 from murni.core import dtypes
 from murni.core.array import Array, as_array
+from murni.core.sizes import greater, surely
 from murni.core.types import canonical_axis
 from murni.lax import _norms
 from murni.numpy.linalg._decompositions import svd, svdvals
@@ -14,7 +16,7 @@ from murni.numpy.linalg._systems import inv
 from murni.primitives.arithmetic import abs_
 from murni.primitives.elementwise import convert, ne
 from murni.primitives.reductions import reduce
-from murni.primitives.shapes import reshape, zeros
+from murni.primitives.shapes import reshape
 from murni.transforms.jit.fast_eager import fast_eager
 
 _INF = float("inf")
@@ -23,7 +25,9 @@ _INF = float("inf")
 def _extreme(x: Array, largest: bool, axes: Sequence[int]) -> Array:
     """Of magnitudes, so the largest of none is zero."""
     result = reduce(x, "max" if largest else "min", axes)
-    return zeros(result.type) if largest and not x.size else result
+    if surely(1, count := math.prod(x.shape[axis] for axis in axes)) or not largest:
+        return result
+    return mnp.where(as_array(count) > 0, result, 0)
 
 
 def _of_vectors(x: Array, order: Any, axes: Sequence[int]) -> Array:
@@ -82,7 +86,7 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Array
 def cond(x: Any, p: Any = None) -> Array:
     """The condition number in the norm `p`, by default the ratio of the extreme singular values."""
     x = stack_of("cond", x, square=p not in (None, 2, -2))
-    if 0 in x.shape[-2:]:
+    if any(size < 1 for size in x.shape[-2:]):
         raise ValueError(f"The empty matrix {x.type} has no condition number. Check its size first.")
     if p in (None, 2, -2):
         values = svdvals(x)
@@ -100,6 +104,10 @@ def matrix_rank(M: Any, rtol: Any = None, *, hermitian: bool = False, tol: Any =
     if a.ndim < 2:
         return mnp.any(a != 0).astype(dtypes.int32)
     values = svd(a, compute_uv=False, hermitian=hermitian)
-    rtol = max(a.shape[-2:]) * epsilon(a) if rtol is None else rtol
-    least = values[..., :1] * as_array(rtol)[..., None] if tol is None else as_array(tol)[..., None]
+    rtol = greater(*a.shape[-2:]) * epsilon(a) if rtol is None else rtol
+    least = (
+        values.max(-1, keepdims=True, initial=0) * as_array(rtol)[..., None]
+        if tol is None
+        else as_array(tol)[..., None]
+    )
     return mnp.sum(values > least, axis=-1)

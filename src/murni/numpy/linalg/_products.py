@@ -5,6 +5,7 @@ from typing import Any
 
 import murni.numpy as mnp
 from murni.core.array import Array
+from murni.core.sizes import estimate
 from murni.numpy._promotion import promote
 
 
@@ -72,8 +73,8 @@ def multi_dot(arrays: Sequence[Any], *, precision: Any = None) -> Array:
         raise ValueError(
             f"multi_dot needs two or more matrices, or vectors at the ends, not {[x.type for x in chain]}."
         )
-    sizes = [len(chain[0]) if chain[0].ndim == 2 else 1, *map(len, chain[1:])]
-    sizes.append(chain[-1].shape[1] if chain[-1].ndim == 2 else 1)
+    sizes = [chain[0].shape[0] if chain[0].ndim == 2 else 1, *(x.shape[0] for x in chain[1:])]
+    sizes = [*map(estimate, sizes), estimate(chain[-1].shape[1]) if chain[-1].ndim == 2 else 1]
     best = {(i, i + 1): (0, i) for i in range(count)}  # For each run of the chain: its cost, and where to cut it.
     for length in range(2, count + 1):
         for i in range(count - length + 1):

@@ -7,6 +7,7 @@ from typing import Any
 
 import murni.numpy as mnp
 from murni.core.array import Array, as_array
+from murni.core.sizes import estimate, greater
 from murni.core.source import at, user_source
 from murni.lax.linalg import _lu
 from murni.lax.linalg import _matrices as mx
@@ -72,7 +73,9 @@ def _reciprocals(values: Array, kept: Array) -> Array:
 def _pinv(a: Array, rtol: Array, hermitian: bool) -> tuple[Array, Array]:
     """With the singular values, which have no derivative here."""
     u, s, vh = svd(a, full_matrices=False, hermitian=hermitian)
-    return mx.adjoint(mx.product(u * mx.as_row(_reciprocals(s, s > rtol[..., None] * s[..., :1])), vh)), s
+    return mx.adjoint(
+        mx.product(u * mx.as_row(_reciprocals(s, s > rtol[..., None] * s.max(-1, keepdims=True, initial=0))), vh)
+    ), s
 
 
 def pinv(a: Any, rtol: Any = None, hermitian: bool = False, *, rcond: Any = None) -> Array:
@@ -81,7 +84,9 @@ def pinv(a: Any, rtol: Any = None, hermitian: bool = False, *, rcond: Any = None
     if rtol is not None and rcond is not None:
         raise ValueError("pinv got both rtol and rcond, which mean the same. Pass only rtol.")
     rtol = rcond if rtol is None else rtol
-    return _pseudo_inverse(a, as_array(10 * max(a.shape[-2:]) * epsilon(a) if rtol is None else rtol), hermitian)[0]
+    return _pseudo_inverse(a, as_array(10 * greater(*a.shape[-2:]) * epsilon(a) if rtol is None else rtol), hermitian)[
+        0
+    ]
 
 
 def _jvp_pinv(hermitian: bool, primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
@@ -89,7 +94,7 @@ def _jvp_pinv(hermitian: bool, primals: Sequence[Array], tangents: Sequence[Arra
     (a, rtol), da = primals, tangents[0]
     a, da = (mx.hermitian_part(a), mx.hermitian_part(da)) if hermitian else (a, da)
     p, s = _pseudo_inverse(a, rtol, hermitian)
-    is_wide = a.shape[-2] < a.shape[-1]
+    is_wide = estimate(a.shape[-2]) < estimate(a.shape[-1])
     moved = mx.adjoint(_moved_pinv(*map(mx.adjoint, (a, da, p)))) if is_wide else _moved_pinv(a, da, p)
     return (p, s), (moved, zeros(s.type))
 
@@ -121,12 +126,12 @@ def lstsq(a: Any, b: Any, rcond: Any = None, *, numpy_resid: bool = False) -> tu
     With `numpy_resid` the residuals are empty unless `a` is tall and of full rank, which `jit` cannot know.
     """
     a, b = inexact(a, b)
-    if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
+    if a.ndim != 2 or b.ndim not in (1, 2) or a.shape[0] != b.shape[0]:
         error = TypeError if a.ndim != 2 or b.ndim not in (1, 2) else ValueError
         raise error(f"lstsq needs [m, n] and [m] or [m, k], not {a.type} and {b.type}. Use vmap for stacks.")
-    rcond = epsilon(a) * max(a.shape) if rcond is None else mnp.where(rcond < 0, epsilon(a), rcond)
+    rcond = epsilon(a) * greater(*a.shape) if rcond is None else mnp.where(rcond < 0, epsilon(a), rcond)
     side, (inverse, s) = b if b.ndim == 2 else b[:, None], _pseudo_inverse(a, as_array(rcond), False)
-    x, rank = inverse @ side, mnp.sum(s > rcond * s[:1])
+    x, rank = inverse @ side, mnp.sum(s > rcond * s.max(initial=0))
     residuals = mnp.sum(mx.squared_magnitude(side - a @ x), axis=0)
     if numpy_resid and (a.shape[0] <= a.shape[1] or rank < a.shape[1]):
         residuals = residuals[:0]

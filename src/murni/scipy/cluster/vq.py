@@ -24,8 +24,8 @@ def _nearest(rows: Array, codes: Array) -> Array:
         nearer = ~(distance >= least) & ~mnp.isnan(least)  # As in argmin, the first NaN wins.
         return (mnp.where(nearer, number, position), mnp.where(nearer, distance, least)), None
 
-    numbers = mnp.arange(len(codes))
-    start = mnp.zeros(len(rows), numbers.dtype), mnp.full(len(rows), mnp.inf, dtypes.real_part(rows.dtype))
+    numbers = mnp.arange(codes.shape[0])
+    start = mnp.zeros(rows.shape[0], numbers.dtype), mnp.full(rows.shape[0], mnp.inf, dtypes.real_part(rows.dtype))
     return lax.scan(step, start, (numbers, codes))[0][0]
 
 
@@ -36,7 +36,7 @@ def vq(obs: Any, code_book: Any, check_finite: bool = True) -> tuple[Array, Arra
     """
     rows, codes = promote_inexact(obs, code_book)
     require(
-        rows.ndim == codes.ndim in (1, 2) and rows.shape[1:] == codes.shape[1:] and len(codes),
+        rows.ndim == codes.ndim in (1, 2) and rows.shape[1:] == codes.shape[1:] and codes.shape[0] > 0,
         f"vq needs observations [m, n] and at least one code [k, n], or two vectors, not {rows.type} and {codes.type}.",
         ValueError,
     )

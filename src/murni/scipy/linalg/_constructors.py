@@ -8,6 +8,7 @@ import numpy as np
 import murni.numpy as mnp
 from murni.core import dtypes
 from murni.core.array import Array, from_numpy
+from murni.core.sizes import as_size, maximum, minimum
 from murni.lax.linalg import _matrices as mx
 from murni.numpy._arguments import choice
 from murni.numpy.linalg._operands import inexact
@@ -73,9 +74,9 @@ def circulant(c: Any) -> Array:
 
 def convolution_matrix(a: Any, n: int, mode: str = "full") -> Array:
     """The matrix that maps a vector of `n` elements to `convolve(a, vector, mode)`."""
-    (a,), n = _vectors(a), operator.index(n)
+    (a,), n = _vectors(a), as_size(n)
     _require(n > 0 and a.shape[-1] > 0, f"convolution_matrix needs a positive n and some taps, not {n} and {a.type}.")
-    short, long = sorted((n, a.shape[-1]))
+    short, long = minimum(n, a.shape[-1]), maximum(n, a.shape[-1])
     spans = {"full": (0, long + short - 1), "same": ((short - 1) // 2, long), "valid": (short - 1, long - short + 1)}
     start, height = spans[choice("mode", mode, *spans)]
     i, j = _grid(height, n)

@@ -12,7 +12,8 @@ import numpy as np
 
 import murni.numpy as mnp
 from murni.core import dtypes
-from murni.core.array import Array
+from murni.core.array import Array, scalar
+from murni.core.sizes import is_symbolic
 from murni.lax.linalg import _matrices as mx
 from murni.numpy._arguments import choice
 from murni.numpy.linalg._operands import inexact, stack_of
@@ -37,12 +38,15 @@ def _squarings(a: Array) -> Array:
 
     Those roots bound the remainder (Al-Mohy and Higham, 2009), and unlike the norm they hardly feel a bad scaling.
     """
-    sizes, vector, logarithms = abs(a) / a.shape[-1], mnp.ones_like(mx.real_part(a[..., :1])), []
+    sizes, vector, logarithms = abs(a) / a.shape[-1], mnp.ones((*a.shape[:-1], 1), dtypes.float64), []
     for _ in range(5):
         vector = mx.product(sizes, vector)
         largest = mnp.maximum(mx.folded(vector, "max", -2), _DOUBLE.tiny)
         vector = mnp.maximum(vector / largest, _DOUBLE.tiny)
-        logarithms.append(mnp.log2(largest) + math.log2(a.shape[-1]))
+        logarithms.append(
+            mnp.log2(largest)
+            + (mnp.log2(scalar(size, dtypes.float64)) if is_symbolic(size := a.shape[-1]) else math.log2(size))
+        )
     needed = mnp.maximum(sum(logarithms[:4]) / 4, sum(logarithms) / 5)
     return convert(select(is_finite(needed) & (needed > 0), mnp.ceil(needed), 0), dtypes.int32)
 
@@ -93,7 +97,7 @@ def expm(A: Any, *, upper_triangular: bool = False, max_squarings: int = 16) -> 
     def step(k: Array, power: _Power) -> _Power:
         return _Power(*(where(k < squarings, new, old) for new, old in zip(_squared(power), power)))
 
-    result = fori_loop(0, mnp.max(squarings), step, start)
+    result = fori_loop(0, mnp.max(squarings, initial=0), step, start)
     is_sound = mx.folded(is_finite(a) & (result.error < WORST_ERROR), "and", -2, -1)
     return convert(result.matrix * select(is_sound, 1.0, mnp.nan), given.dtype)  # As a factor, NaN reaches the slopes.
 

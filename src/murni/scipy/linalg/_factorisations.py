@@ -6,6 +6,7 @@ from typing import Any
 
 import murni.numpy as mnp
 from murni.core.array import Array, as_array
+from murni.core.sizes import maximum, minimum
 from murni.core.source import at, user_source
 from murni.lax import linalg as lax_linalg
 from murni.lax.linalg import _householder, _lu
@@ -126,7 +127,7 @@ def lu_solve(
 def lu(a: Any, permute_l: bool = False, overwrite_a: bool = False, check_finite: bool = True) -> tuple[Array, ...]:
     """`(P, L, U)` with `P @ L @ U == a`, or `(P @ L, U)` with `permute_l`."""
     factors, _, order = lax_linalg.lu(stack_of("lu", a))
-    (height, width), count = factors.shape[-2:], min(factors.shape[-2:])
+    (height, width), count = factors.shape[-2:], minimum(*factors.shape[-2:])
     lower = mx.lower_part(mx.resized(factors, height, count), -1) + mx.identity((height, count), factors.dtype)
     upper = mx.upper_part(mx.resized(factors, count, width))
     if permute_l:
@@ -162,7 +163,7 @@ def qr_multiply(
     (a, c), left = inexact(a, c), choice("mode", mode, "left", "right") == "left"
     a, *orders = _householder.pivoted(matrices("qr_multiply", a), pivoting)
     side = c if c.ndim != 1 else mx.as_column(c) if left else mx.as_row(c)
-    length = min(a.shape[-2:]) if left else a.shape[-2]
+    length = minimum(*a.shape[-2:]) if left else a.shape[-2]
     if side.ndim < 2 or side.shape[-2 if left else -1] != length:
         raise ValueError(
             f"qr_multiply: for {a.type} and mode {mode!r}, c needs {length} {'rows' if left else 'columns'}, "
@@ -177,10 +178,10 @@ def qr_multiply(
 @functools.partial(custom_jvp, nondiff_argnums=(2,))
 def _times_q(a: Array, c: Array, left: bool) -> tuple[Array, Array]:
     (packed, scales), (height, width) = _householder.reflectors(a), a.shape[-2:]
-    r = mx.upper_part(mx.resized(packed, min(height, width), width))
+    r = mx.upper_part(mx.resized(packed, minimum(height, width), width))
     if left:
         return lax_linalg.ormqr(packed, scales, mx.resized(c, height, c.shape[-1])), r
-    return mx.resized(lax_linalg.ormqr(packed, scales, c, left=False), c.shape[-2], min(height, width)), r
+    return mx.resized(lax_linalg.ormqr(packed, scales, c, left=False), c.shape[-2], minimum(height, width)), r
 
 
 @_times_q.defjvp
@@ -257,7 +258,7 @@ def eigh_tridiagonal(
     The method is direct and dense, so it needs no `key` and meets any `tol`.
     """
     d, e = inexact(d, e)
-    if d.ndim != 1 or e.shape != (max(d.size - 1, 0),):
+    if d.ndim != 1 or e.shape != (maximum(d.size - 1, 0),):
         raise ValueError(f"eigh_tridiagonal needs vectors of n and n - 1 elements, not {d.type} and {e.type}.")
     if choice("select", select, "a", "i") == "i" and select_range is None:
         raise ValueError("eigh_tridiagonal got select='i' without a select_range. Pass the first and the last index.")

@@ -8,6 +8,7 @@ import numpy as np
 import murni.numpy as mnp
 from murni.core import dtypes
 from murni.core.array import Array, NumpyArray
+from murni.core.sizes import surely
 from murni.lax._implicit import custom_linear_solve
 from murni.lax.linalg import _matrices as mx
 from murni.lax.linalg._lapack import matrices, matrix_primitive, routine, succeeded
@@ -150,7 +151,7 @@ def _jvp_unitary_factor(primals: Sequence[Array], tangents: Sequence[Array]) -> 
     moved = tangents[0] @ mx.adjoint(vh)
     inner = mx.adjoint(u) @ moved
     turn = (inner - mx.adjoint(inner)) / (mx.as_row(s) + mx.as_column(s))
-    outside = (moved - u @ inner) / mx.as_row(s) if u.shape[-2] > u.shape[-1] else 0
+    outside = (moved - u @ inner) / mx.as_row(s) if not surely(*u.shape[-2:]) else 0
     return _unitary_factor(*primals), (u @ turn + outside) @ vh
 
 

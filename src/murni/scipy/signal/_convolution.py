@@ -8,6 +8,7 @@ from typing import Any
 
 import murni.numpy as mnp
 from murni.core.array import Array
+from murni.core.sizes import estimate, happen_to_equal, minimum
 from murni.core.types import canonical_axis
 from murni.lax.linalg._matrices import is_complex
 from murni.numpy import fft
@@ -17,12 +18,12 @@ from murni.primitives.elementwise import conj
 from murni.primitives.fft_algorithms import fast_length
 from murni.primitives.products import conv
 from murni.primitives.shapes import reverse
-from murni.primitives.slicing import slice_axis
+from murni.primitives.slicing import slice_, slice_axis
 
 
 def _operands(in1: Any, in2: Any) -> list[Array]:
     x, y = inexact(in1, in2)
-    if x.ndim != y.ndim or not x.size or not y.size:
+    if x.ndim != y.ndim or x.size < 1 or y.size < 1:
         raise ValueError(f"A convolution needs two arrays of one rank that are not empty, not {x.type} and {y.type}.")
     return [x, y]
 
@@ -34,13 +35,13 @@ def _spans(mode: str, first: Sequence[int], second: Sequence[int], late: bool = 
         return [(0, m + n - 1) for m, n in pairs]
     if mode == "same":
         return [((n - 1 + late) // 2, m) for m, n in pairs]
-    if any(m < n for m, n in pairs) and any(m > n for m, n in pairs):
+    if len(pairs) > 1 and any(m < n for m, n in pairs) and any(m > n for m, n in pairs):
         raise ValueError(f"For mode='valid', one of the shapes {first} and {second} must cover the other. Pad one.")
-    return [(min(m, n) - 1, abs(m - n) + 1) for m, n in pairs]
+    return [(minimum(m, n) - 1, abs(m - n) + 1) for m, n in pairs]
 
 
 def _direct(x: Array, y: Array, spans: Sequence[tuple[int, int]]) -> Array:
-    x, y = (x, y) if x.size >= y.size else (y, x)
+    x, y = (x, y) if estimate(x.size) >= estimate(y.size) else (y, x)
     geometry = [(1, n - 1 - start, start + length - m, 1, 1) for m, n, (start, length) in zip(x.shape, y.shape, spans)]
     return conv(x[None, None, ..., None], _flipped(y)[None, ..., None, None], geometry)[0, 0, ..., 0]
 
@@ -96,6 +97,8 @@ def fftconvolve(in1: Any, in2: Any, mode: str = "full", axes: int | Sequence[int
     x, y = _operands(in1, in2)
     listed = range(x.ndim) if axes is None else axes if isinstance(axes, Sequence) else [axes]
     # Along an axis of one element a convolution is a product that broadcasts.
+    if mode == "valid":  # Only then does it change the result.
+        x, y = (slice_(z, [0] * z.ndim, [1 if happen_to_equal(n, 1) else n for n in z.shape]) for z in (x, y))
     own = [axis for axis in (canonical_axis(a, x.ndim) for a in listed) if 1 not in (x.shape[axis], y.shape[axis])]
     spans = _spans(mode, [x.shape[axis] for axis in own], [y.shape[axis] for axis in own])
     sizes = [fast_length(x.shape[axis] + y.shape[axis] - 1) for axis in own]

@@ -8,6 +8,7 @@ import numpy as np
 import murni.numpy as mnp
 from murni.core import dtypes
 from murni.core.array import Array, from_numpy
+from murni.core.sizes import greater, is_symbolic
 from murni.core.types import canonical_axis
 from murni.lax.linalg._matrices import is_complex
 from murni.numpy import fft
@@ -32,17 +33,16 @@ def detrend(data: Any, axis: int = -1, type: str = "linear", bp: Any = 0, overwr
     if choice("type", type, "linear", "constant") == "constant":
         return data - mnp.mean(data, axis, keepdims=True)
     data, pieces = mnp.moveaxis(data, axis, -1), []
-    cuts = np.unique([0, *np.ravel(bp), data.shape[-1]]).tolist()
+    cuts = sorted({0, *map(int, np.ravel(bp))})
     if cuts[0] < 0 or cuts[-1] > data.shape[-1]:
         raise ValueError(f"detrend: the breakpoints {bp} must lie between 0 and {data.shape[-1]}. Leave out the rest.")
-    for start, stop in itertools.pairwise(cuts):
-        piece, ramp = data[..., start:stop], np.arange(stop - start) - (stop - start - 1) / 2
-        piece, unit = (
-            piece - mnp.mean(piece, -1, keepdims=True),
-            from_numpy(ramp / (np.linalg.norm(ramp) or 1), data.dtype),
-        )
+    for start, stop in itertools.pairwise([*cuts, data.shape[-1]]):
+        piece, library = slicing.slice_axis(data, data.ndim - 1, start, stop), mnp if is_symbolic(stop) else np
+        ramp = library.arange(stop - start, dtype=np.float64) - (stop - start - 1) / 2
+        unit = mnp.asarray(ramp / library.maximum(library.linalg.norm(ramp), 0.5), data.dtype)  # One sample has none.
+        piece = piece - mnp.mean(piece, -1, keepdims=True)
         pieces.append(piece - (piece @ unit)[..., None] * unit)
-    return mnp.moveaxis(mnp.concatenate(pieces or [data], -1), -1, axis)
+    return mnp.moveaxis(mnp.concatenate(pieces, -1), -1, axis)
 
 
 def _taper(window: Any, nperseg: int | None, length: int, dtype: Any) -> Array:
@@ -150,7 +150,10 @@ def csd(
 ) -> tuple[Array, Array]:
     """Frequencies and Welch's estimate of the cross spectrum of `x` and `y`. The shorter is padded with zeros."""
     signals = [mnp.moveaxis(signal, axis, -1) for signal in inexact(*([x] if y is None else [x, y]))]
-    length, onesided = max(s.shape[-1] for s in signals), return_onesided and not is_complex(signals[0])
+    length, onesided = (
+        greater(signals[0].shape[-1], signals[-1].shape[-1]),
+        return_onesided and not is_complex(signals[0]),
+    )
     taper = _taper(window, nperseg, length, signals[0].dtype)
     nfft = taper.size if nfft is None else int(nfft)
     hop = _hop(taper.size, noverlap, nfft)

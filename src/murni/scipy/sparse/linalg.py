@@ -12,6 +12,7 @@ from typing import Any
 import murni.numpy as mnp
 from murni.core import tree
 from murni.core.array import Array, as_array
+from murni.core.sizes import maximum, minimum
 from murni.lax._implicit import custom_linear_solve
 from murni.lax.linalg import _matrices as mx
 from murni.lax.linalg._triangular import substitute
@@ -159,7 +160,7 @@ def _krylov_correction(product: _Map, residual: Array, limit: Array, size: int) 
 def _gmres(product: _Map, precondition: _Map, b: Array, x: Array, limit: Array, steps: Any, restart: int) -> _Result:
     def step(state: Any) -> Any:
         count, x, residual = state
-        size = max(min(restart, b.size), 1)
+        size = maximum(minimum(restart, b.size), 1)
         x = x + precondition(_krylov_correction(lambda v: product(precondition(v)), residual, limit, size))
         return count + 1, x, b - product(x)
 

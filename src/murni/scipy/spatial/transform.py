@@ -93,15 +93,18 @@ class Rotation:
         """Whether this is one rotation, and no array of them."""
         return self.quat.ndim == 1
 
-    def __len__(self) -> int:
+    def _count(self) -> int:
         require(not self.single, "A single rotation has no length and no items. Join some with Rotation.concatenate.")
-        return len(self.quat)
+        return self.quat.shape[0]
+
+    def __len__(self) -> int:
+        return self._count()
 
     def __bool__(self) -> bool:
         return True
 
     def __getitem__(self, indexer: Any) -> "Rotation":
-        len(self)
+        self._count()
         return Rotation(self.quat[*(indexer if isinstance(indexer, tuple) else [indexer]), :])
 
     def __iter__(self) -> Iterator["Rotation"]:
@@ -154,7 +157,7 @@ class Rotation:
         shape = self.quat.shape[:-1] or (1,)
         quat, weights = promote_inexact(self.quat, mnp.ones(shape, self.quat.dtype) if weights is None else weights)
         message = f"The mean needs one rotation or more, and a weight for each of {shape}, not {weights.type}."
-        require(weights.size and weights.shape == shape, message, ValueError)
+        require(weights.size > 0 and weights.shape == shape, message, ValueError)
         fail_where(weights < 0, ValueError, "The weights of a mean must not be negative, unlike {}.", weights)
         quat, weights = quat.reshape(-1, 4), weights.ravel() / weights.sum()
         return Rotation(quaternions.canonical(mnp.linalg.eigh((quat.T * weights) @ quat)[1][:, -1]))

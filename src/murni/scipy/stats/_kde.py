@@ -79,7 +79,7 @@ class gaussian_kde:
 
     def integrate_gaussian(self, mean: Any, cov: Any) -> Array:
         """The integral of the density times that of a normal distribution."""
-        mean, cov = mnp.atleast_1d(mnp.squeeze(mean)), mnp.atleast_2d(cov)
+        mean, cov = mnp.atleast_1d(mnp.squeeze(mean) if mnp.ndim(mean) > 1 else mean), mnp.atleast_2d(cov)
         if (mean.shape, cov.shape) != ((self.d,), (self.d, self.d)):
             raise _invalid(f"it needs mean[{self.d}] and cov[{self.d}, {self.d}], not {mean.type} and {cov.type}.")
         return multivariate_normal.pdf(self.dataset.T, mean, cov + self.covariance) @ self.weights

@@ -57,14 +57,14 @@ def _dirichlet_logpdf(x: Any, alpha: Any) -> Array:
             f"dirichlet: it needs alpha[n] and x[n, ...] or x[n - 1, ...], not {alpha.type} and {x.type}."
             f"{at(user_source())}"
         )
-    like, slack = x, max(1e-6, math.sqrt(len(alpha)) * float(mnp.finfo(x.dtype).eps))
+    like, slack = x, mnp.maximum(1e-6, alpha.size**0.5 * float(mnp.finfo(x.dtype).eps))
     x, alpha = convert(x, dtypes.float64), convert(alpha, dtypes.float64)
     if x.shape[0] < alpha.shape[0]:
         x = mnp.concatenate([x, 1 - x.sum(0, keepdims=True)])
     # Independent gamma variates given their sum, whose densities stay accurate for large shapes.
     total, excess = alpha.sum(), x.sum(0) - 1
     terms = log_gamma_density(alpha.reshape(-1, *(1,) * (x.ndim - 1)), total * x).sum(0)
-    inside = terms - log_gamma_density(total, total) + (len(alpha) - 1) * mnp.log(total) + total * excess
+    inside = terms - log_gamma_density(total, total) + (alpha.shape[0] - 1) * mnp.log(total) + total * excess
     return typed_like(mnp.where(mnp.all(x > 0, 0) & (abs(excess) < slack), inside, -INF), like)
 
 

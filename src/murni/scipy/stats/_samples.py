@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from murni import numpy as mnp
 from murni.core import dtypes
 from murni.core.array import Array, as_array
+from murni.core.sizes import happen_to_equal
 from murni.core.types import canonical_axis
 from murni.lax._special.series import NAN
 from murni.numpy._arguments import choice
@@ -22,9 +23,9 @@ class ModeResult(NamedTuple):
 
 def _runs(ordered: Array) -> tuple[Array, Array, Array]:
     """Along a sorted last axis: whether each element starts a run of equals, and where its run starts and ends."""
-    last, differs = ordered.ndim - 1, ordered[..., 1:] != ordered[..., :-1]
-    starts, ends = pad_axis(differs, True, last, 1, 0), pad_axis(differs, True, last, 0, 1)
-    position = iota(dtypes.default_int(), ordered.shape, last)
+    position = iota(dtypes.default_int(), ordered.shape, last := ordered.ndim - 1)
+    starts = (ordered != pad_axis(ordered, 0, last, 1, -1)) | (position == 0)
+    ends = pad_axis(starts, True, last, -1, 1) | (position == ordered.shape[-1] - 1)
     first = cumulative(select(starts, position, 0), "max", last)
     return starts, first, cumulative(select(ends, position, ordered.shape[-1]), "min", last, reverse=True) + 1
 
@@ -36,7 +37,7 @@ def mode(a: Any, axis: int | None = 0, nan_policy: str = "propagate", keepdims: 
     axes = range(x.ndim) if axis is None else [canonical_axis(axis, x.ndim)]
     shape = [1 if i in axes else size for i, size in enumerate(x.shape) if keepdims or i not in axes]
     lines = x.ravel() if axis is None else mnp.moveaxis(x, axis, -1)
-    if not lines.shape[-1]:
+    if happen_to_equal(lines.shape[-1], 0):
         return ModeResult(mnp.full(shape, NAN), mnp.zeros(shape))
     ordered = mnp.sort(lines)
     _, first, end = _runs(ordered)

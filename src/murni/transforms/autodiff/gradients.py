@@ -32,7 +32,8 @@ from murni.transforms.shapes import abstract_split
 def public_tangent(tangent: Array | None, type: ArrayType) -> Any:
     """A tangent as users see it: real zeros in place of None, and float0 for integers."""
     if not dtypes.is_inexact(type.dtype):
-        return np.zeros(type.shape, dtypes.float0)
+        # NumPy has no symbolic sizes, and there is nothing in it to read.
+        return np.zeros([size if isinstance(size, int) else 0 for size in type.shape], dtypes.float0)
     return convert(instantiate(tangent, type), type.dtype, type.weak)
 
 
