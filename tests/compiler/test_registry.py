@@ -49,6 +49,7 @@ _MADE_LATE = "Only the compiler makes it, after every transformation."
 _NO_OPERANDS = "It has no operands, so it never meets a tangent or a batch."
 EXEMPT = {
     ("collective", "lowering"): "The pass that hides latency turns it into `start` and `wait`.",
+    ("bounded_scan", "jvp"): "Padding makes it only where no derivative follows.",
     ("may_be_false", "lowering"): "The simplifier decides it.",
     ("sort", "lowering"): "The rewrites for the CPU turn it into `network`.",
     **{(name, rule): _MADE_LATE for name in INTERNAL for rule in ("jvp", "batch", "factors")},
@@ -161,4 +162,4 @@ def test_factor_rules_agree_with_shapes():
 
 def test_the_examples_reach_every_primitive_that_the_compiler_lowers_by_name():
     named = {*index_maps._RULES, *(name[7:] for name in dir(bufferize._Block) if name.startswith("_lower_"))}
-    assert named - {op.primitive.name for op in operations()} <= INTERNAL
+    assert named - {op.primitive.name for op in operations()} <= INTERNAL | {"bounded_scan"}
