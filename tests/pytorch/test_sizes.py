@@ -158,6 +158,18 @@ def test_masks():
     agrees_with_one_trace(Holder(forward, linear=layers.Linear(2, 2)), labelled, ("b, n, _", "b, n"))
 
 
+def test_batch_norm_of_a_selection():
+    module = Holder(lambda m, x, y: m.norm(x[y < 3]), norm=layers.BatchNorm1d(2))
+    model, state = murni.nn.init_state(convert(module, labelled(3, 5)))
+    step = murni.jit(lambda state, x, y: model(x, y, state=state), shapes=(None, "b, n, _", "b, n"))
+    for x, y in labelled(3, 4), labelled(1, 2):
+        found, state = step(state, x, y)
+        close(found, module(x, y))
+    with pytest.raises(ValueError, match=r"1 < count|needs"):
+        step(state, x, torch.tensor([[0, 3]]))
+    close(murni.nn.inference_mode(murni.torch.with_state(model, state))(x, y), module.eval()(x, y))
+
+
 def test_counts_and_items():
     def forward(m, x, y):
         counts, rows = torch.bincount(y.flatten() % 2, minlength=2), x.flatten(0, 1)
@@ -191,6 +203,12 @@ def test_a_packed_gru_of_sorted_sequences():
     model = agrees_with_one_trace(Holder(forward, gru=layers.GRU(2, 2)), example, ("b, n, _", "b"))
     with pytest.raises(ValueError, match="enforce_sorted=False"):
         model(torch.ones(2, 3, 2), torch.tensor([2, 3]))
+
+
+def test_lengths_as_a_list():
+    module = Holder(lambda m, x, lengths: pack_padded_sequence(x, lengths.tolist(), True, False).data)
+    args = with_lengths(2, 6)
+    close(convert(module, with_lengths(2, 3))(*args), module(*args))
 
 
 def test_what_later_code_needs_of_a_length_is_checked():

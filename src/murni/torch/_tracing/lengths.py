@@ -70,7 +70,7 @@ class Lengths:
                     self._claims[claim] = None
                 if data_symbols(claim) and claim.is_Equality:  # The size that comes from later data gives way.
                     first, last = sorted(claim.args, key=lambda side: list(map(_age, _ordered(side)))[::-1])
-                    self._equal.setdefault(last, first)
+                    self._equal.setdefault(last, (first, claim))
             self._read.update(check.expr for check in checks)
 
     def results(self, found: Any, example: Any, operands: Any) -> None:
@@ -84,8 +84,11 @@ class Lengths:
         replaced = {size.node._expr for _, _, size in places if self._is_known(expression_of(size))} & new
         for variable, axis, size in places:
             expression, is_replaced = expression_of(size), size.node._expr in replaced
-            wanted = self._equal.get(expression) if is_replaced or expression not in given else None
-            wanted = wanted if wanted is not None and self._is_known(wanted) else expression if is_replaced else None
+            wanted = expression if is_replaced else None
+            other, claim = self._equal.get(expression, (None, None))
+            if other is not None and self._is_known(other) and (is_replaced or expression not in given):
+                wanted = other
+                self._claims.pop(claim, None)  # `with_size` checks it.
             if wanted is not None:
                 parts = "with_size(_0, _1, _2)", variable.read(), axis, builder.size(wanted, builder.scope)
                 variable.value = builder.emit(*parts, example=variable.example, is_check=True)

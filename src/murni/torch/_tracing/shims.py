@@ -1,6 +1,7 @@
 """Stand-ins for the parts of PyTorch that `torch.export` refuses, or ties to one size, for no reason of meaning."""
 
 import contextlib
+import math
 import re
 import traceback
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from unittest import mock
 
 import torch
 from torch.distributions import Geometric, constraints
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.overrides import TorchFunctionMode
 
 from murni.torch._members import Members
@@ -56,6 +58,15 @@ _PACKING = {
 }
 
 
+def _batch_norm(x: torch.Tensor, mean: Any, variance: Any, **options: Any) -> torch.Tensor:
+    """PyTorch's own asks whether a selection is empty, or in training has one value."""
+    if options["training"]:
+        torch._check(x.shape[0] * math.prod(x.shape[2:]) > 1)
+        return torch.nn.functional.batch_norm(x, mean, variance, **options)
+    operands = x, options["weight"], options["bias"], mean, variance, options["momentum"], options["eps"]
+    return _ATEN._native_batch_norm_legit_no_training.default(*operands)[0]
+
+
 def _is_said_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
     """nn.Transformer looks into its masks only to choose between equal kernels."""
     return is_causal is True
@@ -87,6 +98,10 @@ class _Substitutions(TorchFunctionMode):
             return _PACKING[function](*args)
         if (answer := packing.answer(function, args)) is not None:
             return answer
+        if function is torch.as_tensor and isinstance(args[0], list) and torch.SymInt in map(type, args[0]):
+            return torch._refs.tensor(*args, **(kwargs or {}))
+        if function is torch.nn.functional.batch_norm and free_unbacked_symbols(args[0].shape):
+            return _batch_norm(*args, **kwargs)
         if function == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()
         if function == torch.Tensor.data.__set__ and args[0].shape == args[1].shape:  # type: ignore[attr-defined]
