@@ -10,7 +10,7 @@ FAIR := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
 .PHONY: train test check bench sweep conformance soak test-x64 test-xla test-gpu test-torch bytecode
 .PHONY: bench-libraries bench-newest-libraries
-.PHONY: hunt bench-second bench-hard bench-processes bench-converted pretrained architectures release-check
+.PHONY: hunt bench-sizes bench-second bench-hard bench-processes bench-converted pretrained architectures release-check
 
 train: .venv/examples
 	$(BIN)/python examples/gpt.py $(ARGS)
@@ -41,6 +41,9 @@ bench-second: bytecode
 
 bench-hard: bytecode $(if $(NEWER_PYTHON),.venv-jax/jax)
 	$(FAIR) $(BIN)/python benchmarks/race.py $(PEERS) --set benchmarks/hard_set.py $(ARGS)
+
+bench-sizes: bytecode
+	$(FAIR) $(BIN)/python benchmarks/named_sizes.py $(ARGS)
 
 bench-libraries: bytecode .venv/libraries
 	$(FAIR) $(BIN)/python benchmarks/libraries/run.py $(ARGS)
