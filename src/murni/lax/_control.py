@@ -6,13 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 from murni.core import dtypes
-from murni.core.array import Array
-from murni.core.sizes import surely
+from murni.core.array import Array, as_array
+from murni.core.sizes import is_symbolic, surely
 from murni.core.skeleton import split
 from murni.lax._common import require, sizes_of
+from murni.primitives.base import zero
 from murni.primitives.effects import notify
+from murni.primitives.indexing import gather, scatter
 from murni.primitives.shapes import full, reshape
-from murni.primitives.slicing import concatenate, slice_axis
+from murni.primitives.slicing import concatenate, pad_axis, slice_axis
 from murni.transforms.arguments import user_facing
 from murni.transforms.batching.vmap import vmap
 from murni.transforms.control.scan import scan
@@ -37,7 +39,15 @@ def map(f: Function, xs: Any, *, batch_size: int | None = None) -> Any:
     batches = skeleton.fill(reshape(slice_axis(x, 0, 0, whole), (steps, size, *x.shape[1:])) for x in arrays)
     stacks, results = split(map(vmap(f), batches))
     stacks = [reshape(y, (whole, *y.shape[2:])) for y in stacks]
-    if not surely(length, whole):
+
+    def with_row(row: Array, stacks: list[Array]) -> list[Array]:
+        found, _ = split(f(skeleton.fill(gather(x, [row], [0]) for x in arrays)))
+        return [scatter(stack, y, [row], [0]) for stack, y in zip(stacks, found)]
+
+    if is_symbolic(length):  # The rest go one at a time, as there may be none.
+        stacks = [pad_axis(y, zero(y.dtype, y.type.weak), 0, 0, length - whole) for y in stacks]
+        stacks = fori_loop(as_array(whole), as_array(length), with_row, stacks)
+    elif whole < length:
         rest, _ = split(vmap(f)(skeleton.fill(slice_axis(x, 0, whole, length) for x in arrays)))
         stacks = [concatenate(pair, 0) for pair in zip(stacks, rest)]
     return results.fill(stacks)

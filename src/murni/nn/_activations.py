@@ -6,6 +6,7 @@ from typing import Any
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array
+from murni.core.sizes import agree
 from murni.core.source import at, user_source
 from murni.core.types import canonical_axis
 from murni.lax._special.series import log_complement, typed_like
@@ -200,7 +201,7 @@ def glu(x: Any, axis: int = -1) -> Array:
     x = as_inexact(x)
     axis = canonical_axis(axis, x.ndim)
     half, odd = divmod(x.shape[axis], 2)
-    if odd:
+    if not agree(odd, 0):
         raise ValueError(f"glu: axis {axis} of {x.type} has an odd size. It must hold two halves.{at(user_source())}")
     return mul(slice_axis(x, axis, 0, half), logistic(slice_axis(x, axis, half, 2 * half)))
 

@@ -9,7 +9,7 @@ import numpy as np
 from murni import lax
 from murni.core import dtypes
 from murni.core.array import Array, as_array
-from murni.core.sizes import is_symbolic
+from murni.core.sizes import agree, greater, is_symbolic
 from murni.core.source import at, user_source
 from murni.numpy._promotion import promote_inexact, widened
 from murni.primitives.base import broadcast_shapes, zero
@@ -113,7 +113,7 @@ def dot_product_attention(
     q, k, v = (reshape(x, (1,) * (4 - x.ndim) + x.shape) for x in given)
     (batch, length, heads, width), (_, keys, key_heads, _) = q.shape, k.shape
     fits = k.shape == (batch, keys, key_heads, width) and v.shape[:3] == k.shape[:3]
-    fits = fits and key_heads > 0 and heads % key_heads == 0
+    fits = fits and key_heads > 0 and agree(heads % key_heads, 0)
     _require(fits, name, f"it needs query[B, T, N, H] and key and value [B, S, K, H] with K dividing N, not {found}.")
     optional = [None if x is None else as_array(x) for x in (bias, mask, query_seq_lengths, key_value_seq_lengths)]
     whole = (batch, heads, length, keys)
@@ -126,7 +126,7 @@ def dot_product_attention(
     is_boolean = optional[1] is None or optional[1].dtype == dtypes.bool_
     _require(is_boolean, name, "the mask must be boolean. Pass numbers to add to the scores as `bias`.")
     if scale is None:
-        scale = width**-0.5 if is_symbolic(width) else 1 / math.sqrt(max(width, 1))
+        scale = greater(width, 1) ** -0.5 if is_symbolic(width) else 1 / math.sqrt(max(width, 1))
     factor = promote_inexact(zero(dtypes.computed_in(q.dtype)), scale)[1]
     results = _attend(
         q, k, v, convert(factor, dtypes.computed_in(q.dtype)), *optional,
@@ -145,7 +145,7 @@ def _rescaled(x: Any, scales: Any) -> Array:
     x, scales = map(widened, promote_inexact(widen_small(as_array(x)), widen_small(as_array(scales))))
     fits = x.ndim == scales.ndim == 3 and x.shape[:2] == scales.shape[:2] and scales.shape[2] > 0
     message = f"the scales {scales.type} must cut the last axis of the three of {x.type} into equal blocks."
-    _require(fits and x.shape[2] % scales.shape[2] == 0, "scaled_matmul", message)
+    _require(fits and agree(x.shape[2] % scales.shape[2], 0), "scaled_matmul", message)
     return x * reshape(broadcast(scales, (*scales.shape, x.shape[2] // scales.shape[2]), range(3)), x.shape)
 
 

@@ -25,20 +25,17 @@ from murni.transforms.jit.fast_eager import fast_eager
 
 
 def _edge(x: Array, count: int, _: Any = None) -> Array:
-    return broadcast_to(x[-1], (count, *x.shape[1:]))
+    return broadcast_to(x[-1:], (count, *x.shape[1:]))
 
 
 def _wrap(x: Array, count: int, _: Any) -> Array:
-    if is_symbolic(x.shape[0], count):
-        return gather(x, [iota(dtypes.int32, (count,), 0) % x.shape[0]], [0])
     repeats = -(-count // len(x))
     return broadcast_to(x, (repeats, *x.shape)).reshape(repeats * len(x), *x.shape[1:])[:count]
 
 
 def _mirror(skipped: int, x: Array, count: int, reflect_type: str) -> Array:
     """Reflections, in which the `skipped` last element is not repeated."""
-    if is_symbolic(size := x.shape[0], count):
-        return _mirror_by_places(skipped, x, count, reflect_type)
+    size = len(x)
     if size == 1:
         return _edge(x, count)
     while len(x) < size + count:
@@ -47,16 +44,19 @@ def _mirror(skipped: int, x: Array, count: int, reflect_type: str) -> Array:
     return x[size:]
 
 
-def _mirror_by_places(skipped: int, x: Array, count: int, reflect_type: str) -> Array:
-    """The continuation repeats after two mirrorings, in which an odd one rises by twice the rise of `x`."""
-    size = x.shape[0]
-    turns, places = divmod(iota(dtypes.int32, (count,), 0) + size, greater(2 * (size - skipped), 1))
-    is_image, spread = places >= size, (..., *[None] * (x.ndim - 1))
-    found = gather(x, [select(is_image, 2 * size - 1 - skipped - places, places)], [0])
+def _by_places(x: Array, before: int, after: int, mode: str, reflect_type: str) -> Array:
+    """The whole padded axis at once, for symbolic sizes. Over each period, an odd mirror rises twice as far as `x`."""
+    size, skipped, spread = x.shape[0], int(mode == "reflect"), (..., *[None] * (x.ndim - 1))
+    places = iota(dtypes.int32, (before + size + after,), 0) - before
+    if mode in ("edge", "wrap"):
+        return gather(x, [places if mode == "edge" else places % size], [0])
+    turns, places = divmod(places, greater(2 * (size - skipped), 1))
+    found = gather(x, [select(places >= size, 2 * size - 1 - skipped - places, places)], [0])
     if reflect_type == "even":
         return found
-    found = select(is_image[spread], convert(2 * x[-1] - found, x.dtype), found)
-    return select((turns > 0)[spread], convert(found + turns[spread] * (2 * (x[-1] - x[0])), x.dtype), found)
+    first, last = (gather(x, [place], [0]) for place in (0, size - 1))
+    found = select((places >= size)[spread], convert(2 * last - found, x.dtype), found)
+    return select((turns != 0)[spread], convert(found + turns[spread] * (2 * (last - first)), x.dtype), found)
 
 
 def _ramp(x: Array, count: int, end: Any) -> Array:
@@ -142,9 +142,14 @@ def pad(array: Any, pad_width: Any, mode: str | Callable[..., Any] = "constant",
         choice("pad's reflect_type", option, "even", "odd")
     options = _pairs(asarray(option) if name == "end_values" else np.asarray(option), x.ndim, name or "")
     for axis, ((before, after), (first, last)) in enumerate(zip(widths, options)):
+        if surely(before + after, 0):
+            continue
         message = f"pad: the empty axis {axis} has nothing to continue. Use mode='constant'."
         require_at_most(lesser(before + after, 1), x.shape[axis], ValueError, message)
         rows = move_axis(x, axis, 0)
+        if is_symbolic(x.shape[axis], before, after) and name in (None, "reflect_type"):
+            x = move_axis(_by_places(rows, before, after, mode, first), 0, axis)
+            continue
         start = [continuation(rows[::-1], before, first)[::-1]] if not surely(before, 0) else []
         end = [continuation(rows, after, last)] if not surely(after, 0) else []
         x = slicing.concatenate(

@@ -7,9 +7,10 @@ from typing import Any
 import murni.numpy as mnp
 from murni.core import dtypes
 from murni.core.array import Array, as_array, scalar
-from murni.core.sizes import as_size, greater, is_symbolic
+from murni.core.sizes import as_size, greater, is_symbolic, surely
 from murni.core.types import canonical_axis
 from murni.lax import _fft
+from murni.primitives.effects import require_at_most
 from murni.primitives.elementwise import conj
 from murni.primitives.fft_algorithms import half_length
 from murni.primitives.fourier import FftType
@@ -43,8 +44,9 @@ def _transform(kind: FftType, a: Any, sizes: _Ints, axes: _Ints, power: float) -
     lengths = [a.shape[axis] for axis in axes] if sizes is None else list(map(as_size, sizes))
     if kind is FftType.IRFFT and sizes is None:
         lengths[-1] = greater(2 * (lengths[-1] - 1), 0)
-    if sizes is not None and any(length < 1 for length in lengths):
-        raise ValueError(f"A Fourier transform of {a.type} cannot have the lengths {lengths}. Each must be positive.")
+    for length in () if sizes is None else (length for length in lengths if not surely(1, length)):
+        message = f"A Fourier transform of {a.type} cannot have the lengths {lengths}. Each must be positive."
+        require_at_most(1, length, ValueError, message)
     taken = [*lengths[:-1], half_length(lengths[-1])] if kind is FftType.IRFFT else lengths
     order = [axis for axis in range(a.ndim) if axis not in axes] + axes
     growth = [0] * (a.ndim - len(axes)) + [size - a.shape[axis] for size, axis in zip(taken, axes)]

@@ -161,7 +161,7 @@ class JAXSparse:
 def _buffers(args: Any, names: Sequence[str], shape: Any) -> tuple[list[Array], Shape]:
     fits = isinstance(args, tuple | list) and len(args) == len(names)
     require(fits, f"A sparse array is made of the tuple ({', '.join(names)}). For a dense array, use fromdense.")
-    require(min(sizes_of(shape), default=0) >= 0, f"The shape {shape} has a negative size.", ValueError)
+    require(all(size >= 0 for size in sizes_of(shape)), f"The shape {shape} has a negative size.", ValueError)
     return [asarray(x) for x in args], sizes_of(shape)
 
 

@@ -1,7 +1,6 @@
 """Between dense arrays, SciPy's matrices and the two formats."""
 
 import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from murni.core import dtypes
 from murni.core.array import Array, from_numpy
 from murni.core.dtypes import DType
 from murni.core.errors import ConcretizationTypeError
+from murni.core.sizes import as_size
 from murni.core.tracing import Tracer, concrete_value
 from murni.lax._common import require
 from murni.numpy import asarray
@@ -55,7 +55,7 @@ def bcoo_fromdense(
         f"The number of entries of a traced {x.type} array is not known. Pass nse, the most that it can have.",
         ConcretizationTypeError,
     )
-    sizes, nse = x.shape[n_batch : x.ndim - n_dense], None if nse is None else operator.index(nse)
+    sizes, nse = x.shape[n_batch : x.ndim - n_dense], None if nse is None else as_size(nse)
     with folding([x]):
         rows = reshape(x, (*x.shape[:n_batch], math.prod(sizes), *x.shape[x.ndim - n_dense :]))
         position, valid = packed((rows != 0).any(tuple(range(n_batch + 1, rows.ndim))), nse, math.prod(sizes), True)

@@ -31,7 +31,7 @@ def _in_format(mat: BCOO, sparse_format: str) -> JAXSparse:
 
 def _parts(shape: Shape, n_batch: int, n_dense: int) -> tuple[Shape, Shape, Shape]:
     check_layout(len(shape), n_batch, n_dense)
-    require(min(shape, default=0) >= 0, f"The shape {shape} has a negative size.", ValueError)
+    require(all(size >= 0 for size in shape), f"The shape {shape} has a negative size.", ValueError)
     return shape[:n_batch], shape[n_batch : len(shape) - n_dense], shape[len(shape) - n_dense :]
 
 

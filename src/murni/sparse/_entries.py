@@ -12,6 +12,7 @@ from murni import lax
 from murni.core import dtypes
 from murni.core.array import Array
 from murni.core.dtypes import DType
+from murni.core.sizes import estimate, greater
 from murni.core.types import ArrayType, Shape
 from murni.primitives.elementwise import convert, select, where
 from murni.primitives.indexing import as_position, gather, scatter
@@ -30,7 +31,7 @@ class Entries(NamedTuple):
 
 def counter(*sizes: int) -> DType:
     """The integer type that counts up to each of `sizes`."""
-    return dtypes.int32 if max(sizes, default=0) < 2**31 else dtypes.int64
+    return dtypes.int32 if max(map(estimate, sizes), default=0) < 2**31 else dtypes.int64
 
 
 def entries(mat: BCOO, n_batch: int | None = None, n_dense: int | None = None) -> Entries:
@@ -63,7 +64,7 @@ def assemble(
     data, coords, valid = found
     inner = tuple(shape[valid.ndim - 1 :])
     sizes = inner[: len(coords)]
-    dtype = np.dtype(index_dtype) if max(sizes, default=0) <= np.iinfo(index_dtype).max else counter(*sizes)
+    dtype = np.dtype(index_dtype) if all(size <= np.iinfo(index_dtype).max for size in sizes) else counter(*sizes)
     columns = [reshape(select(valid, convert(x, dtype), size), (*valid.shape, 1)) for x, size in zip(coords, sizes)]
     indices = concatenate(columns, valid.ndim) if columns else zeros(ArrayType((*valid.shape, 0), dtype))
     return BCOO.tree_unflatten((inner, ordered, unique), [masked(convert(data, data.dtype), valid), indices])
@@ -200,6 +201,6 @@ def resized(mat: BCOO, nse: int) -> BCOO:
 def unravelled(flat: Array, sizes: Sequence[int]) -> list[Array]:
     coords = []
     for size in reversed(sizes):
-        coords.append(lax.rem(flat, max(size, 1)))
-        flat = lax.div(flat, max(size, 1))
+        coords.append(lax.rem(flat, greater(size, 1)))
+        flat = lax.div(flat, greater(size, 1))
     return coords[::-1]

@@ -9,6 +9,8 @@ from murni.core import settings
 from murni.core.array import Array, Concrete
 from murni.core.graph import effects_of
 from murni.core.primitive import Primitive, context
+from murni.core.sizes import surely
+from murni.core.sizes.substitution import symbols_of
 from murni.core.staging import is_suspect
 from murni.core.tracing import EAGER, Params, Trace, concrete_value, under
 from murni.lax._common import require
@@ -23,7 +25,7 @@ class _Folding(Trace):
     def process(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
         watched = settings.current().nans or settings.current().checks  # Those must see what they would report.
         known = all(isinstance(x, Concrete) for x in operands) and not effects_of(primitive, params)
-        if known and not (watched and primitive.multiple):
+        if known and not (watched and primitive.multiple) and not symbols_of(*params.values()):
             with under(EAGER):
                 folded = EAGER.process(primitive, operands, params)
             if not (watched and is_suspect(primitive, operands, folded)):
@@ -77,6 +79,6 @@ def capacity(counts: Array, nse: int | None, bound: int, may_drop: bool = False)
         known = concrete_value(counts)
         return bound if known is None else int(known.max(initial=0))
     require(nse >= 0, f"nse must be zero or more, not {nse}.", ValueError)
-    if nse < bound and (settings.current().strict or not may_drop):
+    if not surely(bound, nse) and (settings.current().strict or not may_drop):
         fail_where(counts > nse, ValueError, f"There are {{}} entries to store, but nse is {nse}. Raise nse.", counts)
     return nse

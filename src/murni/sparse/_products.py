@@ -53,7 +53,7 @@ def _per_entry(x: Array, left: Labels, y: Array, right: Labels, result: Labels) 
     def spread(operand: Array, own: Labels) -> Array:
         operand = transpose(operand, [0, *(1 + own.index(label) for label in result if label in own)])
         axes = [0, *(axis for axis, label in enumerate(result, 1) if label in own)]
-        return broadcast(operand, (len(x), *(sizes[label] for label in result)), axes)
+        return broadcast(operand, (x.shape[0], *(sizes[label] for label in result)), axes)
 
     return times(spread(x, left), spread(y, right))
 

@@ -1,5 +1,6 @@
 """Whole graphs with their symbolic sizes padded, and the capacities that named sizes get."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from murni.compiler.simplify.pruning import prune
 from murni.compiler.simplify.tidying import simplify
 from murni.core import settings
 from murni.core.array import Array
+from murni.core.errors import InconclusiveDimensionOperation
 from murni.core.graph import Graph
 from murni.core.lists import cut
 from murni.core.primitive import Effect
@@ -65,8 +67,9 @@ def _simplified(graph: Graph, capacities: Mapping[Symbol, int]) -> Graph:
     if not has_plain_types(graph):
         return graph
     closed = close(graph, [constrain_p, extent_p, conv_p])  # A convolution is masked before it takes its windows.
-    with estimating(capacities):
+    with estimating(capacities), contextlib.suppress(InconclusiveDimensionOperation):  # As for an axis of `n % 4`.
         return reopened(closed._replace(graph=prune(simplify(prune(closed.graph)))))
+    return graph
 
 
 def padded(graph: Graph, capacities: Mapping[Symbol, int], dense: Sequence[bool]) -> Graph:

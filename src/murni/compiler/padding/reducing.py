@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from murni.compiler.padding.padder import Padder, by_factors, fit_axis, rule
+from murni.compiler.padding.padder import Padder, by_factors, rule
 from murni.core import dtypes
 from murni.core.array import Array
 from murni.core.graph import Op
-from murni.core.sizes import Size, estimate
-from murni.core.sizes.arithmetic import greater, of_terms
+from murni.core.sizes import Size, estimate, lesser
+from murni.core.sizes.arithmetic import of_terms
 from murni.core.sizes.scopes import Fact
 from murni.primitives.arithmetic import min_
 from murni.primitives.control import barrier, barrier_p
@@ -75,7 +75,7 @@ def _sort(padder: Padder, op: Op, keys: Array, *ranks: Array, count: Any = None)
         return sort(keys)
     if op.primitive is argselect_p:
         return argselect(keys, min_(ranks[0], padder.value(shape[last] - 1, dtypes.int32)))
-    return argsort(fit_axis(keys, last, greater(keys.shape[last], padder.room(count))), padder.room(count))
+    return argsort(keys, lesser(keys.shape[last], padder.room(count)))
 
 
 @rule(dot_p)
