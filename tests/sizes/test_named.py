@@ -124,6 +124,21 @@ def test_a_slice_that_is_cut_short_and_an_empty_axis_get_traces_of_their_own():
     assert len(counted.calls) == 3
 
 
+def test_an_axis_that_has_one_element_in_some_calls_keeps_its_padding_out():
+    def function(x):
+        tail = x[: x.shape[0] % 3]
+        edged = mnp.pad(x, [(1, 1 + x.shape[0] % 2), (0, 0)], "reflect")
+        return (tail * x[0] + 1).sum(0), tail.T.reshape(-1), (edged**2).sum(0)
+
+    def with_gradient(x):
+        results, pull = murni.vjp(function, x)
+        return results, pull(murni.tree.map(mnp.cos, results))
+
+    compiled = jit(with_gradient, shapes="n, _")
+    for n in (7, 10, 8, 9):
+        assert_close(compiled(normal(n, 3)), eagerly(with_gradient, normal(n, 3)))
+
+
 def test_ways_to_write_specs():
     def function(tree, scale, y=None):
         return tree["a"].sum(-1) * scale + tree["b"][::2] + (0 if y is None else y)

@@ -334,7 +334,8 @@ def _settle_zero(gap: Size) -> bool:
 
 
 def _compare(x: Size, y: Any, relation: str, by_murni: bool) -> Any:
-    if x is y or (by_murni and (type(y) is Size or not x.is_periodic)):
+    # Only whether a remainder is zero becomes a fact. An axis of `n % 2 + 1` is never one of 1, as it has room for 2.
+    if x is y or (by_murni and (type(y) is Size or y != 0 or not x.is_periodic)):
         return (x is y) == (relation == "==")
     if type(y) is Size and x.scope.excludes(y.scope):
         return relation == "!="
