@@ -30,7 +30,7 @@ def attention(x):
 
 def cached_attention(x):
     layer = nn.MultiheadAttention(2, 4, causal=True, rotary=True, key=KEY)
-    first, cache = layer(x[0], cache=layer.init_cache(9))
+    first, cache = layer(x[0], cache=layer.init_cache(x.shape[1] + 2))
     return first, layer(x[0, :1], cache=cache)[0], layer(x[:, 0], x[0])
 
 
@@ -84,6 +84,9 @@ FUNCTIONS = {f.__name__: f for f in (attention, cached_attention, windowed_atten
 FUNCTIONS |= {f.__name__: f for f in (functions, losses)}
 FUNCTIONS |= {
     "convolutions": each(nn.Conv1d(4, 2, 3, 2, "SAME", groups=2, key=KEY), nn.Conv1d(4, 2, 2, 3, "SAME", key=KEY)),
+    "padding modes": each(
+        *(nn.Conv1d(4, 1, 4, 2, "SAME", padding_mode=mode, key=KEY) for mode in ("REFLECT", "REPLICATE", "CIRCULAR"))
+    ),
     "transposes": each(
         *(nn.ConvTranspose1d(4, 1, 5, 2, 0, "SAME", padding_mode=mode, key=KEY) for mode in ("ZEROS", "CIRCULAR"))
     ),
@@ -145,7 +148,7 @@ def test_training_on_padded_batches():
     assert len(counted.calls) == 1
 
 
-@pytest.mark.parametrize("name", ["lamb", "muon"])
+@pytest.mark.parametrize("name", ["adafactor", "lamb", "muon"])
 def test_optimisers_take_parameters_of_a_named_size(name):
     optimizer = getattr(optim, name)(0.1)
     compiled = jit(step := lambda x: optimizer.update(mnp.cos(x), optimizer.init(x), x)[0], shapes="n, _")

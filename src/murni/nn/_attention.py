@@ -9,6 +9,7 @@ from murni import lax, random
 from murni import numpy as jnp
 from murni.core import dtypes
 from murni.core.array import Array, as_array
+from murni.core.sizes import is_symbolic
 from murni.nn._dropout import Dropout
 from murni.nn._layer_tools import example, invalid, size, widened
 from murni.nn._linear import Linear
@@ -111,7 +112,7 @@ class MultiheadAttention(Module):
         """An empty cache with room for `capacity` positions. For the layers of a `Stack`, one for each."""
 
         def empty(weight: Array) -> Array:
-            heads, rows = self.num_kv_heads, size(self, "capacity", capacity)
+            heads, rows = self.num_kv_heads, capacity if is_symbolic(capacity) else size(self, "capacity", capacity)
             return jnp.zeros((*weight.shape[:-2], rows, heads, weight.shape[-2] // heads), weight.dtype)
 
         keys = empty(self.key_proj.weight)

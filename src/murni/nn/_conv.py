@@ -101,7 +101,10 @@ class Conv(_Convolution):
         if any(n + sum(pair) <= reach for n, pair, reach in zip(x.shape[1:], pairs, reaches)):
             raise invalid(self, f"its kernel does not fit into its {x.type} input. Pad it, or use a smaller kernel.")
         if self.padding_mode != "ZEROS":
-            x, pairs = jnp.pad(x, [(0, 0), *pairs], _PAD_MODES[self.padding_mode]), [(0, 0)] * len(pairs)
+            # Padding that varies with a symbolic size is made at its widest, and the convolution crops the rest.
+            widest = [wide if is_symbolic(*pair) else pair for pair, wide in zip(pairs, self._pairs(reaches))]
+            x = jnp.pad(x, [(0, 0), *widest], _PAD_MODES[self.padding_mode])
+            pairs = [(pair[0] - wide[0], pair[1] - wide[1]) for pair, wide in zip(pairs, widest)]
         y = self._slide(x, self.stride, pairs)
         return y if self.bias is None else y + self.bias
 
