@@ -220,6 +220,20 @@ def test_what_later_code_needs_of_a_length_is_checked():
             function(x, torch.ones(2))
 
 
+def test_checks_of_items_are_kept():
+    def forward(m, x, y):
+        torch._check((x > 0).all().item())
+        torch._check(y.item() < 5)
+        return x + 1
+
+    x, y = torch.ones(2), torch.tensor(1)
+    model = convert(Holder(forward), (x, y))
+    close(model(x, y), x + 1)
+    for args in (-x, y), (x, y + 4):
+        with pytest.raises(ValueError, match="come from the data"):
+            model(*args)
+
+
 def test_lengths_without_a_bound():
     module, y = Holder(lambda m, x, y: (y.bincount(), x.repeat_interleave(y))), torch.tensor([0, 4, 1])
     model = convert(module, (torch.ones(2), torch.tensor([1, 2])))

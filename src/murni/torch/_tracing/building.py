@@ -40,7 +40,6 @@ class Builder:
         self.frames: tuple[Source, ...] = ()
         self.size_names: dict[Any, str] = {}
         self.sources: dict[Any, Value] = {}  # For each number that comes from data, the value that first has it.
-        self.items_read: set[Value] = set()  # Those that `item()` gave, which are arrays.
         self.met: set[Any] = set()  # Their symbols as PyTorch made them.
         self._known: dict[Scope, dict[Any, Value]] = collections.defaultdict(dict)  # By outer value, size or weight.
         self._shapes: dict[Scope, dict[Any, tuple[Value, int]]] = collections.defaultdict(dict)

@@ -31,13 +31,14 @@ class Lengths:
     def __init__(self, builder: Builder, shapes: Any) -> None:
         self.builder, self._shapes = builder, shapes
         self._waiting: list[tuple[Value, Any]] = []  # Numbers that must equal expressions of some that come later.
+        self._items: set[Value] = set()  # Unlike lengths, these may be negative.
         self._read: set[Any] = set()
         self._claims: dict[Any, None] = {}  # Those that are not yet checked, in order.
         self._equal: dict[Any, Any] = {}
         self._read_claims()
 
     def _is_known(self, expression: Any) -> bool:
-        return data_symbols(expression) <= {symbol for own in self.builder.sources for symbol in own.free_symbols}
+        return data_symbols(expression) <= self.builder.sources.keys()
 
     def _define(self, expression: Any, number: Value) -> None:
         if expression.is_Symbol and not self._is_known(expression):
@@ -54,12 +55,13 @@ class Lengths:
     def item(self, x: Value, number: Any) -> None:
         builder, expression = self.builder, expression_of(number)
         value = builder.emit("lax.stop_gradient(_0.reshape(()))", x, example=expression, title="number")
-        builder.items_read.add(value)
-        if not isinstance(number, torch.SymInt):
+        if isinstance(number, torch.SymBool):  # It says that a symbol is 1.
             builder.sources[expression] = value
-        elif builder.is_new(number):
-            builder.met.add(number.node._expr)
-            self._define(expression, value)
+            value = builder.emit("_0.astype(jnp.int32)", value, example=expression, title="number")
+        self._items.add(value)
+        for symbol in data_symbols(number.node._expr) - builder.met:
+            builder.met.add(symbol)
+            self._define(self._shapes.replace(symbol), value)
         self.require()
 
     def _read_claims(self) -> None:
@@ -116,7 +118,7 @@ class Lengths:
         if getattr(condition, "rel_op", None) not in (">=", "<="):
             return False
         low, high = condition.lts, condition.gts
-        is_length = high in self.builder.sources and self.builder.sources[high] not in self.builder.items_read
+        is_length = high in self.builder.sources and self.builder.sources[high] not in self._items
         return bool((is_length and low.is_Integer and low <= 0) or (high.is_Integer and high > _ENDLESS))
 
     def _text(self, expression: Any) -> str:
