@@ -6,11 +6,19 @@ import murni.numpy as jnp
 from murni._callbacks import check
 from murni.core import dtypes
 from murni.core.array import Array
+from murni.core.sizes import surely
+from murni.primitives.slicing import pad_axis
 from murni.torch.aten._arithmetic import scaled
 from murni.torch.aten._indexing import Indices, require_within, subscript
 from murni.torch.aten._operands import Operand, Scalar, along, axis_of, cast, chosen, level, scalar_as_vector
 from murni.torch.aten._registry import operator
 from murni.transforms.custom.derivatives import custom_jvp
+
+
+def _in_turn(values: Array, axis: int, mask: Array) -> Array:
+    """At each place of `mask` that holds, the next of `values`. A spare one serves where there may be none."""
+    values = values if surely(1, values.shape[axis]) else pad_axis(values, 0, axis, 0, 1)
+    return jnp.take(values, jnp.cumsum(mask.ravel()).reshape(mask.shape) - 1, axis, mode="clip")
 
 
 def _masked_put(x: Array, axis: int, mask: Array, values: Array, accumulate: bool) -> Array:
@@ -22,9 +30,7 @@ def _masked_put(x: Array, axis: int, mask: Array, values: Array, accumulate: boo
         found = jnp.sum(mask)
         message = "aten.index_put: the mask selects {} places, but there are {} values."
         check((found == count) | (jnp.asarray(count) == 1), message, found, count)
-        if not count:
-            return x
-        values = jnp.take(values, jnp.cumsum(mask.ravel()).reshape(mask.shape) - 1, axis, mode="clip")
+        values = _in_turn(values, axis, mask)
     else:
         values = values.reshape(values.shape[:axis] + (1,) * mask.ndim + values.shape[axis + 1 :])
     values = jnp.broadcast_to(values, x.shape)
@@ -48,10 +54,7 @@ def masked_scatter(self: Array, mask: Array, source: Array) -> Array:
     found = jnp.sum(mask)
     message = "aten.masked_scatter: the mask selects {} places, but the source has only {} elements."
     check(found <= source.size, message, found, source.size)
-    if not source.size:
-        return x
-    order = jnp.cumsum(mask.ravel()).reshape(mask.shape) - 1
-    return jnp.where(mask, jnp.take(source.ravel(), order, mode="clip"), x)
+    return jnp.where(mask, _in_turn(source.ravel(), 0, mask), x)
 
 
 def _written(x: Array, places: Any, values: Operand, method: str) -> Array:
