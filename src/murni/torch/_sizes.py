@@ -1,6 +1,7 @@
 """What PyTorch assumes and computes about sizes, for sizes that are integers, symbolic or read from an array."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from murni import numpy as jnp
@@ -32,7 +33,7 @@ def resized(x: Array, axis: int, size: Any) -> Array | None:
 
 
 def with_size(x: Array, axis: int, size: Any) -> Array:
-    """For a length that depends on data, and that later code needs to be `size`."""
+    """`x`, after a check that the length of `axis`, which depends on data, is `size`."""
     if isinstance(size, Array):
         require(size == x.shape[axis], "a length that depends on data is what another number says", "Check the data.")
         return x
@@ -44,11 +45,17 @@ def with_size(x: Array, axis: int, size: Any) -> Array:
     return found
 
 
-def _extreme(of_sizes: Any, of_arrays: Any, of_numbers: Any, *values: Any) -> Any:
+def _extreme(values: Sequence[Any], of_numbers: Any, of_sizes: Any, of_arrays: Any) -> Any:
     if all(isinstance(value, int | float) for value in values):
         return of_numbers(values)
     return functools.reduce(of_sizes if all(isinstance(x, int | sizes.Size) for x in values) else of_arrays, values)
 
 
-sym_max = functools.partial(_extreme, sizes.maximum, jnp.maximum, max)
-sym_min = functools.partial(_extreme, sizes.minimum, jnp.minimum, min)
+def sym_max(*values: Any) -> Any:
+    """`max` of numbers, symbolic sizes or arrays of one element."""
+    return _extreme(values, max, sizes.maximum, jnp.maximum)
+
+
+def sym_min(*values: Any) -> Any:
+    """`min` of numbers, symbolic sizes or arrays of one element."""
+    return _extreme(values, min, sizes.minimum, jnp.minimum)
