@@ -181,3 +181,18 @@ REFUSED = {
 def test_bad_input_is_refused(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@pytest.mark.parametrize("mode", ["drop", "clip"])
+@pytest.mark.parametrize("starts", [[2, 3, 2, 19, -1], [], list(range(20))])
+def test_scatter_apply_applies_once_for_each_window(starts, mode):
+    x, numbers = np.arange(20, dtype=np.float32), lax.ScatterDimensionNumbers((1,), (), (0,))
+    expected = x.copy()
+    for start in np.clip(starts, 0, 17) if mode == "clip" else [start for start in starts if 0 <= start <= 17]:
+        expected[start : start + 3] = 2 * expected[start : start + 3] + 1
+
+    def apply(x, places):
+        return lax.scatter_apply(x, places, lambda v: 2 * v + 1, numbers, update_shape=(len(starts), 3), mode=mode)
+
+    for function in (apply, murni.jit(apply)):
+        np.testing.assert_array_equal(function(x, np.int32(starts).reshape(-1, 1)), expected)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array
+from murni.core.sizes import estimate
 from murni.core.types import Shape
 from murni.lax._bits import convert_element_type
 from murni.lax._common import ArrayLike, Ints, axes_of, matched, other_axes, require, sizes_of
@@ -211,12 +212,23 @@ def scatter_apply(
     """`operand` with the scalar function `func` applied to each element once for each window that covers it."""
     x, ones = as_array(operand), full(sizes_of(update_shape), 1, dtypes.int32)
     counts = _scatter("add", full(x.shape, 0, dtypes.int32), scatter_indices, ones, dimension_numbers, False, mode)
-    counts = reshape(counts, (x.size,))
 
-    def step(done: Array, values: Array) -> Array:
-        return where(lt(done, counts), vmap(func)(values), values)
+    def applied(values: Array, counts: Array) -> Array:
+        times = reshape(counts, (counts.size,))
 
-    return reshape(fori_loop(0, reduce(counts, "max", [0]), step, reshape(x, (x.size,))), x.shape)
+        def step(done: Array, flat: Array) -> Array:
+            return where(lt(done, times), vmap(func)(flat), flat)
+
+        return reshape(fori_loop(0, reduce(times, "max", [0]), step, reshape(values, times.shape)), values.shape)
+
+    if estimate(ones.size) >= estimate(x.size):
+        return applied(x, counts)
+    # The windows are fewer than the elements, so only they go through the loop.
+    kept = other_axes(x.ndim, dimension_numbers.inserted_window_dims, dimension_numbers.operand_batching_dims)
+    sizes = {axis: ones.shape[place] for axis, place in zip(kept, dimension_numbers.update_window_dims)}
+    windows = GatherDimensionNumbers(*map(tuple, dimension_numbers)), [sizes.get(axis, 1) for axis in range(x.ndim)]
+    updates = applied(gather(x, scatter_indices, *windows), gather(counts, scatter_indices, *windows))
+    return _scatter("set", x, scatter_indices, updates, dimension_numbers, False, mode)
 
 
 def index_take(src: ArrayLike, idxs: Sequence[ArrayLike], axes: Ints) -> Array:
