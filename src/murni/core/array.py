@@ -284,11 +284,25 @@ def is_python_scalar(value: Any) -> bool:
     return isinstance(value, int | float | complex | Size) and not isinstance(value, np.generic)
 
 
+class Deferred:
+    """Stands for an array, and makes it when any function or attribute that it does not have itself needs one."""
+
+    __array_priority__ = 100
+
+    def __jax_array__(self) -> Array:
+        raise NotImplementedError
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.__jax_array__(), name)
+
+
 def is_array_like(value: Any) -> bool:
     """Whether `value` is an array or a number. Every other leaf of a tree is static."""
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype in dtypes.KINDS or value.dtype.newbyteorder() in dtypes.KINDS
-    return isinstance(value, Array | int | float | complex | Size | Condition) or is_foreign_array(value)
+    return isinstance(value, Array | int | float | complex | Size | Condition | Deferred) or is_foreign_array(value)
 
 
 def is_foreign_array(value: Any) -> bool:

@@ -27,7 +27,9 @@ from murni.nn._editing import (
     untie,
 )
 from murni.nn._linear import MLP, Embedding, Linear
-from murni.nn._module import Module, buffer
+from murni.nn._lora import LowRank, lora
+from murni.nn._matrices import merge
+from murni.nn._module import ComputedWeight, Module, buffer
 from murni.nn._norm import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from murni.nn._pool import (
     AdaptiveAvgPool1d,
@@ -43,6 +45,7 @@ from murni.nn._pool import (
     MaxPool2d,
     MaxPool3d,
 )
+from murni.nn._quantize import Quantized, quantize
 from murni.nn._recurrent import GRUCell, LSTMCell
 from murni.nn._state import State, StatefulLayer, init_state
 from murni.nn.functions import *  # noqa: F403
@@ -61,6 +64,7 @@ __all__ = [
     "AvgPool2d",
     "AvgPool3d",
     "BatchNorm",
+    "ComputedWeight",
     "Conv",
     "Conv1d",
     "Conv2d",
@@ -79,11 +83,13 @@ __all__ = [
     "Lambda",
     "LayerNorm",
     "Linear",
+    "LowRank",
     "MaxPool1d",
     "MaxPool2d",
     "MaxPool3d",
     "Module",
     "MultiheadAttention",
+    "Quantized",
     "RMSNorm",
     "RotaryPositionalEmbedding",
     "Sequential",
@@ -95,9 +101,12 @@ __all__ = [
     "inference_mode",
     "init_state",
     "initializers",
+    "lora",
+    "merge",
     "modify",
     "parameter_count",
     "parameters",
+    "quantize",
     "replace",
     "select",
     "tie",

@@ -64,8 +64,14 @@ def inference_mode(model: T, value: bool = True) -> T:
     return map_modules(lambda _, m: with_parts(m, {"inference": value}) if "inference" in parts(m) else m, model)
 
 
+def _freezable(model: Any) -> list[str]:
+    """A computed weight has a flag of its own, for the array that `merge` will put in its place."""
+    computed = [path for path, part in walk(model) if path and isinstance(part, modules.ComputedWeight)]
+    return [name for name, _ in paths.named_leaves(model)] + computed
+
+
 def _chosen(model: Any, patterns: tuple[str, ...]) -> set[str]:
-    names = [name for name, _ in paths.named_leaves(model)]
+    names = _freezable(model)
     return paths.matching(patterns, names) if patterns else set(names)
 
 
@@ -73,7 +79,7 @@ def _with_frozen(model: Any, patterns: tuple[str, ...], frozen: bool) -> Any:
     pending = _chosen(model, patterns)
 
     def mark(path: str, module: Module) -> Any:
-        own = {name for name, _ in paths.named_leaves(module) if paths.join(path, name) in pending}
+        own = {name for name in _freezable(module) if paths.join(path, name) in pending}
         pending.difference_update(paths.join(path, name) for name in own)
         before = layout_of(module).frozen
         own = {name for name in own if name.partition(".")[0] not in module._buffers}

@@ -94,11 +94,7 @@ class _Field:
             return value
         if self.name in layout.statics:
             return layout.statics[self.name]
-        value = _with_stopped_gradients(module, self.name)
-        for target, source in layout.ties:
-            if paths.within(target, self.name):
-                value = _put(value, target.split(".")[1:], _tie_source(module, source))
-        return value
+        return _computed(_stored(module, self.name))
 
     def __set__(self, module: Any, value: Any) -> None:
         if module._layout is not None:
@@ -201,6 +197,19 @@ _KIND = tree.NodeKind(
     _SLOTS,
     operator.attrgetter("statics"),
 )
+
+
+class ComputedWeight(Module):
+    """Stands in a Module in the place of an array. Reading that attribute gives what `compute` returns.
+
+    So a layer's code need not know that its weight is quantised, adapted or constrained.
+    """
+
+    @abc.abstractmethod
+    def compute(self) -> Any: ...
+
+    def __jax_array__(self) -> Any:
+        return self.compute()
 
 
 def _finished(draft: Any) -> Any:
@@ -328,12 +337,30 @@ def _with_stopped_gradients(module: Module, name: str) -> Any:
     return map_own_leaves(lambda path, leaf: _stopped(leaf) if path in frozen else leaf, value, name)
 
 
+def _stored(module: Module, name: str) -> Any:
+    """A field that holds arrays, with its ties filled in."""
+    value = _with_stopped_gradients(module, name)
+    for target, source in module._layout.ties:
+        if paths.within(target, name):
+            value = _put(value, target.split(".")[1:], _tie_source(module, source))
+    return value
+
+
 def _tie_source(module: Module, source: str) -> Any:
     first, *rest = source.split(".")
     value = _with_stopped_gradients(module, first)
     for name in rest:
-        value = getattr(value, name) if isinstance(value, Module) else parts(value)[name]
+        value = _stored(value, name) if isinstance(value, Module) else parts(value)[name]
     return value
+
+
+def _computed(value: Any) -> Any:
+    """`value` with arrays for the computed weights that lie in no other Module."""
+    if isinstance(value, Array | Module):
+        return value.compute() if isinstance(value, ComputedWeight) else value
+    leaves, structure = tree.flatten(value, _is_module)
+    is_affected = any(isinstance(leaf, ComputedWeight) for leaf in leaves)
+    return structure.unflatten(_computed(x) if _is_module(x) else x for x in leaves) if is_affected else value
 
 
 def tied(module: Module, target: str, source: str) -> Any:

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from murni.core.array import Array, Concrete, define_methods, is_foreign_array
+from murni.core.array import Array, Concrete, Deferred, define_methods, is_foreign_array
 from murni.numpy import (
     _arithmetic,
     _bits,
@@ -131,6 +131,7 @@ _COMPARISONS: dict[str, Binary] = {
     "gt": _logic.greater,
     "ge": _logic.greater_equal,
 }
+_UNARY = ("neg", "pos", "abs", "getitem", "iter", "len", "array", "repr")
 _FUNCTIONS: list[Callable[..., Any]] = [
     *(_reductions.all, _reductions.any, _reductions.argmax, _reductions.argmin, _reductions.max, _reductions.min),
     *(_reductions.sum, _reductions.prod, _reductions.cumsum, _reductions.cumprod, _reductions.ptp),
@@ -142,7 +143,16 @@ _FUNCTIONS: list[Callable[..., Any]] = [
 ]
 
 
+def _forwarded(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: getattr(self.__jax_array__(), name)(*args, **kwargs)
+
+
 def install() -> None:
+    operators = [*_REFLECTABLE, *(f"r{name}" for name in _REFLECTABLE), *_COMPARISONS]
+    deferred = {name: _forwarded(f"__{name}__") for name in (*operators, *_UNARY)}
+    deferred |= {"matmul": _operator(_products.matmul), "rmatmul": _operator(_products.matmul, True)}
+    for name, method in deferred.items():
+        setattr(Deferred, f"__{name}__", method)
     define_methods({f"__{name}__": _operator(function) for name, function in (_REFLECTABLE | _COMPARISONS).items()})
     define_methods({f"__r{name}__": _operator(function, True) for name, function in _REFLECTABLE.items()})
     functions = {function.__name__: function for function in _FUNCTIONS} | {"flatten": _shapes.ravel}

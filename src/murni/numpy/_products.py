@@ -14,6 +14,7 @@ from murni.numpy._arguments import as_integers, canonical_axes, refuse_out
 from murni.numpy._arithmetic import multiply, negative, subtract
 from murni.numpy._creation import diagonal, eye
 from murni.numpy._joining import stack, unstack
+from murni.numpy._low_rank import LowRankSum
 from murni.numpy._promotion import kind, promote_pair
 from murni.numpy._reductions import sum
 from murni.numpy._shapes import moveaxis, ravel
@@ -73,6 +74,9 @@ def matmul(
 ) -> Array:
     """The matrix product over the last two axes; leading axes broadcast, and a vector is a row or a column."""
     require_any_order("reduction_order", reduction_order)
+    if type(a) is LowRankSum or type(b) is LowRankSum:
+        factored, other = (a, b) if type(a) is LowRankSum else (b, a)
+        return factored.product(other, factored is a, matmul, preferred_element_type=preferred_element_type)
     a, b = promote_pair(a, b)
     if a.type.ndim == b.type.ndim == 2 and preferred_element_type is None and kind(a) != "b":
         return products.dot_p.bind(a, b, labels=((0, 2), (2, 1), (0, 1)))
