@@ -49,12 +49,11 @@ _MADE_LATE = "Only the compiler makes it, after every transformation."
 _NO_OPERANDS = "It has no operands, so it never meets a tangent or a batch."
 EXEMPT = {
     ("collective", "lowering"): "The pass that hides latency turns it into `start` and `wait`.",
-    ("bounded_scan", "jvp"): "Padding makes it only where no derivative follows.",
+    **{("bounded_scan", rule): "Padding makes it only where no transformation follows." for rule in ("jvp", "batch")},
     ("may_be_false", "lowering"): "The simplifier decides it.",
     ("sort", "lowering"): "The rewrites for the CPU turn it into `network`.",
     **{(name, rule): _MADE_LATE for name in INTERNAL for rule in ("jvp", "batch", "factors")},
     **{(name, rule): _NO_OPERANDS for name in ("iota", "axis_index", "size") for rule in ("jvp", "batch")},
-    **{("prefix", rule): _MADE_LATE for rule in ("jvp", "batch")},
     **{(name, "jvp"): "Its one operand is an integer, which has no tangent." for name in ("length", "extent")},
     ("length", "lowering"): "Padding replaces it when its graph is finished.",
     **{

@@ -92,3 +92,14 @@ def test_attention_is_still_streamed(steps, monkeypatch, shapes, shape):
     largest = max(out.buffer.size for step in steps if isinstance(step, Nest) for out in step.outputs)
     assert largest < 2 * 1024 * 1024
     assert_close(found, function(q))
+
+
+def test_products_stop_at_a_length_that_depends_on_data(steps):
+    def last(w, x, n):
+        return mnp.tanh(x[:n] @ w)[-1]
+
+    w, x = normal(24, 32), normal(40, 24)
+    assert_close(jit(last)(w, x, 7), np.tanh(x[6] @ w))
+    assert [len(nest.outputs[0].gaps) for nest in products(steps)] == [1]
+    assert_close(murni.grad(lambda w: jit(last)(w, x, 7).sum())(w), murni.grad(lambda w: last(w, x, 7).sum())(w))
+    assert_close(murni.vmap(jit(last), (None, None, 0))(w, x, mnp.array([7, 3])), np.tanh(x[[6, 2]] @ w))

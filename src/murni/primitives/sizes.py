@@ -1,6 +1,7 @@
 """Between symbolic sizes and arrays: a size as a number, and a traced number as a size."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from murni.core.primitive import Effect, Factors, Primitive
 from murni.core.sizes import Size
 from murni.core.source import at, user_source
 from murni.core.types import ArrayType
+from murni.primitives.shapes import broadcast_to
 
 
 def _escaped(*_: Any, size: Size, **__: Any) -> None:
@@ -62,11 +64,22 @@ def _infer_prefix(x: ArrayType, *lengths: ArrayType, axes: tuple[int, ...]) -> A
     return x
 
 
-# (x, *lengths) -> x, with a promise: along `axes`, nothing at or beyond the lengths will matter.
+def _batch_prefix(operands: Sequence[Array], batched: Sequence[bool], axes: tuple[int, ...]) -> Array:
+    x, *lengths = operands
+    if not any(batched[1:]):
+        return prefix_p.bind(x, *lengths, axes=tuple(axis + 1 for axis in axes))
+    return x if batched[0] else broadcast_to(x, (lengths[batched[1:].index(True)].shape[0], *x.shape))
+
+
+# (x, *lengths) -> x, with a promise: along `axes`, nothing at or beyond the lengths will matter. A derivative may read
+# more, so it drops the promise.
 prefix_p: Primitive = Primitive(
     "prefix",
     infer=_infer_prefix,
     evaluate=lambda x, *lengths, axes: x,
+    jvp=lambda primals, tangents, axes: (primals[0], tangents[0]),
+    transpose=lambda cotangent, x, *lengths, axes: [cotangent, *[None] * len(lengths)],
+    batch=_batch_prefix,
     factors=lambda x, *lengths, axes: Factors([range(x.ndim), *[[]] * len(axes)], [range(x.ndim)]),
     expand=lambda x, *lengths, axes: x,
 )

@@ -151,7 +151,7 @@ class Padder:
 
     def prefix(self, x: Array, shape: Shape) -> Array:
         """`x`, for a reader that picks its places at run time and takes none from the padding."""
-        if self.differentiated or not (axes := self.padded_axes(shape)):
+        if not (axes := self.padded_axes(shape)):
             return x
         return prefix_p.bind(x, *(extent_p.bind(self.value(shape[axis])) for axis in axes), axes=tuple(axes))
 

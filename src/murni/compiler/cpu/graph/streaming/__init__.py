@@ -69,8 +69,21 @@ def stream_wide_products(graph: Graph) -> Graph:
     return graph if result is candidate else prune(result)
 
 
-def _operations(sweep: Sweep, tiling: Tiling, marks: Mapping[Var, Op]) -> list[Op]:
-    """They define the variables that the sweep's sums had. `marks` has the `prefix` that gives each padded operand."""
+def _marks(graph: Graph) -> dict[Var, dict[int, Atom]]:
+    """The length of each axis that a `prefix` marks, also after a reshape that only adds or drops axes of one."""
+    marks: dict[Var, dict[int, Atom]] = {}
+    for op in graph.ops:
+        if op.primitive is prefix_p:
+            marks[op.output] = dict(zip(op.params["axes"], op.inputs[1:]))
+        elif op.primitive is reshape_p and isinstance(x := op.inputs[0], Var) and x in marks:
+            old, new = ({axis: n for axis, n in enumerate(y.type.shape) if n != 1} for y in (x, op.output))
+            if [*old.values()] == [*new.values()]:
+                marks[op.output] = {after: marks[x][axis] for axis, after in zip(old, new) if axis in marks[x]}
+    return marks
+
+
+def _operations(sweep: Sweep, tiling: Tiling, marks: Mapping[Var, Mapping[int, Atom]]) -> list[Op]:
+    """They define the variables that the sweep's sums had."""
     outer = replay.source
     try:
         with StagingTrace("the compiler") as trace:
@@ -82,7 +95,7 @@ def _operations(sweep: Sweep, tiling: Tiling, marks: Mapping[Var, Op]) -> list[O
 
             for node in sweep.nodes:
                 if not node.op and isinstance(var := node.atom, Var) and (mark := marks.get(var)):
-                    for axis, length in zip(mark.params["axes"], map(read, mark.inputs[1:])):
+                    for axis, length in zip(mark, map(read, mark.values())):
                         cleared[var] = zero_beyond(read(var), axis, length)  # Skipping looks at all of an operand.
                         lengths |= dict.fromkeys(node.dims[axis], length) if len(node.dims[axis]) == 1 else {}
             results = write_sweep(sweep, tiling, read, lengths)
@@ -98,7 +111,7 @@ def _replaced(graph: Graph, sweeps: Sequence[Sweep], tiling: Tiling) -> Graph:
     """Each sweep stands where its last sum stood. What needs an earlier one of them waits, as do later effects."""
     owners = {node.op: sweep for sweep in sweeps for node in sweep.sums}
     last = {owners[op]: op for op in graph.ops if op in owners}
-    marks = {op.output: op for op in graph.ops if op.primitive is prefix_p}
+    marks = _marks(graph)
     ops: list[Op] = []
     waiting: list[list[Op]] = []
     missing: set[Var | None] = set()  # None stands for the order of effects.
