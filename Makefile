@@ -8,7 +8,7 @@ PEERS := murni=$(BIN)/python jax=$(BIN)/python $(if $(NEWER_PYTHON),jax-0.12=.ve
 # Settings that hold OpenBLAS to an older processor would flatter Murni.
 FAIR := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
-.PHONY: train test check bench sweep conformance soak test-x64 test-xla test-gpu test-torch bytecode
+.PHONY: train test check bench sweep conformance soak test-x64 test-sizes test-xla test-gpu test-torch bytecode
 .PHONY: bench-libraries bench-newest-libraries
 .PHONY: hunt bench-sizes bench-second bench-hard bench-processes bench-converted pretrained architectures release-check
 
@@ -73,6 +73,9 @@ soak: bytecode
 
 test-x64: bytecode
 	MURNI_WHOLE_TABLE=1 $(BIN)/python -m pytest -q -n auto --dist worksteal tests/test_table_x64.py $(ARGS)
+
+test-sizes: bytecode
+	MURNI_WHOLE_TABLE=1 $(BIN)/python -m pytest -q -n auto --dist worksteal tests/sizes/test_table.py $(ARGS)
 
 test-xla: bytecode
 	$(FAIR) $(BIN)/python tests/accelerators/suite.py xla-cpu $(ARGS)

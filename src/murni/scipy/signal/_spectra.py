@@ -48,7 +48,7 @@ def detrend(data: Any, axis: int = -1, type: str = "linear", bp: Any = 0, overwr
 def _taper(window: Any, nperseg: int | None, length: int, dtype: Any) -> Array:
     """The window for segments of `nperseg` samples. One that is named shrinks to fit a signal of `length`."""
     if isinstance(window, str | tuple):
-        size = min(256 if nperseg is None else int(nperseg), length)
+        size = int(min(256 if nperseg is None else int(nperseg), length))
         if size < 1:
             raise ValueError(f"A segment cannot have {size} samples. Pass a positive nperseg and a longer signal.")
         return from_numpy(scipy_module("signal").get_window(window, size), dtypes.real_part(dtype))
