@@ -42,7 +42,7 @@ def test_operator(name):
             compare(name, args, kwargs, outputs=lambda results: [results[0][:0], len(results[0])])
         elif "linalg_eigh" in name:  # The signs of the vectors are arbitrary.
             compare(name, args, kwargs, outputs=lambda results: [results[0], results[1] ** 2])
-        elif "embedding_bag" in name:  # What else it fills depends on its choice of kernel.
+        elif "embedding_bag" in name or "._ctc_loss" in name:  # What else it fills depends on its choice of kernel.
             compare(name, args, kwargs, outputs=lambda results: results[:1])
         else:
             compare(name, args, kwargs)

@@ -246,6 +246,13 @@ SCHEDULES = [
     ("warmup_cosine_decay_schedule", 0.0, 1.0, 5, 15, 0.1),
     ("warmup_cosine_decay_schedule", 0.0, 1.0, 0, 15),
     ("warmup_exponential_decay_schedule", 0.0, 1.0, 5, 3, 0.5),
+    ("piecewise_interpolate_schedule", "linear", 1.0, {10: 0.5, 4: 3.0}),
+    ("cosine_onecycle_schedule", 17, 2.0),
+    ("linear_onecycle_schedule", 17, 2.0, 0.2, 0.7, 10, 100),
+    (
+        "sgdr_schedule",
+        [{"init_value": 0.1, "peak_value": 1 / n, "warmup_steps": n, "decay_steps": 3 * n} for n in (1, 2, 3)],
+    ),
 ]
 
 

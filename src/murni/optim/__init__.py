@@ -9,7 +9,9 @@ from murni.optim._base import (
     incremental_update,
     stateless,
 )
+from murni.optim._ctc import ctc_loss
 from murni.optim._gating import MultiSteps, apply_if_finite
+from murni.optim._hyperparams import inject_hyperparams
 from murni.optim._lbfgs import lbfgs, scale_by_lbfgs, scale_by_zoom_linesearch, value_and_grad_from_state
 from murni.optim._losses import (
     cosine_similarity,
@@ -38,6 +40,7 @@ from murni.optim._moments import (
     trace,
 )
 from murni.optim._optimizers import adafactor, adagrad, adam, adamw, lamb, lion, muon, rmsprop, sgd
+from murni.optim._plateau import reduce_on_plateau
 from murni.optim._precision import mixed_value_and_grad
 from murni.optim._scaling import (
     add_decayed_weights,
@@ -55,11 +58,16 @@ from murni.optim._scaling import (
 from murni.optim._schedules import (
     constant_schedule,
     cosine_decay_schedule,
+    cosine_onecycle_schedule,
+    cosine_restarts_schedule,
     exponential_decay,
     join_schedules,
+    linear_onecycle_schedule,
     linear_schedule,
     piecewise_constant_schedule,
+    piecewise_interpolate_schedule,
     polynomial_schedule,
+    sgdr_schedule,
     warmup_constant_schedule,
     warmup_cosine_decay_schedule,
     warmup_exponential_decay_schedule,
@@ -82,7 +90,10 @@ __all__ = [
     "clip_by_global_norm",
     "constant_schedule",
     "cosine_decay_schedule",
+    "cosine_onecycle_schedule",
+    "cosine_restarts_schedule",
     "cosine_similarity",
+    "ctc_loss",
     "ema",
     "exponential_decay",
     "global_norm",
@@ -90,11 +101,13 @@ __all__ = [
     "huber_loss",
     "identity",
     "incremental_update",
+    "inject_hyperparams",
     "join_schedules",
     "kl_divergence",
     "l2_loss",
     "lamb",
     "lbfgs",
+    "linear_onecycle_schedule",
     "linear_schedule",
     "lion",
     "log_cosh",
@@ -103,7 +116,9 @@ __all__ = [
     "muon",
     "partition",
     "piecewise_constant_schedule",
+    "piecewise_interpolate_schedule",
     "polynomial_schedule",
+    "reduce_on_plateau",
     "rmsprop",
     "scale",
     "scale_by_adam",
@@ -121,6 +136,7 @@ __all__ = [
     "scale_by_zoom_linesearch",
     "set_to_zero",
     "sgd",
+    "sgdr_schedule",
     "sigmoid_binary_cross_entropy",
     "sigmoid_focal_loss",
     "smooth_labels",

@@ -163,3 +163,8 @@ def first_count() -> Array:
 def next_count(count: Array) -> Array:
     """One more, except that it stays at the largest int32."""
     return jnp.minimum(count, 2**31 - 2) + 1
+
+
+def number_dtype(params: Any) -> Any:
+    """The dtype for a single number in a state, such as a rate: as precise as the most precise parameter."""
+    return dtypes.real_part(jnp.result_type(dtypes.float32, *(x.dtype for x in tree.leaves(params))))

@@ -1,7 +1,7 @@
-"""Losses, with optax's arguments. None takes a mean over the batch, and half-precision inputs give float32."""
+"""Losses, with optax's arguments. None takes a mean unasked, and half-precision inputs give float32."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 from murni import lax
 from murni import numpy as jnp
@@ -56,8 +56,22 @@ def softmax_cross_entropy(logits: Any, labels: Any, axis: Any = -1, where: Any =
     return -jnp.sum(terms if where is None else jnp.where(where, terms, 0), axis)
 
 
-def softmax_cross_entropy_with_integer_labels(logits: Any, labels: Any, axis: int = -1, where: Any = None) -> Array:
-    """Minus the logarithm of the probability that `softmax(logits)` gives each label. One out of range is an error."""
+def softmax_cross_entropy_with_integer_labels(
+    logits: Any,
+    labels: Any,
+    axis: int = -1,
+    where: Any = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: Literal["none", "sum", "mean"] = "none",
+) -> Array:
+    """Minus the logarithm of the probability that `softmax(logits)` gives each label. One out of range is an error.
+
+    A place whose label is `ignore_index` has no loss and no gradient. `reduction="mean"` averages over the other
+    places, and gives 0 if there are none.
+    """
+    if reduction not in ("none", "sum", "mean"):
+        raise ValueError(f"reduction must be 'none', 'sum' or 'mean', not {reduction!r}.{at(user_source())}")
     logits, labels = _wide(logits), jnp.asarray(labels)
     axis = canonical_axis(axis, logits.ndim)
     classes, shape = logits.shape[axis], logits.shape[:axis] + logits.shape[axis + 1 :]
@@ -67,11 +81,30 @@ def softmax_cross_entropy_with_integer_labels(logits: Any, labels: Any, axis: in
             f"For probabilities, use softmax_cross_entropy.{at(user_source())}"
         )
     labels = labels if labels.itemsize >= 4 else labels.astype(dtypes.int32)
-    message = f"The label {{}} is not one of {classes} classes. To ignore a place, give it any class and mask its loss."
-    fail_where((labels < 0) | (labels >= classes), IndexError, message, labels)
+    counted, stray = _not_ignored(labels, ignore_index), (labels < 0) | (labels >= classes)
+    message = f"The label {{}} is not one of {classes} classes. To skip the places with it, give it as ignore_index."
+    fail_where(stray if counted is None else stray & counted, IndexError, message, labels)
     chosen = lax.broadcasted_iota(labels.dtype, logits.shape, axis) == jnp.expand_dims(labels, axis)
     loss = -jnp.sum(select(chosen, _log_probabilities(logits, axis, where), 0), axis)
-    return loss if where is None else jnp.where(jnp.broadcast_to(where, logits.shape).any(axis), loss, 0)
+    if where is not None:
+        has_class = jnp.broadcast_to(where, logits.shape).any(axis)
+        counted = has_class if counted is None else counted & has_class
+    loss = loss if counted is None else jnp.where(counted, loss, 0)
+    if reduction == "mean":
+        return loss.sum() / jnp.maximum(jnp.ones_like(loss).sum(where=counted), 1)
+    return loss.sum() if reduction == "sum" else loss
+
+
+def _not_ignored(labels: Array, ignore_index: Any) -> Array | None:
+    """Where `labels` differ from `ignore_index`, or None if none can equal it."""
+    if ignore_index is None:
+        return None
+    index, limits = jnp.asarray(ignore_index), jnp.iinfo(labels.dtype)
+    if index.ndim or not dtypes.is_integer(index.dtype):
+        raise TypeError(f"ignore_index must be one integer, such as -100, not {index.type}.{at(user_source())}")
+    if isinstance(ignore_index, int) and not limits.min <= ignore_index <= limits.max:
+        return None
+    return labels != ignore_index
 
 
 def sigmoid_binary_cross_entropy(logits: Any, labels: Any) -> Array:

@@ -158,6 +158,15 @@ for reduction in range(3):
         case("nll_loss2d nll_loss2d_forward", IMAGE, ints(4, 2, 6, 5), weight, reduction, 1)
         case("cross_entropy_loss", f(5, 4), LABELS, weight, reduction, -100, 0.2)
         case("cross_entropy_loss", f(2, 4, 3), unit(2, 4, 3), weight, reduction, -100, 0.2)
+LOG_P = np.log(np.linspace(0.05, 0.6, 72, dtype=np.float32)).reshape(6, 3, 4)
+ROWS, RUN = np.array([[1, 1, 2], [3, 0, 0], [2, 2, 0]]), np.array([1, 1, 2, 3, 2, 2])
+for targets, lengths in [(ROWS, [3, 0, 2]), (RUN, [3, 0, 3])]:
+    case("_ctc_loss ctc_loss.IntList", LOG_P, targets, [6, 4, 3], [3, 1, 2])
+    case("_ctc_loss.Tensor ctc_loss.Tensor", LOG_P, targets, np.array([5, 4, 2]), np.array([3, 1, 2]))
+    for reduction in (0, 1, 2):
+        case("ctc_loss.IntList", LOG_P, targets, [3, 6, 6], lengths, 0, reduction, True)
+case("ctc_loss.IntList", LOG_P[:2], RUN, [2, 2, 2], [5, 1, 0], 0, 0, True)
+case("ctc_loss.Tensor", LOG_P[:, 0], RUN[:3], np.array(6), np.array(3), 3, 0)
 case("cross_entropy_loss nll_loss", f(4), ints(4))
 case("huber_loss smooth_l1_loss", f(6), f(6), 1, 0.5)
 case("soft_margin_loss", f(4), fixed(floats(1, -1, 1, 1)))

@@ -58,6 +58,20 @@ _PACKING = {
 }
 
 
+def _ctc_shapes(log_probs: torch.Tensor, *rest: Any) -> torch.Tensor:
+    reduction = rest[4] if len(rest) > 4 else 1  # The dispatcher leaves out trailing defaults.
+    return log_probs.new_empty(() if reduction else log_probs.shape[1:-1])
+
+
+_CTC_LOSS = _stand_in(_ATEN.ctc_loss.Tensor, _ctc_shapes)
+
+
+def _ctc_loss(log_probs: Any, targets: Any, *lengths: Any, blank: int, reduction: str, zero_infinity: bool) -> Any:
+    """PyTorch's own makes a table whose width depends on the lengths."""
+    lengths = tuple(x if isinstance(x, torch.Tensor) else torch._refs.tensor(x) for x in lengths)
+    return _CTC_LOSS(log_probs, targets, *lengths, blank, ("none", "mean", "sum").index(reduction), zero_infinity)
+
+
 def _batch_norm(x: torch.Tensor, mean: Any, variance: Any, **options: Any) -> torch.Tensor:
     """PyTorch's own asks whether a selection is empty, or in training has one value."""
     if options["training"]:
@@ -102,6 +116,8 @@ class _Substitutions(TorchFunctionMode):
             return torch._refs.tensor(*args, **(kwargs or {}))
         if function is torch.nn.functional.batch_norm and free_unbacked_symbols(args[0].shape):
             return _batch_norm(*args, **kwargs)
+        if function is torch.nn.functional.ctc_loss:
+            return _ctc_loss(*args, **kwargs)
         if function == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()
         if function == torch.Tensor.data.__set__ and args[0].shape == args[1].shape:  # type: ignore[attr-defined]

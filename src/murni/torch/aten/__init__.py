@@ -14,6 +14,7 @@ from murni.torch.aten import (  # noqa: F401 (Each family registers its operator
     _convolution,
     _counting,
     _creation,
+    _ctc,
     _distances,
     _embedding,
     _indexing,
