@@ -2,6 +2,7 @@
 
 from murni.nn import _printing, functions, initializers
 from murni.nn._attention import KVCache, MultiheadAttention, RotaryPositionalEmbedding
+from murni.nn._capture import capture
 from murni.nn._compose import Identity, Lambda, Sequential, Stack
 from murni.nn._conv import (
     Conv,
@@ -46,13 +47,15 @@ from murni.nn._pool import (
     MaxPool3d,
 )
 from murni.nn._quantize import Quantized, quantize
-from murni.nn._recurrent import GRUCell, LSTMCell
+from murni.nn._recurrent import GRU, LSTM, GRUCell, LSTMCell
 from murni.nn._state import State, StatefulLayer, init_state
 from murni.nn.functions import *  # noqa: F403
 
 _printing.install()
 
 __all__ = [
+    "GRU",
+    "LSTM",
     "MLP",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
@@ -97,6 +100,7 @@ __all__ = [
     "State",
     "StatefulLayer",
     "buffer",
+    "capture",
     "freeze",
     "inference_mode",
     "init_state",

@@ -24,6 +24,7 @@ from murni.transforms.autodiff.forward import Tangents, jvp_graph
 from murni.transforms.autodiff.partial import PartialTrace, settle_carries
 from murni.transforms.batching.interpreter import batched_graph, raised, with_flags
 from murni.transforms.batching.predication import predicated
+from murni.transforms.control import marks
 from murni.transforms.control import progress as bars
 from murni.transforms.control.carries import regrouped, settle, trace_body
 from murni.transforms.control.reversal import BackwardState
@@ -55,18 +56,18 @@ def scan(
             raise TypeError(f"scan: the body must return a pair (carry, y); use None for no y.{at(user_source())}")
         return result[0], result[1]
 
-    if settings.current().disable_jit and type(steps) is int and steps:
+    if settings.current().disable_jit and type(steps) is int and steps and not marks.levels():  # Marks need stacking.
         return _python_scan(step, init, sequences, steps, reverse, bar)
     body = trace_body(
         "scan", step, init, [x.type.with_shape(x.shape[1:]) for x in sequences], lambda: skeleton.paths("xs")
     )
     if not surely(steps, 1):
         key_reuse.note_loop(body.graph, body.captured, body.initial)
-    graph, count = body.graph, []
+    (graph, marked), count = marks.returning_marks(body.graph), []
     if bar:
         graph, count = bars.counting(graph, len(body.captured), bar, steps), [zeros(bars.COUNT)]
     results = bind_scan(graph, body.captured, count + body.initial, sequences, length=steps, reverse=bool(reverse))
-    _, carry, ys = cut(results, len(count), len(body.initial))
+    _, carry, ys = cut(marks.marked_again(marked, results), len(count), len(body.initial))
     return body.carry.fill(carry), body.results.fill(ys)
 
 
