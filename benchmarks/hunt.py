@@ -19,6 +19,7 @@ import gc
 import importlib
 import math
 import os
+import re
 import signal
 import statistics
 import time
@@ -36,7 +37,7 @@ import murni
 import murni.numpy
 
 ELEMENTS, SIDE, BATCH = 1 << 18, 256, 2048
-MOST_FLOPS, MOST_RESULTS = 2e9, 1 << 22  # A case that grows faster than its data is stretched less.
+MOST_FLOPS, MOST_RESULTS, MOST_HELD = 2e9, 1 << 22, 1 << 25  # A case that grows faster than its data is stretched less.
 PATIENCE = 10  # Seconds for JAX, which unrolls some functions over their whole length.
 PEERS = {
     "numpy": lambda name: name if name.startswith("numpy.") else None,
@@ -161,7 +162,10 @@ def fitted(case, size, is_gradient):
             return own, share, function, arrays
         lowered = function.lower(*arrays)
         results = sum(math.prod(y.shape) for y in jax.tree.leaves(lowered.out_info))
-        if results <= MOST_RESULTS and (lowered.cost_analysis() or {}).get("flops", 0) < MOST_FLOPS:
+        shapes = {*re.findall(r"tensor<([\dx]+)x", lowered.as_text())}  # LAPACK's work is not among the flops.
+        held = max((math.prod(map(int, shape.split("x"))) for shape in shapes), default=0)
+        flops = (lowered.cost_analysis() or {}).get("flops", 0)
+        if results <= MOST_RESULTS and held <= MOST_HELD and flops < MOST_FLOPS:
             return own, share, function, arrays
     raise OverflowError
 
