@@ -11,6 +11,7 @@ from murni.nn._layer_tools import example, invalid, size, uniform
 from murni.nn._module import Module
 from murni.nn.functions import sigmoid
 from murni.primitives.effects import fail_where
+from murni.primitives.elementwise import select
 from murni.transforms.control.scan import scan
 
 
@@ -93,7 +94,8 @@ def _sweep(cell: Any, x: Array, real: Array | None, state: list[Array], reverse:
         new = list(cell._step(given[0], *old))
         if given[1] is None:
             return new, new[0]
-        return [jnp.where(given[1], *pair) for pair in zip(new, old)], jnp.where(given[1], new[0], 0)
+        # Padded steps compute finite values, so their cotangents need none of the masks that `where` would carry.
+        return [select(given[1], *pair) for pair in zip(new, old)], select(given[1], new[0], 0)
 
     return scan(step, [part.astype(dtype) for part in state], (from_input, real), reverse=reverse)
 
