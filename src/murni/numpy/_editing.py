@@ -70,7 +70,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Array:
 def delete(arr: Any, obj: Any, axis: int | None = None, *, assume_unique_indices: bool = False) -> Array:
     """`arr` without the slices along `axis` that `obj` names: a slice, integers or a mask.
 
-    Traced integers need `assume_unique_indices`, as their count then gives the shape of the result.
+    With traced integers the length of the result depends on data, unless `assume_unique_indices` is set.
     """
     rows, axis = _rows(arr, axis)
     size, count, obj = rows.shape[0], None, unwrapped(obj)

@@ -44,7 +44,7 @@ def poly(seq_of_zeros: Any) -> Array:
 
 
 def roots(p: Any, *, strip_zeros: bool = True) -> Array:
-    """The complex roots. Without `strip_zeros`, which `jit` needs, each leading zero gives a NaN at the end."""
+    """The complex roots. Without `strip_zeros`, as under `vmap`, each leading zero gives a NaN at the end."""
     (p,) = promote_inexact(p)
     p = p if p.ndim else p[None]
     require_vector(p, "The polynomial")
