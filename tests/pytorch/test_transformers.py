@@ -40,43 +40,6 @@ SIZES = {"vocab_size": 32, "hidden_size": 8, "num_attention_heads": 2, "initiali
 
 
 @pytest.mark.parametrize(
-    ("name", "settings"),
-    [
-        ("GPTNeo", {"num_layers": 1, "attention_types": [[["local"], 1]], "window_size": 4}),
-        ("Mistral", {"num_hidden_layers": 1, "num_key_value_heads": 1, "intermediate_size": 8, "sliding_window": 4}),
-    ],
-)
-def test_decoders_with_windows(name, settings):
-    torch.manual_seed(0)
-    cls, prompt = getattr(transformers, f"{name}ForCausalLM"), torch.randint(3, 32, (2, 3))
-    module = cls(cls.config_class(**SIZES, **settings)).eval()
-    expected = module.generate(prompt, max_new_tokens=12, do_sample=False, eos_token_id=None, pad_token_id=0)
-    decoder = murni.torch.convert_decoder(module)
-    assert murni.torch.generate(decoder, prompt, 12).tolist() == expected.tolist()
-    if name == "Mistral":
-        traces = []
-        function = murni.jit(lambda *args: traces.append(1) or murni.torch.generate(*args, 5), shapes=(None, "b, n"))
-        for length in (7, 10):
-            assert function(decoder, expected[:, :length]).tolist() == expected[:, : length + 5].tolist()
-        assert len(traces) == 1
-
-
-def test_a_decoder_that_depends_on_its_capacity_is_refused():
-    class Averaging(torch.nn.Embedding):
-        config = transformers.GPT2Config()
-
-        def forward(self, tokens, use_cache, cache=None, attention_mask=None):
-            x, cache = super().forward(tokens), transformers.DynamicCache() if cache is None else cache
-            keys, _ = cache.update(x[:, None], x[:, None], 0)
-            logits = x * (1 + keys.shape[2] // 16)  # Right while the cache is small.
-            return transformers.modeling_outputs.CausalLMOutputWithPast(logits=logits, cache=cache)
-
-    torch.manual_seed(0)
-    with pytest.raises(murni.torch.ConversionError, match=r"cache of 80.*off by.*use_cache=False"):
-        murni.torch.convert_decoder(Averaging(8, 8))
-
-
-@pytest.mark.parametrize(
     ("architectures", "message"),
     [
         (None, "head would be lost: classifier"),

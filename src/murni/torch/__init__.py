@@ -4,14 +4,15 @@ import importlib
 from typing import Any
 
 from murni.torch import aten, support
+from murni.torch._decoder import Decoder
 from murni.torch._errors import ConversionError, DataDependentError, UnsupportedOperatorError
-from murni.torch._generation import Decoder, generate
+from murni.torch._generating.running import generate, stream
 from murni.torch._layers import with_state
 from murni.torch.aten import register
 
 __all__ = [
     "ConversionError", "DataDependentError", "Decoder", "UnsupportedOperatorError", "aten", "convert",
-    "convert_decoder", "generate", "port", "register", "state_dict", "support", "verify", "with_state",
+    "convert_decoder", "generate", "port", "register", "state_dict", "stream", "support", "verify", "with_state",
 ]  # fmt: skip
 
 _NEEDING_TORCH = {

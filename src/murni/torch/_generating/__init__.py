@@ -1,0 +1,1 @@
+"""Generation with a converted language model. Nothing here needs PyTorch."""
