@@ -14,11 +14,21 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, Concrete
-from murni.core.dtypes import DType, FloatFormat, float32, int8, int32, uint8
+from murni.core.dtypes import DType, FloatFormat, float32, int32, uint8
 from murni.core.graph import Graph, Op, all_ops, map_subgraphs
 from murni.core.staging import StagingTrace
 from murni.core.types import ArrayType
-from murni.primitives.arithmetic import abs_, add, clamp, min_, mul, shift_left, shift_right_logical, sub
+from murni.primitives.arithmetic import (
+    abs_,
+    add,
+    clamp,
+    min_,
+    mul,
+    shift_left,
+    shift_right_arithmetic,
+    shift_right_logical,
+    sub,
+)
 from murni.primitives.elementwise import and_, bitcast, bitcast_p, convert, convert_p, eq, gt, lt, or_, select, xor
 
 # The layout of float32.
@@ -91,8 +101,9 @@ def _rounded_to_odd(x: Array) -> Array:
 
 def _decode_integer(byte: Array, dtype: DType) -> Array:
     width = dtypes.bits(dtype)
-    own, sign = and_(byte, (1 << width) - 1), 1 << width - 1
-    return own if dtypes.kind(dtype) == "u" else bitcast(sub(xor(own, sign), sign), int8)
+    if dtypes.kind(dtype) == "u":
+        return and_(byte, (1 << width) - 1)
+    return shift_right_arithmetic(shift_left(convert(byte, int32), 32 - width), 32 - width)
 
 
 def _encode_integer(x: Array, dtype: DType) -> Array:

@@ -57,29 +57,30 @@ def _fitted_scales(groups: Array) -> Array:
     low, high = groups.min(-1, keepdims=True), groups.max(-1, keepdims=True)
     peak = jnp.where(high > -low, high, low)
     unit = groups / jnp.where(peak == 0, 1, peak)
-    best, scales = jnp.zeros_like(peak), jnp.zeros_like(peak)
-    for code in _PEAK_CODES:
-        codes = jnp.clip(jnp.round(unit * -code), -8, 7)
-        overlap, norm = (unit * codes).sum(-1, keepdims=True), jnp.maximum((codes * codes).sum(-1, keepdims=True), 1)
-        gain = overlap * overlap / norm
-        best, scales = jnp.maximum(gain, best), jnp.where(gain > best, overlap / norm, scales)
-    return scales * peak
+    codes = jnp.clip(jnp.round(unit[:, None] * -jnp.array(_PEAK_CODES, jnp.float32)[:, None]), -8, 7)
+    overlap, norm = (unit[:, None] * codes).sum(-1), jnp.maximum((codes * codes).sum(-1), 1)
+    gain, fitted = overlap * overlap / norm, overlap / norm
+    return jnp.where(gain == gain.max(1, keepdims=True), fitted, -jnp.inf).max(1, keepdims=True) * peak
 
 
-@functools.partial(jit, static_argnums=(1, 2))
-def _encode(matrices: Array, bits: int, group_size: int) -> tuple[Array, Array]:
-    *batch, rows, columns = matrices.shape
-    padding = [*[(0, 0)] * len(batch), (0, -rows % _PANEL), (0, -columns % group_size)]
-    padded = jnp.pad(matrices.astype(jnp.float32), padding)
-    groups = padded.reshape(*batch, -(-rows // _PANEL), _PANEL, -(-columns // group_size), group_size)
+@functools.partial(jit, static_argnums=1, shapes="n, _")
+def _encode_groups(groups: Array, bits: int) -> tuple[Array, Array]:
+    """A group that is not finite gets NaN as its scale."""
+    groups = groups.astype(jnp.float32)
     # At 8 bits the margin makes up for the scale's own rounding, so nothing is clipped.
     scales = _fitted_scales(groups) if bits == 4 else abs(groups).max(-1, keepdims=True) * ((1 + 2**-8) / 127)
-    scales = scales.astype(jnp.bfloat16)
+    scales = jnp.where(jnp.isfinite(groups).all(-1, keepdims=True), scales, jnp.nan).astype(jnp.bfloat16)
     codes = _codes(groups, scales.astype(jnp.float32), bits).astype(jnp.int8)
     if bits == 4:
-        codes = lax.bitcast_convert_type(codes.astype(jnp.int4).reshape(*codes.shape[:-1], -1, _WORD), jnp.uint32)
-    codes, scales = (jnp.moveaxis(x, -3, -1).reshape(*x.shape[:-3], -1) for x in (codes, scales))
-    return codes, jnp.where(jnp.isfinite(groups).all(), scales, jnp.nan)
+        codes = lax.bitcast_convert_type(codes.astype(jnp.int4).reshape(codes.shape[0], -1, _WORD), jnp.uint32)
+    return codes, scales
+
+
+def _encode(matrices: Array, bits: int, group_size: int) -> list[Array]:
+    *batch, rows, columns = matrices.shape
+    padded = jnp.pad(matrices, [*[(0, 0)] * len(batch), (0, -rows % _PANEL), (0, -columns % group_size)])
+    results, panels = _encode_groups(padded.reshape(-1, group_size), bits), padded.shape[-2] // _PANEL
+    return [x.reshape(*batch, panels, _PANEL, -1).mT.reshape(*batch, panels, -1) for x in results]
 
 
 def _base(value: Any) -> Any:

@@ -149,7 +149,10 @@ TRANSPOSED_TERMS = 128  # in a sum of at least this many terms.
 OWN_PANEL_ROWS = (24, 800)  # With this many rows, each task packs the panel that it uses, which then crosses no cache,
 OWN_PANEL_BYTES = 64 << 10  # if the operand is at least this large.
 OWN_PANEL_COST = 0.2  # Of packing such a panel, as a share of `PACK_COST`.
-DECODING_COST = 16  # Instructions for a vector of such a weight that a task computes as it packs.
+DECODING_COST = 32  # Instructions for a vector of such a weight that a task computes as it packs.
+DECODER_GROWTH = 1.5  # Times the bytes that it reads, from which a map is better repeated than stored.
+CACHED_WEIGHTS = 2  # Times the L2 cache: weights that the cores can keep, wide or packed, from one use to the next.
+SCALED_TERMS = 8  # That repay a sum of their own, to be scaled once.
 PACKED_GROWTH = 4  # Times its buffer. Only a product repays a larger copy, such as one of sliding windows.
 RAGGED_SHARE = 16  # A last, narrow panel gets a nest of its own if it is at most this fraction of the whole.
 MATRIX_FILL = 0.1  # Of the matrix unit's registers. With less in use, vectors are quicker.
@@ -225,6 +228,7 @@ SCATTERED_BODY = 12  # Instructions of an update that do not repay gathering and
 PACK_COST = 12  # Instructions to pack one vector.
 SUMMED_TERMS = 2048  # No accumulator adds more terms than this in a row, which bounds rounding error.
 SPARE_REGISTERS = 8  # That a sum which is no product leaves for its terms.
+DECODING_REGISTERS = 3  # That a product leaves for decoding an operand.
 UNROLLED_BODY = 64  # Instructions. A longer loop body keeps the processor busy by itself,
 UNROLLED_COPIES = 8  # and so do this many copies of a shorter one.
 COMPILED_CYCLES = 3  # Of a call that one more instruction must save, to be worth compiling.
@@ -237,6 +241,7 @@ PREFETCH_BYTES = 512  # Between the rows that a sum steps through: the hardware 
 PREFETCH_STEPS = 24  # Of such a sum, and
 LOOKUP_STEPS = 16  # of a scatter, that take about as long as a miss,
 PREFETCHED_TERMS = 64  # in loops of at least this many steps.
+STREAM_AHEAD_BYTES = 4096  # At least, for weights that stream from memory: a core's bandwidth times a miss's time.
 LOOP_STEPS_AHEAD = 4  # The same, in steps of a loop that each take a short run from a large array,
 GAP_SHARE = 2  # if those runs start this many times their length apart.
 PANEL_SWEEPS = 4  # Over one panel, during which the next can be fetched unnoticed.
@@ -301,6 +306,8 @@ def full_width(nest: Nest, target: Target) -> int:
 
 def vector_axes(nest: Nest) -> Sequence[Axis]:
     """Those that vectors may run along."""
+    if nest.decoded:  # Otherwise it would decode one element at a time.
+        return [axis for axis in nest.axes if axis in nest.decoded[1].axes]
     if (out := nest.outputs[0]).mode in (Mode.STORE, Mode.REDUCE):
         return nest.axes
     if out.reads_old and nest.serial and arithmetic(nest) <= SCATTERED_BODY:

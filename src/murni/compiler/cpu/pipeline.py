@@ -26,6 +26,7 @@ from murni.compiler.cpu.passes.accumulate import accumulate_in_place
 from murni.compiler.cpu.passes.blocked_scans import block_scans
 from murni.compiler.cpu.passes.concurrent import run_concurrently
 from murni.compiler.cpu.passes.copy_elision import elide_copies
+from murni.compiler.cpu.passes.decoders import mark_cold_inputs, sink_decoders
 from murni.compiler.cpu.passes.distribute import distribute_loops
 from murni.compiler.cpu.passes.long_sorts import split_sorts
 from murni.compiler.cpu.passes.merge import merge_nests
@@ -80,6 +81,8 @@ def graph_passes(target: Target) -> list[tuple[str, Callable[[Graph], Graph]]]:
 def nest_passes(target: Target, donated: Sequence[bool]) -> list[tuple[str, Callable[[Program], None]]]:
     """Each changes a program, or one of the functions that it calls, in place."""
     return [
+        ("sink decoders", lambda program: sink_decoders(program, target)),
+        ("mark cold inputs", lambda program: mark_cold_inputs(program, target)),
         ("elide copies", lambda program: elide_copies(program, donated if program.slots else ())),
         ("advance results", advance_results),
         ("merge nests", merge_nests),

@@ -90,7 +90,10 @@ def _rules(instructions: tuple[DotInstruction, ...]) -> Rules:
         label = max((label for label in labels[0] if label not in labels[2]), key=sizes.__getitem__, default=None)
         if len(narrow) < 2 or label is None or sizes[label] < cost_model.DOT_REUSE:
             return None
-        if math.prod(sizes.values()) < cost_model.DOT_REUSE * max(x.size, y.size):
+        reuse = (
+            cost_model.OWN_PANEL_ROWS[0] if x.dtype.kind == "f" else cost_model.DOT_REUSE
+        )  # Else it decodes as it reads.
+        if math.prod(sizes.values()) < reuse * max(x.size, y.size):
             return None
         for instruction in (own for own in instructions if own.result == x.dtype):
             costs = {}

@@ -19,6 +19,7 @@ class Buffer:
     origin: tuple[ArrayType, Source | None] | None = None  # For reports: the array that it was made for, and where.
     bounds: tuple[int, int] | None = None  # On its elements, if they are indices that the compiler has computed.
     is_short: bool = False  # The caller's array may end before `size`, so every guard of a load counts.
+    is_cold: bool = False  # No core's own cache will hold it when a sum comes to read it.
 
     @property
     def nbytes(self) -> int:

@@ -130,6 +130,23 @@ def is_a(x: Node, op: Opcode) -> bool:
     return type(x) is Apply and x.op is op
 
 
+def is_small_integer(x: Value) -> bool:
+    """Whether `x` is converted from an integer that every floating type holds exactly."""
+    source = x.operands[0] if type(x) is Apply and x.op is Opcode.CONVERT else None
+    return source is not None and source.dtype.kind in "iu" and source.low >= -256 and source.high <= 256
+
+
+def _low_bits(x: Value, count: int) -> Value:
+    """A simpler integer, of any type, that has the same lowest bits."""
+    while type(x) is Apply and (inner := x.operands[0]).dtype.kind in "iu" and 8 * inner.dtype.itemsize >= count:
+        mask = x.operands[-1]
+        keeps = x.op is Opcode.AND and type(mask) is Constant and not ~mask.low % (1 << count)
+        if not keeps and x.op not in (Opcode.CONVERT, Opcode.BITCAST):
+            break
+        x = inner
+    return x
+
+
 def select(condition: Value, on_true: Value, on_false: Value) -> Value:
     if type(condition) is Constant or on_true is on_false:
         return on_true if condition.low else on_false
@@ -150,6 +167,8 @@ def apply(op: Opcode, *operands: Value, dtype: DType | None = None) -> Value:
         dtype = dtypes.bool_ if op in COMPARISONS else first.dtype
     if op in (Opcode.CONVERT, Opcode.BITCAST) and first.dtype == dtype:
         return first
+    if op is Opcode.CONVERT and type(first) is Apply and first.dtype in dtypes.HALVES and is_small_integer(first):
+        return convert(first.operands[0], dtype) if dtype.kind == "f" else Apply(op, operands, dtype, None)
     if first.dtype in RANGES and (folded := _fold_integers(op, operands, dtype)) is not None:
         return folded
     return Apply(op, operands, dtype, None)
@@ -176,6 +195,11 @@ def _fold_integers(op: Opcode, operands: tuple[Value, ...], dtype: DType) -> Val
     if x.dtype not in _INDEX_TYPES:
         fits = op is Opcode.CONVERT and least <= x.low and x.high <= most
         return Apply(op, operands, dtype, (x.low, x.high)) if fits else None
+    if type(y) is Constant and 0 < y.low < (width := 8 * dtype.itemsize):
+        if op is Opcode.SHIFT_LEFT:
+            return Apply(op, (convert(_low_bits(x, width - y.low), dtype), y), dtype, None)
+        if op is Opcode.SHIFT_RIGHT_ARITHMETIC:
+            return Apply(op, operands, dtype, (x.low >> y.low, x.high >> y.low))
     result = _as_index_algebra(op, x, y) if type(x) in (AsValue, Constant) or type(y) is Constant else None
     if result is not None and least <= result.low and result.high <= most:
         return as_value(result, dtype)

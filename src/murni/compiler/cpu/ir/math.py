@@ -454,6 +454,15 @@ def _converted(source: X, dtype: DType, target: Target) -> X | None:
     return _narrow_to_half(single, dtype, target.converts_float16)
 
 
+def _word_of_int4(x: Value) -> Value | None:
+    """The int32 of which `x` is the lowest four bits, with their sign."""
+    for op in (Opcode.SHIFT_RIGHT_ARITHMETIC, Opcode.SHIFT_LEFT):
+        if type(x) is not Apply or x.op is not op or x.operands[1] is not ex.constant(28, dtypes.int32):
+            return None
+        x = x.operands[0]
+    return x
+
+
 def expanded(x: Value, target: Target, lanes: int) -> Value | None:
     """`x` in simpler operations, if it is not one that LLVM has for vectors of this many lanes."""
     bits = 8 * lanes * x.dtype.itemsize if x.vector else 0
@@ -462,6 +471,8 @@ def expanded(x: Value, target: Target, lanes: int) -> Value | None:
     if type(x) is not Apply:
         return None
     if x.op is Opcode.CONVERT:
+        if x.dtype == dtypes.float32 and target.has_avx512 and bits == 512 and (word := _word_of_int4(x.operands[0])):
+            return ex.apply(Opcode.WIDEN_INT4, word, dtype=x.dtype)
         converted = _converted(X(x.operands[0]), x.dtype, target)
         return converted.node if converted else None
     function = _ANY_TYPE.get(x.op) or (_FLOAT32.get(x.op) if x.dtype == dtypes.float32 else None)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from murni.compiler.cpu.ir import expr as ex
 from murni.compiler.cpu.ir.buffer import Buffer
 from murni.compiler.cpu.ir.lazy import lazy
-from murni.compiler.cpu.ir.nodes import Axis, Dot, Index, Load, Node, Value
+from murni.compiler.cpu.ir.nodes import Apply, Axis, Dot, Index, Load, Node, Value
 from murni.compiler.cpu.ir.opcodes import Opcode
 from murni.core import dtypes
 from murni.core.dtypes import DType
@@ -180,6 +180,21 @@ class Nest(Step):
         loads = tuple(x for x in out.value.args if type(x) is Load)
         is_reused = any(not x.axes.issuperset(self.parallel_axes) for x in loads)
         return loads if len(loads) == 2 and is_reused else ()
+
+    @lazy
+    def decoded(self) -> tuple[Load, Value] | None:
+        """The two operands, if this is a product of a reused load with a value that it computes from narrower ones."""
+        out, *others = self.outputs
+        if others or out.mode is not Mode.REDUCE or out.combine is not Opcode.ADD or not ex.is_a(out.value, Opcode.MUL):
+            return None
+        x, y = sorted(out.value.args, key=lambda arg: type(arg) is not Load)
+        if type(x) is not Load or type(y) is not Apply or y.axes.intersection(self.parallel_axes) <= x.axes:
+            return None
+        return (
+            (x, y)
+            if any(own.dtype.kind != "f" or own.dtype.itemsize < y.dtype.itemsize for own in ex.loads_in(y))
+            else None
+        )
 
     def mapped(self, change: ex.Change) -> "Nest":
         span = self.span and (change(self.span[0]), change(self.span[1]))

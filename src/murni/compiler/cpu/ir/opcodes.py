@@ -74,10 +74,11 @@ class Opcode(StrEnum):
     SCALEF = auto()  # The same by AVX-512's instruction, with n as a float.
     WIDEN_FLOAT16 = auto()
     NARROW_FLOAT16 = auto()
+    WIDEN_INT4 = auto()  # A word's lowest four bits as a float32, by AVX-512's lookup in a register.
 
 
 COMPARISONS = frozenset([Opcode.EQ, Opcode.NE, Opcode.LT, Opcode.LE])
-CASTS = frozenset([Opcode.CONVERT, Opcode.BITCAST, Opcode.WIDEN_FLOAT16, Opcode.NARROW_FLOAT16])
+CASTS = frozenset([Opcode.CONVERT, Opcode.BITCAST, Opcode.WIDEN_FLOAT16, Opcode.NARROW_FLOAT16, Opcode.WIDEN_INT4])
 # By the kind of a reduction or a scatter: the operation that merges two values.
 COMBINERS = {"sum": Opcode.ADD, "prod": Opcode.MUL} | {
     op.value: op for op in (Opcode.ADD, Opcode.MUL, Opcode.MAX, Opcode.MIN, Opcode.AND, Opcode.OR, Opcode.XOR)

@@ -161,6 +161,10 @@ class Instructions:
             case Opcode.WIDEN_FLOAT16:
                 half = self.write(f"bitcast {words} {x} to {halves}")
                 return self.write(f"fpext {halves} {half} to {self.type(result)}")
+            case Opcode.WIDEN_INT4:
+                table = f"<{', '.join(f'float {n}.0' for n in (*range(8), *range(-8, 0)))}>"
+                arguments = [(self.type(result), table), (self.type(dtype), x)]
+                return self.write.call(self.type(result), "llvm.x86.avx512.permvar.sf.512", arguments)
             case Opcode.NARROW_FLOAT16:
                 half = self.write(f"fptrunc {self.type(dtype)} {x} to {halves}")
                 return self.write(f"bitcast {halves} {half} to {words}")

@@ -22,6 +22,7 @@ from murni.compiler.cpu.llvm.runs import RUNS_PARAMETERS, write_runs
 from murni.compiler.cpu.llvm.sort_rows import sort_parameters, write_sort
 from murni.compiler.cpu.schedule.plan import Schedule, schedule
 from murni.compiler.cpu.schedule.to_loops import to_loops
+from murni.compiler.cpu.schedule.wide_loads import with_wide_loads
 from murni.compiler.cpu.target import Target
 from murni.core.source import Source
 
@@ -52,7 +53,9 @@ def module_text(definitions: list[str], declarations: set[str], target: Target) 
 def _spelling(nest: Nest, buffers: list[Buffer]) -> str:
     """Equal for nests that differ only in which buffers they use."""
     numbers: dict[Node | Buffer | None, str] = {x: str(n) for n, x in enumerate([None, *buffers, *nest.nodes])}
-    parts = [f"{buffer.dtype.num} {buffer.size} {buffer.bounds} {buffer.is_short}" for buffer in buffers]
+    parts = [
+        f"{buffer.dtype.num} {buffer.size} {buffer.bounds} {buffer.is_short} {buffer.is_cold}" for buffer in buffers
+    ]
     for x in nest.nodes:
         args = [numbers[arg] for arg in x.args]
         if type(x) is Load:
@@ -121,7 +124,7 @@ class LeafWriter:
 
             def write(builder: Builder, name: str) -> None:
                 own = {b: replace(b, name=f"p{n}", slot=n, contents=None) for n, b in enumerate(buffers)}
-                general = nest.renamed(own.__getitem__)
+                general = with_wide_loads(nest.renamed(own.__getitem__))
                 if product := matrix_product(general, self.target):
                     writer = NestWriter(builder, self.target, 1, nest.counters, look_steps)
                     return write_matrix_product(writer, general, product)

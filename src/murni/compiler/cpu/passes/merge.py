@@ -15,6 +15,7 @@ from murni.compiler.cpu.ir.axes import normalised
 from murni.compiler.cpu.ir.buffer import Buffer
 from murni.compiler.cpu.ir.nest import Mode, Nest, Step
 from murni.compiler.cpu.ir.program import Control, Program, all_steps, everywhere
+from murni.compiler.cpu.passes.decoders import DECODED
 
 
 def merge_nests(program: Program) -> None:
@@ -83,7 +84,9 @@ def _merged_scalars(first: Nest, second: Nest) -> Nest | None:
 
 
 def _is_mergeable(nest: Nest) -> bool:
-    return not nest.factors and all(out.mode in (Mode.STORE, Mode.REDUCE) for out in nest.outputs)
+    if nest.factors or nest.decoded or nest.outputs[0].buffer.name.startswith(DECODED):
+        return False
+    return all(out.mode in (Mode.STORE, Mode.REDUCE) for out in nest.outputs)
 
 
 def _merge_upward(steps: list[Step], nest: Nest) -> bool:

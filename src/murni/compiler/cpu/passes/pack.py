@@ -17,18 +17,17 @@ from murni.compiler.cpu import cost_model
 from murni.compiler.cpu.cost_model import full_width
 from murni.compiler.cpu.ir import expr as ex
 from murni.compiler.cpu.ir.axes import (
-    by_stride,
     flat_index,
     footprint,
     normalised,
     split_at_divisions,
     typical_stride,
-    unflattened,
 )
 from murni.compiler.cpu.ir.buffer import Buffer
-from murni.compiler.cpu.ir.nest import Mode, Nest, Output, Step
-from murni.compiler.cpu.ir.nodes import Axis, Index, Load, Node, Value
+from murni.compiler.cpu.ir.nest import Nest, Output, Step
+from murni.compiler.cpu.ir.nodes import Axis, Load, Node, Value
 from murni.compiler.cpu.ir.program import Control, Kernel, Loop, Program, Within, all_steps, expanding
+from murni.compiler.cpu.passes.decoders import inlined, is_cheap_map, is_read_seldom, sink_decoders
 from murni.compiler.cpu.schedule.vectorize import choose_vector, lane_stride, lanes_for
 from murni.compiler.cpu.target import Target
 
@@ -46,41 +45,24 @@ class _Scope:
 
 def pack_operands(program: Program, target: Target) -> None:
     program.steps = _Packer(program, target).block(program.steps, None)
+    sink_decoders(program, target, makes_copies=False)  # Into the packed copies.
 
 
 def take_decoders(program: Program, users: Mapping[Buffer, int]) -> dict[Buffer, Nest]:
     """Removes the maps of arguments that only make the weight of an unpacked product, such as its conversion."""
     weights = {x.buffer for nest, columns in program.unpacked.items() for x in nest.factors if columns in x.axes}
     written = set[Buffer]().union(*(step.writes for step in program.steps))
-    found = {}
+    found: dict[Buffer, Nest] = {}
     for step in program.steps:
-        if isinstance(step, Nest) and not step.serial and len(step.outputs) == 1:
-            (out,), order = step.outputs, by_stride(step.axes, step.outputs[0].offset)
-            is_whole = out.offset is flat_index(order, [a.extent for a in order]) and step.points == out.buffer.size
-            is_private = out.buffer in weights and out.buffer.temporary and users[out.buffer] == 2
-            is_cheap = cost_model.arithmetic(step) <= cost_model.DECODING_COST and out.mode is Mode.STORE
-            if is_whole and is_private and is_cheap and step.reads.isdisjoint(written):
-                found[out.buffer] = step
+        if isinstance(step, Nest) and step.writes <= weights and step.reads.isdisjoint(written) and is_cheap_map(step):
+            found |= {buffer: step for buffer in step.writes if users[buffer] == 2}
     program.steps = [step for step in program.steps if step not in found.values()]
     return found
 
 
-def _decoding(step: Step, decoders: Mapping[Buffer, Nest]) -> Step:
-    def decoded(buffer: Buffer, offset: Index, guard: Value | None) -> Value:
-        if buffer not in decoders:
-            return ex.load(buffer, offset, guard)
-        (out,), axes = decoders[buffer].outputs, decoders[buffer].axes
-        order = by_stride(axes, out.offset)
-        value = ex.substituter(dict(zip(order, unflattened(offset, [axis.extent for axis in order]))))(out.value)
-        return ex.guarded(value, guard) if guard else value
-
-    is_affected = isinstance(step, Nest) and not step.reads.isdisjoint(decoders)
-    return normalised(step.mapped(ex.substituter({}, decoded))) if isinstance(step, Nest) and is_affected else step
-
-
 def pack_in_tasks(kernel: Kernel, program: Program, target: Target, decoders: Mapping[Buffer, Nest]) -> Kernel:
     body = _Packer(program, target, in_task=True, forced=decoders).block(kernel.body, None)
-    body = expanding(lambda step: [_decoding(step, decoders)], body)
+    body = expanding(lambda step: [inlined(step, decoders) if isinstance(step, Nest) else step], body)
     copies = [buffer for step in all_steps(body) if isinstance(step, Nest) for buffer in step.writes]
     own = [buffer for buffer in copies if buffer not in kernel.writes and buffer not in kernel.scratch]
     return Kernel(kernel.grid, body, kernel.cycles, [*kernel.scratch, *own] if kernel.grid else [])
@@ -159,6 +141,7 @@ class _Packer:
         for x in nest.factors:  # A matrix that streams from memory comes faster as several rows than as one panel.
             if footprint(x, nest.axes) == nest.points and x.buffer.nbytes > self.target.l2_bytes:
                 reuse.pop(x, None)
+        reuse = {x: count for x, count in reuse.items() if not (x.buffer.is_cold and is_read_seldom(nest, x))}
         if not any(x.axes.intersection(nest.axes) for x in reuse):
             return nest
         share = cost_model.OWN_PANEL_COST if self.in_task or self.has_few_rows(nest, reuse) else 1

@@ -8,7 +8,7 @@ from murni.compiler.cpu import cost_model
 from murni.compiler.cpu.ir import expr as ex
 from murni.compiler.cpu.ir.axes import footprint, row_major, typical_stride
 from murni.compiler.cpu.ir.nest import Mode, Nest
-from murni.compiler.cpu.ir.nodes import Axis, Index
+from murni.compiler.cpu.ir.nodes import Axis, Index, Value
 from murni.compiler.cpu.target import Target
 
 
@@ -49,9 +49,18 @@ def rows_of(nest: Nest, candidates: Sequence[Axis], target: Target, packs: int =
         least = max(least, fewest, min(total // cost_model.SPLIT_SUM_TILES, cached, most))
     elif results:
         least = max(least, cost_model.PARTIAL_WORK * results // 4 * total // nest.points)
+    elif axes and (weight := streamed_weight(nest)) and axes[0] not in weight.axes:
+        least = total
     elif axes and nest.factors:
         least = max(least, cost_model.TILE_ROWS_TO_PACK if packs else _product_rows(nest, axes, target))
     return Rows(nest, axes, total, least, multiple, touched, results, packs)
+
+
+def streamed_weight(nest: Nest) -> Value | None:
+    """The operand of a product of a few rows that must be fetched or decoded only once, so no task may split those."""
+    weight = nest.decoded[1] if nest.decoded else next((x for x in nest.factors if x.buffer.is_cold), None)
+    rows = math.prod(axis.extent for axis in nest.parallel_axes if axis not in weight.axes) if weight else 0
+    return weight if 1 < rows < cost_model.OWN_PANEL_ROWS[0] else None
 
 
 def least_rows(members: Sequence[Rows], rows: int, target: Target) -> int:

@@ -24,7 +24,7 @@ from murni.compiler.cpu.ir.nodes import Axis
 from murni.compiler.cpu.ir.program import Program, all_steps, everywhere, own_buffers
 from murni.compiler.cpu.passes.grid import GridBuilder, Group, has_columns
 from murni.compiler.cpu.passes.pack import pack_in_tasks, take_decoders
-from murni.compiler.cpu.passes.rows import Rows, rows_of
+from murni.compiler.cpu.passes.rows import Rows, rows_of, streamed_weight
 from murni.compiler.cpu.target import Target
 
 
@@ -86,7 +86,9 @@ class _Tiler:
             member = rows_of(nest, [a for a in nest.parallel_axes if a is not columns], self.target, columns.extent)
             return self.group([member], [cycles], member.total)
         choices: list[Sequence[Axis]] = [nest.axes]
-        if cycles >= self.least:
+        if weight := streamed_weight(nest):
+            choices = [[axis for axis in nest.parallel_axes if axis in weight.axes]]
+        elif cycles >= self.least:
             choices += [nest.parallel_axes, nest.serial_axes]
             choices += [[axis for axis in nest.parallel_axes if axis in x.axes] for x in nest.factors]
         members = [rows_of(nest, axes, self.target) for axes in dict.fromkeys(map(tuple, choices))]
@@ -144,6 +146,8 @@ class _Tiler:
         member = own if tuple(axes) == own.axes else rows_of(nest, axes, self.target, own.packs)
         rows = _common_rows([*group.members, member], shared, math.gcd(rows, member.total))
         if rows == 1:
+            return None
+        if (weight := streamed_weight(nest)) and member.axes[0] not in weight.axes:
             return None
         largest = max(access.buffer.nbytes for access in nest.accesses)
         minor = nest.factors or cost_model.MINOR_SHARE * link.buffer.nbytes < largest

@@ -1,6 +1,6 @@
 """A nest's schedule: all the choices of how it runs, which `to_loops.py` then spells out."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from murni.compiler.cpu import cost_model
@@ -8,7 +8,7 @@ from murni.compiler.cpu.ir import expr as ex
 from murni.compiler.cpu.ir.axes import by_stride
 from murni.compiler.cpu.ir.nest import Access, Mode, Nest
 from murni.compiler.cpu.ir.nodes import Axis, Load
-from murni.compiler.cpu.schedule import prefetch, register_tile, vectorize
+from murni.compiler.cpu.schedule import decoding, prefetch, register_tile, vectorize
 from murni.compiler.cpu.target import Target
 
 
@@ -25,6 +25,9 @@ class Schedule(NamedTuple):
     looked_up: Sequence[Access] = ()  # Rows that indices in memory choose. Each is asked for some steps ahead.
     stepped: Sequence[tuple[Access, Axis]] = ()  # Each is asked for some steps of an enclosing loop ahead.
     has_edges: bool = False  # The first and last vectors get code of their own, so that those between test no bounds.
+    in_line: Collection[Axis] = ()  # Unrolled serial axes whose copies share their accumulators.
+    groups: decoding.Groups | None = None
+    streams: Sequence[tuple[Load, int]] = ()  # Each is asked for this many elements ahead.
 
 
 def schedule(nest: Nest, target: Target, runs: int) -> Schedule:
@@ -49,10 +52,12 @@ def schedule(nest: Nest, target: Target, runs: int) -> Schedule:
 
 
 def _of_sums(nest: Nest, vector: Axis | None, lanes: int, target: Target, runs: int) -> Schedule:
-    unroll = register_tile.register_tile(nest, vector, lanes, target, runs)
+    groups, in_line = decoding.groups(nest, vector), decoding.in_line(nest, vector)
+    unroll = register_tile.register_tile(groups.unscaled if groups else nest, vector, lanes, target, runs, in_line)
     order = register_tile.reuse_order(nest, vector, target)
     block = register_tile.cache_block(nest, vector, lanes, unroll, target)
     plan = Schedule(vector, lanes, unroll, order, block, distant=prefetch.distant_operands(nest, vector))
+    plan = plan._replace(in_line=[*in_line], groups=groups, streams=prefetch.streams(nest, vector, lanes, unroll))
     if not (nest.factors and vector and vector in order):
         return plan
     panels, out = prefetch.panels(nest, order, vector, lanes, unroll, target), nest.outputs[0]

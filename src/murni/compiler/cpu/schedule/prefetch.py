@@ -62,6 +62,20 @@ def later_steps(nest: Nest, vector: Axis, target: Target) -> list[tuple[Access, 
     return found
 
 
+def streams(nest: Nest, vector: Axis | None, lanes: int, unroll: Mapping[Axis, int]) -> list[tuple[Load, int]]:
+    """Cold weights that a sum walks without gaps, and how far ahead lies what its next register tile reads."""
+    found = []
+    for x in nest.loads:
+        strides = {axis: ex.stride(x.offset, axis) or 0 for axis in nest.axes if axis in x.axes}
+        span = 1 + sum(stride * axis.high for axis, stride in strides.items())
+        if x.buffer.is_cold and vector and strides.get(vector) == 1 and span == footprint(x, nest.axes):
+            tile = max(
+                stride * unroll.get(axis, 1) * (lanes if axis is vector else 1) for axis, stride in strides.items()
+            )
+            found.append((x, max(tile, cost_model.STREAM_AHEAD_BYTES // x.dtype.itemsize)))
+    return found
+
+
 def panels(
     nest: Nest, order: list[Axis], vector: Axis, lanes: int, unroll: Mapping[Axis, int], target: Target
 ) -> Panels | None:

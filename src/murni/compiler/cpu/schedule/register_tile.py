@@ -26,17 +26,26 @@ def _pieces(count: int, unroll: int) -> Iterator[tuple[int, int]]:
     return ((times, size) for times, size in ((count // unroll, unroll), (1, count % unroll)) if times and size)
 
 
-def register_tile(nest: Nest, vector: Axis | None, lanes: int, target: Target, runs: int) -> dict[Axis, int]:
-    """Unroll the vector axis, one more independent axis and the innermost serial one, as far as pays."""
-    steps = {axis: -(-axis.extent // lanes) if axis is vector else axis.extent for axis in nest.axes}
+def register_tile(
+    nest: Nest, vector: Axis | None, lanes: int, target: Target, runs: int, in_line: Mapping[Axis, int]
+) -> dict[Axis, int]:
+    """Unroll the vector axis, one more independent axis and the innermost serial one, as far as pays.
+
+    Each step is already the copies that are written out `in_line`.
+    """
+    steps = {axis: -(-axis.extent // (lanes if axis is vector else in_line.get(axis, 1))) for axis in nest.axes}
+    chain, multiplies = math.prod(in_line.values()), bool(nest.factors or nest.decoded)
     inner = [x for x in nest.nodes if x.axes & nest.serial and isinstance(x, Value)]
     sums = sum(out.mode is Mode.REDUCE for out in nest.outputs)
     fused = sum(out.mode is Mode.REDUCE and is_product(out.value) and target.has_fma for out in nest.outputs)
     work = [(x.axes, cost_model.of_node(x), (type(x) is Load) * (1.5 if vector in x.axes else 1)) for x in inner]
     work.append((frozenset(nest.axes), len(nest.outputs) - fused, 0))
+    work = [(axes, a * n, b * n) for axes, a, b in work for n in [1 if axes.isdisjoint(in_line) else chain]]
     body = sum(operations for _, operations, _ in work) * max(1, lanes // cost_model.full_width(nest, target))
-    spare = target.registers - (1 if nest.factors else cost_model.SPARE_REGISTERS)
-    most = math.inf if nest.factors else max(1, min(cost_model.UNROLLED_COPIES, cost_model.UNROLLED_BODY // (body + 1)))
+    spare = target.registers - (
+        1 if nest.factors else cost_model.DECODING_REGISTERS if multiplies else cost_model.SPARE_REGISTERS
+    )
+    most = math.inf if multiplies else max(1, min(cost_model.UNROLLED_COPIES, cost_model.UNROLLED_BODY // (body + 1)))
     results = math.prod(steps[axis] for axis in nest.parallel_axes)
 
     def cost(axes: list[Axis], factors: tuple[int, ...]) -> float:
@@ -44,7 +53,7 @@ def register_tile(nest: Nest, vector: Axis | None, lanes: int, target: Target, r
             return math.inf
         sides = [n for axis, n in zip(axes, factors) if axis not in nest.serial] or [1]
         held = min(sides if vector in nest.serial else (sides[0], math.prod(sides[1:])))  # Operands kept in registers.
-        if sums * size + (held + 1) * bool(nest.factors) > spare + 1 and size > 1:
+        if sums * size + (held + 1) * multiplies > spare + 1 and size > 1:
             return math.inf
         outside, total = math.prod(n for axis, n in steps.items() if axis not in axes), 0.0
         for tile in itertools.product(*(_pieces(steps[axis], factor) for axis, factor in zip(axes, factors))):
@@ -52,7 +61,7 @@ def register_tile(nest: Nest, vector: Axis | None, lanes: int, target: Target, r
             for key, (operations, memory) in grouped.items():
                 copies = math.prod([length for (_, length), varies in zip(tile, key) if varies])
                 arithmetic, loads = arithmetic + operations * copies, loads + memory * copies
-            cycles = max(arithmetic / ISSUE, loads / ISSUE, LATENCY) + 0.1 * loads + 0.3
+            cycles = max(arithmetic / ISSUE, loads / ISSUE, LATENCY * chain) + 0.1 * loads + 0.3
             total += cycles * outside * math.prod([times for times, _ in tile]) * runs
             total += (arithmetic + loads + 2 * sums * math.prod([n for _, n in tile])) * cost_model.COMPILED_CYCLES
         for gap in nest.outputs[0].gaps:  # The last tile before a run-time limit is half empty, as is the capacity.
@@ -60,7 +69,7 @@ def register_tile(nest: Nest, vector: Axis | None, lanes: int, target: Target, r
             total *= 1 + sum(stride * (n - 1) for stride, n in zip(strides, factors)) / max(-gap.low, 1)
         return total + results * runs * sums * math.prod(f for axis, f in zip(axes, factors) if axis in nest.serial) / 2
 
-    deepest = nest.serial_axes[-1:] if vector not in nest.serial else []
+    deepest = [axis for axis in nest.serial_axes if axis not in in_line][-1:] if vector not in nest.serial else []
     others = [axis for axis in nest.parallel_axes if axis is not vector]
     if len(others) > 3:  # A product gains only from rows that share its vectors.
         others.sort(key=lambda axis: not any(axis in x.axes and vector in x.axes for x in nest.factors))
@@ -68,7 +77,7 @@ def register_tile(nest: Nest, vector: Axis | None, lanes: int, target: Target, r
     best: tuple[float, dict[Axis, int]] = (math.inf, {})
     # With vectors along the sum, a product unrolls an axis of each operand. So may two short axes.
     short = all(axis.extent <= cost_model.UNROLLED_COPIES for axis in others)
-    pairs = itertools.combinations(others, 2) if nest.factors and vector and (vector in nest.serial or short) else ()
+    pairs = itertools.combinations(others, 2) if multiplies and vector and (vector in nest.serial or short) else ()
     for other in [*([axis] for axis in reversed(others)), *map(list, pairs)] or [[]]:
         axes = [*filter(None, [vector]), *other, *(deepest if len(other) < 2 else ())]
         grouped: dict[tuple[bool, ...], tuple[float, float]] = {}
@@ -80,7 +89,7 @@ def register_tile(nest: Nest, vector: Axis | None, lanes: int, target: Target, r
             splits_needlessly = axes[-1] in deepest and factors[-1] > 1 and math.prod(factors) > ISSUE * LATENCY
             if not splits_needlessly and (found := cost(axes, factors)) < best[0]:
                 best = (found, dict(zip(axes, factors)))
-    return best[1]
+    return best[1] | dict(in_line)
 
 
 def held_operand(nest: Nest, vector: Axis | None) -> Load:

@@ -46,7 +46,7 @@ Sums = dict[tuple[Output, Numbers, Numbers], Register]  # By output, place in th
 
 
 def to_loops(nest: Nest, schedule: Schedule) -> list[Statement]:
-    builder = _LoopBuilder(nest, schedule)
+    builder = _LoopBuilder(schedule.groups.unscaled if schedule.groups else nest, schedule)
     statements = builder.blocks(schedule.block) if schedule.block else builder.loops(schedule.order, {}, builder.tile)
     whole = [steps_within(gap, ex.index(0)) for gap in builder.limits if gap.axes.isdisjoint(nest.axes)]
     return _repeated(ex.index(0), statements, (ex.index(0), fewest([*filter(None, whole)])) if whole else None)
@@ -144,7 +144,8 @@ class _LoopBuilder:
     def tile(self, outer: Copies, start: Index | None = None, length: int = 0) -> list[Statement]:
         """One register tile: its accumulators start, the serial loops run, and the sums are stored."""
         schedule, places = self.schedule, [*self.points(self.sides, outer)]
-        chains = [*itertools.product(*(range(schedule.unroll.get(axis, 1)) for axis in self.serial))]
+        counts = (1 if axis in schedule.in_line else schedule.unroll.get(axis, 1) for axis in self.serial)
+        chains = [*itertools.product(*map(range, counts))]
         lane = Lane(schedule.lanes) if schedule.lanes > 1 else None
         sums: Sums = {
             (out, place, chain): Register(next(self.names), out.accumulator, lane)
@@ -158,7 +159,10 @@ class _LoopBuilder:
         for _, values in places if schedule.prefetches_results else ():
             offset = ex.substituter(values)(self.nest.outputs[0].offset)
             statements.append(Prefetch(self.nest.outputs[0].buffer, offset - lane_of(offset), level=2))
-        statements += self.loops(self.serial, outer, functools.partial(self.step, sums, start), start, length)
+        if schedule.groups and (across := self.serial[: -len(schedule.groups.axes)]):
+            statements += self.loops(across, outer, functools.partial(self.group, sums, start), start, length)
+        else:
+            statements += self.loops(self.serial, outer, functools.partial(self.step, sums, start), start, length)
         for place, values in places:
             for out in (out for out in self.nest.outputs if out.mode is Mode.REDUCE):
                 total = _tree(out.combiner, [sums[out, place, chain] for chain in chains])
@@ -169,17 +173,40 @@ class _LoopBuilder:
         """Store a sum, after those of earlier blocks or tiles."""
         if self.schedule.vector in self.nest.serial:
             total = Horizontal(out.combiner, total)
+        if self.schedule.groups and self.schedule.groups.axes == self.serial:
+            total = ex.apply(Opcode.MUL, total, change(self.schedule.groups.scale))
         offset = change(out.offset)
         first = ex.apply(out.combiner, change(out.carried), total) if out.carried else total
         if start and start.high > 0:
             first = ex.select(ex.within(start, 0, 1), first, ex.apply(out.combiner, Reload(out.buffer, offset), total))
         return Store([Write(out.buffer, offset, first)])
 
+    def group(self, sums: Sums, start: Index | None, copies: Copies) -> list[Statement]:
+        """Sum the terms that share a scale in registers of their own, and add those to `sums`."""
+        assert self.schedule.groups is not None
+        (_, scale, axes), (out,), vector = self.schedule.groups, self.nest.outputs, self.schedule.vector
+        parts = {
+            key: Register(next(self.names), total.dtype, Lane(self.schedule.lanes) if total.vector else None)
+            for key, total in sums.items()
+        }
+        statements: list[Statement] = [Assign(part, out.neutral) for part in parts.values()]
+        statements += self.loops(axes, copies, functools.partial(self.step, parts, start))
+        for first, inner in self.points(self.serial[: -len(axes)], copies):
+            for place, values in self.points(self.sides, copies):
+                factor = ex.substituter(values | inner)(scale)
+                for key in (key for key in sums if key[1] == place and key[2][: len(first)] == first):
+                    scaled = ex.apply(Opcode.MUL, parts[key], factor)
+                    statements.append(
+                        Assign(sums[key], self.accumulated(out, sums[key], scaled, vector and inner.get(vector)))
+                    )
+        return statements
+
     def step(self, sums: Sums, start: Index | None, copies: Copies) -> list[Statement]:
         vector = self.schedule.vector
         statements: list[Statement] = [*self.distant(copies), *self.later_rows(copies), *self.next_panel(copies, start)]
-        statements += self.later_steps(copies)
-        for chain, inner in self.points(self.serial, copies):
+        statements += [*self.later_steps(copies), *self.streams(copies)]
+        for numbers, inner in self.points(self.serial, copies):
+            chain = tuple(0 if axis in self.schedule.in_line else n for axis, n in zip(self.serial, numbers))
             for place, values in self.points(self.sides, copies):
                 change, writes = ex.substituter(point := self.transposed(copies, values) | values | inner), []
                 shielded = ex.substituter(point | guarded) if (guarded := self.shielded(change)) else change
@@ -211,6 +238,17 @@ class _LoopBuilder:
             inner, ends = self.serial[-1], [{axis: values[end] for axis, values in copies.items()} for end in (0, -1)]
             ahead = (ex.substituter(end | {inner: end[inner] + cost_model.PREFETCH_STEPS})(x.offset) for end in ends)
             yield from (Prefetch(x.buffer, offset) for offset in dict.fromkeys(ahead))
+
+    def streams(self, copies: Copies) -> Iterator[Prefetch]:
+        """One request for each cache line that a step reads."""
+        for x, ahead in self.schedule.streams:
+            places = (
+                ex.substituter(values)(x.offset)
+                for _, values in self.points([a for a in copies if a in x.axes], copies)
+            )
+            starts, line = (place - lane_of(place) for place in places), LINE_BYTES // x.dtype.itemsize
+            for place in dict.fromkeys(start - start.constant % line for start in starts):
+                yield Prefetch(x.buffer, place + ahead, level=2)
 
     def later_rows(self, copies: Copies) -> Iterator[Prefetch]:
         for buffer, offset, _, _ in self.schedule.looked_up:
