@@ -1,17 +1,20 @@
 """Generation, against transformers. `make pretrained` does the same for pretrained models."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 from pytorch.language_models import MODELS, PAD, batched, converted, expected, inputs_of
 
 import murni
-from murni.torch import Decoder, generate
+from murni import nn
+from murni.torch import generate
 
 
 def with_defaults(decoder, **settings):
-    calls, own = {"step": decoder.model, "encode": decoder.encoder}, decoder.settings
-    return Decoder.of(calls, own | {"generation": own["generation"] | settings})
+    own = decoder.settings
+    return nn.replace(decoder, "description", json.dumps(own | {"generation": own["generation"] | settings}))
 
 
 @pytest.mark.parametrize("name", MODELS)

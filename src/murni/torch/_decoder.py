@@ -7,11 +7,17 @@ from typing import Any, NamedTuple
 
 from murni import nn
 from murni import numpy as jnp
+from murni.core import sizes
 from murni.core.array import Array
 
 Cache = tuple[tuple[Array, ...], ...]
 
 _parsed = functools.lru_cache(maxsize=16)(json.loads)
+
+
+def counted(count: Any, most: Any) -> Any:
+    """A `count`, cut to `most`, as the size of an axis. A traced one gives a size that is known to be at least 1."""
+    return 1 + jnp.zeros(most - 1, bool)[: count - 1].shape[0]
 
 
 class Memory(NamedTuple):
@@ -25,14 +31,18 @@ class Memory(NamedTuple):
 class Decoder(nn.Module):
     """A language model with an explicit cache, as `convert_decoder` makes it."""
 
-    model: Any
+    step: Any  # The converted modules, which `read` and `encode` call.
+    cache_shapes: tuple[tuple[tuple[int, ...], ...], ...]  # (heads, size) of each layer's keys and values.
+    cache_dtype: str
     encoder: Any
-    description: str  # The settings as JSON, which is quick to hash and to compare.
+    description: str  # The other settings as JSON, which is quick to hash and to compare.
 
     @classmethod
     def of(cls, calls: Mapping[str, Any], settings: Mapping[str, Any]) -> "Decoder":
         """From the converted "step" and "encode" modules of a model, and the settings that were found with them."""
-        return cls(calls["step"], calls.get("encode"), json.dumps(settings, sort_keys=True))
+        rest = dict(settings)
+        shapes, dtype = tuple(tuple(map(tuple, layer)) for layer in rest.pop("cache_shapes")), rest.pop("cache_dtype")
+        return cls(calls["step"], shapes, dtype, calls.get("encode"), json.dumps(rest, sort_keys=True))
 
     @property
     def settings(self) -> Mapping[str, Any]:
@@ -44,8 +54,8 @@ class Decoder(nn.Module):
     def init_cache(self, batch: int, capacity: int) -> Cache:
         """Keys and values of [batch, heads, capacity, size] for each layer."""
         return tuple(
-            tuple(jnp.zeros((batch, heads, capacity, size), self.settings["cache_dtype"]) for heads, size in layer)
-            for layer in self.settings["cache_shapes"]
+            tuple(jnp.zeros((batch, heads, capacity, size), self.cache_dtype) for heads, size in layer)
+            for layer in self.cache_shapes
         )
 
     def encode(self, source: Array, mask: Array | None = None, length: Any = None) -> Memory:
@@ -54,7 +64,7 @@ class Decoder(nn.Module):
             cache = self.encoder(source)
             return Memory(cache, jnp.ones((source.shape[0], cache[0][0].shape[2]), bool), None)
         mask = jnp.ones(source.shape, bool) if mask is None else mask
-        slots = jnp.arange(source.shape[1])[:length]
+        slots = jnp.arange(source.shape[1] if length is None else counted(length, source.shape[1]))
 
         def padded(x: Array) -> Array:
             return jnp.zeros((*x.shape[:2], source.shape[1], x.shape[3]), x.dtype).at[:, :, slots].set(x)
@@ -62,7 +72,7 @@ class Decoder(nn.Module):
         cache = self.encoder(source[:, slots], mask[:, slots])
         return Memory(tuple(tuple(map(padded, layer)) for layer in cache), mask, length)
 
-    def step(
+    def read(
         self,
         tokens: Array,
         positions: Array,
@@ -80,10 +90,12 @@ class Decoder(nn.Module):
         tokens, positions = jnp.asarray(tokens), jnp.asarray(positions)
         padding = jnp.zeros(tokens.shape[0], jnp.int32) if padding is None else padding
         filled = positions[-1] + 1
-        mask = (jnp.arange(cache[0][0].shape[2]) >= padding[:, None])[:, :filled]
+        mask = jnp.arange(counted(filled, cache[0][0].shape[2])) >= padding[:, None]
+        sizes.take_at_most(tokens.shape[1], mask.shape[1])
         if self.encoder is not None:
             if memory is None:
-                raise TypeError("The step of an encoder-decoder needs memory=decoder.encode(source).")
-            return self.model(tokens, positions, mask, cache, memory.cache, memory.mask[:, : memory.length])
+                raise TypeError("An encoder-decoder needs memory=decoder.encode(source).")
+            size = None if memory.length is None else counted(memory.length, memory.mask.shape[1])
+            return self.step(tokens, positions, mask, cache, memory.cache, memory.mask[:, :size])
         own = jnp.maximum(positions - padding[:, None], 0)
-        return self.model(tokens, positions, own, mask, (filled if end is None else end) - padding, cache)
+        return self.step(tokens, positions, own, mask, (filled if end is None else end) - padding, cache)

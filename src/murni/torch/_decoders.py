@@ -180,6 +180,6 @@ def convert_decoder(module: Any) -> Decoder:
         with torch.no_grad():
             calls, settings = _parts(trial := _Trial(module.eval()))
         decoder = Decoder.of({name: convert(*call) for name, call in calls.items()}, settings)
-    if (fault := trial.fault(decoder.model)) is not None:
+    if (fault := trial.fault(decoder.step)) is not None:
         raise _refusal(module, f"once converted, {fault}")
     return decoder

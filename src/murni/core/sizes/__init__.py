@@ -19,6 +19,7 @@ from murni.core.sizes.arithmetic import (
     maximum,
     minimum,
     surely,
+    take_at_most,
 )
 
 __all__ = [
@@ -37,4 +38,5 @@ __all__ = [
     "maximum",
     "minimum",
     "surely",
+    "take_at_most",
 ]

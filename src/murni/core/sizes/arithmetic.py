@@ -376,6 +376,14 @@ def agree(x: Any, y: Any) -> bool:
     return bool(_sign(gap) and _sign(-gap))
 
 
+def take_at_most(low: Any, high: Any) -> None:
+    """Take `low <= high` for granted where that depends on data, so that slices know it. The program checks it."""
+    if type(gap := high - low) is not Size or _sign(gap) or all(symbol.bound is None for symbol in gap.symbols):
+        return
+    if (scope := scope_of(gap.terms)).hints is None and not scope.is_sealed:
+        scope.facts.append(Fact(gap, ">="))
+
+
 def equal(x: Any, y: Any) -> bool:
     """`agree`, where any two named sizes may be equal in this call, as `n` and 8 or `n` and `m` may."""
     if type(gap := x - y) is not Size or _hint(gap) is None or _sign(gap - 1) or _sign(-1 - gap):

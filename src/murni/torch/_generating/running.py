@@ -16,12 +16,13 @@ from murni.core.array import Array, is_array_like
 from murni.core.primitive import context
 from murni.core.tracing import EAGER
 from murni.primitives.effects import fail_where
-from murni.torch._decoder import Cache, Decoder, Memory
+from murni.torch._decoder import Cache, Decoder, Memory, counted
 from murni.torch._generating.beams import BeamSearch
 from murni.torch._generating.prompts import decoder_start, packed, tokens_and_mask
 from murni.torch._generating.rules import Rules
 from murni.torch._generating.sampling import Sampler, Stepwise
 from murni.torch._generating.settings import Settings, refusal, resolve
+from murni.transforms.jit.jitted import library_jit
 
 _CHUNK = 256  # Tokens of a prompt that are read at once.
 _LEAST_CACHE, _LEAST_SOURCE = 1024, 512  # Capacities in tokens. They grow fourfold.
@@ -40,32 +41,32 @@ def _widened(x: Array, width: Any) -> Array:
     return jnp.pad(x, ((0, 0), (0, width - x.shape[1])))
 
 
-@murni.jit
+@library_jit
 def _encode(decoder: Decoder, source: Array, mask: Array | None, length: Array | None) -> Memory:
     return decoder.encode(source, mask, length)
 
 
-@functools.partial(murni.jit, donate_argnums=1)
+@functools.partial(library_jit, donate_argnums=[1])
 def _read(
     decoder: Decoder, cache: Cache, history: Array, first: Array, end: Array, padding: Array, memory: Memory | None
 ) -> tuple[Array, Cache]:
     """Read one chunk of `history[:, :end]`, from `first` on."""
-    slots = (first + jnp.arange(min(_CHUNK, history.shape[1])))[: end - first]
-    return decoder.step(history[:, slots], slots, cache, padding=padding, end=end, memory=memory)
+    slots = first + jnp.arange(counted(end - first, min(_CHUNK, history.shape[1])))
+    return decoder.read(history[:, slots], slots, cache, padding=padding, end=end, memory=memory)
 
 
-@functools.partial(murni.jit, donate_argnums=1)
+@functools.partial(library_jit, donate_argnums=[1])
 def _advance(
     decoder: Decoder, cache: Cache, history: Array, end: Array, order: Any, padding: Array, memory: Memory | None
 ) -> tuple[Array, Cache]:
     """Read the last token of `history[:, :end]`, after the rows of the cache have followed their beams."""
     if order is not None:
-        filled = jnp.arange(history.shape[1])[:end]
+        filled = jnp.arange(counted(end, history.shape[1]))
         cache = tree.map(lambda x: x.at[:, :, filled].set(x[:, :, filled][order]), cache)
-    return decoder.step(history[:, end - 1, None], end[None] - 1, cache, padding=padding, memory=memory)
+    return decoder.read(history[:, end - 1, None], end[None] - 1, cache, padding=padding, memory=memory)
 
 
-@murni.jit
+@library_jit
 def _extend(search: Any, state: Any, logits: Array) -> Any:
     return search.extend(state, logits)
 
@@ -215,8 +216,8 @@ class _Generation:
         self, cache: Cache, history: Array, end: Any, padding: Array, memory: Memory | None
     ) -> tuple[Array, Cache]:
         if self.is_traced:
-            slots = jnp.arange(history.shape[1])[:end]
-            return self.decoder.step(history[:, slots], slots, cache, padding=padding, memory=memory)
+            slots = jnp.arange(counted(end, history.shape[1]))
+            return self.decoder.read(history[:, slots], slots, cache, padding=padding, memory=memory)
         for first in range(0, int(end), _CHUNK):
             bounds = jnp.asarray(first, jnp.int32), jnp.asarray(end, jnp.int32)
             logits, cache = _read(self.decoder, cache, history, *bounds, padding, memory)
@@ -314,6 +315,6 @@ def stream(
     return (_latest(state, run.search.rules.start, filler) for state in run.states())
 
 
-@murni.jit
+@library_jit
 def _latest(state: Any, start: Array, filler: Array) -> Array:
     return jnp.where(state.counts == state.end - start, state.history[:, state.end - 1], filler)

@@ -23,14 +23,13 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 def _in_terms_of(expression: Any, sizes: Sequence[Any]) -> tuple[str, list[Any]]:
     """A template for `expression`, and its arguments: those of `sizes` that appear in it, and then bare symbols."""
     parts: dict[Any, Any] = {}
-    has_data = bool(data_symbols(expression))
     for size in sorted(sizes, key=sympy.count_ops, reverse=True):
         hole = sympy.Symbol(f"_{len(parts)}", integer=True)
         if size.free_symbols <= expression.free_symbols and (simpler := expression.subs(size, hole)) != expression:
             parts[hole], expression = size, simpler
     free = sorted(expression.free_symbols - set(parts), key=str)
     names = {symbol: f"_{place}" for place, symbol in enumerate(free, len(parts))}
-    return printed(expression, names, has_data), [*parts.values(), *free]
+    return printed(expression, names, is_code=True), [*parts.values(), *free]
 
 
 class Builder:

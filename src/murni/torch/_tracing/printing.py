@@ -16,9 +16,9 @@ _FINEST = 1 << 10  # Sums and products of sizes and multiples of 1 / _FINEST are
 
 
 class _Printer(PythonPrinter):
-    def __init__(self, has_data: bool, is_rounded: bool) -> None:
+    def __init__(self, is_code: bool, is_rounded: bool) -> None:
         super().__init__()
-        self.has_data, self.is_rounded = has_data, is_rounded
+        self.is_code, self.is_rounded = is_code, is_rounded
 
     def _print_ToFloat(self, expr: Any) -> str:
         """A symbolic size divides to an array. What is rounded to a size needs Python's own floats."""
@@ -43,19 +43,19 @@ class _Printer(PythonPrinter):
         return f"sym_{super()._print_Min(expr)}"
 
     def _print_And(self, expr: Any) -> str:
-        return self._joined(expr, " & " if self.has_data else " and ")
+        return self._joined(expr, " & " if self.is_code else " and ")
 
     def _print_Or(self, expr: Any) -> str:
-        return self._joined(expr, " | " if self.has_data else " or ")
+        return self._joined(expr, " | " if self.is_code else " or ")
 
     def _joined(self, expr: Any, word: str) -> str:
         return word.join(self._operand(expr, place) for place in range(len(expr.args)))
 
 
-def printed(expression: Any, names: dict[Any, str], has_data: bool = False) -> str:
-    """With these names for its symbols. If it `has_data`, Python cannot ask whether a part of it is true."""
+def printed(expression: Any, names: dict[Any, str], is_code: bool = False) -> str:
+    """With these names for its symbols. Code cannot ask whether a part is true, as its sizes may be symbolic."""
     is_rounded = expression.has(*_ROUNDINGS, functions.RoundToInt)
-    text = _Printer(has_data, is_rounded).doprint(expression).replace("torch._sym_", "math.")
+    text = _Printer(is_code, is_rounded).doprint(expression).replace("torch._sym_", "math.")
     spellings = {str(symbol): name for symbol, name in names.items()}
     text = re.sub(r"\w+", lambda word: spellings.get(word[0], word[0]), text)
     return ast.unparse(rewritten(ast.parse(text), _with_constant_last))

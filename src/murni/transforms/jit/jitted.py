@@ -177,9 +177,9 @@ def jit(
     return with_attributes(Jitted(fun, static, donated, None if shapes is None else Shapes(fun, static, shapes)), fun)
 
 
-def library_jit(function: Function, static_argnums: Sequence[int] = ()) -> Jitted:
+def library_jit(function: Function, static_argnums: Sequence[int] = (), donate_argnums: Sequence[int] = ()) -> Jitted:
     """`jit` for Murni's own functions, which never warn of recompilation: the user did not ask to compile them."""
-    jitted = Jitted(function, Selection(function, static_argnums), Selection(function, ()))
+    jitted = Jitted(function, Selection(function, static_argnums), Selection(function, donate_argnums))
     jitted._history = None
     return jitted
 
