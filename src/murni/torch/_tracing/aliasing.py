@@ -17,3 +17,15 @@ def shares_memory(x: Any, y: Any) -> bool:
 
 def copies_where_it_must(operator: Any) -> bool:
     return isinstance(operator, torch._ops.OpOverload) and operator.overloadpacket.__name__ in UNCHANGED | RESHAPES
+
+
+def operand_of(node: Any) -> Any:
+    """The fake tensor that a node took as its first operand when it was traced."""
+    return node.meta["operand"] if "operand" in node.meta else node.args[0].meta.get("val")
+
+
+def remember_operands(module: torch.fx.GraphModule) -> None:
+    """Before nodes are copied or given other inputs, whose fake tensors have other memory."""
+    for part in (part for part in module.modules() if isinstance(part, torch.fx.GraphModule)):
+        for node in (node for node in part.graph.nodes if copies_where_it_must(node.target)):
+            node.meta["operand"] = operand_of(node)

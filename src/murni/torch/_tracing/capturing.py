@@ -15,7 +15,7 @@ from torch.utils._sympy.symbol import SymT, symbol_is_type
 from murni.torch._errors import ConversionError, DataDependentError, UnsupportedOperatorError
 from murni.torch._program import CONTROL_FLOW_REMEDY
 from murni.torch._structures import tensors_in
-from murni.torch._tracing.aliasing import copies_where_it_must, shares_memory
+from murni.torch._tracing.aliasing import copies_where_it_must, operand_of, shares_memory
 from murni.torch._tracing.exporting import (
     Axes,
     Exported,
@@ -141,7 +141,7 @@ class _AnyStrides(torch.fx.Interpreter):
 
     def run_node(self, n: Any) -> Any:
         result = super().run_node(n)
-        is_copy = copies_where_it_must(n.target) and not shares_memory(n.meta.get("val"), n.args[0].meta.get("val"))
+        is_copy = copies_where_it_must(n.target) and not shares_memory(n.meta.get("val"), operand_of(n))
         return result.clone() if is_copy else result
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:

@@ -8,7 +8,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 from murni.torch._tracing.capturing import capture
-from murni.torch._tracing.exporting import MARK, Exported, Exporter
+from murni.torch._tracing.exporting import Exported, Exporter
+from murni.torch._tracing.repeats import MARK
 
 
 def _memory(node: torch.fx.Node) -> set[Any]:

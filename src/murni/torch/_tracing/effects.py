@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from murni.core.source import at, user_source
 from murni.torch import _structures as structures
 from murni.torch._errors import ConversionError, listed
+from murni.torch._tracing.calls import finding_kinds
 from murni.torch._tracing.capturing import capture
 from murni.torch._tracing.dataflow import second_call_differs
 from murni.torch._tracing.exporting import Exported, Exporter, named_arguments
@@ -188,7 +189,8 @@ def refuse_effects(exporter: Exporter, saved: Snapshot) -> None:
         first = _first_call(calls, start)
         changed, settled = [change.name for change in calls.changes(start)], state_of(module)
         try:
-            second = calls.run(calls.example)
+            with finding_kinds(exporter.members, exporter.kinds):
+                second = calls.run(calls.example)
         except Exception as error:
             raise _stateful(module, changed) from error
         if moving := [change.name for change in calls.changes(settled) if not same(change.old, change.new)]:

@@ -18,16 +18,14 @@ import torch
 from torch import nn as layers
 from torch.autograd.function import FunctionMeta
 from torch.fx.proxy import TracerBase
+from tqdm import tqdm
 
 from murni.torch import _structures as structures
 from murni.torch._members import Members
 from murni.torch._tracing import shims
+from murni.torch._tracing.repeats import MARK, Repeats, bind_likes, like
 from murni.torch._tracing.snapshots import unchanged
 
-_LIBRARY = torch.library.Library("murni", "FRAGMENT")
-_LIBRARY.define("mark(Tensor[] tensors, int event) -> ()")
-_LIBRARY.impl("mark", lambda tensors, event: None, "CompositeExplicitAutograd")
-MARK = torch.fx.node.has_side_effect(torch.ops.murni.mark.default)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -162,8 +160,11 @@ def _settled(before: dict[Any, dict[str, Any]], results: list[torch.Tensor]) -> 
 class Exporter:
     """Exports a module as a function from the tensors among its arguments to those in its result."""
 
-    def __init__(self, members: Members, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self.members, self.args, self.kwargs = members, args, kwargs
+    def __init__(self, members: Members, args: Sequence[Any], kwargs: dict[str, Any], progress: tqdm) -> None:
+        self.members, self.args, self.kwargs, self.progress = members, args, kwargs, progress
+        self.kinds: dict[layers.Module, int] = {}  # Equal for layers that may repeat one another.
+        self.alike: dict[int, int] = {}  # For a tensor that always has the sizes of an earlier one, that's position.
+        self._repeats = Repeats({})
         self.running: list[Any] = []  # After a failure, the submodules that had not ended.
         self._exported = Exported(None, [])
         self._shapes: Any = None
@@ -198,24 +199,39 @@ class Exporter:
             return torch.export.export(flat, (copies,), dynamic_shapes=(shapes,) if free else None)
 
     def export(self, tensors: Sequence[torch.Tensor], free: Axes, is_limited: bool) -> Exported:
-        self._exported, self.running = Exported(None, []), []
+        try:
+            return self._export(tensors, free, is_limited)
+        except Exception as error:
+            if isinstance(error, TooManyConditions) or not self._repeats.is_in_doubt:
+                raise
+        self.kinds.clear()
+        return self._export(tensors, free, is_limited)
+
+    def _export(self, tensors: Sequence[torch.Tensor], free: Axes, is_limited: bool) -> Exported:
+        self._exported, self.running, self._repeats = Exported(None, []), [], Repeats(self.kinds)
+        self.progress.reset(len(self.members.names) - len(self.members.containers))
 
         def marked(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+            tensors = [like(tensors[self.alike[i]], i) if i in self.alike else x for i, x in enumerate(tensors)]
             self._shapes = tensors[0].fake_mode.shape_env if is_limited else None  # type: ignore[attr-defined]
             before = {module: dict(module._buffers) for module in self.members.names}
-            with self._watching():
+            with self._watching(), self._repeats if self.kinds else contextlib.nullcontext():
                 self._exported.result, results = self.run(tensors)
                 return _settled(before, results)
 
-        self._exported.program = self.program(marked, tensors, free)
+        program = self.program(marked, tensors, frozenset(place for place in free if place[0] not in self.alike))
+        self._exported.program = program
+        self._repeats.expand(program.graph_module)
+        bind_likes(program.graph, [node for node, stored in self._exported.placeholders().items() if stored is None])
         return self._exported
 
-    def _mark(self, subject: Any, is_start: bool, value: Any) -> None:
+    def _mark(self, subject: Any, is_start: bool, value: Any) -> list[torch.Tensor]:
         if self._shapes and len(self._shapes.guards) > _MOST_GUARDS:
             raise TooManyConditions
         structure, tensors = _slotted(value, caches=not is_start)
         MARK(tensors, len(self._exported.events))
         self._exported.events.append(Event(subject, is_start, structure))
+        return tensors
 
     def _start(self, module: layers.Module, _: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if is_transformed():
@@ -224,7 +240,7 @@ class Exporter:
             arguments = named_arguments(module, args, kwargs)
         except TypeError:  # A later hook may still change them.
             arguments = {f"x_{position}": value for position, value in enumerate(args)} | kwargs
-        self._mark(module, True, arguments)
+        self._repeats.start(module, self._mark(module, True, arguments))
         self.running.append(module)
         if module in self.members.matches and not getattr(module, "inplace", False):
             # In inference, dropout gives back its very input, whose later uses must not become uses of the result.
@@ -234,6 +250,8 @@ class Exporter:
     def _end(self, module: layers.Module, _: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
         if is_transformed():
             return None
+        self._repeats.end(module)
+        self.progress.update(self.progress.n < self.progress.total)
         result = _told_apart(result, structures.tensors_in((args, kwargs)))
         self._mark(module, False, result)
         self.running.pop()

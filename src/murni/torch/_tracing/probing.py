@@ -12,7 +12,8 @@ from murni.core.array import Array
 from murni.torch import aten
 from murni.torch._errors import UnsupportedOperatorError
 from murni.torch._tensors import dtype_of, to_array, to_tensor
-from murni.torch._tracing.exporting import MARK, Axes
+from murni.torch._tracing.exporting import Axes
+from murni.torch._tracing.repeats import MARK
 from murni.torch._tracing.shims import MEANINGS
 
 # An integer tensor in any other argument may be an index, an offset or a length.

@@ -14,7 +14,8 @@ from murni.torch import _structures as structures
 from murni.torch._members import Members
 from murni.torch._program import Value
 from murni.torch._tracing.building import SYMBOLIC, Builder
-from murni.torch._tracing.exporting import MARK, Event, Exported, Slot
+from murni.torch._tracing.exporting import Event, Exported, Slot
+from murni.torch._tracing.repeats import MARK
 from murni.torch._tracing.operators import Operators
 from murni.torch._tracing.variables import Stored, Variable, current
 
@@ -66,6 +67,8 @@ class Reader:
         target, example = node.target, node.meta.get("val")
         if target is operator.getitem:
             return args[0][args[1]]
+        if "operand" in node.meta and isinstance(args[0], Variable):
+            args[0].example = node.meta["operand"]  # It differs only in its memory, which tells a view from a copy.
         if isinstance(target, torch._ops.OpOverload):
             return self.operators.apply(target, args, kwargs, example)
         if isinstance(example, (*SYMBOLIC, int, float)):

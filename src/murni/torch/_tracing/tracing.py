@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 from murni.torch import _structures as structures
 from murni.torch import _syntax as syntax
@@ -48,8 +49,9 @@ def trace(module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any], 
         named = structures.described(named_arguments(module, args, kwargs), lambda x: x)
     except TypeError as error:
         raise TypeError(f"The example does not fit {type(module).__name__}.forward: {error}.") from None
-    exporter, order = Exporter(members, args, kwargs), structures.tensors_in((args, kwargs))
-    with unchanged(module, module.parameters()) as saved:
+    progress = tqdm(desc=f"Tracing {type(module).__name__}", unit="layer", leave=False, disable=None)
+    exporter, order = Exporter(members, args, kwargs, progress), structures.tensors_in((args, kwargs))
+    with progress, unchanged(module, module.parameters()) as saved:
         withhold_iterators(module, saved)
         refuse_effects(exporter, saved)
         first = capture(exporter)
