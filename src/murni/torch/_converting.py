@@ -33,7 +33,7 @@ def written(module: Any, args: Any, kwargs: Any, fills: Mapping[str, Any], stand
         raise ConversionError("torch.export cannot trace TorchScript. Convert the module as it was before torch.jit.")
     if any(map(torch.nn.parameter.is_lazy, module.parameters())):
         raise ConversionError("The module has lazy layers that have no weights yet. Call it once first.")
-    return write(trace(module, *call_arguments("convert", args, kwargs), fills), stands_alone)
+    return write(trace(module, *call_arguments("convert", args, kwargs), fills, [*module.parameters()]), stands_alone)
 
 
 def filled(code: Written) -> Any:

@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import copy
 import re
 from collections.abc import Container
 from typing import Any, NamedTuple
@@ -64,7 +65,7 @@ class Members:
 
     def __init__(self, root: layers.Module, pinned: Container[layers.Module] = ()) -> None:
         """The `pinned` modules keep their mode, as Murni's layers would not."""
-        self.root = root
+        self.root = self.model = root
         self.names = {module: name for name, module in root.named_modules()}
         self.matches: dict[layers.Module, Match] = {
             m: found
@@ -82,6 +83,14 @@ class Members:
         for module in self.matches:
             if self.matches[module].is_stateful:
                 self.changed.update(map(id, module.buffers()))
+
+    def wrapped(self, wrapper: layers.Module) -> "Members":
+        """The members as a module sees them that holds the model as `model`, and nothing else. They share all."""
+        assert [(member.name, member.value) for member in self._members(wrapper)] == [("model", self.model)]
+        self.of[wrapper] = self._members(wrapper)
+        members = copy.copy(self)
+        members.root, members.names = wrapper, {wrapper: "", **self.names}
+        return members
 
     @staticmethod
     def _container(module: layers.Module) -> type | None:
@@ -145,6 +154,7 @@ class Members:
 
     def adopt(self, module: layers.Module, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """Make a constant a buffer of `module` that `state_dict` leaves out, and give the one that is kept."""
+        module = self.model if module is self.root else module
         for member in self.of[module]:
             x = member.value
             if member.name == f"<{name}>" and (x.shape, x.dtype) == (tensor.shape, tensor.dtype) and x.equal(tensor):

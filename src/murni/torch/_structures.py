@@ -17,6 +17,9 @@ class Record:
     is_tuple: bool = False
 
 
+_CONTAINERS = tuple, list, dict, Record
+
+
 def _cache_layers(value: Any) -> list[list[Any]] | None:
     """For a key/value cache of transformers, the objects that hold each layer's `keys` and `values`."""
     if not any(cls.__name__ == "Cache" and cls.__module__.startswith("transformers") for cls in type(value).__mro__):
@@ -28,25 +31,25 @@ def _cache_layers(value: Any) -> list[list[Any]] | None:
 
 def described(value: Any, function: Callable[[Any], Any], caches: bool = True) -> Any:
     """`value` in plain containers and records, with `function` applied to each tensor."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
 
-    def visit(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return function(value)
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-            fields |= dict(value) if isinstance(value, Mapping) else {}
-            return Record(type(value).__name__, visit(fields))
-        if isinstance(value, tuple) and (names := getattr(value, "_fields", getattr(value, "__match_args__", None))):
-            return Record(type(value).__name__, visit(dict(zip(names, value))), is_tuple=True)
-        if isinstance(value, tuple | list):
-            return (list if isinstance(value, list) else tuple)(map(visit, value))
-        if isinstance(value, Mapping):
-            return {key: visit(item) for key, item in value.items()}
-        if caches and (layers := _cache_layers(value)) is not None:
-            return tuple(tuple(visit(x) for part in layer for x in (part.keys, part.values)) for layer in layers)
-        return value
+    def visit(part: Any) -> Any:  # If it called itself, its cycle would keep the tensors alive.
+        return described(part, function, caches)
 
-    return visit(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+        fields |= dict(value) if isinstance(value, Mapping) else {}
+        return Record(type(value).__name__, visit(fields))
+    if isinstance(value, tuple) and (names := getattr(value, "_fields", getattr(value, "__match_args__", None))):
+        return Record(type(value).__name__, visit(dict(zip(names, value))), is_tuple=True)
+    if isinstance(value, tuple | list):
+        return (list if isinstance(value, list) else tuple)(map(visit, value))
+    if isinstance(value, Mapping):
+        return {key: visit(item) for key, item in value.items()}
+    if caches and (layers := _cache_layers(value)) is not None:
+        return tuple(tuple(visit(x) for part in layer for x in (part.keys, part.values)) for layer in layers)
+    return value
 
 
 def replaced(value: Any, function: Callable[[Any], Any]) -> Any:
@@ -75,7 +78,7 @@ def replaced(value: Any, function: Callable[[Any], Any]) -> Any:
 
 
 def is_container(value: Any) -> bool:
-    return isinstance(value, tuple | list | dict | Record)
+    return isinstance(value, _CONTAINERS)
 
 
 def parts(structure: Any) -> dict[Any, Any]:

@@ -158,6 +158,8 @@ def without_numbers(node: Any) -> str:
 def generalised(nodes: list[Any], hole: Callable[[list[Any], str], Any], context: str = "") -> Any:
     """What `nodes` have in common, with `hole(expressions, nearest keyword)` at each place where they differ."""
     first = nodes[0]
+    if all(node == first for node in nodes) and isinstance(first, list | ast.AST):  # Nodes compare by identity.
+        return first
     if len(set(map(text_of, nodes))) == 1:
         return first
     if isinstance(first, list):

@@ -26,7 +26,7 @@ from murni.torch._tracing.exporting import (
     stride_orders,
 )
 from murni.torch._tracing.probing import Guarded, are_close, resized
-from murni.torch._tracing.snapshots import unchanged
+from murni.torch._tracing.snapshots import state_of
 
 
 @dataclasses.dataclass
@@ -79,6 +79,14 @@ def capture(exporter: Exporter, like: Capture | None = None) -> Capture:
 
     PyTorch fixes every size that is 1 in the example, so a batch or a sequence of one is first tried as two.
     """
+    exporter.start = state_of(exporter.members.root)
+    try:
+        return _capture(exporter, like)
+    finally:
+        exporter.start = None
+
+
+def _capture(exporter: Exporter, like: Capture | None) -> Capture:
     tensors = tensors_in((exporter.args, exporter.kwargs))
     leading = {(i, axis) for i, x in enumerate(tensors) for axis in _leading_axes(x)}
     everything = {(i, axis) for i, x in enumerate(tensors) for axis in range(x.ndim)}
@@ -153,11 +161,10 @@ class _AnyStrides(torch.fx.Interpreter):
 
 def _agrees(exporter: Exporter, captured: Capture, tensors: Sequence[torch.Tensor]) -> bool | None:
     """Whether the graph gives what the module does, or None if the module itself refuses these tensors."""
-    module = exporter.members.root
     # Positions that were cut down with the sizes may be out of range, and 0 is in any range.
     for given in (tensors, [x if x.is_floating_point() else torch.zeros_like(x) for x in tensors]):
         try:
-            with unchanged(module), torch.no_grad(), Guarded():
+            with exporter.trial(), torch.no_grad(), Guarded():
                 expected = [x.clone() for x in exporter.run([x.clone() for x in given])[1]]
             break
         except UnsupportedOperatorError:
@@ -167,7 +174,7 @@ def _agrees(exporter: Exporter, captured: Capture, tensors: Sequence[torch.Tenso
     else:
         return None
     remaining = (x.clone() for x in given)
-    with contextlib.suppress(Exception), unchanged(module), torch.no_grad(), Guarded():
+    with contextlib.suppress(Exception), exporter.trial(), torch.no_grad(), Guarded():
         inputs = [next(remaining) if x is None else x for x in captured.exported.placeholders().values()]
         return are_close(_AnyStrides(captured.exported.program.graph_module).run(*inputs), expected)
     return False

@@ -24,7 +24,7 @@ from murni.torch import _structures as structures
 from murni.torch._members import Members
 from murni.torch._tracing import shims
 from murni.torch._tracing.repeats import MARK, Repeats, bind_likes, like
-from murni.torch._tracing.snapshots import unchanged
+from murni.torch._tracing.snapshots import Snapshot, returning_to, state_of
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -164,10 +164,15 @@ class Exporter:
         self.members, self.args, self.kwargs, self.progress = members, args, kwargs, progress
         self.kinds: dict[layers.Module, int] = {}  # Equal for layers that may repeat one another.
         self.alike: dict[int, int] = {}  # For a tensor that always has the sizes of an earlier one, that's position.
+        self.start: Snapshot | None = None  # The module's present state, where that is known.
         self._repeats = Repeats({})
         self.running: list[Any] = []  # After a failure, the submodules that had not ended.
         self._exported = Exported(None, [])
         self._shapes: Any = None
+
+    def trial(self) -> contextlib.AbstractContextManager[Snapshot]:
+        """A block that leaves the module as it is."""
+        return returning_to(self.start or state_of(self.members.root))
 
     def arguments(self, tensors: Sequence[torch.Tensor]) -> tuple[Sequence[Any], dict[str, Any]]:
         remaining = iter(tensors)
@@ -195,7 +200,7 @@ class Exporter:
         flat.root = self.members.root
         shapes = [{axis: torch.export.Dim.AUTO for i, axis in free if i == place} for place in range(len(tensors))]
         copies = [x.detach().clone(memory_format=torch.contiguous_format) for x in tensors]
-        with _quiet(), unchanged(flat.root), shims.installed(self.members), torch.enable_grad():
+        with _quiet(), self.trial(), shims.installed(self.members), torch.enable_grad():
             return torch.export.export(flat, (copies,), dynamic_shapes=(shapes,) if free else None)
 
     def export(self, tensors: Sequence[torch.Tensor], free: Axes, is_limited: bool) -> Exported:

@@ -1,12 +1,13 @@
 """What a module's own `train` and `eval` do, where `nn.inference_mode` just sets every flag."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 
 from murni.core.source import at, user_source
 from murni.torch._errors import ConversionError
-from murni.torch._tracing.snapshots import same, unchanged
+from murni.torch._tracing.snapshots import returning_to, same, state_of
 
 
 class Modes(NamedTuple):
@@ -14,15 +15,15 @@ class Modes(NamedTuple):
     obstacle: str | None = None  # Why no switch of flags gives the other mode.
 
 
-def modes_of(module: torch.nn.Module) -> Modes:
+def modes_of(module: torch.nn.Module, parameters: Iterable[torch.Tensor]) -> Modes:
     names = {part: name for name, part in module.named_modules()}
     methods = (getattr(part, title) for part in names for title in ("train", "eval"))
     own = [method.__qualname__ for method in methods if method.__module__ != torch.nn.Module.__module__]
     if not own:
         return Modes()
-    flags, obstacle = [], None
+    flags, obstacle, saved = [], None, state_of(module, parameters)
     for is_training in (False, True):
-        with unchanged(module, module.parameters()) as saved:
+        with returning_to(saved):
             module.train() if is_training else module.eval()
             flags.append({part: part.training for part in names})
             changed = [c.name for c in saved.changes() if not same(c.old, c.new) or c.holder is c.new]

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses import FakeTensor
+from torch.fx.experimental.proxy_tensor import snapshot_fake
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.overrides import TorchFunctionMode
 
@@ -33,7 +34,7 @@ _pending = threading.local()
 def _given(anchors: Any, number: int) -> torch.Tensor:
     """Code already holds the blank tensor, so that very object becomes the fake one that export follows."""
     blank, example = _pending.pair
-    torch.utils.swap_tensors(blank, example.detach())
+    torch.utils.swap_tensors(blank, snapshot_fake(example))
     return blank
 
 

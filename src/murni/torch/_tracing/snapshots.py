@@ -4,6 +4,7 @@ import array
 import collections
 import contextlib
 import functools
+import operator
 import random
 import sys
 import types
@@ -41,6 +42,12 @@ class Change(NamedTuple):
 
 def _package(name: Any) -> str:
     return str(name).partition(".")[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(cls: type) -> list[tuple[str, Any]]:
+    tables = (vars(base) for base in cls.__mro__ if "__slots__" in vars(base))
+    return [(key, x) for table in tables for key, x in table.items() if isinstance(x, types.MemberDescriptorType)]
 
 
 def same(x: Any, y: Any, seen: frozenset[int] = frozenset()) -> bool:
@@ -155,11 +162,16 @@ class Snapshot:
         self.reached: dict[int, Any] = {}
         self.places: list[tuple[Place, dict[Any, Any]]] = []
         self._tensors: list[tuple[str, torch.Tensor, torch.Tensor | None, bool, int]] = []
+        self._empty: list[tuple[str, Any]] = []  # Most dicts are a module's empty tables of hooks.
         self._parameters = set(map(id, parameters))
         self._pending = collections.deque(roots.items())
         while self._pending:
             name, x = self._pending.popleft()
-            if self._is_new(x):
+            if not self._is_new(x):
+                continue
+            if type(x) in (dict, collections.OrderedDict, set) and not x:
+                self._empty.append((name, x))
+            else:
                 self._visit(name, x)
 
     def _is_new(self, x: Any) -> bool:
@@ -200,10 +212,8 @@ class Snapshot:
                 self._add(Place(store, attribute, store.copy, functools.partial(_refill, store)))
         if isinstance(table := getattr(x, "__dict__", None), dict) and self._is_new(table):
             self._add(Place(x, attribute, table.copy, functools.partial(_refill, table)))
-        for cls in (cls for cls in type(x).__mro__ if "__slots__" in vars(cls)):
-            for key, slot in vars(cls).items():
-                if isinstance(slot, types.MemberDescriptorType):
-                    self._add(_field(x, attribute(key), slot))
+        for key, slot in _slots(type(x)):  # type: ignore[arg-type]
+            self._add(_field(x, attribute(key), slot))
         self._pending.append((name, type(x)))
         if isinstance(x, types.MethodType | types.BuiltinMethodType | staticmethod | classmethod):
             self._pending.extend((name, getattr(x, part, None)) for part in ("__self__", "__func__"))
@@ -238,9 +248,12 @@ class Snapshot:
                 elif all(vars(table[word]) is not known for _, known in tables):
                     tables.append((f"{prefix}{word}.", vars(table[word])))
 
+    def _all_places(self) -> list[tuple[Any, dict[Any, Any]]]:
+        return self.places + [(_contents(x, name), {}) for name, x in self._empty if x]
+
     def changes(self) -> Iterator[Change]:
         """Each entry that is another object than it was, and each tensor, array and generator that was written."""
-        for place, old in self.places:
+        for place, old in self._all_places():
             yield from _changes(place, old).values()
         for name, tensor, copy, *marks in self._tensors:
             if [tensor.requires_grad, _version(tensor)] != marks or (
@@ -250,7 +263,7 @@ class Snapshot:
 
     def restore(self, only: Callable[[Change], bool] = lambda _: True) -> None:
         """Undo the changes that `only` picks."""
-        for place, old in self.places:
+        for place, old in self._all_places():
             if any(map(only, (changes := _changes(place, old)).values())):
                 entries = old | {key: change.new for key, change in changes.items() if not only(change)}
                 place.write({key: x for key, x in entries.items() if x is not ABSENT})
@@ -267,6 +280,8 @@ class Snapshot:
 
 def _changes(place: Place, old: dict[Any, Any]) -> dict[Any, Change]:
     new, found = place.read(), {}
+    if len(new) == len(old) and all(map(operator.is_, [*new, *new.values()], [*old, *old.values()])):
+        return {}
     for key in old | new:
         before, after = old.get(key, ABSENT), new.get(key, ABSENT)
         if before is not after and not ((key is ABSENT or type(before) in _ATOMS) and same(before, after)):
@@ -279,10 +294,16 @@ def state_of(module: torch.nn.Module, parameters: Iterable[torch.Tensor] = ()) -
     return Snapshot({"": module} | generators, parameters)
 
 
-@contextlib.contextmanager
-def unchanged(module: torch.nn.Module, parameters: Iterable[torch.Tensor] = ()) -> Iterator[Snapshot]:
+def unchanged(
+    module: torch.nn.Module, parameters: Iterable[torch.Tensor] = ()
+) -> contextlib.AbstractContextManager[Snapshot]:
     """Within this block runs are repeatable, and what is done to Python's state and to `parameters` does not last."""
-    saved, has_fast_path = state_of(module, parameters), torch.backends.mha.get_fastpath_enabled()
+    return returning_to(state_of(module, parameters))
+
+
+@contextlib.contextmanager
+def returning_to(saved: Snapshot) -> Iterator[Snapshot]:
+    has_fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
         torch.backends.mha.set_fastpath_enabled(False)  # It does not export, and gives other values at padded places.
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False):

@@ -4,6 +4,7 @@ import ast
 import collections
 import dataclasses
 import inspect
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -30,6 +31,8 @@ from murni.torch._tracing.printing import in_integers, printed
 from murni.torch._tracing.reading import Reader
 from murni.torch._tracing.snapshots import unchanged
 
+Parameters = Sequence[torch.Tensor]
+
 
 @dataclasses.dataclass
 class Trace:
@@ -41,23 +44,55 @@ class Trace:
     obstacle: str | None = None  # Why the other mode does not convert, if it does not.
 
 
-def trace(module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any], fills: Mapping[str, Any]) -> Trace:
+def trace(
+    module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any], fills: Mapping[str, Any], kept: Parameters
+) -> Trace:
+    """The numbers in `kept` are copied, and put back if a call changes them."""
     refuse_registered_hooks(module)
-    pinned, obstacle = modes_of(module)
-    members = Members(module, pinned)
+    pinned, obstacle = modes_of(module, kept)
+    return _trace(Members(module, pinned), args, kwargs, fills, kept, pinned, obstacle)
+
+
+def trace_wrapper(members: Members, wrapper: torch.nn.Module, args: Sequence[Any], kept: Parameters) -> Trace:
+    """Another way to call a traced model, in its present mode alone. `wrapper` holds it as `model`.
+
+    Tensors of one shape within an argument, such as the layers of a cache, must always have one shape.
+    """
+    places, alike = itertools.count(), {}
+    for argument in args:
+        firsts: dict[Any, int] = {}
+        for x, place in zip(structures.tensors_in(argument), places):
+            if (first := firsts.setdefault((x.shape, x.dtype), place)) != place:
+                alike[place] = first
+    return _trace(members.wrapped(wrapper), args, {}, {}, kept, None, alike=alike)
+
+
+def _trace(
+    members: Members,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    fills: Mapping[str, Any],
+    kept: Parameters,
+    pinned: frozenset[torch.nn.Module] | None,
+    obstacle: str | None = None,
+    alike: dict[int, int] | None = None,
+) -> Trace:
+    """Unless `pinned` is None, the other modules' mode is also switched."""
+    module = members.root
     try:
         named = structures.described(named_arguments(module, args, kwargs), lambda x: x)
     except TypeError as error:
         raise TypeError(f"The example does not fit {type(module).__name__}.forward: {error}.") from None
     progress = tqdm(desc=f"Tracing {type(module).__name__}", unit="layer", leave=False, disable=None)
     exporter, order = Exporter(members, args, kwargs, progress), structures.tensors_in((args, kwargs))
-    with progress, unchanged(module, module.parameters()) as saved:
+    exporter.alike = alike or {}
+    with progress, unchanged(module, kept) as saved:
         withhold_iterators(module, saved)
         refuse_effects(exporter, saved)
         first = capture(exporter)
         refuse_strided_views(module, first.exported, order)
         result = Trace(members, {}, {}, 0, [_program(members, first, named, order, first)], obstacle)
-        if first.exported.reads_mode and not obstacle:
+        if first.exported.reads_mode and not obstacle and pinned is not None:
             for part in members.names.keys() - pinned:
                 part.training = not part.training
             try:

@@ -3,6 +3,7 @@
 import ast
 import collections
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,16 @@ from murni.torch._members import Member, Members
 from murni.torch._writing.methods import Methods
 
 
+@functools.lru_cache(maxsize=64)
+def _without_numbers(methods: tuple[ast.FunctionDef, ...]) -> str:
+    return syntax.without_numbers(list(methods))
+
+
+@functools.lru_cache(maxsize=64)
+def _reads_mode(methods: tuple[ast.FunctionDef, ...]) -> bool:
+    return any(isinstance(node, ast.Attribute) and node.attr == "inference" for m in methods for node in ast.walk(m))
+
+
 @dataclasses.dataclass
 class _Draft:
     """One submodule's own code."""
@@ -22,11 +33,11 @@ class _Draft:
     module: torch.nn.Module
     values: dict[str, ast.expr]  # What `__init__` assigns to each field.
     declarations: dict[str, ast.expr | None]
-    methods: list[ast.FunctionDef]
+    methods: tuple[ast.FunctionDef, ...]  # Equal layers have the very same ones.
 
     def kind(self) -> Any:
         fields = [(name, syntax.text_of(declaration)) for name, declaration in self.declarations.items()]
-        return type(self.module).__name__, tuple(fields), syntax.without_numbers(self.methods)
+        return type(self.module).__name__, tuple(fields), _without_numbers(self.methods)
 
 
 class _Options:
@@ -165,9 +176,7 @@ class Classes:
             draft.declarations[field] = (
                 syntax.call(function, **({"metadata": notes} if notes else {})) if notes or member.is_buffer else None
             )
-        if any(
-            isinstance(node, ast.Attribute) and node.attr == "inference" for m in draft.methods for node in ast.walk(m)
-        ):
+        if _reads_mode(draft.methods):
             draft.values["inference"], draft.declarations["inference"] = syntax.literal(False), None
             self._modal.add(module)
         return draft
@@ -213,7 +222,7 @@ class Classes:
                 lambda nodes, context: syntax.name(options.name(nodes, context)),
                 "size" if is_array else field,
             )
-        methods = syntax.generalised([draft.methods for draft in drafts], static)
+        methods = syntax.generalised([list(draft.methods) for draft in drafts], static)
         versions = {field: [draft.values[field] for draft in drafts] for field in values} | {
             n: options.values[n] for n in statics
         }

@@ -102,7 +102,7 @@ def write(trace: Trace, stands_alone: bool) -> Written:
     tuples: dict[Any, str] = {}
     for root in trace.roots:
         _named_tuples(root.results[0], tuples)
-    methods = Methods(trace, syntax.RESERVED | set(tuples.values()))
+    methods = Methods(trace, {}, syntax.RESERVED | set(tuples.values()))
     classes = Classes(trace.members, methods, set(tuples.values()))
     ties, tensors = weights.ties_and_tensors(trace.members)
     if ties:

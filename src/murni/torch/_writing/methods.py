@@ -1,18 +1,20 @@
 """Writing the calls of one module as methods, each of which serves training and inference."""
 
 import ast
+import collections
 import difflib
 import itertools
 import textwrap
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from murni.torch import _structures as structures
 from murni.torch import _syntax as syntax
-from murni.torch._program import Scope
+from murni.torch._program import Scope, Value
 from murni.torch._tracing.tracing import Trace
 from murni.torch._writing.bodies import Body, Method, needs
 from murni.torch._writing.loops import rolled
+from murni.torch._writing.outlines import Outline
 
 
 def _by_mode(inference: list[ast.stmt], training: list[ast.stmt]) -> list[ast.stmt]:
@@ -49,41 +51,74 @@ def _returning_directly(statements: list[Any]) -> list[ast.stmt]:
     return statements
 
 
+def _paired(modes: Sequence[list[Scope]]) -> Iterator[list[Scope]]:
+    """Each call in one mode with its counterpart in the other, where they take the same arguments."""
+    for pair in itertools.zip_longest(*modes):
+        scopes = [scope for scope in pair if scope]
+        are_alike = len({tuple(x.name for x in scope.parameters) for scope in scopes}) == 1
+        yield from [scopes] if are_alike else [[scope] for scope in scopes]
+
+
+class _Written(NamedTuple):
+    definitions: tuple[ast.FunctionDef, ...]
+    methods: list[Method]  # For each group of calls.
+    values: list[Value]
+
+
 class Methods:
-    def __init__(self, trace: Trace, reserved: frozenset[str]) -> None:
-        self.trace, self.members, self.reserved = trace, trace.members, reserved
+    def __init__(self, trace: Trace, wrappers: Mapping[str, Trace], reserved: frozenset[str]) -> None:
+        self.members, self.reserved = trace.members, reserved
         self.of_call: dict[Scope, Method] = {}
-        self._calls: dict[Any, list[list[Scope]]] = {m: [[] for _ in trace.roots] for m in self.members.names}
-        for mode, root in enumerate(trace.roots):
-            for scope in root.walk():
-                if not scope.function:
-                    self._calls[scope.module][mode].append(scope)
-                if match := self.members.matches.get(scope.module):
-                    self.of_call[scope] = Method("__call__", match.is_random, match.is_stateful)
+        self._traces = {root: found for found in (trace, *wrappers.values()) for root in found.roots}
+        self._groups: dict[Any, list[tuple[str, list[Scope]]]] = collections.defaultdict(list)  # One for a method.
+        self._written: dict[Any, _Written] = {}
+        for name, found in {"": trace, **wrappers}.items():
+            calls: dict[Any, list[list[Scope]]] = collections.defaultdict(lambda: [[], []])
+            for mode, root in enumerate(found.roots):
+                for scope in root.walk():
+                    if not scope.function:
+                        calls[scope.module][mode].append(scope)
+                    if match := self.members.matches.get(scope.module):
+                        self.of_call[scope] = Method("__call__", match.is_random, match.is_stateful)
+            for module, modes in calls.items():
+                self._groups[module] += [(name, group[:: -1 if module.training else 1]) for group in _paired(modes)]
 
     def is_called(self, module: Any) -> bool:
-        return any(self._calls[module])
+        return bool(self._groups[module])
 
-    def write(self, module: Any) -> list[ast.FunctionDef]:
+    def write(self, module: Any) -> tuple[ast.FunctionDef, ...]:
         """Its submodules must have been written. Calls whose code differs get a method each."""
+        groups, outline = self._groups[module], Outline(self.members, self.of_call)
+        outlines = ((name, *map(outline.of, group)) for name, group in groups)
+        is_top = any(group[0].parent is None for _, group in groups)
+        key = module if is_top else (frozenset(self.members.fields(module)), *outlines)
+        if key not in self._written:
+            self._written[key] = self._write(module, list(outline.values))
+        written = self._written[key]
+        for value, model in zip(outline.values, written.values):
+            value.name = model.name  # The caller names its own variables after them.
+        for (_, group), method in zip(groups, written.methods):
+            self.of_call |= dict.fromkeys(group, method)
+        return written.definitions
+
+    def _write(self, module: Any, values: list[Value]) -> "_Written":
         written: dict[str, ast.FunctionDef] = {}
-        for pair in itertools.zip_longest(*self._calls[module]):
-            scopes = [scope for scope in pair if scope]
-            alike = len({tuple(x.name for x in scope.parameters) for scope in scopes}) == 1
-            for group in [scopes] if alike else [[scope] for scope in scopes]:
-                definition, method = self._method(group[:: -1 if module.training else 1])
-                key = syntax.text_of(definition)
-                if key not in written:
-                    title = syntax.unique(f"call_{len(written) + 1}", self.members.fields(module))
-                    definition.name, written[key] = title if written else "__call__", definition
-                self.of_call |= dict.fromkeys(group, method._replace(name=written[key].name))
-        return list(written.values())
+        methods = []
+        for name, group in self._groups[module]:
+            definition, method = self._method(group)
+            key = syntax.text_of(definition)
+            if key not in written:
+                taken = [other.name for other in written.values()]
+                title = syntax.unique(f"call_{name or len(written) + 1}", self.members.fields(module), taken)
+                definition.name, written[key] = title if written else "__call__", definition
+            methods.append(method._replace(name=written[key].name))
+        return _Written(tuple(written.values()), methods, values)
 
     def _method(self, scopes: Sequence[Scope]) -> tuple[ast.FunctionDef, Method]:
         """One method for a call in one mode, or for a call in inference and one in training."""
         is_random, is_stateful = map(any, zip(*(needs(scope, self.members, self.of_call) for scope in scopes)))
         is_root = scopes[0].parent is None
-        given = self.trace.arguments if is_root else {}
+        given = self._traces[scopes[0]].arguments if is_root else {}
         key, state = "rng_key" if "key" in given else "key", "running_state" if "state" in given else "state"
         versions, parameters = [], []
         for scope in scopes:
@@ -102,14 +137,13 @@ class Methods:
         statements = [syntax.statement(f"keys = key_stream({key})")] * is_random + statements
         extras = [f"{state}=None"] * is_stateful + [f"{key}=None"] * (is_random or (is_root and key == "key"))
         if is_root:
-            return self._top_method(statements, extras), Method()
+            return self._top_method(self._traces[scopes[0]], statements, extras), Method()
         definition = syntax.function(
             "__call__", ", ".join(["self", *parameters, *["*"] * bool(extras), *extras]), statements
         )
         return definition, Method("__call__", is_random, is_stateful)
 
-    def _top_method(self, statements: list[ast.stmt], extras: list[str]) -> ast.FunctionDef:
-        trace = self.trace
+    def _top_method(self, trace: Trace, statements: list[ast.stmt], extras: list[str]) -> ast.FunctionDef:
         names, defaults = list(trace.arguments), dict(trace.defaults)
         required = [place for place, name in enumerate(names[: trace.positional]) if name not in defaults]
         words = [
