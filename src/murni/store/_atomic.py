@@ -34,7 +34,7 @@ def sync(descriptor: int) -> None:
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     try:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -46,10 +46,10 @@ def _sync_folder(folder: Path) -> None:
             raise
 
 
-def _make_folder(folder: Path) -> None:
+def make_folder(folder: Path) -> None:
     for missing in reversed([path for path in (folder, *folder.parents) if not path.exists()]):
         missing.mkdir(exist_ok=True)
-        _sync_folder(missing.parent)
+        sync_folder(missing.parent)
 
 
 def _is_at(descriptor: int, path: Path) -> bool:
@@ -127,7 +127,7 @@ class Replacement:
             raise OSError(errno.ENOSYS, "a safe save needs POSIX file locks. On Windows, use WSL")
         if target.exists() and not target.is_file():
             raise OSError(f"{self.path} is a folder or a device. Give the path of a file.")
-        _make_folder(target.parent)
+        make_folder(target.parent)
         mode = stat.S_IMODE(target.stat().st_mode) | stat.S_IWUSR if target.exists() else None
         rivals = [other for other in self.interrupted() if other._target == target]
         name = f".{target.name}{'.nested' * len(rivals)}.partial"  # Waiting for a rival's lock would never end.
@@ -145,7 +145,7 @@ class Replacement:
             finally:
                 self._discard()
                 self._held = None
-        _sync_folder(target.parent)
+        sync_folder(target.parent)
 
     def _commit(self, rivals: list["Replacement"]) -> None:
         try:

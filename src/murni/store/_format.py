@@ -5,10 +5,13 @@ tensor of a damaged file is at fault, and of two tensors with one name it silent
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import math
+import mmap
 import os
+import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, BinaryIO, NamedTuple
 
@@ -140,7 +143,7 @@ class Reader:
     """An open file whose header has been checked. Tensors are read and verified one at a time."""
 
     def __init__(self, file: BinaryIO, path: str) -> None:
-        self._file, self.path = file, path
+        self._file, self.path, self._lock = file, path, threading.Lock()
         size = os.fstat(file.fileno()).st_size
         header = self._header(size)
         self._start = file.tell()
@@ -224,12 +227,33 @@ class Reader:
     def is_piece(self, name: str) -> bool:
         return self._leaves is not None and str(self._leaves[name][0]).endswith(PIECE)
 
-    def read(self, name: str) -> Tensor:
+    def _dtype(self, name: str) -> Any:
+        if (code := self.entries[name].code) not in _DTYPES:
+            raise CheckpointError(f"{self.path}: the leaf {name!r} has the dtype {code!r}, which Murni lacks.")
+        return _DTYPES[code]
+
+    @functools.cached_property
+    def _map(self) -> mmap.mmap:
+        return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def mapped(self, name: str) -> NumpyArray:
+        """A tensor as the file's own memory, read-only and with no check of its checksum."""
         entry = self.entries[name]
-        if entry.code not in _DTYPES:
-            raise CheckpointError(f"{self.path}: the leaf {name!r} has the dtype {entry.code!r}, which Murni lacks.")
+        return np.ndarray(entry.shape, self._dtype(name), self._map, self._start + entry.begin)
+
+    def elements(self, name: str, start: int, stop: int) -> NumpyArray:
+        """A copy of some of a flattened tensor, with no check of its checksum. Several threads may ask at once."""
+        data = np.empty(stop - start, self._dtype(name))
+        with self._lock:
+            self._file.seek(self._start + self.entries[name].begin + start * data.itemsize)
+            if self._file.readinto(_bytes_of(data)) != data.nbytes:  # type: ignore[attr-defined]
+                raise self.damaged(f"it is truncated within its leaf {name!r}")
+        return data
+
+    def read(self, name: str) -> Tensor:
+        entry, dtype = self.entries[name], self._dtype(name)
         try:
-            data = aligned_empty(entry.shape, _DTYPES[entry.code])
+            data = aligned_empty(entry.shape, dtype)
         except ValueError:
             raise self.damaged(f"its leaf {name!r} has the impossible shape {entry.shape}") from None
         self._file.seek(self._start + entry.begin)

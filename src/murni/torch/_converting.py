@@ -1,6 +1,6 @@
 """`convert`: tracing a module, writing it as source, running that, and filling in the weights."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,8 +11,11 @@ from murni.core import tree
 from murni.nn._paths import named_leaves
 from murni.torch._errors import ConversionError
 from murni.torch._loading import run_source
+from murni.torch._members import Members
 from murni.torch._tensors import to_array
-from murni.torch._tracing.tracing import trace
+from murni.torch._tracing.snapshots import unchanged
+from murni.torch._tracing.tracing import Parameters, cause_of, trace, trace_wrapper
+from murni.torch._writing.decoding import Decoding
 from murni.torch._writing.files import Written, write
 
 
@@ -26,14 +29,34 @@ def call_arguments(function: str, args: Any, kwargs: Any) -> tuple[tuple[Any, ..
     return tuple(args), dict(kwargs or {})
 
 
-def written(module: Any, args: Any, kwargs: Any, fills: Mapping[str, Any], stands_alone: bool) -> Written:
+def _decoding(members: Members, parts: Callable[[Any], Any], kept: Parameters) -> Decoding:
+    try:
+        with unchanged(members.root, kept):
+            calls, settings = parts(members.root.eval())
+            return Decoding({name: trace_wrapper(members, *call, kept) for name, call in calls.items()}, settings)
+    except ConversionError as error:
+        return Decoding({}, {}, cause_of(error))
+
+
+def written(
+    module: Any,
+    args: Any,
+    kwargs: Any,
+    fills: Mapping[str, Any],
+    stands_alone: bool = False,
+    parts: Callable[[Any], Any] | None = None,
+    is_private: bool = False,
+) -> Written:
+    """`parts` is `decoder_parts` for a model that generates. Nobody else holds a private module, so no copy is kept."""
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"Only a torch.nn.Module can be converted, not a {type(module).__name__}. Wrap it in one.")
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
         raise ConversionError("torch.export cannot trace TorchScript. Convert the module as it was before torch.jit.")
     if any(map(torch.nn.parameter.is_lazy, module.parameters())):
         raise ConversionError("The module has lazy layers that have no weights yet. Call it once first.")
-    return write(trace(module, *call_arguments("convert", args, kwargs), fills, [*module.parameters()]), stands_alone)
+    kept = [] if is_private else list(module.parameters())
+    traced = trace(module, *call_arguments("convert", args, kwargs), fills, kept)
+    return write(traced, stands_alone, _decoding(traced.members, parts, kept) if parts else None)
 
 
 def filled(code: Written) -> Any:
@@ -49,4 +72,4 @@ def convert(module: torch.nn.Module, example_args: Any = (), example_kwargs: Map
     The model starts in `module`'s mode, and `nn.inference_mode` switches it. In training, dropout takes `key=`, and
     running statistics take `state=`, which makes the result `(output, state)`.
     """
-    return filled(written(module, example_args, example_kwargs, {}, stands_alone=False))
+    return filled(written(module, example_args, example_kwargs, {}))

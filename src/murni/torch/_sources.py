@@ -74,19 +74,25 @@ def _from_hugging_face(name: str) -> Example:
             )
         cls = getattr(transformers, named or "AutoModel")
         module, loaded = cls.from_pretrained(
-            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            name, dtype=torch.float32, trust_remote_code=False, use_kernels=False, output_loading_info=True
         )
     except (OSError, ValueError) as error:
         raise ConversionError(
             f"{name!r} is neither file.py:factory nor a Hugging Face model that loads: {str(error).splitlines()[0]}"
         ) from error
-    kwargs = example_inputs(module.eval())
-    left_out = _unused_weights(name, module, loaded["unexpected_keys"]) + _later_stages(name)
-    _refuse_missing_weights(name, module, loaded["missing_keys"], kwargs)
+    example = checked_example(name, module, loaded)
+    left_out = [*filter(None, [example.left_out]), *_later_stages(name)]
     if not named:
         left_out.append(f"any head: its config.json names no architecture, so this is a bare {type(module).__name__}")
-    fills = {key: value for key, value in _FILLS.items() if key in kwargs}
-    return Example(module, (), kwargs, fills, "; ".join(left_out))
+    return example._replace(left_out="; ".join(left_out))
+
+
+def checked_example(name: str, module: Any, report: Mapping[str, Any]) -> Example:
+    """For a model of transformers that has all the weights that it needs, by the `report` of its loading."""
+    kwargs = example_inputs(module.eval())
+    left_out = _unused_weights(name, module, report["unexpected_keys"])
+    _refuse_missing_weights(name, module, report["missing_keys"], kwargs)
+    return Example(module, (), kwargs, {key: x for key, x in _FILLS.items() if key in kwargs}, "".join(left_out))
 
 
 def _layers(keys: Iterable[str]) -> str:
@@ -139,7 +145,7 @@ def example_inputs(module: Any) -> dict[str, Any]:
         return torch.randint(3, min(text.vocab_size, 1000), (2, length), generator=generator)
 
     def noise(*shape: int) -> torch.Tensor:
-        return torch.randn(2, *shape, generator=generator)
+        return torch.randn(2, *shape, generator=generator).to(module.dtype)
 
     inputs: dict[str, Any] = {}
     if main == "input_ids" or (hasattr(config, "vision_config") and "input_ids" in taken):

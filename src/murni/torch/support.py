@@ -8,13 +8,14 @@ import murni
 from murni import lax, random
 from murni.core.array import Array
 from murni.torch._arguments import Shaped, expects
+from murni.torch._decoding_model import Generating
 from murni.torch._layers import BatchNorm, Stateful
 from murni.torch._output import Output
 from murni.torch._sizes import require, sym_max, sym_min, with_size
 
 __all__ = [
-    "BatchNorm", "Output", "Shaped", "Stateful", "batched", "expects", "key_stream", "require", "sym_max", "sym_min",
-    "with_backward", "with_size", "with_values",
+    "BatchNorm", "Generating", "Output", "Shaped", "Stateful", "batched", "expects", "key_stream", "require", "sym_max",
+    "sym_min", "with_backward", "with_size", "with_values",
 ]  # fmt: skip
 
 

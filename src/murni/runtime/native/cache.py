@@ -37,7 +37,8 @@ def read(key: str, directory: Path | None = None) -> bytes | None:
     if (directory := directory or folder()) is None:
         return None
     try:
-        stored = (path := directory / (key + _SUFFIX)).read_bytes()
+        with (path := directory / (key + _SUFFIX)).open("rb") as file:
+            stored = file.read() if system.is_private(os.fstat(file.fileno())) else b""
     except OSError:
         return None
     with contextlib.suppress(OSError):

@@ -16,6 +16,7 @@ from unittest import mock
 
 import torch
 from torch import nn as layers
+from torch._guards import detect_fake_mode
 from torch.autograd.function import FunctionMeta
 from torch.fx.proxy import TracerBase
 from tqdm import tqdm
@@ -217,6 +218,8 @@ class Exporter:
         self.progress.reset(len(self.members.names) - len(self.members.containers))
 
         def marked(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+            if mode := detect_fake_mode(tensors):
+                mode.cache_enabled = False  # With symbolic sizes, filling and reading it costs more than it saves.
             tensors = [like(tensors[self.alike[i]], i) if i in self.alike else x for i, x in enumerate(tensors)]
             self._shapes = tensors[0].fake_mode.shape_env if is_limited else None  # type: ignore[attr-defined]
             before = {module: dict(module._buffers) for module in self.members.names}

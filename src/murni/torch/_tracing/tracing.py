@@ -99,7 +99,7 @@ def _trace(
                 refuse_effects(exporter, saved)
                 result.roots.append(_program(members, capture(exporter, first), named, order, first))
             except ConversionError as error:
-                result.obstacle = _cause(error)
+                result.obstacle = cause_of(error)
     names = _size_names(members, first, named, order)
     shapes = iter(_in_named_order(first.sizes(), named, order))
 
@@ -117,7 +117,7 @@ def _trace(
     return result
 
 
-def _cause(error: ConversionError) -> str:
+def cause_of(error: ConversionError) -> str:
     """An error's words for a place in generated code: on one line, and without the paths of this computer."""
     lines = (line.strip() for line in str(error).splitlines())
     text = " ".join(line for line in lines if not line.startswith("at "))

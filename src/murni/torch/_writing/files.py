@@ -14,6 +14,7 @@ from murni.torch._layers import BatchNorm
 from murni.torch._tracing.tracing import Trace
 from murni.torch._writing import weights
 from murni.torch._writing.classes import Classes
+from murni.torch._writing.decoding import Decoding, add_decoding
 from murni.torch._writing.methods import Methods
 from murni.torch._writing.registered import registrations
 
@@ -97,16 +98,19 @@ def _imports(names: set[str]) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
-def write(trace: Trace, stands_alone: bool) -> Written:
+def write(trace: Trace, stands_alone: bool, decoding: Decoding | None = None) -> Written:
     """A file that stands alone has its own copies of the operators that the user registered."""
     tuples: dict[Any, str] = {}
-    for root in trace.roots:
+    wrappers = decoding.wrappers if decoding else {}
+    for root in (root for found in (trace, *wrappers.values()) for root in found.roots):
         _named_tuples(root.results[0], tuples)
-    methods = Methods(trace, {}, syntax.RESERVED | set(tuples.values()))
+    methods = Methods(trace, wrappers, syntax.RESERVED | set(tuples.values()))
     classes = Classes(trace.members, methods, set(tuples.values()))
     ties, tensors = weights.ties_and_tensors(trace.members)
     if ties:
         classes.definitions[-1].keywords = [ast.keyword("ties", syntax.literal(ties))]
+    if decoding:
+        add_decoding(decoding, classes)
     nodes = [syntax.statement(f"{name} = namedtuple(_0, _1)", name, list(key[1])) for key, name in tuples.items()]
     nodes += [
         *syntax.rewritten(classes.definitions, _tidied),
