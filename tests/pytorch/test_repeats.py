@@ -1,5 +1,7 @@
 """Layers of one kind are traced once, and a layer that differs never gets another's code."""
 
+import queue
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from torch import nn
 import murni.numpy as jnp
 import murni.torch
 
-TRACED = []
+TRACED = queue.SimpleQueue()  # A conversion would put a list back as it was.
 
 
 @torch.library.custom_op("murni_tests::counted", mutates_args=())
@@ -16,7 +18,7 @@ def counted(x: torch.Tensor) -> torch.Tensor:
     return x.cos()
 
 
-counted.register_fake(lambda x: TRACED.append(1) or torch.empty_like(x))
+counted.register_fake(lambda x: TRACED.put(1) or torch.empty_like(x))
 murni.torch.register("murni_tests::counted", lambda x: jnp.cos(x))
 
 
@@ -56,9 +58,9 @@ def agrees(module, *lengths):
 def test_more_layers_trace_no_more_operators():
     counts = []
     for count in (3, 9):
-        TRACED.clear()
+        before = TRACED.qsize()
         agrees(Stack(lambda self, x, kept: counted(x.detach()) * self.gain, count))
-        counts.append(len(TRACED))
+        counts.append(TRACED.qsize() - before)
     assert counts[0] == counts[1] > 0
 
 
@@ -98,7 +100,7 @@ def test_a_hook_and_a_plain_tensor_belong_to_their_layer():
     for layer in module.layers:
         layer.table = torch.randn(3)
     agrees(module)
-    module = Stack(lambda self, x, kept: x.tanh(), 5)
+    module = Stack(lambda self, x, kept: x.sin(), 5)
     module.layers[1].register_forward_hook(lambda layer, args, y: 3 * y)
     module.layers[3].linear.register_forward_pre_hook(lambda layer, args: -args[0])
     assert murni.torch.verify(module, agrees(module), torch.randn(2, 3))

@@ -33,7 +33,8 @@ def _decoding(members: Members, parts: Callable[[Any], Any], kept: Parameters) -
     try:
         with unchanged(members.root, kept):
             calls, settings = parts(members.root.eval())
-            return Decoding({name: trace_wrapper(members, *call, kept) for name, call in calls.items()}, settings)
+            traces = {name: trace_wrapper(members.wrapped(call), args, kept) for name, (call, args) in calls.items()}
+            return Decoding(traces, settings)
     except ConversionError as error:
         return Decoding({}, {}, cause_of(error))
 
@@ -63,6 +64,11 @@ def filled(code: Written) -> Any:
     like = murni.eval_shape(run_source(code.source).build, random.key(0))
     arrays = [to_array(code.tensors[path]).reshape(leaf.shape) for path, leaf in named_leaves(like)]
     return tree.flatten(like)[1].unflatten(arrays)
+
+
+def convert_wrapper(wrapper: torch.nn.Module, args: tuple[Any, ...]) -> Any:
+    """`convert` for the modules of `decoder_parts`, whose caller has kept a copy of the weights."""
+    return filled(write(trace_wrapper(Members(wrapper), args, []), stands_alone=False))
 
 
 def convert(module: torch.nn.Module, example_args: Any = (), example_kwargs: Mapping[str, Any] | None = None) -> Any:

@@ -40,7 +40,7 @@ def kind_of(x: torch.Tensor) -> tuple[Any, ...]:
     with torch._C.DisableTorchFunction():
         if x.layout != torch.strided or x.is_nested:
             raise Unrepeatable
-        return x.dtype, x.requires_grad, *map(_number, (*x.shape, *x.stride(), x.storage_offset()))
+        return x.dtype, x.device, x.requires_grad, *map(_number, (*x.shape, *x.stride(), x.storage_offset()))
 
 
 class Calls:

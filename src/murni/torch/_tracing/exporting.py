@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import io
+import itertools
 import logging
 import os
 import re
@@ -158,13 +159,25 @@ def _settled(before: dict[Any, dict[str, Any]], results: list[torch.Tensor]) -> 
     return results
 
 
+def _alike(args: Sequence[Any]) -> dict[int, int]:
+    """For each tensor that has the shape of an earlier one in its argument, the position of that."""
+    places, alike = itertools.count(), {}
+    for argument in args:
+        firsts: dict[Any, int] = {}
+        for x, place in zip(structures.tensors_in(argument), places):
+            if (first := firsts.setdefault((x.shape, x.dtype), place)) != place:
+                alike[place] = first
+    return alike
+
+
 class Exporter:
     """Exports a module as a function from the tensors among its arguments to those in its result."""
 
-    def __init__(self, members: Members, args: Sequence[Any], kwargs: dict[str, Any], progress: tqdm) -> None:
+    def __init__(self, members: Members, args: Sequence[Any], kwargs: dict[str, Any], progress: tqdm, is_wrapper: bool) -> None:
         self.members, self.args, self.kwargs, self.progress = members, args, kwargs, progress
         self.kinds: dict[layers.Module, int] = {}  # Equal for layers that may repeat one another.
-        self.alike: dict[int, int] = {}  # For a tensor that always has the sizes of an earlier one, that's position.
+        self.is_wrapper = is_wrapper  # It reads its cache for itself, so no submodule's result need hold that.
+        self.alike = _alike(args) if is_wrapper else {}
         self.start: Snapshot | None = None  # The module's present state, where that is known.
         self._repeats = Repeats({})
         self.running: list[Any] = []  # After a failure, the submodules that had not ended.
@@ -236,7 +249,7 @@ class Exporter:
     def _mark(self, subject: Any, is_start: bool, value: Any) -> list[torch.Tensor]:
         if self._shapes and len(self._shapes.guards) > _MOST_GUARDS:
             raise TooManyConditions
-        structure, tensors = _slotted(value, caches=not is_start)
+        structure, tensors = _slotted(value, caches=not is_start and not self.is_wrapper)
         MARK(tensors, len(self._exported.events))
         self._exported.events.append(Event(subject, is_start, structure))
         return tensors
@@ -260,7 +273,7 @@ class Exporter:
             return None
         self._repeats.end(module)
         self.progress.update(self.progress.n < self.progress.total)
-        result = _told_apart(result, structures.tensors_in((args, kwargs)))
+        result = _told_apart(result, _slotted((args, kwargs), caches=False)[1])
         self._mark(module, False, result)
         self.running.pop()
         return result

@@ -47,6 +47,8 @@ class Differs(Exception):
 
 class _Blank(torch.Tensor):
     number: int
+    example: torch.Tensor
+    device = property(lambda self: self.example.device)  # type: ignore[assignment]  # A fake one does not ask a mode.
 
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
@@ -145,7 +147,7 @@ class _Replay(Calls):
         if value.number < len(self.tensors):
             return self.tensors[value.number] if value.number in self.inputs else self._blanks[value.number]
         self._blanks[value.number] = blank = _blank()
-        blank.number = value.number
+        blank.number, blank.example = value.number, self.record.tensors[value.number]
         self.tensors.append(None)  # Only those that the layer's code keeps are to outlive the call.
         return blank
 

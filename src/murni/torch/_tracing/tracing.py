@@ -4,7 +4,6 @@ import ast
 import collections
 import dataclasses
 import inspect
-import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -26,7 +25,7 @@ from murni.torch._tracing.effects import (
     withhold_iterators,
 )
 from murni.torch._tracing.exporting import Exporter, named_arguments
-from murni.torch._tracing.modes import modes_of
+from murni.torch._tracing.modes import Modes, modes_of
 from murni.torch._tracing.printing import in_integers, printed
 from murni.torch._tracing.reading import Reader
 from murni.torch._tracing.snapshots import unchanged
@@ -49,22 +48,16 @@ def trace(
 ) -> Trace:
     """The numbers in `kept` are copied, and put back if a call changes them."""
     refuse_registered_hooks(module)
-    pinned, obstacle = modes_of(module, kept)
-    return _trace(Members(module, pinned), args, kwargs, fills, kept, pinned, obstacle)
+    modes = modes_of(module, kept)
+    return _trace(Members(module, modes.pinned), args, kwargs, fills, kept, modes)
 
 
-def trace_wrapper(members: Members, wrapper: torch.nn.Module, args: Sequence[Any], kept: Parameters) -> Trace:
-    """Another way to call a traced model, in its present mode alone. `wrapper` holds it as `model`.
+def trace_wrapper(members: Members, args: Sequence[Any], kept: Parameters) -> Trace:
+    """A module that calls a model in another way, such as with a cache. It is traced in its present mode alone.
 
     Tensors of one shape within an argument, such as the layers of a cache, must always have one shape.
     """
-    places, alike = itertools.count(), {}
-    for argument in args:
-        firsts: dict[Any, int] = {}
-        for x, place in zip(structures.tensors_in(argument), places):
-            if (first := firsts.setdefault((x.shape, x.dtype), place)) != place:
-                alike[place] = first
-    return _trace(members.wrapped(wrapper), args, {}, {}, kept, None, alike=alike)
+    return _trace(members, args, {}, {}, kept, None)
 
 
 def _trace(
@@ -73,26 +66,23 @@ def _trace(
     kwargs: dict[str, Any],
     fills: Mapping[str, Any],
     kept: Parameters,
-    pinned: frozenset[torch.nn.Module] | None,
-    obstacle: str | None = None,
-    alike: dict[int, int] | None = None,
+    modes: Modes | None,
 ) -> Trace:
-    """Unless `pinned` is None, the other modules' mode is also switched."""
-    module = members.root
+    """`modes` is None for a wrapper."""
+    module, (pinned, obstacle) = members.root, modes or Modes()
     try:
         named = structures.described(named_arguments(module, args, kwargs), lambda x: x)
     except TypeError as error:
         raise TypeError(f"The example does not fit {type(module).__name__}.forward: {error}.") from None
     progress = tqdm(desc=f"Tracing {type(module).__name__}", unit="layer", leave=False, disable=None)
-    exporter, order = Exporter(members, args, kwargs, progress), structures.tensors_in((args, kwargs))
-    exporter.alike = alike or {}
+    exporter, order = Exporter(members, args, kwargs, progress, is_wrapper=modes is None), structures.tensors_in((args, kwargs))
     with progress, unchanged(module, kept) as saved:
         withhold_iterators(module, saved)
         refuse_effects(exporter, saved)
         first = capture(exporter)
         refuse_strided_views(module, first.exported, order)
         result = Trace(members, {}, {}, 0, [_program(members, first, named, order, first)], obstacle)
-        if first.exported.reads_mode and not obstacle and pinned is not None:
+        if first.exported.reads_mode and not obstacle and modes is not None:
             for part in members.names.keys() - pinned:
                 part.training = not part.training
             try:
