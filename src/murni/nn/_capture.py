@@ -13,7 +13,7 @@ from murni.nn._module import Module, Tied, dynamic_parts, parts, walk, with_layo
 from murni.transforms.control.marks import Collector, levels, marked
 
 # A converted module that takes several ways through its code has a method for each.
-_CALLS = re.compile(r"__call__|call_\d+")
+_CALLS = re.compile(r"__call__|call_(\d+|step|encode)(_\d+)?")
 
 
 @functools.cache

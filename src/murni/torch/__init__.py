@@ -1,4 +1,4 @@
-"""Bringing PyTorch models across. Only converting, verifying and `state_dict` need PyTorch, and import it when used."""
+"""Bringing PyTorch models across. Only converting, verifying and going back need PyTorch, and import it when used."""
 
 import importlib
 from typing import Any
@@ -8,17 +8,20 @@ from murni.torch._decoder import Decoder
 from murni.torch._errors import ConversionError, DataDependentError, UnsupportedOperatorError
 from murni.torch._generating.running import generate, stream
 from murni.torch._layers import with_state
+from murni.torch._pretrained.loading import load
 from murni.torch.aten import register
 
 __all__ = [
     "ConversionError", "DataDependentError", "Decoder", "UnsupportedOperatorError", "aten", "convert",
-    "convert_decoder", "generate", "port", "register", "state_dict", "stream", "support", "verify", "with_state",
+    "convert_decoder", "generate", "load", "port", "register", "save", "state_dict", "stream", "support", "verify",
+    "with_state",
 ]  # fmt: skip
 
 _NEEDING_TORCH = {
     "convert": "_converting",
     "convert_decoder": "_decoders",
     "port": "_porting",
+    "save": "_pretrained.saving",
     "state_dict": "_tensors",
     "verify": "_verifying",
 }

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from murni.core.source import at, user_source
-from murni.torch._converting import convert
+from murni.torch._converting import convert_wrapper
 from murni.torch._decoder import Decoder
 from murni.torch._errors import ConversionError
 from murni.torch._rotary import frequency_switch
@@ -166,6 +166,13 @@ def decoder_parts(module: Any) -> Parts:
         return _parts(_Trial(module))
 
 
+def decoder_fault(module: Any, decoder: Decoder) -> str | None:
+    """How the step of a converted `decoder` differs from `module`, if it does."""
+    with unchanged(module), torch.no_grad():
+        trial = _Trial(module.eval())
+    return trial.fault(decoder.step)
+
+
 def convert_decoder(module: Any) -> Decoder:
     """A model of transformers, such as GPT-2, Llama, T5 or Whisper, in inference mode and ready for `generate`.
 
@@ -179,7 +186,7 @@ def convert_decoder(module: Any) -> Decoder:
     with unchanged(module, module.parameters()):
         with torch.no_grad():
             calls, settings = _parts(trial := _Trial(module.eval()))
-        decoder = Decoder.of({name: convert(*call) for name, call in calls.items()}, settings)
+        decoder = Decoder.of({name: convert_wrapper(*call) for name, call in calls.items()}, settings)
     if (fault := trial.fault(decoder.step)) is not None:
         raise _refusal(module, f"once converted, {fault}")
     return decoder

@@ -1,5 +1,6 @@
 """`port`: writing a module as source and weights, and checking both before they are put in place."""
 
+import contextlib
 import os
 import pickle
 import subprocess
@@ -15,8 +16,12 @@ import torch
 from murni import store
 from murni.torch import _structures as structures
 from murni.torch._converting import call_arguments, filled, written
+from murni.torch._decoder import Decoder
+from murni.torch._decoders import decoder_fault, decoder_parts, generates
 from murni.torch._errors import ConversionError
+from murni.torch._generating.models import Generating
 from murni.torch._loading import run_source
+from murni.torch._rotary import pure_rotary
 from murni.torch._tensors import to_array
 from murni.torch._tracing.snapshots import unchanged
 from murni.torch._verifying import Report, is_random, plain_arguments, relative_error, tolerances, verify
@@ -54,12 +59,20 @@ def _outputs_without_torch(folder: Path, arguments: Any, is_inference: bool) -> 
     return pickle.loads((folder / "outputs.pickle").read_bytes())
 
 
+def _decoder_of(model: Any) -> Decoder | None:
+    with contextlib.suppress(ConversionError):  # It cannot generate, and says so when it is asked to.
+        return model.as_decoder() if isinstance(model, Generating) else None
+    return None
+
+
 def _checked(module: torch.nn.Module, args: Any, kwargs: Any, folder: Path) -> Report:
     tolerance, gradient_tolerance = tolerances([*module.parameters(), *structures.tensors_in((args, kwargs))])
     model = run_source((folder / "model.py").read_text(encoding="utf-8")).load(folder / "weights.safetensors")
     report = verify(module, model, args, kwargs, tolerance=tolerance, gradient_tolerance=gradient_tolerance)
     if not report:
         raise ConversionError(f"The ported model differs from PyTorch's, so nothing was written. {report}")
+    if (decoder := _decoder_of(model)) and (fault := decoder_fault(module, decoder)):
+        raise ConversionError(f"With its cache, the ported model differs from PyTorch's: {fault}. Nothing was written.")
     with unchanged(module, module.parameters()), torch.no_grad():
         if is_inference := is_random(module, args, kwargs):
             module.eval()
@@ -84,10 +97,13 @@ def port(
     """Write `model.py` and `weights.safetensors` into the folder `out`, once they have agreed with `module`.
 
     `fills` makes tensor arguments optional: `{"attention_mask": 1}` stands for a mask of ones where none is given.
+    A model of transformers that generates text keeps its key/value cache, for `generate` and `stream`.
     """
     folder, (args, kwargs) = Path(out).absolute(), call_arguments("port", example_args, example_kwargs)
     require_free(folder, overwrite)
-    code = written(module, args, kwargs, fills or {}, stands_alone=True)
+    parts = decoder_parts if generates(module) else None
+    with pure_rotary(module) if parts else contextlib.nullcontext():
+        code = written(module, args, kwargs, fills or {}, stands_alone=True, parts=parts)
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:

@@ -18,7 +18,10 @@ from murni.torch._tracing.exporting import named_arguments
 from murni.torch._tracing.snapshots import same, unchanged
 
 _FILLS = {"attention_mask": 1, "token_type_ids": 0}  # What transformers assumes where these are left out.
-_OWN_CLASS = "Name its class under architectures in config.json, or load it in a function: murni port file.py:factory."
+_OWN_CLASS = (
+    "Name its class under architectures in config.json, or make the module yourself, for murni.torch.convert or "
+    "murni port file.py:factory."
+)
 
 
 class Example(NamedTuple):
@@ -167,7 +170,7 @@ def example_inputs(module: Any) -> dict[str, Any]:
         inputs[main] = noise(8000)
     if not inputs:
         raise ConversionError(
-            f"Murni knows no example of {main}. Give one from a function: murni port file.py:factory."
+            f"Murni knows no example of {main}. Give one to murni.torch.convert, or murni port file.py:factory."
         )
     if config.is_encoder_decoder and "decoder_input_ids" in taken:
         inputs["decoder_input_ids"] = tokens(5)

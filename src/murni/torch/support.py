@@ -8,7 +8,7 @@ import murni
 from murni import lax, random
 from murni.core.array import Array
 from murni.torch._arguments import Shaped, expects
-from murni.torch._decoding_model import Generating
+from murni.torch._generating.models import Generating
 from murni.torch._layers import BatchNorm, Stateful
 from murni.torch._output import Output
 from murni.torch._sizes import require, sym_max, sym_min, with_size

@@ -31,7 +31,7 @@ class Conversion:
     equal: list[list[str]]  # Pairs of stored tensors that transformers has tied because they are equal.
 
     def fits(self, checkpoint: Checkpoint) -> bool:
-        return all(np.array_equal(*map(checkpoint.mapped, pair)) for pair in self.equal)
+        return all(np.array_equal(checkpoint.mapped(x), checkpoint.mapped(y)) for x, y in self.equal)
 
 
 @functools.cache
@@ -50,8 +50,8 @@ def _registered() -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name in aten.names():
         function: Any = aten.lookup(name)
-        if aten.BUILT_IN.get(getattr(function, "__name__", "")) is function:
-            found[name] = function.__name__
+        if aten.BUILT_IN.get(title := getattr(function, "__name__", "")) is function:
+            found[name] = title
         else:
             code = getattr(function, "__code__", None)
             found[name] = [list(inspect.signature(function).parameters), getattr(function, "needs_key", False)]

@@ -115,12 +115,12 @@ def _is_repeatable(module: torch.nn.Module) -> bool:
 def _converted(files: Files, dtype: np.dtype[Any]) -> tuple[Conversion, dict[str, NumpyArray], bool]:
     module, report, stored = _loaded(files, dtype)
     try:
-        example = checked_example(files.origin.name, module, report)
-        parts = decoder_parts if generates(module) else None
-        with pure_rotary(module):
-            code = written(module, (), example.kwargs, example.fills, parts=parts, is_private=True)
+        example = checked_example("it", module, report)
     except ConversionError as error:
-        raise type(error)(f"Cannot load {files.origin.name}: {error}") from error.__cause__
+        raise refusal(files.origin.name, str(error)) from None
+    with pure_rotary(module):
+        parts = decoder_parts if generates(module) else None
+        code = written(module, (), example.kwargs, example.fills, parts=parts, is_private=True)
     conversion, finder = Conversion(code.source, {}, {}, {}, []), _Finder(stored)
     weights = module.state_dict(keep_vars=True)
     names = {id(x): name for name, x in weights.items() if name not in report["missing_keys"]}

@@ -112,10 +112,11 @@ def _weights(origin: Origin, find: Finder) -> list[Path]:
     if index := find(INDEX):
         return _shards(origin, index, find)
     is_pickled = origin.is_folder and any(map(origin.on_disk, _PICKLES))
+    cause = "its weights are pickled" if is_pickled else f"it has no {WEIGHTS} and no {INDEX}"
     raise refusal(
         origin.name,
-        f"{'its weights are pickled' if is_pickled else f'it has no {WEIGHTS} and no {INDEX}'}. Murni unpickles nothing,"
-        " as that can run code. If you trust the weights, load them with transformers, and call save_pretrained.",
+        f"{cause}. Murni unpickles nothing, as that can run code. "
+        "If you trust the weights, load them with transformers, and call save_pretrained.",
     )
 
 
@@ -125,7 +126,7 @@ def settings(origin: Origin, find: Finder) -> tuple[dict[str, Any], dict[str, An
         place = "the folder has" if origin.is_folder else "it is no folder, and the hub is out of reach or has"
         raise refusal(origin.name, f"{place} no {CONFIG}. Check the name.")
     config, generation = read_json(origin, path), find(GENERATION_CONFIG)
-    return config, generation and read_json(origin, generation)
+    return config, read_json(origin, generation) if generation else None
 
 
 def _files(origin: Origin, find: Finder) -> Files:

@@ -59,7 +59,9 @@ def _origin(model: Any, like: Any) -> Origin:
         return Origin.of(like)
     origins = list(ORIGINS.get(type(model), ()))
     if not origins:
-        raise _refusal("it is not known where its settings are. Give the name or the folder that it came from as like=.")
+        raise _refusal(
+            "it is not known where its settings are. Give the name or the folder that it came from as like=."
+        )
 
     def contents(origin: Origin) -> Any:
         ignored = {"dtype": None, "transformers_version": None, "_name_or_path": None, "_from_model_config": None}

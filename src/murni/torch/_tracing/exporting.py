@@ -173,7 +173,9 @@ def _alike(args: Sequence[Any]) -> dict[int, int]:
 class Exporter:
     """Exports a module as a function from the tensors among its arguments to those in its result."""
 
-    def __init__(self, members: Members, args: Sequence[Any], kwargs: dict[str, Any], progress: tqdm, is_wrapper: bool) -> None:
+    def __init__(
+        self, members: Members, args: Sequence[Any], kwargs: dict[str, Any], progress: tqdm, is_wrapper: bool
+    ) -> None:
         self.members, self.args, self.kwargs, self.progress = members, args, kwargs, progress
         self.kinds: dict[layers.Module, int] = {}  # Equal for layers that may repeat one another.
         self.is_wrapper = is_wrapper  # It reads its cache for itself, so no submodule's result need hold that.

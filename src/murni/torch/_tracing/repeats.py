@@ -252,16 +252,20 @@ def _copied(graph: torch.fx.Graph, recorded: Sequence[Any], inputs: Any, events:
     """Add the nodes of a record for other inputs and events, and give the node of each of its tensors."""
     copies: dict[torch.fx.Node, Any] = {}
     remaining, marks = iter(inputs), iter(events)
+
+    def copy_of(node: torch.fx.Node) -> Any:
+        return copies.get(node, node)
+
     for node in recorded[:-1]:
         if node.target is _NOTE:
-            copies |= {own: next(remaining) for own in node.args[0]}
+            copies.update({own: next(remaining) for own in node.args[0]})
         elif _is_size(node) or node.op == "get_attr":
             copies[node] = node
         else:
             is_constant = node.target is torch.ops.aten.lift_fresh_copy.default
             if not is_constant and not all(x in copies or _is_size(x) for x in node.all_input_nodes):
                 raise Differs
-            copies[node] = graph.node_copy(node, lambda x: copies.get(x, x))
+            copies[node] = graph.node_copy(node, copy_of)
             if node.target is MARK:
                 copies[node].update_arg(1, next(marks))
     if next(remaining, None) is not None or next(marks, None) is not None:

@@ -75,7 +75,10 @@ def _trace(
     except TypeError as error:
         raise TypeError(f"The example does not fit {type(module).__name__}.forward: {error}.") from None
     progress = tqdm(desc=f"Tracing {type(module).__name__}", unit="layer", leave=False, disable=None)
-    exporter, order = Exporter(members, args, kwargs, progress, is_wrapper=modes is None), structures.tensors_in((args, kwargs))
+    exporter, order = (
+        Exporter(members, args, kwargs, progress, is_wrapper=modes is None),
+        structures.tensors_in((args, kwargs)),
+    )
     with progress, unchanged(module, kept) as saved:
         withhold_iterators(module, saved)
         refuse_effects(exporter, saved)
