@@ -9,10 +9,12 @@ lengths from 10 to 200: with named sizes, without, and in PyTorch. Each has a pr
 """
 
 import argparse
+import collections
 import os
 import statistics
 import sys
 import time
+import warnings
 
 import numpy as np
 from measuring import ask, import_jax, run, seconds_of
@@ -159,6 +161,7 @@ def torch_step(model_name):
 def measure(contender, model_name, count):
     """The seconds of each epoch, and the number of traces."""
     os.environ["MURNI_CACHE_DIR"] = ""
+    warnings.filterwarnings("ignore", "jit.* has compiled")
     step, traces = torch_step(model_name) if contender == "torch" else murni_step(model_name, contender == "named")
     rng = np.random.default_rng(1)
     batches = [[rng.integers(0, top, (BATCH, n), np.int32) for top in (WORDS, TAGS)] for n in LENGTHS]
@@ -168,8 +171,11 @@ def measure(contender, model_name, count):
 def epochs(options):
     print(f"{'seconds':24}{'first':>8}{'later':>8}{'ten':>8}{'traces':>8}")
     for model_name in options.only or ("tagger", "transformer"):
-        for contender in ("named", "exact", "torch"):
-            times, traces = ask(sys.executable, __file__, contender, model_name, 10)
+        runs = collections.defaultdict(list)
+        for contender in ("named", "exact", "torch", *("named", "torch") * (options.rounds - 1)):
+            runs[contender].append(ask(sys.executable, __file__, contender, model_name, 10))
+        for contender, found in runs.items():
+            times, traces = min(found, key=lambda own: sum(own[0]))
             figures = (times[0], statistics.median(times[1:]), sum(times))
             print(f"{model_name:12}{contender:12}", *(f"{x:7.2f}" for x in figures), f"{traces:7}", flush=True)
 
@@ -180,6 +186,7 @@ def main():
     parser.add_argument("--parts", default=["calls", "epochs"], **listed)
     parser.add_argument("--only", **listed)
     parser.add_argument("--seconds", type=float, default=1, help="for each size of a workload")
+    parser.add_argument("--rounds", type=int, default=2, help="of ten epochs with names and in PyTorch; the best counts")
     options = parser.parse_args()
     for part in options.parts:
         {"calls": calls, "epochs": epochs}[part](options)
