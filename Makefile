@@ -10,7 +10,7 @@ FAIR := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
 .PHONY: train test check bench sweep conformance soak test-x64 test-sizes test-xla test-gpu test-torch bytecode
 .PHONY: bench-libraries bench-newest-libraries
-.PHONY: hunt bench-sizes bench-second bench-hard bench-processes bench-converted pretrained architectures release-check
+.PHONY: hunt bench-sizes bench-language bench-second bench-hard bench-processes bench-converted pretrained architectures release-check
 
 train: .venv/examples
 	$(BIN)/python examples/gpt.py $(ARGS)
@@ -55,9 +55,12 @@ bench-newest-libraries: .venv-newest/ready
 bench-processes: bytecode
 	$(FAIR) $(BIN)/python benchmarks/processes.py $(or $(ARGS),scaling)
 
-# These two download pretrained models from Hugging Face.
-bench-converted: bytecode .venv/runtimes
+# These download pretrained models from Hugging Face.
+bench-converted: bytecode .venv/runtimes bench-language
 	$(FAIR) $(BIN)/python benchmarks/converted.py $(ARGS)
+
+bench-language: bytecode .venv/llama
+	$(FAIR) $(BIN)/python benchmarks/language_model.py $(LANGUAGE_ARGS)
 
 pretrained: bytecode
 	$(BIN)/python conformance/pretrained.py --port $(ARGS)
@@ -111,6 +114,12 @@ bytecode: .venv/test
 .venv/runtimes: .venv/test
 	$(BIN)/python -m pip install -q onnx onnxruntime onnxscript openvino
 	$(BIN)/python -m pip uninstall -q -y openvino-telemetry
+	touch $@
+
+# llama.cpp is built for this machine, which takes minutes. GCC 12 would drop the stores that set up its matrix unit.
+.venv/llama: .venv/test
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" CXXFLAGS="-fno-tree-dse -fno-dse" \
+		$(BIN)/python -m pip install -q --no-binary llama-cpp-python gguf llama-cpp-python
 	touch $@
 
 .venv/conformance: conformance/requirements.txt .venv/libraries

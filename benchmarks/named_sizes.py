@@ -186,7 +186,9 @@ def main():
     parser.add_argument("--parts", default=["calls", "epochs"], **listed)
     parser.add_argument("--only", **listed)
     parser.add_argument("--seconds", type=float, default=1, help="for each size of a workload")
-    parser.add_argument("--rounds", type=int, default=2, help="of ten epochs with names and in PyTorch; the best counts")
+    parser.add_argument(
+        "--rounds", type=int, default=2, help="of ten epochs with names and in PyTorch; the best counts"
+    )
     options = parser.parse_args()
     for part in options.parts:
         {"calls": calls, "epochs": epochs}[part](options)

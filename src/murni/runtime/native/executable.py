@@ -91,7 +91,9 @@ class Executable:
             else (np.empty, (t.shape, t.dtype))
             for t in output_types
         ]
-        reused = {pair[0] for pair in loaded.image.reused}
+        self._taken = reused = {
+            pair[0]: pair[1] for pair in loaded.image.reused
+        }  # By result: the input that it reuses.
         self._largest, self._result_bytes = (
             largest,
             sum(t.nbytes for n, t in enumerate(output_types) if n not in reused),
@@ -139,24 +141,22 @@ class Executable:
 
     def run_donating(self, arrays: Sequence[Array]) -> list[NumpyArray]:
         """Run, giving up the donated arrays. One whose memory something else can see is copied first."""
-        holders = [[array.buffer] for array in arrays]
-        for array, donated in zip(arrays, self.donated):
-            if donated:
-                array.delete()
-        taken = {pair[0]: pair[1] for pair in self.loaded.image.reused}
+        buffers, taken = [array.buffer for array in arrays], self._taken
+        for array in itertools.compress(arrays, self.donated):
+            array.delete()
         for position in taken.values():
-            if not memory.is_unshared(holders[position]):
+            if not memory.is_unshared(buffers, position):
                 copy = memory.allocate(arrays[position].type)
-                copy[...] = holders[position][0]
-                holders[position] = [copy]
+                copy[...] = buffers[position]
+                buffers[position] = copy
         try:
             outputs = [
-                _retyped(holders[taken[position]][0], type) if position in taken else memory.allocate(type)
+                _retyped(buffers[taken[position]], type) if position in taken else memory.allocate(type)
                 for position, type in enumerate(self.output_types)
             ]
         except MemoryError:
             raise self._shortage() from None
-        return self.run([holder[0] for holder in holders], (), outputs)
+        return self.run(buffers, (), outputs)
 
     def _serve(self, number: int, addresses: int) -> None:
         """Do one call that native code has asked Python for."""

@@ -69,15 +69,17 @@ def allocate(type: ArrayType) -> NumpyArray:
     )
 
 
-def is_unshared(holder: list[NumpyArray]) -> bool:
-    """Whether the one array in `holder` is the only way to reach its memory, so that it may be overwritten."""
-    if sys.getrefcount(holder[0]) > 2 or not (holder[0].flags.writeable and holder[0].flags.c_contiguous):
+def is_unshared(arrays: list[NumpyArray], position: int) -> bool:
+    """Whether this entry of the list is the only way to reach its array's memory, so that it may be overwritten."""
+    if sys.getrefcount(arrays[position]) > 2 or not (
+        arrays[position].flags.writeable and arrays[position].flags.c_contiguous
+    ):
         return False
-    if holder[0].base is None:
-        return holder[0].flags.owndata
-    if type(holder[0].base) is not np.ndarray or sys.getrefcount(holder[0].base) > 2:
+    if arrays[position].base is None:
+        return arrays[position].flags.owndata
+    if type(arrays[position].base) is not np.ndarray or sys.getrefcount(arrays[position].base) > 2:
         return False
-    return holder[0].base.flags.owndata or isinstance(holder[0].base.base, _Lease)
+    return arrays[position].base.flags.owndata or isinstance(arrays[position].base.base, _Lease)
 
 
 arenas: list[NumpyArray] = []  # Idle ones. A call takes one, and replaces it if it is too small.

@@ -1,7 +1,8 @@
 """A product of words on Intel's matrix unit (AMX), whose eight registers each hold 16 rows of 16 words.
 
 It takes the operands as the vector instruction does: one contiguous along the sum, the other along the columns. Four
-registers hold a block of results, and four the operands. A last block moves back to end with its axis.
+registers hold a block of results, and four the operands. A last block moves back to end with its axis, and blocks
+beyond a run-time limit are skipped.
 
     for i < 256, j < 64, k < 256 in order: y[i, j] add= vpdpbusd(x[i, k], w[k, j])
     ->  for each 32 of i and 32 of j: for each 16 of k: four loads and four tdpbusd; then four stores
@@ -18,6 +19,7 @@ from murni.compiler.cpu.ir.buffer import Buffer
 from murni.compiler.cpu.ir.nest import Nest
 from murni.compiler.cpu.ir.nodes import Axis, Dot, Index, Load
 from murni.compiler.cpu.llvm.kernel import NestWriter
+from murni.compiler.cpu.schedule.spans import at_corner, fewest, steps_within
 from murni.compiler.cpu.target import Target
 
 _SIDE, _WORD = 16, 4
@@ -68,9 +70,14 @@ def write_matrix_product(writer: NestWriter, nest: Nest, product: MatrixProduct)
     def enter(loops: contextlib.ExitStack, axis: Axis, step: int, looks: bool = False) -> list[int]:
         """Opens a loop along `axis`, and gives where each register starts within a step."""
         step = min(step, axis.extent)
-        if type(counter := ex.axis(f"{axis}_", -(-axis.extent // step))) is Axis:
-            opened = loops.enter_context(w.counted(counter.extent, strip=int(looks)))
-            writer.open_scope(counter, opened.index)
+        counter = ex.axis(f"{axis}_", -(-axis.extent // step))
+        starts = {own: [value] for own, value in values.items()} | {axis: [counter * step]}
+        limits = () if axis is terms else out.limits
+        counts = [n for gap in limits if (n := steps_within(at_corner(gap, nest.axes, starts, False), counter))]
+        if counts or type(counter) is Axis:
+            stop = writer.value(fewest(counts)) if counts else counter.extent
+            index = loops.enter_context(w.each(stop, strip=int(looks)))
+            writer.open_scope(counter if type(counter) is Axis else Axis(f"{axis}_", 1), index)
             loops.callback(writer.scopes.pop)
         values[axis] = ex.clamp(counter * step, 0, axis.extent - step)
         return sorted({0, max(step - _SIDE, 0)})

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from murni.compiler.cpu import cost_model
 from murni.compiler.cpu.ir import expr as ex
-from murni.compiler.cpu.ir.axes import footprint, row_major, typical_stride
+from murni.compiler.cpu.ir.axes import by_stride, footprint, row_major, typical_stride
 from murni.compiler.cpu.ir.nest import Mode, Nest
 from murni.compiler.cpu.ir.nodes import Axis, Index, Value
 from murni.compiler.cpu.target import Target
@@ -49,7 +49,7 @@ def rows_of(nest: Nest, candidates: Sequence[Axis], target: Target, packs: int =
         least = max(least, fewest, min(total // cost_model.SPLIT_SUM_TILES, cached, most))
     elif results:
         least = max(least, cost_model.PARTIAL_WORK * results // 4 * total // nest.points)
-    elif axes and (weight := streamed_weight(nest)) and axes[0] not in weight.axes:
+    elif axes and not suits_stream(nest, axes[0]):
         least = total
     elif axes and nest.factors:
         least = max(least, cost_model.TILE_ROWS_TO_PACK if packs else _product_rows(nest, axes, target))
@@ -57,10 +57,19 @@ def rows_of(nest: Nest, candidates: Sequence[Axis], target: Target, packs: int =
 
 
 def streamed_weight(nest: Nest) -> Value | None:
-    """The operand of a product of a few rows that must be fetched or decoded only once, so no task may split those."""
-    weight = nest.decoded[1] if nest.decoded else next((x for x in nest.factors if x.buffer.is_cold), None)
-    rows = math.prod(axis.extent for axis in nest.parallel_axes if axis not in weight.axes) if weight else 0
-    return weight if 1 < rows < cost_model.OWN_PANEL_ROWS[0] else None
+    """The operand of a product of few rows that is worth fetching or decoding only once, and in long runs."""
+    cold = (x for x in nest.factors if x.buffer.is_cold)
+    weight = nest.decoded[1] if nest.decoded else max(cold, key=lambda x: footprint(x, nest.axes), default=None)
+    return weight if weight and nest.points < cost_model.OWN_PANEL_ROWS[0] * footprint(weight, nest.axes) else None
+
+
+def suits_stream(nest: Nest, axis: Axis) -> bool:
+    """Whether tasks that share out `axis` leave a streamed weight, if there is one, in pieces that read well."""
+    if (weight := streamed_weight(nest)) is None:
+        return True
+    largest = max(ex.loads_in(weight), key=lambda x: x.buffer.nbytes)
+    outermost = by_stride([own for own in nest.axes if own in largest.axes], largest.offset)[:1]
+    return axis in outermost if axis in nest.serial else axis in weight.axes
 
 
 def least_rows(members: Sequence[Rows], rows: int, target: Target) -> int:
@@ -94,7 +103,9 @@ def _whole_vectors(nest: Nest, axes: Sequence[Axis], target: Target) -> tuple[in
         if any(_is_contiguous(offset, axis) for offset in large):
             width = min(cost_model.full_width(nest, target), axis.extent)
             is_long = axis.extent >= cost_model.MANY_TASKS * width
-            vectors = cost_model.TILE_VECTORS if nest.factors or is_long else 1
+            weight = streamed_weight(nest)
+            is_across = weight and not any(_is_contiguous(x.offset, axis) for x in ex.loads_in(weight))
+            vectors = cost_model.TILE_VECTORS if (nest.factors and not is_across) or is_long else 1
             if nest.outputs[0].mode is Mode.UPDATE:
                 vectors = max(vectors, cost_model.FALSE_SHARING_BYTES // target.vector_bytes)
             inner = math.prod(own.extent for own in axes[position + 1 :])

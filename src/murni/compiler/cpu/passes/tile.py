@@ -24,7 +24,7 @@ from murni.compiler.cpu.ir.nodes import Axis
 from murni.compiler.cpu.ir.program import Program, all_steps, everywhere, own_buffers
 from murni.compiler.cpu.passes.grid import GridBuilder, Group, has_columns
 from murni.compiler.cpu.passes.pack import pack_in_tasks, take_decoders
-from murni.compiler.cpu.passes.rows import Rows, rows_of, streamed_weight
+from murni.compiler.cpu.passes.rows import Rows, rows_of, streamed_weight, suits_stream
 from murni.compiler.cpu.target import Target
 
 
@@ -88,6 +88,7 @@ class _Tiler:
         choices: list[Sequence[Axis]] = [nest.axes]
         if weight := streamed_weight(nest):
             choices = [[axis for axis in nest.parallel_axes if axis in weight.axes]]
+            choices += [nest.serial_axes] * (bool(nest.factors) and suits_stream(nest, nest.serial_axes[0]))
         elif cycles >= self.least:
             choices += [nest.parallel_axes, nest.serial_axes]
             choices += [[axis for axis in nest.parallel_axes if axis in x.axes] for x in nest.factors]
@@ -147,7 +148,7 @@ class _Tiler:
         rows = _common_rows([*group.members, member], shared, math.gcd(rows, member.total))
         if rows == 1:
             return None
-        if (weight := streamed_weight(nest)) and member.axes[0] not in weight.axes:
+        if not suits_stream(nest, member.axes[0]):
             return None
         largest = max(access.buffer.nbytes for access in nest.accesses)
         minor = nest.factors or cost_model.MINOR_SHARE * link.buffer.nbytes < largest
