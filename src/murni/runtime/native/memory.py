@@ -69,7 +69,7 @@ def allocate(type: ArrayType) -> NumpyArray:
     )
 
 
-def is_unshared(arrays: list[NumpyArray], position: int) -> bool:
+def is_unshared(arrays: list[Any], position: int) -> bool:
     """Whether this entry of the list is the only way to reach its array's memory, so that it may be overwritten."""
     if sys.getrefcount(arrays[position]) > 2 or not (
         arrays[position].flags.writeable and arrays[position].flags.c_contiguous
