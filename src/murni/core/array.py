@@ -338,4 +338,4 @@ def type_of(value: Any) -> ArrayType:
     return ArrayType((), dtypes.default_int(), True) if type(value) is Size else as_array(value).type
 
 
-Size.as_array = lambda size: scalar(size, dtypes.default_int(), True)
+Size.as_array = lambda size, is_float: scalar(size, dtypes.of_python_scalar(1.0 if is_float else 1), True)

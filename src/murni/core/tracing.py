@@ -15,8 +15,8 @@ Params = dict[str, Any]
 
 _SYMBOLIC_SIZES = (
     " Symbolic sizes are equal only if they are the same expression: give equal axes one name in shapes=, "
-    "write a multiple there as in '4*n', select with one mask, and take a block of fixed size at a "
-    "traced start with lax.dynamic_slice."
+    "write a multiple there as in '4*n', select with one mask or say with b.reshape(a.shape) that two "
+    "select equally many, and take a block of fixed size at a traced start with lax.dynamic_slice."
 )
 
 

@@ -140,7 +140,12 @@ def _split(ary: Any, where: Any, axis: int, evenly: bool) -> list[Array]:
         cuts = [0, *itertools.accumulate((size + (not evenly) * (count - 1 - i)) // count for i in range(count))]
         return [slicing.slice_axis(ary, axis, start, stop) for start, stop in itertools.pairwise(cuts)]
     spans = [span_of(slice(start, stop), size) for start, stop in itertools.pairwise(cuts)]
-    return [slicing.slice_axis(ary, axis, span.start, span.start + span.size) for span in spans]
+    return [
+        ary[(slice(None),) * axis + (slice(*ends),)]
+        if isinstance(span.start, Array)
+        else slicing.slice_axis(ary, axis, span.start, span.start + span.size)
+        for span, ends in zip(spans, itertools.pairwise(cuts))
+    ]
 
 
 def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from murni.core import dtypes
 from murni.core.array import Array, scalar
-from murni.core.sizes import Size, as_size, count_steps, is_symbolic, maximum, minimum
+from murni.core.sizes import Size, as_size, count_steps, depends_on_data, is_symbolic, lesser, maximum, minimum
+from murni.core.sizes.polynomials import greatest
 from murni.core.source import at, user_source
 from murni.core.tracing import Tracer, concrete_value
 from murni.primitives.arithmetic import add, clamp, div, max_, mul, sub
@@ -54,7 +55,11 @@ def span_of(term: slice, size: Any) -> Span:
         return maximum(bound + size, low) if (bound := as_size(bound)) < 0 else minimum(bound, high)
 
     start, stop = map(fitted, (term.start, term.stop), (low, high)[:: 1 if step > 0 else -1])
-    return Span(start, count, step) if (count := count_steps(start, stop, step)) != 0 else Span(0, 0)
+    if depends_on_data(count := count_steps(start, stop, step)) and count.is_periodic:
+        # Whether a remainder is zero cannot be settled while tracing, whereas a length of its own may be anything.
+        count = length_of(scalar(count, dtypes.int32), lesser(size, greatest(count.terms)))
+        return Span(scalar(start, dtypes.int32), count, step)
+    return Span(start, count, step) if count != 0 else Span(0, 0)
 
 
 def _traced_span(term: slice, size: Any, step: int) -> Span:

@@ -1,6 +1,7 @@
 """The family of elementwise primitives, which broadcast as in NumPy, and its members that do no arithmetic."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from murni.core import dtypes
 from murni.core.array import Array, Concrete, NumpyArray, as_array
 from murni.core.dtypes import DType
-from murni.core.primitive import Factors, Linear, Primitive, Rule, registry
+from murni.core.primitive import Factors, Linear, Primitive, Rule, context, registry
 from murni.core.types import ArrayType
 from murni.primitives.base import Batched, broadcast_shapes, common_dtype, same_dtype, zero
 from murni.primitives.cotangents import Cotangent, Mask
@@ -22,6 +23,18 @@ class Elementwise(Primitive):
     """Calling it binds it, with Python numbers allowed among the operands."""
 
     costly = False  # Whether keeping a result is cheaper than computing it again.
+    # The hook that makes symbolic shapes broadcast, if they can. It needs primitives that are built on these.
+    align: "staticmethod[[Sequence[Array]], list[Array]]"
+
+    def bind(self, *operands: Any, **params: Any) -> Any:
+        try:
+            return context.trace.process(self, operands, params)
+        except TypeError:
+            if not all(isinstance(x, Array) for x in operands) or not any(x.type.is_symbolic for x in operands):
+                raise
+            if all(map(operator.is_, fitted := self.align(operands), operands)):
+                raise
+        return context.trace.process(self, fitted, params)
 
     def __call__(self, *operands: Any, **params: Any) -> Array:
         return self.bind(*same_dtype(*operands), **params)

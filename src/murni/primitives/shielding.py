@@ -9,11 +9,12 @@ from typing import Any
 
 from murni.core import dtypes
 from murni.core.array import Array, Concrete
-from murni.core.primitive import Factors, Primitive
+from murni.core.primitive import Factors, Linear, Primitive
 from murni.core.types import ArrayType
 from murni.primitives.arithmetic import is_finite
-from murni.primitives.base import Batched
-from murni.primitives.elementwise import and_, not_, select, stop_gradient, where
+from murni.primitives.base import Batched, zero
+from murni.primitives.cotangents import Cotangent
+from murni.primitives.elementwise import and_, not_, select, select_p, stop_gradient, where
 from murni.primitives.shapes import all_batched, total
 
 # Whether a mask may be false anywhere. The simplifier answers no where it can prove that, and otherwise yes.
@@ -32,6 +33,11 @@ def _jvp_in_use(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[list
     return in_use_p.bind(*primals), [where(primals[1], tangents[0], 0)]
 
 
+def _transpose_in_use(cotangents: Sequence[Any], x: Linear, flags: Array) -> list[Cotangent | None]:
+    assert select_p.masked_transpose
+    return [select_p.masked_transpose(cotangents[0], flags, x, zero(x.type.dtype), masks=True)[1], None]
+
+
 def _batch_in_use(operands: Sequence[Array], batched: Batched) -> tuple[list[Array], list[bool]]:
     return (in_use_p.bind(*all_batched(operands, batched)), [True]) if batched[0] else ([operands[0]], [False])
 
@@ -43,6 +49,7 @@ in_use_p: Primitive = Primitive(
     evaluate=lambda x, flags: [x],
     expand=lambda x, flags: [x],
     jvp=_jvp_in_use,
+    masked_transpose=_transpose_in_use,
     batch=_batch_in_use,
     factors=lambda x, flags: Factors([range(x.ndim)] * 2, [range(x.ndim)]),
     multiple=True,

@@ -1,13 +1,14 @@
 """Lengths that depend on data. One lives in the graph that defines it, and is padded away when that is finished."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from murni.compiler.padding import without_lengths
 from murni.core import dtypes
 from murni.core.array import Array
 from murni.core.graph import Atom, Graph, Op, Var, map_subgraphs
+from murni.core.primitive import Primitive
 from murni.core.sizes import Size
 from murni.core.sizes.arithmetic import of_atom, of_terms, terms_of
 from murni.core.sizes.polynomials import Symbol
@@ -16,12 +17,15 @@ from murni.core.sizes.substitution import substituted, symbols_of_graph
 from murni.core.source import at, user_source
 from murni.core.staging import Staged, StagingTrace, graph_of
 from murni.core.tracing import concrete_value
-from murni.primitives.elementwise import convert
+from murni.primitives.aligning import aligned
+from murni.primitives.elementwise import Elementwise, convert
 from murni.primitives.indexing import gather_p
 from murni.primitives.shapes import zeros
 from murni.primitives.sizes import length_p
 
 _COMPARED_BYTES = 1 << 16
+# For a primitive that holds Python functions: those parameters, with `values` in place of the symbols that they see.
+REPLAYED_RULES: dict[Primitive, Callable[[Op, dict[Symbol, Any]], dict[str, Any]]] = {}
 
 
 class _Numbering:
@@ -87,6 +91,8 @@ def replayed(graph: Graph, values: dict[Symbol, Any], arguments: Sequence[Array]
         if op.primitive is gather_p and not operands[0].size:  # As when it is padded. Index checks are separate.
             return [zeros(substituted(op.output.type, values))]
         params = {name: substituted(value, values) for name, value in map_subgraphs(op.params, inner).items()}
+        if values and op.primitive in REPLAYED_RULES:
+            params |= REPLAYED_RULES[op.primitive](op, values)
         return Op(op.primitive, [], params, [], None).apply(operands)
 
     return graph.run(arguments, apply)
@@ -100,3 +106,4 @@ def _require(fact: Fact, original: Fact) -> None:
 
 
 StagingTrace.resolve_lengths = staticmethod(without_lengths)
+Elementwise.align = staticmethod(aligned)

@@ -4,14 +4,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from murni.compiler.padding.padder import Padder, rule
+from murni.compiler.padding.padder import Padder, fit, rule
 from murni.core import dtypes
 from murni.core.array import Array, Concrete, NumpyArray
 from murni.core.errors import InconclusiveDimensionOperation
 from murni.core.graph import Op, subgraphs
 from murni.core.lists import cut
+from murni.core.primitive import Primitive
 from murni.core.sizes.arithmetic import of_atom
 from murni.core.sizes.polynomials import Symbol
 from murni.core.sizes.substitution import substituted, symbols_of, symbols_of_op
@@ -20,43 +19,55 @@ from murni.core.staging import graph_of
 from murni.core.tracing import EAGER, under
 from murni.core.types import ArrayType
 from murni.primitives.control import cond_p
-from murni.primitives.effects import callback, callback_p, check_p, io_callback_p, notify_p
+from murni.primitives.effects import callback, callback_p, check_p, io_callback_p, notify_p, whole_factors
 from murni.primitives.elementwise import convert
 from murni.primitives.reductions import reduce
 
-
-def _cut_down(x: NumpyArray, type: ArrayType) -> NumpyArray:
-    index: Any = (*map(slice, type.shape), ...)
-    return x[index]
+EagerFunction = Callable[..., list[Array]]
 
 
-def _padded(x: NumpyArray, type: ArrayType) -> NumpyArray:
-    result = np.zeros(type.shape, type.dtype)
-    _cut_down(result, ArrayType(x.shape, x.dtype))[...] = x
-    return result
+def _run_eagerly(function: EagerFunction, *buffers: NumpyArray) -> list[NumpyArray]:
+    with under(EAGER):
+        return [x.buffer for x in function(*(Concrete(x, ArrayType(x.shape, x.dtype)) for x in buffers))]
 
 
-def _at_real_shapes(op: Op, symbols: Sequence[Symbol], rooms: Sequence[Any], *arrays: NumpyArray) -> list[NumpyArray]:
+def _infer_eager_call(*operands: ArrayType, function: EagerFunction, types: Sequence[ArrayType]) -> list[ArrayType]:
+    return list(types)
+
+
+# A callback whose function is written in Murni's own operations, so that it has derivatives.
+eager_call_p = Primitive(
+    "eager_call",
+    infer=_infer_eager_call,
+    evaluate=lambda *buffers, function, types: _run_eagerly(function, *buffers),
+    factors=whole_factors(_infer_eager_call),
+    expand=lambda *operands, function, types: callback(functools.partial(_run_eagerly, function), types, *operands),
+    multiple=True,
+)
+
+
+def _at_real_shapes(op: Op, symbols: Sequence[Symbol], rooms: Sequence[Any], *arrays: Array) -> list[Array]:
     lengths, operands = cut(arrays, len(symbols))
     values = dict(zip(symbols, map(int, lengths)))
     types = substituted(tuple(atom.type for atom in op.inputs), values)
     params = {name: substituted(value, values) for name, value in op.params.items()}
-    with under(EAGER):
-        real = [Concrete(_cut_down(x, own), own) for x, own in zip(operands, types)]
-        results = Op(op.primitive, [], params, [], None).apply(real)
-    return [_padded(x.buffer, substituted(room, values)) for x, room in zip(results, rooms)]
+    real = [convert(fit(x, own.shape), own.dtype, own.weak) for x, own in zip(operands, types)]
+    results = Op(op.primitive, [], params, [], None).apply(real)
+    return [convert(fit(x, substituted(room.shape, values)), room.dtype) for x, room in zip(results, rooms)]
 
 
 def _on_host(padder: Padder, op: Op, operands: Sequence[Array]) -> list[Array]:
-    rooms = [padder.type(var.type).strong for var in op.outputs]
+    rooms = tuple(padder.type(var.type).strong for var in op.outputs)
     symbols = sorted(symbols_of_op(op) | symbols_of(*rooms), key=lambda symbol: symbol.order)
     lengths = [padder.value(size) for size in map(of_atom, symbols)]
-    function: Callable[..., Any] = functools.partial(_at_real_shapes, op, symbols, rooms)
+    function = functools.partial(_at_real_shapes, op, symbols, rooms)
     arrays = [padder.prefix(x, atom.type.shape) for x, atom in zip(operands, op.inputs)]
-    return callback(function, rooms, *lengths, *arrays, ordered=op.ordered)
+    if op.ordered:
+        return callback(functools.partial(_run_eagerly, function), rooms, *lengths, *arrays, ordered=True)
+    return eager_call_p.bind(*lengths, *arrays, function=function, types=rooms)
 
 
-@rule(None)
+@rule(None, eager_call_p)
 def _last_resort(padder: Padder, op: Op, /, *operands: Array, **params: Any) -> list[Array]:
     if any(subgraphs(params)):
         raise InconclusiveDimensionOperation(

@@ -1,5 +1,6 @@
 """The interpreter that replays a graph on padded arrays, and what its rules share."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from murni.core import dtypes
 from murni.core.array import Array, scalar
 from murni.core.dtypes import DType
 from murni.core.errors import InconclusiveDimensionOperation
-from murni.core.graph import Atom, Graph, Op, Var, all_ops
+from murni.core.graph import Atom, Graph, Op, Var, all_ops, variables
 from murni.core.lists import cut
 from murni.core.primitive import Primitive, Rule
 from murni.core.sizes import Size, estimate, surely
@@ -20,8 +21,9 @@ from murni.core.staging import graph_of, stage
 from murni.core.types import ArrayType, Shape
 from murni.primitives import arithmetic as ar
 from murni.primitives.base import zero
-from murni.primitives.elementwise import ELEMENTWISE, convert, lt, where
+from murni.primitives.elementwise import ELEMENTWISE, and_, convert, lt, where
 from murni.primitives.shapes import broadcast_p, broadcast_to, iota, iota_p, reshape, reshape_p
+from murni.primitives.shielding import in_use_p
 from murni.primitives.sizes import extent_p, length_p, prefix_p
 from murni.primitives.slicing import pad, slice_
 
@@ -155,6 +157,13 @@ class Padder:
             return x
         return prefix_p.bind(x, *(extent_p.bind(self.value(shape[axis])) for axis in axes), axes=tuple(axes))
 
+    def in_use(self, x: Array, shape: Shape) -> Array:
+        """`x`, whose padding adds nothing to a gradient, even where a zero cotangent would meet a NaN."""
+        if not (dtypes.is_inexact(x.dtype) and (axes := self.padded_axes(shape))):
+            return x
+        flags = (self.inside(shape[axis], x.shape[axis], x.ndim - 1 - axis) for axis in axes)
+        return in_use_p.bind(x, broadcast_to(functools.reduce(and_, flags), x.shape))[0]
+
     def run(self, graph: Graph, arguments: Sequence[Array]) -> list[Array]:
         return graph.run(arguments, self.apply)
 
@@ -178,6 +187,17 @@ class Padder:
         return self.run(graph, [*captured, *operands])
 
     def apply(self, op: Op, operands: Sequence[Array]) -> Sequence[Array]:
+        results = self._padded(op, operands)
+        if not self.differentiated or self._keeps_padding_apart(op):
+            return results
+        return [self.in_use(x, var.type.shape) for x, var in zip(results, op.outputs)]
+
+    def _keeps_padding_apart(self, op: Op) -> bool:
+        """Whether the padding of its result comes only from that of its operands."""
+        moving = [x.type for x in variables(op.inputs) if dtypes.is_inexact(x.type.dtype)]
+        return not moving or (op.primitive in ELEMENTWISE and all(x.shape == op.output.type.shape for x in moving))
+
+    def _padded(self, op: Op, operands: Sequence[Array]) -> Sequence[Array]:
         if (primitive := op.primitive) in (iota_p, broadcast_p, reshape_p):
             self._follow_counter(op)
         if primitive in ELEMENTWISE or (primitive is not length_p and symbols_of_op(op).isdisjoint(self.capacities)):

@@ -1,5 +1,6 @@
 """Rules for the operations that combine the elements along an axis, and for sizes themselves."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from murni.compiler.padding.padder import Padder, by_factors, rule
@@ -10,13 +11,13 @@ from murni.core.sizes import Size, estimate, lesser
 from murni.core.sizes.arithmetic import of_terms
 from murni.core.sizes.scopes import Fact
 from murni.primitives.arithmetic import min_
-from murni.primitives.control import barrier, barrier_p
+from murni.primitives.control import barrier_p
 from murni.primitives.effects import fail_where
 from murni.primitives.elementwise import convert, eq, lt, ne
 from murni.primitives.products import Geometry, Labels, conv, conv_p, dot_p
 from murni.primitives.reductions import argsort, argsort_p, cumulative_p, identity, reduce, reduce_p, sort, sort_p
 from murni.primitives.selection import argselect, argselect_p
-from murni.primitives.shielding import may_be_false, may_be_false_p
+from murni.primitives.shielding import in_use_p, may_be_false, may_be_false_p
 from murni.primitives.sizes import length_p, size_p
 from murni.primitives.slicing import pad
 
@@ -26,7 +27,11 @@ _FAILURES = {">=": lt, "==": ne, "!=": eq}
 
 @rule(size_p)
 def _size(padder: Padder, op: Op, size: Size, dtype: Any, weak: bool) -> Array:
-    return convert(padder.value(size), dtype, weak)
+    value = padder.value(size)
+    if dtype == dtypes.int32 != value.dtype:  # A Python integer would not fit either.
+        message = f"The size {size} is {{}}, which does not fit in int32. Use it as a float, or turn on 64 bits."
+        fail_where(ne(convert(convert(value, dtype), value.dtype), value), OverflowError, message, value)
+    return convert(value, dtype, weak)
 
 
 @rule(length_p)
@@ -41,7 +46,10 @@ def _length(padder: Padder, op: Op, count: Array, size: Size) -> list[Array]:
 
 
 def _check(padder: Padder, fact: Fact, size: Size, count: Array) -> None:
-    message = f"The length {size} is {{}}, but what is computed from it needs {fact}. Fix it with size= or where."
+    message = (
+        f"The length {size} is {{}}, but what is computed from it needs {fact}. Fix it with size= or where. "
+        "If only one branch of a cond needs that, select inside that branch."
+    )
     fail_where(_FAILURES[fact.relation](padder.value(fact.size), 0), ValueError, message, count)
 
 
@@ -61,9 +69,9 @@ def _may_be_false(padder: Padder, op: Op, mask: Array) -> Array:
     return may_be_false(padder.masked(mask, op.inputs[0].type.shape, range(mask.ndim), True))
 
 
-@rule(barrier_p)
-def _barrier(padder: Padder, op: Op, *operands: Array) -> list[Array]:
-    return barrier(*operands)
+@rule(barrier_p, in_use_p)
+def _marker(padder: Padder, op: Op, *operands: Array) -> Sequence[Array]:
+    return op.apply(operands)
 
 
 @rule(sort_p, argsort_p, argselect_p)

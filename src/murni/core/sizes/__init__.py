@@ -9,6 +9,7 @@ from murni.core.sizes.arithmetic import (
     agree,
     as_size,
     count_steps,
+    depends_on_data,
     equal,
     estimate,
     following_the_call,
@@ -20,6 +21,7 @@ from murni.core.sizes.arithmetic import (
     minimum,
     surely,
     take_at_most,
+    usually_equal,
 )
 
 __all__ = [
@@ -28,6 +30,7 @@ __all__ = [
     "agree",
     "as_size",
     "count_steps",
+    "depends_on_data",
     "equal",
     "estimate",
     "following_the_call",
@@ -39,4 +42,5 @@ __all__ = [
     "minimum",
     "surely",
     "take_at_most",
+    "usually_equal",
 ]

@@ -19,7 +19,7 @@ from murni.core import settings
 from murni.core.errors import InconclusiveDimensionOperation
 from murni.core.sizes import polynomials as poly
 from murni.core.sizes.polynomials import Atom, Excess, Polynomial, Quotient, Remainder, Symbol
-from murni.core.sizes.scopes import RELATIONS, Fact, Scope, interned, scope_of
+from murni.core.sizes.scopes import RELATIONS, Fact, Scope, interned, is_interned, scope_of
 from murni.core.source import at, is_internal, user_source
 
 _TYPICAL = 256  # What a cost model takes a named size to be, until it has a capacity.
@@ -109,7 +109,9 @@ def _operator(name: str, function: Callable[[Polynomial, Polynomial], Polynomial
         if function and (terms := terms_of(other)) is not None:
             return of_terms(function(*(self.terms, terms)[::step]))
         if isinstance(other, float | complex | np.generic | np.ndarray | Size | int):
-            return getattr(operator, name)(*(self.__jax_array__(), other)[::step])
+            # A product of sizes may not fit the default integer, so it goes to a float without a stop there.
+            is_float = name == "truediv" or np.asarray(0 if type(other) is Size else other).dtype.kind in "fc"
+            return getattr(operator, name)(*(Size.as_array(self, is_float), other)[::step])
         return NotImplemented
 
     return lambda self, other: apply(self, other, 1), lambda self, other: apply(self, other, -1)
@@ -143,7 +145,8 @@ def _equality(relation: str) -> Any:
 
 class Size:
     __slots__ = ("_is_periodic", "symbols", "terms")
-    as_array: Callable[["Size"], Any]  # The hook through which arrays, which are built on sizes, say what one is worth.
+    # The hook through which arrays, which are built on sizes, say what one is worth: as a float, or as an integer.
+    as_array: Callable[["Size", bool], Any]
 
     def __init__(self, terms: Polynomial) -> None:
         self.terms = terms
@@ -208,6 +211,14 @@ class Size:
     def __pos__(self) -> Any:
         return self
 
+    __round__ = __floor__ = __ceil__ = __trunc__ = __pos__
+
+    def __lshift__(self, count: Any) -> Any:
+        return self * 2**count
+
+    def __rshift__(self, count: Any) -> Any:
+        return self // 2**count
+
     def __abs__(self) -> Any:
         return maximum(self, -self)
 
@@ -224,7 +235,7 @@ class Size:
         _refuse(f"The size {self}", "Python cannot use it as a float. Use murni.numpy in place of math or NumPy.")
 
     def __jax_array__(self) -> Any:
-        return Size.as_array(self)
+        return Size.as_array(self, False)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
         """A NumPy number on the left of an operator arrives here."""
@@ -248,6 +259,10 @@ class Size:
         return poly.spelt(self.terms)
 
 
+def _as_array(name: str, step: int = 1) -> Any:
+    return lambda self, other: getattr(operator, name)(*(self.__jax_array__(), other)[::step])
+
+
 class Condition:
     """A comparison of sizes that only a call decides. It serves as a boolean array, but not in an `if`."""
 
@@ -258,18 +273,18 @@ class Condition:
         _refuse_comparison(self.fact)
 
     def __jax_array__(self) -> Any:
-        return RELATIONS[self.fact.relation](self.fact.size.__jax_array__(), 0)
-
-    def __and__(self, other: Any) -> Any:
-        return self.__jax_array__() & other
-
-    def __or__(self, other: Any) -> Any:
-        return self.__jax_array__() | other
+        return RELATIONS[self.fact.relation](Size.as_array(self.fact.size, True), 0)  # A float cannot overflow.
 
     def __invert__(self) -> Any:
         return ~self.__jax_array__()
 
-    __rand__, __ror__ = __and__, __or__
+    __and__ = __rand__ = _as_array("and_")
+    __or__ = __ror__ = _as_array("or_")
+    __xor__ = __rxor__ = _as_array("xor")
+    __add__ = __radd__ = _as_array("add")
+    __mul__ = __rmul__ = _as_array("mul")
+    __sub__, __rsub__ = _as_array("sub"), _as_array("sub", -1)
+    __eq__, __ne__, __hash__ = _as_array("eq"), _as_array("ne"), object.__hash__
 
     def __repr__(self) -> str:
         return str(self.fact)
@@ -350,6 +365,15 @@ def is_symbolic(*values: Any) -> bool:
     return Size in map(type, values)
 
 
+def depends_on_data(size: Any) -> bool:
+    return type(size) is Size and any(symbol.bound is not None for symbol in size.symbols)
+
+
+def usually_equal(x: Any, y: Any) -> bool:
+    """Whether two sizes differ only where a length that depends on data is short, as `min(length, 3)` and 3 do."""
+    return depends_on_data(gap := x - y) and not any(gap.samples(_LARGE))
+
+
 def as_size(value: Any) -> Any:
     """`operator.index`, which lets a symbolic size pass."""
     return value if type(value) is Size else operator.index(value)
@@ -367,7 +391,7 @@ def agree(x: Any, y: Any) -> bool:
     """
     if type(gap := x - y) is not Size or _sign(gap - 1) or _sign(-1 - gap):
         return type(gap) is not Size and not gap
-    if (scope := scope_of(gap.terms)).hints is None and any(symbol.bound is not None for symbol in gap.symbols):
+    if (scope := scope_of(gap.terms)).hints is None and depends_on_data(gap):
         if not scope.is_sealed and not any(own in (gap, -gap) for own, relation in scope.facts if relation == "=="):
             scope.facts.append(Fact(gap, "=="))
         return _settle_zero(gap)
@@ -395,7 +419,7 @@ def happen_to_equal(x: Any, y: Any) -> bool:
     """`equal`, for a special case that changes the answer. A length that depends on data is taken to differ."""
     if type(gap := x - y) is not Size or _sign(gap - 1) or _sign(-1 - gap):
         return type(gap) is not Size and not gap
-    if _hint(gap) is None and any(s.bound is not None for s in gap.symbols) and not (scope := gap.scope).is_sealed:
+    if _hint(gap) is None and depends_on_data(gap) and not (scope := gap.scope).is_sealed:
         scope.facts.append(Fact(gap, "!="))
     return _settle_zero(gap)
 
@@ -404,10 +428,12 @@ def greater(x: Any, y: Any) -> Any:
     """`max` as one expression."""
     if type(gap := x - y) is not Size:
         return x if gap >= 0 else y
-    if (known := _sign(gap)) is not None or _sign(-gap):
-        return x if known else y
     if poly.ordered(gap.terms)[0][1] < 0:
         return greater(y, x)
+    # Arrays may already have the form that it took before some fact was known.
+    is_in_use = depends_on_data(gap) and is_interned(Excess, gap.terms)
+    if not is_in_use and ((known := _sign(gap)) is not None or _sign(-gap)):
+        return x if known else y
     return y + of_terms(interned(Excess, gap.terms))
 
 

@@ -68,8 +68,16 @@ def scope_of(*polynomials: Polynomial) -> Scope:
     return max(symbols, key=lambda symbol: (symbol.bound is not None, symbol.order[-1])).scope
 
 
+def _key(kind: Callable[..., Atom], parts: tuple[Polynomial, ...]) -> Any:
+    return kind, *(frozenset(part.items()) for part in parts)
+
+
+def is_interned(kind: Callable[..., Atom], *parts: Polynomial) -> bool:
+    return _key(kind, parts) in scope_of(*parts).interned
+
+
 def interned(kind: Callable[..., Atom], *parts: Polynomial) -> Polynomial:
-    table, key = scope_of(*parts).interned, (kind, *(frozenset(part.items()) for part in parts))
+    table, key = scope_of(*parts).interned, _key(kind, parts)
     if key not in table:
         table[key] = kind(*parts)
     return {(table[key],): 1}
