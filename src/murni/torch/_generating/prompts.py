@@ -97,12 +97,15 @@ def decoder_start(settings: Settings, batch: int, logits_after: Callable[[Array]
     """The [batch, length] tokens that an encoder-decoder goes on from."""
     if (settings.language is not None or settings.task is not None) and not settings.lang_to_id:
         raise refusal(ValueError, "this model has no languages or tasks to choose from. Leave language and task out.")
+    first = settings.bos_token_id if settings.decoder_start_token_id is None else settings.decoder_start_token_id
     if settings.decoder_input_ids is not None:
         tokens, real = tokens_and_mask("decoder_input_ids", settings.decoder_input_ids, None, 0, None)
         if real is not None or tokens.shape[0] != batch:
             raise refusal(ValueError, f"decoder_input_ids must be {batch} rows of one length, one for each input.")
+        if first is not None and not settings.language_codes:  # Whisper's may start with earlier text.
+            message = f"generate: decoder_input_ids must start with decoder_start_token_id, {first}. Put it first."
+            fail_where(tokens[:, 0] != first, ValueError, message)
         return tokens
-    first = settings.bos_token_id if settings.decoder_start_token_id is None else settings.decoder_start_token_id
     if first is None:
         raise refusal(ValueError, "the model names no token to start from. Pass decoder_start_token_id.")
     start = jnp.full((batch, 1), first)

@@ -78,6 +78,7 @@ _IDLE: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "diversity_penalty", "penalty_alpha"], (0,)),
     **dict.fromkeys(["encoder_no_repeat_ngram_size", "remove_invalid_values", "token_healing"], (0,)),
     **dict.fromkeys(["return_timestamps", "return_dict_in_generate", "output_scores"], (False,)),
+    **dict.fromkeys(["return_token_timestamps", "condition_on_prev_tokens"], (False,)),
 }
 _SAMPLING_ONLY = {"typical_p", "epsilon_cutoff", "eta_cutoff", "top_h"}
 
