@@ -64,6 +64,7 @@ bench-language: bytecode .venv/llama
 
 pretrained: bytecode
 	$(BIN)/python conformance/pretrained.py --port $(ARGS)
+	$(BIN)/python conformance/generation.py $(ARGS)
 
 architectures: bytecode
 	$(BIN)/python conformance/architectures.py $(ARGS)

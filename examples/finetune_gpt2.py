@@ -1,4 +1,4 @@
-"""Fine-tune distilgpt2 on a text file, and let it go on from a prompt. Needs murni[torch] and transformers."""
+"""Fine-tune distilgpt2 on a text file with LoRA, and sample from the tuned model. Needs murni[hub]."""
 
 import argparse
 import sys
@@ -35,9 +35,30 @@ def murni_losses(model, batches, options):
         yield model, float(value)
 
 
+class TorchAdapter(torch.nn.Module):
+    def __init__(self, up, down):
+        super().__init__()
+        self.up, self.down = (torch.nn.Parameter(torch.tensor(np.asarray(x))) for x in (up, down))
+
+    def forward(self, weight):
+        return weight + self.up @ self.down
+
+
+def add_torch_adapters(module, model):
+    """Give `module` the adapters that `model` starts with, and freeze the rest."""
+    factors = {
+        murni.tree_util.keystr(path, simple=True, separator="."): x for path, x in murni.tree.leaves_with_path(model)
+    }
+    for name, _ in [*module.requires_grad_(False).named_parameters()]:
+        if f"{name}.up" in factors:
+            layer, _, field = name.rpartition(".")
+            adapter = TorchAdapter(factors[f"{name}.up"], factors[f"{name}.down"])
+            torch.nn.utils.parametrize.register_parametrization(module.get_submodule(layer), field, adapter)
+
+
 def torch_losses(module, batches, options):
     """The same training in PyTorch."""
-    optimizer = torch.optim.AdamW(module.parameters(), options.rate, weight_decay=0.01)
+    optimizer = torch.optim.AdamW([x for x in module.parameters() if x.requires_grad], options.rate, weight_decay=0.01)
     for rows in batches.steps(stop=options.steps):
         rows = torch.tensor(np.asarray(rows)).long()
         logits = module(rows[:, :-1], use_cache=False).logits
@@ -57,15 +78,24 @@ def parse_options():
     parser.add_argument("--steps", type=int, default=20, help="training steps")
     parser.add_argument("--batch", type=int, default=4, help="sequences a step")
     parser.add_argument("--context", type=int, default=64, help="tokens a sequence")
-    parser.add_argument("--rate", type=float, default=5e-5, help="AdamW's learning rate")
-    parser.add_argument("--seed", type=int, default=0, help="decides the batches and the dropout")
+    parser.add_argument("--rate", type=float, default=2e-3, help="AdamW's learning rate")
+    parser.add_argument("--rank", type=int, default=8, help="of each adapter")
+    parser.add_argument(
+        "--adapt", nargs="+", default=["**.*attn", "**.mlp"], metavar="PATTERN", help="what gets adapters"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="decides the batches, the dropout and the sample")
     parser.add_argument("--prompt", default="The for statement", help="what the tuned model goes on from")
-    parser.add_argument("--tokens", type=int, default=40, help="how many tokens it adds")
+    parser.add_argument("--tokens", type=int, default=40, help="the most tokens that it adds")
+    parser.add_argument("--temperature", type=float, default=0.8, help="0 gives the likeliest tokens")
     parser.add_argument("--compare", action="store_true", help="train and generate in PyTorch too, without dropout")
     parser.add_argument("--out", type=Path, metavar="DIR", help="a new folder for the tuned model, as transformers'")
     options = parser.parse_args()
-    if min(options.steps, options.batch, options.context, options.tokens) < 1 or not options.prompt:
-        parser.error("--steps, --batch, --context and --tokens must be at least 1, and --prompt must not be empty")
+    if min(options.steps, options.batch, options.context, options.rank, options.tokens) < 1 or not options.prompt:
+        parser.error(
+            "--steps, --batch, --context, --rank and --tokens must be at least 1, and --prompt must not be empty"
+        )
+    if not options.temperature >= 0:
+        parser.error("--temperature must be at least 0")
     if options.out and options.out.exists():
         parser.error(f"{options.out} exists. Name a new folder")
     return options
@@ -78,34 +108,41 @@ def main():
     text = read_text(options.text) if options.text else "\n\n".join(topics.values())
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-        module = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    except (OSError, ValueError) as error:
+        config, model = transformers.AutoConfig.from_pretrained(options.model), murni.torch.load(options.model)
+    except (OSError, ValueError, murni.torch.ConversionError) as error:
         sys.exit(f"Cannot load the model: {error}")
     tokens, width = np.array(tokenizer(text)["input_ids"], np.int32), options.context + 1
     prompt = tokenizer(options.prompt, return_tensors="pt")["input_ids"]
     if len(tokens) < options.batch * width:
         sys.exit(f"The text has {len(tokens)} tokens, and one batch needs {options.batch * width}. Give a longer one.")
-    if max(options.context, prompt.shape[1] + options.tokens) > (most := module.config.max_position_embeddings):
+    if max(options.context, prompt.shape[1] + options.tokens) > (most := config.max_position_embeddings):
         sys.exit(f"This model sees at most {most} tokens. Lower --context or --tokens.")
     rows = tokens[: len(tokens) // width * width].reshape(-1, width)
     batches = data.Batches(rows, options.batch, key=random.key(options.seed))
 
-    model = murni.torch.convert(module, (torch.tensor(rows[:2, :-1]).long(),), {"use_cache": False})
-    model = nn.inference_mode(model, options.compare)  # The two libraries would drop different elements.
-    expected = torch_losses(module, batches, options)
-    for count, (model, loss) in enumerate(murni_losses(model, batches, options), 1):  # noqa: B020, B007
-        print(f"step {count}: loss {loss:.5f}" + (f", PyTorch's {next(expected):.5f}" if options.compare else ""))
-
-    module.load_state_dict(murni.torch.state_dict(model))
-    if options.out:
-        module.save_pretrained(options.out)
-        tokenizer.save_pretrained(options.out)
-    generate = murni.jit(murni.torch.generate, static_argnums=2)
-    result = generate(murni.torch.convert_decoder(module), prompt, options.tokens)[0].tolist()
-    print(tokenizer.decode(result))
+    adapter_key, sample_key = random.split(random.fold_in(random.key(options.seed), 2**31))
+    try:
+        model = nn.lora(model, *options.adapt, rank=options.rank, key=adapter_key)
+    except ValueError as error:
+        sys.exit(f"{error}\nGive other patterns with --adapt.")
+    print(f"Training {nn.parameter_count(model):,} numbers in adapters")
+    expected = None
     if options.compare:
+        module = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+        add_torch_adapters(module, model)
+        expected = torch_losses(module, batches, options)
+    model = nn.inference_mode(model, options.compare)  # The two libraries would drop different elements.
+    for count, (model, loss) in enumerate(murni_losses(model, batches, options), 1):  # noqa: B020, B007
+        print(f"step {count}: loss {loss:.5f}" + (f", PyTorch's {next(expected):.5f}" if expected else ""))
+
+    if options.out:
+        murni.torch.save(model, options.out)
+    sample = model.generate(prompt, max_new_tokens=options.tokens, temperature=options.temperature, key=sample_key)
+    print(tokenizer.decode(sample[0].tolist(), skip_special_tokens=True))
+    if options.compare:
+        ours = model.generate(prompt, options.tokens).tolist()
         theirs = module.generate(prompt, max_new_tokens=options.tokens, do_sample=False, eos_token_id=None)
-        print(f"transformers generates {'the same' if theirs[0].tolist() == result else 'other'} tokens")
+        print(f"Without sampling, transformers generates {'the same' if theirs.tolist() == ours else 'other'} tokens")
 
 
 if __name__ == "__main__":

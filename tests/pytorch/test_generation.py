@@ -29,6 +29,8 @@ import murni
 from murni import nn, random, store
 from murni.torch import ConversionError, convert_decoder, generate, stream
 
+pytestmark = pytest.mark.filterwarnings("ignore:Using the model-agnostic default")
+
 
 def with_defaults(decoder, **settings):
     own = decoder.settings
@@ -126,16 +128,26 @@ def test_new_lengths_counts_and_numbers_compile_nothing(name, monkeypatch):
         generate(decoder, prompts, max_new_tokens=count, **numbers)
 
 
+@pytest.mark.parametrize("beams", [1, 2])
+def test_the_cache_grows_with_the_text_and_not_with_its_limit(beams, monkeypatch):
+    module, decoder = converted("Bloom")
+    monkeypatch.setattr("murni.torch._generating.running._LEAST_CACHE", 16)
+    settings = {"num_beams": beams, "min_new_tokens": 7, "eos_token_id": list(range(2, 14))}
+    settings |= {"no_repeat_ngram_size": 1, "early_stopping": beams > 1}  # So that every text ends.
+    found = generate(decoder, PROMPTS, max_new_tokens=2**30, **settings)
+    assert found.tolist() == expected(module, PROMPTS, max_new_tokens=50, **settings)
+
+
 def test_a_stream_gives_the_same_tokens_and_updates_one_cache_in_place(monkeypatch):
     decoder, caches, make = converted("GPT-2")[1], [], murni.torch.Decoder.init_cache
     monkeypatch.setattr(murni.torch.Decoder, "init_cache", lambda *args: caches.append(make(*args)) or caches[-1])
-    settings = {"key": random.key(3), "eos_token_id": [END, 6], "max_new_tokens": 30}
+    settings = {"key": random.key(3), "eos_token_id": [END, 6, 9, 11], "max_new_tokens": 90}
     tokens = stream(decoder, PROMPTS, **settings)
     assert not caches
     found = np.stack(list(tokens), 1)
     assert len(caches) == 1 and caches[0][0][0].is_deleted()
     assert found.tolist() == generate(decoder, PROMPTS, **settings)[:, 10:].tolist()
-    assert found.shape[1] < 30 and PAD in found[:, -1]
+    assert found.shape[1] < 90 and PAD in found[:, -1]
 
 
 def test_a_step_copies_neither_the_cache_nor_its_shared_heads(capsys):
@@ -211,7 +223,7 @@ KEY = random.key(0)
         ("GPT-2", lambda d: stream(d, [[3] * 400]), ValueError, "400 tokens fills the greatest length, 300"),
         ("GPT-2", lambda d: generate(d, [[3]], 2**40), ValueError, "count must be"),
         ("Bart", lambda d: generate(d, [[3] * 1025]), ValueError, "encoder has 1024 positions"),
-        ("GPT-2", lambda d: generate(d, [[3], [4], [24]]), IndexError, "24"),
+        ("GPT-2", lambda d: generate(d, [[3], [4], [24]]), IndexError, "has 24 tokens, and none numbered 24"),
         ("GPT-2", lambda d: generate(d, "Hello"), TypeError, r"tokenizer\(\[text\]\)"),
         ("GPT-2", lambda d: generate(d, [[3], []]), ValueError, "none empty"),
         ("GPT-2", lambda d: generate(d, [3, 4]), ValueError, "list of lists"),
@@ -233,7 +245,7 @@ KEY = random.key(0)
         ("T5", lambda d: generate(d, PROMPTS, decoder_input_ids=[[4]] * 3), ValueError, "Put it first"),
         ("Whisper", lambda d: generate(d, np.zeros((3, 4, 12)), language="xx"), ValueError, "one of de, en, fr"),
         ("Whisper", lambda d: generate(d, np.zeros((3, 4, 12)), return_timestamps=True), TypeError, "timestamps"),
-        ("Whisper", lambda d: generate(d, np.zeros((3, 4, 30))), ValueError, r"must be .*\[_, 4, 12\]"),
+        ("Whisper", lambda d: generate(d, np.zeros((3, 4, 30))), ValueError, "reads 12 frames"),
     ],
 )
 def test_bad_input_is_refused_with_its_line(name, call, error, message):

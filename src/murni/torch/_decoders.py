@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from murni import numpy as jnp
+from murni.core import tree
 from murni.core.source import at, user_source
+from murni.nn._paths import named_leaves
 from murni.torch._converting import convert_wrapper
 from murni.torch._decoder import Decoder
 from murni.torch._errors import ConversionError
@@ -153,6 +156,7 @@ def _parts(trial: _Trial) -> Parts:
         "positions": _position_limit(config.get_text_config(decoder=True), "max_target_positions", *names),
         "source_positions": _position_limit(getattr(config, "encoder", config), "max_source_positions", *names),
         "reads_tokens": len(trial.source) != 1,
+        "vocabulary": module.get_input_embeddings().weight.shape[0] if len(trial.source) != 1 else None,
         "takes_padding": not trial.source and trial.fault(step, _CAPACITY - _FILLED) is None,
         "frequency_switch": frequency_switch(module),
         "generation": _generation_settings(module),
@@ -173,6 +177,15 @@ def decoder_fault(module: Any, decoder: Decoder) -> str | None:
     return trial.fault(decoder.step)
 
 
+def _sharing(model: Any, other: Any) -> Any:
+    """`model` with the arrays of `other` in place of its own copies of them."""
+    known = dict(named_leaves(other))
+    leaves = [
+        known[path] if path in known and jnp.array_equal(known[path], x) else x for path, x in named_leaves(model)
+    ]
+    return tree.flatten(model)[1].unflatten(leaves)
+
+
 def convert_decoder(module: Any) -> Decoder:
     """A model of transformers, such as GPT-2, Llama, T5 or Whisper, in inference mode and ready for `generate`.
 
@@ -186,7 +199,10 @@ def convert_decoder(module: Any) -> Decoder:
     with unchanged(module, module.parameters()):
         with torch.no_grad():
             calls, settings = _parts(trial := _Trial(module.eval()))
-        decoder = Decoder.of({name: convert_wrapper(*call) for name, call in calls.items()}, settings)
+        converted = {name: convert_wrapper(*call) for name, call in calls.items()}
+    if "encode" in converted:
+        converted["encode"] = _sharing(converted["encode"], converted["step"])
+    decoder = Decoder.of(converted, settings)
     if (fault := trial.fault(decoder.step)) is not None:
         raise _refusal(module, f"once converted, {fault}")
     return decoder

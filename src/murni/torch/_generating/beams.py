@@ -1,5 +1,6 @@
 """Beam search, with the scores and the ways to stop that transformers has."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from murni import lax, nn
@@ -84,6 +85,10 @@ class BeamSearch(nn.Module):
             return is_full
         horizon = jnp.where(self.length_penalty > 0, most, count) if self.early_stopping == "never" else count
         return self.penalised(leader, horizon) <= jnp.where(is_full, finished.scores[:, -1], _ABSENT)
+
+    def with_room(self, state: Beams, widened: Callable[[Array], Array]) -> Beams:
+        finished = state.finished._replace(history=widened(state.finished.history))
+        return state._replace(history=widened(state.history), finished=finished)
 
     def answers(self, state: Beams) -> tuple[Array, Array]:
         """The best histories of each prompt, and how many new tokens each has."""

@@ -5,6 +5,7 @@ program of its own, so new settings do not compile the model again. Inside `jit`
 """
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -37,8 +38,8 @@ def _capacity(needed: int, least: int, limit: int | None) -> int:
     return limit if limit is not None and needed <= limit < capacity else capacity
 
 
-def _widened(x: Array, width: Any) -> Array:
-    return jnp.pad(x, ((0, 0), (0, width - x.shape[1])))
+def _widened(x: Array, width: Any, axis: int = -1) -> Array:
+    return jnp.pad(x, [(0, width - size if own == axis % x.ndim else 0) for own, size in enumerate(x.shape)])
 
 
 @library_jit
@@ -127,15 +128,22 @@ class _Generation:
     def tokens(self, prompt: Any, mask: Any) -> tuple[Array, Array | None]:
         settings = self.settings
         is_padding = not self.is_exact and settings.pad_token_id not in settings.eos_token_id
-        return tokens_and_mask(
-            "the prompt", prompt, mask, settings.filler, settings.pad_token_id if is_padding else None
-        )
+        pad, vocabulary = settings.pad_token_id if is_padding else None, self.facts["vocabulary"]
+        tokens, real = tokens_and_mask("the prompt", prompt, mask, settings.filler, pad)
+        message = f"generate: the model has {vocabulary} tokens, and none numbered {{}}. Use its own tokenizer."
+        is_unknown = (tokens < 0) | (tokens.astype(jnp.int64) >= vocabulary)
+        fail_where(is_unknown if real is None else is_unknown & real, IndexError, message, tokens)
+        return tokens, real
 
     def encoded(self, source: Any, mask: Any) -> Memory:
         if not self.facts["reads_tokens"]:
             if not (isinstance(source, Array) or is_array_like(source)):
                 raise refusal(TypeError, f"the prompt must be an array from the model's processor, not {source!r:.80}.")
-            if mask is not None and not self.settings.language_codes:  # Whisper attends to its padding by design.
+            if self.settings.language_codes:  # Whisper reads a fixed time, padding included.
+                if source.shape[-1:] != (frames := 2 * self.facts["source_positions"],):
+                    remedy = "Cut longer audio into pieces, and let the processor pad shorter audio."
+                    raise refusal(ValueError, f"the model reads {frames} frames, not {tuple(source.shape)}. {remedy}")
+            elif mask is not None:
                 message = "generate: padded features are not supported for this model. Give each input alone."
                 fail_where(jnp.asarray(mask) == 0, ValueError, message)
             return _encode(self.decoder, jnp.asarray(source), None, None)
@@ -173,7 +181,7 @@ class _Generation:
             capacity = self.start + self.width
         else:
             self.start, self.width = int(lengths.max()), int(self.most.max())
-            capacity = _capacity(self.start + self.width, _LEAST_CACHE, limit and limit + 1)
+            capacity = self.capacity_after(self.start)
         self.history, self.padding = _widened(tokens[:, -self.start :], capacity), self.start - lengths
         if not self.facts["takes_padding"]:
             message = (
@@ -181,6 +189,11 @@ class _Generation:
                 "batch. Give prompts of one length together, without padding."
             )
             fail_where(self.padding > 0, ValueError, message)
+
+    def capacity_after(self, end: int) -> int:
+        """Room for `end` tokens and the next. It grows with the text, as most texts end long before they must."""
+        limit = self.facts["positions"]
+        return _capacity(end + 1, _LEAST_CACHE, limit and limit + 1)
 
     def repeated(self, arrays: Any) -> Any:
         """With a row for each beam or sample."""
@@ -225,8 +238,7 @@ class _Generation:
 
     def logits_after(self, tokens: Array) -> Array:
         batch, length = tokens.shape
-        limit = self.facts["positions"]
-        capacity = length if self.is_traced else _capacity(length, _LEAST_CACHE, limit and limit + 1)
+        capacity = length if self.is_traced else self.capacity_after(length)
         history, padding = _widened(tokens.astype(jnp.int32), capacity), jnp.zeros(batch, jnp.int32)
         return self.read(self.decoder.init_cache(batch, capacity), history, length, padding, self.memory)[0]
 
@@ -257,11 +269,18 @@ class _Generation:
         return _extend(self.search, state, logits), cache
 
     def states(self) -> Iterator[Any]:
-        carry = self.begin()
-        yield carry[0]
-        while carry[0].is_open:
-            carry = self.proceed(carry)
-            yield carry[0]
+        state, cache = self.begin()
+        for end in itertools.count(self.start + 1):
+            yield state
+            if not state.is_open:
+                return
+            if end == state.history.shape[1]:
+                widened = functools.partial(_widened, width=self.capacity_after(end))
+                state, cache = (
+                    self.search.with_room(state, widened),
+                    tree.map(functools.partial(widened, axis=2), cache),
+                )
+            state, cache = self.proceed((state, cache))
 
     def result(self) -> Array:
         if self.is_traced:
@@ -270,7 +289,7 @@ class _Generation:
             state = functools.reduce(lambda _, state: state, self.states())
         history, counts = self.search.answers(state)
         width = self.width if self.is_traced or self.is_exact else int(counts.max())
-        new = history[:, self.start : self.start + width]
+        new = _widened(history[:, self.start : self.start + width], width)
         new = jnp.where(jnp.arange(width) < counts[:, None], new, self.settings.filler)
         dtype = self.prompt.dtype if self.prompt.dtype.itemsize >= 4 else jnp.int32
         prompt = jnp.repeat(self.prompt, self.settings.num_return_sequences, axis=0)

@@ -1,6 +1,7 @@
 """One token at a time for each row: the likeliest, or a draw."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import murni
@@ -59,6 +60,9 @@ class Stepwise(nn.Module):
         is_done = texts.is_done | among(tokens, self.rules.ends) | (counts >= self.rules.most)
         history = texts.history.at[:, texts.end].set(tokens.astype(jnp.int32))
         return Texts(history, texts.end + 1, ~is_done.all(), counts, is_done)
+
+    def with_room(self, texts: Texts, widened: Callable[[Array], Array]) -> Texts:
+        return texts._replace(history=widened(texts.history))
 
     def answers(self, texts: Texts) -> tuple[Array, Array]:
         """The histories, and how many new tokens each has."""

@@ -90,8 +90,8 @@ def _plain(value: Any) -> Any:
 
 
 def _integer(least: int) -> tuple[str, Callable[[Any], Any]]:
-    wanted = f"a Python integer of at least {least}, which under jit is static"
-    return wanted, lambda x: x if type(x) is int and x >= least else None
+    wanted = f"a Python integer from {least} to 2**30, which under jit is static"
+    return wanted, lambda x: x if type(x) is int and least <= x <= 2**30 else None
 
 
 def _number(wanted: str, fits: Callable[[float], bool]) -> tuple[str, Callable[[Any], Any]]:
@@ -163,9 +163,10 @@ def resolve(own: Mapping[str, Any], given: Mapping[str, Any], count: Any, has_ke
         own = {"top_k": _TOP_K, **own}
         for pair in (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens")):
             own = {name: x for name, x in own.items() if name not in pair or given.keys().isdisjoint(pair)}
-    elif type(count := _plain(count)) is not int or count < 1:
+    elif type(count := _plain(count)) is not int or not 1 <= count <= 2**30:
         raise refusal(
-            ValueError, f"count must be a positive Python integer, not {count!r}. Under jit, use static_argnums=2."
+            ValueError,
+            f"count must be a Python integer from 1 to 2**30, not {count!r}. Under jit, use static_argnums=2.",
         )
     elif rivals := [name for name in ("max_new_tokens", "max_length") if given.get(name) is not None]:
         raise refusal(TypeError, f"count and {rivals[0]} both set the length. Give one of them.")
