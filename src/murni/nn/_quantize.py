@@ -53,12 +53,16 @@ def _codes(groups: Array, scales: Array, bits: int) -> Array:
 
 
 def _fitted_scales(groups: Array) -> Array:
-    """The largest element takes the side of -8. Each trial's scale is fitted to its codes, and the least error wins."""
+    """The largest element takes the side of -8. Each trial's scale is fitted to its codes, and the least error wins.
+
+    Errors are weighted by their element's square. A plain fit clips the large elements, which a model needs most.
+    """
     low, high = groups.min(-1, keepdims=True), groups.max(-1, keepdims=True)
     peak = jnp.where(high > -low, high, low)
-    unit = groups / jnp.where(peak == 0, 1, peak)
-    codes = jnp.clip(jnp.round(unit[:, None] * -jnp.array(_PEAK_CODES, jnp.float32)[:, None]), -8, 7)
-    overlap, norm = (unit[:, None] * codes).sum(-1), jnp.maximum((codes * codes).sum(-1), 1)
+    unit = (groups / jnp.where(peak == 0, 1, peak))[:, None]
+    codes = jnp.clip(jnp.round(unit * -jnp.array(_PEAK_CODES, jnp.float32)[:, None]), -8, 7)
+    weighted = unit * unit * codes
+    overlap, norm = (weighted * unit).sum(-1), jnp.maximum((weighted * codes).sum(-1), 1)
     gain, fitted = overlap * overlap / norm, overlap / norm
     return jnp.where(gain == gain.max(1, keepdims=True), fitted, -jnp.inf).max(1, keepdims=True) * peak
 
