@@ -8,6 +8,7 @@ backward sweep then finds what is read, and a mask of which only the true part i
 """
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 from murni.compiler.cpu import cost_model
 from murni.compiler.cpu.lower.fusion import summed_terms
 from murni.compiler.cpu.lower.limits import Limit, Limits, by_labels, to_operand, to_result, union
+from murni.core import dtypes
 from murni.core.array import Concrete
 from murni.core.graph import Atom, Graph, Op, Var, all_ops, map_subgraphs, pruned, subgraphs, variables
 from murni.core.lists import cut
@@ -30,6 +32,7 @@ from murni.primitives.sizes import extent_p, prefix_p
 from murni.primitives.slicing import concatenate_p, pad_p, slice_p, window_p
 
 _MOVES = (broadcast_p, reshape_p, transpose_p, reverse_p, slice_p, window_p, dynamic_slice_p)
+_EXACT = (0, 1, math.inf, -math.inf)  # In every floating type.
 _ATTEMPTS = 4  # At settling what a loop reads of its carries, which a shift would make grow for ever.
 
 
@@ -134,7 +137,9 @@ class _Trimmer:
         if not any(known):
             return None
         if known[0] and (primitive in _MOVES or primitive is convert_p):
-            is_kept = primitive is not convert_p or op.output.type.dtype.kind == op.inputs[0].type.dtype.kind == "f"
+            is_kept = primitive is not convert_p or (
+                {dtypes.kind(x.type.dtype) for x in (op.output, *op.inputs)} == {"f"} and known[0].fill in _EXACT
+            )
             return _Blank(known[0].fill, to_result(op, 0, known[0].limits) if is_kept else {})
         if primitive is pad_p and self.fill(op.inputs[1]) == 0:
             return _Blank(0, zeros[0])
