@@ -12,6 +12,7 @@ import transformers
 import murni.torch
 
 QUESTIONS = ["What is the capital of France?", "Write two sentences about how bees make honey, for a child.", "Hi!"]
+OPENINGS = ["The history of the city began when", "In a study of bees that was published last week, scientists", "She"]
 TASKS = [
     "translate English to German: The house is wonderful.",
     "summarize: The river rose all night, and by morning the lower town stood in water. Nobody was hurt, but the "
@@ -35,7 +36,7 @@ def sounds():
 
 MODELS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": (transformers.AutoModelForCausalLM, chats),
-    "distilbert/distilgpt2": (transformers.AutoModelForCausalLM, lambda _: QUESTIONS),
+    "distilbert/distilgpt2": (transformers.AutoModelForCausalLM, lambda _: OPENINGS),
     "google-t5/t5-small": (transformers.AutoModelForSeq2SeqLM, lambda _: TASKS),
     "openai/whisper-tiny": (transformers.AutoModelForSpeechSeq2Seq, lambda _: sounds()),
 }

@@ -21,6 +21,7 @@ PAIR = (
         for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 16))
     }
 )
+MANY_HEADS = {"num_attention_heads": 16, "num_key_value_heads": 2}  # So that the attention of a prompt is streamed.
 DYNAMIC = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 10.0}
 LONG = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "rope_theta": 10.0}
 MODELS = {
@@ -35,7 +36,7 @@ MODELS = {
     "Gemma 2": ("Gemma2ForCausalLM", GROUPED | {"sliding_window": 4}),
     "Llama with dynamic RoPE": (
         "LlamaForCausalLM",
-        GROUPED | {"max_position_embeddings": 8, "rope_parameters": DYNAMIC},
+        GROUPED | MANY_HEADS | {"max_position_embeddings": 8, "rope_parameters": DYNAMIC},
     ),
     "MPT": ("MptForCausalLM", TEXT),
     "Mistral": ("MistralForCausalLM", GROUPED | {"sliding_window": 4}),

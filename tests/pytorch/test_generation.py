@@ -230,6 +230,7 @@ KEY = random.key(0)
         ("GPT-2", lambda d: generate(d, [[3.0]]), ValueError, r"\[batch, length\] tokens, not float32"),
         ("GPT-2", lambda d: generate(d, [[3], [4]], attention_mask=[[1], [0]]), ValueError, "row 1 .* padding"),
         ("GPT-2", lambda d: generate(d, [[3]], attention_mask=[[1, 1]]), ValueError, "shape of the prompt"),
+        ("GPT-2", lambda d: generate(d, [[3, 4], [5]], attention_mask=[[1], [1, 1]]), ValueError, "as long as"),
         ("GPT-2", lambda d: generate(d, [[3]], temperature=0.5), TypeError, "needs a key"),
         ("GPT-2", lambda d: generate(with_defaults(d, do_sample=True), [[3]]), TypeError, "needs a key"),
         ("GPT-2", lambda d: generate(d, [[3]], key=0), TypeError, "murni.random.key"),

@@ -37,8 +37,10 @@ def tokens_and_mask(name: str, given: Any, mask: Any, filler: int, pad: int | No
     if tokens.ndim != 2 or not tokens.size or not dtypes.is_integer(tokens.dtype):
         raise refusal(ValueError, f"{name} must be [batch, length] tokens, not {tokens.type}.")
     if mask is not None:
-        found, given_part = _rectangle("attention_mask", mask, 0)
-        if found.shape != tokens.shape or (real is None) != (given_part is None):
+        found = _rectangle("attention_mask", mask, 0)[0]
+        if real is not None and [*map(len, mask)] != [*map(len, given)]:
+            raise refusal(ValueError, f"each row of attention_mask must be as long as that of {name}.")
+        if found.shape != tokens.shape:
             raise refusal(
                 ValueError, f"attention_mask must have the shape of {name}, {tokens.shape}, not {found.type}."
             )
