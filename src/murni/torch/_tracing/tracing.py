@@ -17,6 +17,7 @@ from murni.torch._errors import ConversionError, DataDependentError, Unsupported
 from murni.torch._members import Members
 from murni.torch._program import CONTROL_FLOW_REMEDY, Scope, Value, prune
 from murni.torch._tracing.building import Builder
+from murni.torch._tracing.bundling import bundle
 from murni.torch._tracing.capturing import Capture, capture
 from murni.torch._tracing.effects import (
     refuse_effects,
@@ -57,7 +58,10 @@ def trace_wrapper(members: Members, args: Sequence[Any], kept: Parameters) -> Tr
 
     Tensors of one shape within an argument, such as the layers of a cache, must always have one shape.
     """
-    return _trace(members, args, {}, {}, kept, None)
+    traced = _trace(members, args, {}, {}, kept, None)
+    bundle(traced.roots[0])
+    _prune(members, traced.roots[0])
+    return traced
 
 
 def _trace(
@@ -186,15 +190,18 @@ def _program(members: Members, captured: Capture, named: Any, order: Sequence[to
     body, root.steps, builder.frames = root.steps[start:], root.steps[:start], ()
     _require(builder, captured, first, values)  # Only now, as decomposing may add conditions.
     root.steps += body
+    _prune(members, root)
+    _refuse_problems(members, root)
+    return root
 
+
+def _prune(members: Members, root: Scope) -> None:
     def has_effects(scope: Scope) -> bool:
         calls = list(scope.walk())
         is_stateful = any(call.module in members.matches and members.matches[call.module].is_stateful for call in calls)
         return is_stateful or any(step.is_effect() for call in calls for step in call.steps)
 
     prune(root, has_effects)
-    _refuse_problems(members, root)
-    return root
 
 
 def _require(builder: Builder, captured: Capture, first: Capture, values: Sequence[Value]) -> None:
