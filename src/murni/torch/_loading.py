@@ -22,7 +22,8 @@ def _after(_: Any, function: Any, args: tuple[Any, ...]) -> Any:
 
 def run_source(source: str) -> types.ModuleType:
     """Equal source gives the same module, so two conversions of one architecture have the same tree structure."""
-    name = f"converted_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    # Under Murni's name, `jit` does not search it for Python state, of which it has none.
+    name = f"{__package__}.converted_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
     if name not in sys.modules:
         module, file, marked = types.ModuleType(name), f"<{name}>", _Source(source)
         linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # For tracebacks.

@@ -26,6 +26,7 @@ from murni.torch._tracing.exporting import (
     stride_orders,
 )
 from murni.torch._tracing.probing import Guarded, are_close, resized
+from murni.torch._tracing.repeats import MARK
 from murni.torch._tracing.snapshots import state_of
 
 
@@ -148,6 +149,8 @@ class _AnyStrides(torch.fx.Interpreter):
     """Runs a graph as Murni will: whatever the strides, it copies and views where it did for the example."""
 
     def run_node(self, n: Any) -> Any:
+        if n.target is MARK:
+            return None
         result = super().run_node(n)
         is_copy = copies_where_it_must(n.target) and not shares_memory(n.meta.get("val"), operand_of(n))
         return result.clone() if is_copy else result
@@ -185,7 +188,7 @@ def _explained(exporter: Exporter, error: Exception) -> ConversionError:
     module = exporter.running[-1] if exporter.running else members.root
     place = f"in {members.names[module] or 'the top module'} ({type(module).__name__})"
     for frame in model_frames(traceback.extract_tb(error.__traceback__))[-1:]:
-        place += f"\n  at {frame.filename}:{frame.lineno}: {frame.line}"
+        place += f"\n  at {frame.quoted()}"
     if "DataDependent" in type(error).__name__ or "data-dependent" in str(error).lower():
         return DataDependentError(f"Control flow depends on the data in a tensor, {place}\n{CONTROL_FLOW_REMEDY}")
     cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

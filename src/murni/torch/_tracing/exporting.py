@@ -19,9 +19,11 @@ import torch
 from torch import nn as layers
 from torch._guards import detect_fake_mode
 from torch.autograd.function import FunctionMeta
+from torch.fx.experimental import proxy_tensor
 from torch.fx.proxy import TracerBase
 from tqdm import tqdm
 
+from murni.core.source import Source
 from murni.torch import _structures as structures
 from murni.torch._members import Members
 from murni.torch._tracing import shims
@@ -95,18 +97,19 @@ class Exported:
         return [node.meta["val"] for node, stored in self.placeholders().items() if stored is None]
 
 
-def _is_model_code(frame: traceback.FrameSummary) -> bool:
-    if frame.filename.startswith(_TORCH):
-        file = frame.filename.removeprefix(_TORCH).replace(os.sep, "/")
+@functools.lru_cache(maxsize=4096)
+def _is_model_code(path: str, function: str) -> bool:
+    if path.startswith(_TORCH):
+        file = path.removeprefix(_TORCH).replace(os.sep, "/")
         is_layer = file.startswith("nn/modules/") and not file.endswith(("/module.py", "/container.py"))
-        return is_layer or frame.name in ("multi_head_attention_forward", "_in_projection_packed")
-    return not frame.filename.startswith((_OWN, contextlib.__file__, "<frozen", "<eval_with_key>"))
+        return is_layer or function in ("multi_head_attention_forward", "_in_projection_packed")
+    return not path.startswith((_OWN, contextlib.__file__, "<frozen", "<eval_with_key>"))
 
 
-def model_frames(frames: Sequence[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
-    """The frames of the model's own code, from a stack or a traceback that passes through an export."""
-    start = next((i for i, frame in enumerate(frames) if (frame.filename, frame.name) == (__file__, "forward")), 0)
-    return [frame for frame in frames[start:] if _is_model_code(frame)]
+def model_frames(frames: Sequence[Any]) -> tuple[Source, ...]:
+    """The model's own code among the files, lines and functions of a stack that passes through an export."""
+    start = next((i for i, frame in enumerate(frames) if (frame[0], frame[2]) == (__file__, "forward")), 0)
+    return tuple(Source(frame[0], frame[1]) for frame in frames[start:] if _is_model_code(frame[0], frame[2]))
 
 
 def named_arguments(module: layers.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -216,7 +219,7 @@ class Exporter:
         flat.root = self.members.root
         shapes = [{axis: torch.export.Dim.AUTO for i, axis in free if i == place} for place in range(len(tensors))]
         copies = [x.detach().clone(memory_format=torch.contiguous_format) for x in tensors]
-        with _quiet(), self.trial(), shims.installed(self.members), torch.enable_grad():
+        with _quiet(), self.trial(), _noting_frames(), shims.installed(self.members), torch.enable_grad():
             return torch.export.export(flat, (copies,), dynamic_shapes=(shapes,) if free else None)
 
     def export(self, tensors: Sequence[torch.Tensor], free: Axes, is_limited: bool) -> Exported:
@@ -307,14 +310,10 @@ class Exporter:
                 self._exported.reads_mode = True
             return vars(module)["training"]
 
-        def frames(_: Any, stack: traceback.StackSummary) -> traceback.StackSummary:
-            return traceback.StackSummary.from_list(model_frames(stack))
-
         mode = property(get_mode, lambda module, value: vars(module).update(training=value))
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch.object(layers.Module, "training", mode, create=True))
             stack.enter_context(mock.patch.object(FunctionMeta, "forward", property(self._marked_forward), create=True))
-            stack.enter_context(mock.patch.object(TracerBase, "_filter_traceback_frames", frames, create=True))
             for module in members.names:
                 if module is not members.root and module not in members.containers:
                     # Where any submodule is shared, export calls hooks with a proxy of their module.
@@ -322,6 +321,26 @@ class Exporter:
                     stack.enter_context(module.register_forward_pre_hook(start, prepend=True, with_kwargs=True))
                     stack.enter_context(module.register_forward_hook(end, with_kwargs=True))
             yield
+
+
+@contextlib.contextmanager
+def _noting_frames() -> Iterator[None]:
+    """Give each node its `frames`, in place of PyTorch's stack traces and summaries of tensors, which are slow."""
+    create = TracerBase.create_node
+
+    def create_node(tracer: TracerBase, *args: Any, **kwargs: Any) -> torch.fx.Node:
+        tracer.record_stack_traces = False
+        node = create(tracer, *args, **kwargs)
+        if node.op == "call_function":
+            stack = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in traceback.walk_stack(None)]
+            node.meta["frames"] = model_frames(stack[::-1])
+        return node
+
+    with (
+        mock.patch.object(TracerBase, "create_node", create_node),
+        mock.patch.object(proxy_tensor, "_extract_tensor_metadata", lambda *_: None),
+    ):
+        yield
 
 
 @contextlib.contextmanager

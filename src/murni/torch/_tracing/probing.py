@@ -1,5 +1,6 @@
 """Running a module on inputs other than its example, without letting them reach a kernel that trusts its input."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,13 +42,22 @@ def are_close(found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -
     return True
 
 
+@functools.cache
+def _controls(operator: Any) -> list[tuple[int, str]]:
+    """The places and names of the arguments in which an integer tensor could make it read out of bounds."""
+    if torch.Tag.pointwise in operator.tags or operator.__name__.startswith(_CHECKING):
+        return []
+    arguments = enumerate(operator._schema.arguments)
+    return [(place, x.name) for place, x in arguments if x.name not in _DATA and "Tensor" in str(x.type)]
+
+
 def _is_safe(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     if operator.namespace not in ("aten", "prim", "prims"):
         return operator is MARK or not any(isinstance(x, torch.Tensor) for x in tree_leaves((args, kwargs)))
-    given = kwargs | {argument.name: value for argument, value in zip(operator._schema.arguments, args)}
-    controls = tree_leaves([value for name, value in given.items() if name not in _DATA])
-    has_integers = any(getattr(x, "dtype", None) in (torch.int32, torch.int64) for x in controls)
-    return not has_integers or torch.Tag.pointwise in operator.tags or operator.__name__.startswith(_CHECKING)
+    controls = [args[place] if place < len(args) else kwargs.get(name) for place, name in _controls(operator)]
+    return not controls or all(
+        getattr(x, "dtype", None) not in (torch.int32, torch.int64) for x in tree_leaves(controls)
+    )
 
 
 def _for_murni(x: Any) -> Any:

@@ -22,6 +22,13 @@ from murni.torch._tracing.variables import Stored, Variable, current
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)
 
 
+def _frames(node: torch.fx.Node) -> tuple[Source, ...]:
+    """The branches of `torch.cond` were traced by Dynamo, and have PyTorch's own stack traces."""
+    if text := node.meta.get("stack_trace"):
+        return tuple(Source(file, int(line)) for file, line in _FRAME.findall(text))
+    return node.meta.get("frames", ())
+
+
 def _filled(structure: Any, items: Sequence[Any]) -> Any:
     return structures.mapped(lambda x: items[x.index] if isinstance(x, Slot) else x, structure)
 
@@ -54,8 +61,7 @@ class Reader:
             elif node.op == "output":
                 return map_arg(node.args[0], found.get)
             elif node.op != "placeholder":
-                if frames := _FRAME.findall(node.meta.get("stack_trace") or ""):
-                    self.builder.frames = tuple(Source(file, int(line)) for file, line in frames)
+                self.builder.frames = _frames(node) or self.builder.frames
                 if node.target is MARK:
                     self._mark(self.exported.events[node.args[1]], node.args[0], found)
                 elif self._opaque:

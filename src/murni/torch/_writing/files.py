@@ -67,6 +67,14 @@ def _tidied(node: Any) -> ast.Call | None:
     return ast.Call(node.func, args, keywords)
 
 
+def _built_once(node: Any) -> ast.expr | None:
+    """Where `build` only gives the model's structure, one layer can stand for all its equals."""
+    if not isinstance(node, ast.ListComp):
+        return None
+    count = node.generators[0].iter.args[0]  # type: ignore[attr-defined]
+    return syntax.code("[_0] * _1", syntax.rewritten(node.elt, _built_once), count)
+
+
 def _build(trace: Trace, classes: Classes, ties: dict[str, str], tensors: dict[str, Any]) -> ast.stmt:
     members, made = trace.members, classes.constructors[trace.members.root]
     lines = [
@@ -117,7 +125,7 @@ def write(trace: Trace, stands_alone: bool, decoding: Decoding | None = None) ->
         _build(trace, classes, ties, tensors),
         *ast.parse(_LOAD).body,
     ]
-    nodes = (registrations(nodes, classes.taken) if stands_alone else []) + nodes
+    nodes = registrations(nodes, classes.taken) + nodes if stands_alone else syntax.rewritten(nodes, _built_once)
     parts = list(map(syntax.source_of, nodes))
     heading = f'"""{classes.top}, ported from PyTorch. `load()` gives it with its weights."""'
     imports = _imports(syntax.names_in(map(ast.parse, parts)))

@@ -165,8 +165,13 @@ class _Roller:
         done = 0
         while done < len(self.statements):
             periods = range(1, min(_LONGEST, (len(self.statements) - done) // 2) + 1)
-            found = [loop for period in periods if (loop := self._loop(done, period))]
-            length, written = max(found, key=lambda loop: loop[0], default=(1, [self.statements[done]]))
+            length, written, repeating = 1, [self.statements[done]], []
+            for period in periods:
+                # Several rounds of a shorter body, taken as one, reach no further than it does.
+                if not any(period % short == 0 and 2 * period <= reach for short, reach in repeating):
+                    loop = self._loop(done, period)
+                    repeating += [(period, loop[0])] if loop else []
+                    length, written = loop if loop and loop[0] > length else (length, written)
             result, done = result + written, done + length
         return result
 
@@ -178,6 +183,8 @@ class _Roller:
         if len(before) != len(after):
             return None
         if not any(strides) and self.texts[first] != self.texts[second]:
+            return None
+        if not all(map(_are_alike, self.statements[first], self.statements[second])):
             return None
         for body in (self.statements[first], _shifted(self.statements[second], strides, -1)):
             values = _start(self.statements[first], body)
