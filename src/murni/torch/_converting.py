@@ -13,6 +13,8 @@ from murni.torch._errors import ConversionError
 from murni.torch._loading import run_source
 from murni.torch._members import Members
 from murni.torch._tensors import to_array
+from murni.torch._tracing.forking import meanwhile
+from murni.torch._tracing.modes import modes_of
 from murni.torch._tracing.snapshots import unchanged
 from murni.torch._tracing.tracing import Parameters, cause_of, trace, trace_wrapper
 from murni.torch._writing.decoding import Decoding
@@ -39,6 +41,14 @@ def _decoding(members: Members, parts: Callable[[Any], Any], kept: Parameters) -
         return Decoding({}, {}, cause_of(error))
 
 
+def _decoding_apart(module: Any, parts: Callable[[Any], Any], kept: Parameters) -> Decoding | None:
+    """With members of its own. None if it has added to them, as the model's classes would then lack that."""
+    members = Members(module, modes_of(module, kept).pinned)
+    before = members.count()
+    decoding = _decoding(members, parts, kept)
+    return decoding if members.count() == before else None
+
+
 def written(
     module: Any,
     args: Any,
@@ -56,8 +66,13 @@ def written(
     if any(map(torch.nn.parameter.is_lazy, module.parameters())):
         raise ConversionError("The module has lazy layers that have no weights yet. Call it once first.")
     kept = [] if is_private else list(module.parameters())
-    traced = trace(module, *call_arguments("convert", args, kwargs), fills, kept)
-    return write(traced, stands_alone, _decoding(traced.members, parts, kept) if parts else None)
+    args, kwargs = call_arguments("convert", args, kwargs)
+    if parts is None:
+        return write(trace(module, args, kwargs, fills, kept), stands_alone)
+    with meanwhile(module, lambda: _decoding_apart(module, parts, kept)) as waited:
+        traced = trace(module, args, kwargs, fills, kept)
+        decoding = waited()
+    return write(traced, stands_alone, decoding or _decoding(traced.members, parts, kept))
 
 
 def filled(code: Written) -> Any:

@@ -92,6 +92,10 @@ class Members:
         members.root, members.names = wrapper, {wrapper: "", **self.names}
         return members
 
+    def count(self) -> int:
+        """It grows as a trace finds constants, and buffers that change."""
+        return len(self.changed) + sum(len(self.of[module]) for module in self.names)
+
     @staticmethod
     def _container(module: layers.Module) -> type | None:
         names = [*module._parameters, *module._modules]

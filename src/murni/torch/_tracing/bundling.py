@@ -9,7 +9,7 @@ The layers can then become a loop.
 """
 
 import collections
-import os
+import itertools
 from typing import Any
 
 from murni.torch import _structures as structures
@@ -23,6 +23,10 @@ def _calls(scope: Scope) -> list[tuple[Step, Scope]]:
     return [(step, step.callee) for step in scope.steps if step.callee and not step.callee.function]
 
 
+def _are_equal(items: tuple[Any, ...]) -> bool:
+    return len(set(items)) == 1
+
+
 def _bundle_arguments(scope: Scope, paths: dict[Value, Path]) -> None:
     values = {path: value for value, path in paths.items()}
     for _, callee in _calls(scope):
@@ -31,7 +35,7 @@ def _bundle_arguments(scope: Scope, paths: dict[Value, Path]) -> None:
             if isinstance(given, Value) and given in paths:
                 groups[paths[given][0]].append((parameter, paths[given]))
         for root, group in ((root, group) for root, group in groups.items() if group[1:]):
-            common: Any = os.path.commonprefix([path for _, path in group])  # type: ignore[arg-type]
+            common = tuple(step for step, *_ in itertools.takewhile(_are_equal, zip(*(path for _, path in group))))
             parts = {(): (whole := Value(values[common].example, callee, root.name))}
             callee.parameters.append(whole)
             callee.arguments[whole], steps = values[common], []

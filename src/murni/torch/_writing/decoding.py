@@ -19,7 +19,8 @@ def add_decoding(decoding: Decoding, classes: Classes) -> None:
     """Each wrapper becomes a class that holds the model, whose own class has been written last."""
     top, calls = classes.definitions[-1], {}
     for name, trace in decoding.wrappers.items():
-        wrapper = trace.members.root
+        wrapper = trace.roots[0].module
+        classes.members.wrapped(wrapper)
         classes.taken.add(title := syntax.unique(type(wrapper).__name__, classes.taken, syntax.RESERVED))
         definition = syntax.statement(f"class {title}(nn.Module): model: {classes.top}")
         definition.body += classes.methods.write(wrapper)
