@@ -10,7 +10,7 @@ FAIR := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
 .PHONY: train test check bench sweep conformance soak test-x64 test-sizes test-xla test-gpu test-torch bytecode
 .PHONY: bench-libraries bench-newest-libraries
-.PHONY: hunt bench-sizes bench-language bench-second bench-hard bench-processes bench-converted pretrained architectures release-check
+.PHONY: hunt bench-sizes bench-language bench-loading bench-second bench-hard bench-processes bench-converted pretrained architectures release-check
 
 train: .venv/examples
 	$(BIN)/python examples/gpt.py $(ARGS)
@@ -61,6 +61,9 @@ bench-converted: bytecode .venv/runtimes bench-language
 
 bench-language: bytecode .venv/llama
 	$(FAIR) $(BIN)/python benchmarks/language_model.py $(LANGUAGE_ARGS)
+
+bench-loading: bytecode
+	$(FAIR) $(BIN)/python benchmarks/loading.py $(ARGS)
 
 pretrained: bytecode
 	$(BIN)/python conformance/pretrained.py --port $(ARGS)

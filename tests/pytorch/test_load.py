@@ -21,8 +21,9 @@ import murni.numpy as jnp
 import murni.torch
 from murni import nn, optim, random
 from murni.cli import main
-from murni.torch import ConversionError, load, save
+from murni.torch import ConversionError, _converting, load, save
 from murni.torch._pretrained import converting, loading
+from murni.torch._tracing import forking
 from murni.torch.aten._registry import _OPERATORS
 
 TEXT = {"vocab_size": 24, "hidden_size": 8, "num_attention_heads": 2, "initializer_range": 0.3, "eos_token_id": None}
@@ -120,6 +121,18 @@ print(model.generate({TOKENS.tolist()}, max_new_tokens=5).tolist())
     assert done.stdout.strip() == str(greedy(module)), done.stderr
 
 
+def test_a_second_core_changes_nothing(first, monkeypatch):
+    """The step is traced in a forked process if there are no threads, and a test runner's are idle."""
+    files, sources, here = loading.locate(loading.Origin.of(first[0])), [], []
+    trace = _converting.trace_wrapper
+    monkeypatch.setattr(_converting, "trace_wrapper", lambda *args: here.append(1) or trace(*args))
+    for forks in (True, False):
+        monkeypatch.setattr(forking, "_can_fork", lambda forks=forks: forks and sys.platform == "linux")
+        sources.append(converting.converted(files, np.dtype("float32"))[0].source)
+    assert sources[0] == sources[1] and len(here) == 1 + (sys.platform != "linux")
+    assert "for layer, cache_2 in zip(self.h, cache, strict=True)" in sources[0].replace("for h,", "for layer,")
+
+
 def test_a_donated_model_leaves_its_file_alone(first):
     folder, module, _, _ = first
     murni.jit(lambda model: murni.tree.map(lambda x: x + 1, model), donate_argnums=0)(load(folder))
@@ -198,6 +211,16 @@ def test_experts_that_transformers_joins_and_half_precision(first, tmp_path, mon
     save(model, tmp_path / "out")
     found = transformers.AutoModel.from_pretrained(tmp_path / "out", use_kernels=False).state_dict()
     assert all(x.dtype == torch.bfloat16 and x.equal(expected[name]) for name, x in found.items())
+
+
+def test_experts_that_are_equal_are_not_taken_for_one_another(first, tmp_path):
+    settings = {"num_hidden_layers": 1, "num_key_value_heads": 1, "intermediate_size": 8, "num_local_experts": 2}
+    module = made("MixtralModel", tmp_path / "trained", **TEXT, **settings)
+    expected = {name: x.clone() for name, x in module.state_dict().items()}
+    module.layers[0].mlp.experts.down_proj.data.fill_(1)
+    module.save_pretrained(tmp_path / "new")
+    load(tmp_path / "new")
+    assert all(x.equal(expected[name]) for name, x in murni.torch.state_dict(load(tmp_path / "trained")).items())
 
 
 def test_an_encoder_decoder_is_ported_with_its_cache(tmp_path):

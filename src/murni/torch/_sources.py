@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from murni.core import dtypes
 from murni.torch._converting import call_arguments
 from murni.torch._errors import ConversionError, listed
+from murni.torch._pretrained import files, weights
 from murni.torch._structures import tensors_in
 from murni.torch._tracing.exporting import named_arguments
 from murni.torch._tracing.snapshots import same, unchanged
@@ -65,27 +67,15 @@ def _from_factory(file: Path, name: str | None) -> Example:
 
 def _from_hugging_face(name: str) -> Example:
     try:
-        import transformers  # noqa: PLC0415 (Only this kind of SPEC needs it.)
+        from murni.torch._pretrained import modules  # noqa: PLC0415 (Only this kind of SPEC needs transformers.)
     except ImportError:
-        raise ConversionError("A Hugging Face name needs transformers: pip install transformers") from None
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        named = (config.architectures or [None])[0]
-        if named and not hasattr(transformers, named):
-            raise ConversionError(
-                f"{name} is a {named}, which transformers lacks, so its head would be lost. {_OWN_CLASS}"
-            )
-        cls = getattr(transformers, named or "AutoModel")
-        module, loaded = cls.from_pretrained(
-            name, dtype=torch.float32, trust_remote_code=False, use_kernels=False, output_loading_info=True
-        )
-    except (OSError, ValueError) as error:
-        raise ConversionError(
-            f"{name!r} is neither file.py:factory nor a Hugging Face model that loads: {str(error).splitlines()[0]}"
-        ) from error
+        raise ConversionError("A Hugging Face name needs transformers. Install Murni with its `hub` extra.") from None
+    found = files.locate(files.Origin.of(name))
+    with weights.opened(found):  # For its account of a damaged file.
+        module, loaded, _ = modules.loaded(found, dtypes.float32)
     example = checked_example(name, module, loaded)
-    left_out = [*filter(None, [example.left_out]), *_later_stages(name)]
-    if not named:
+    left_out = [*filter(None, [example.left_out]), *_later_stages(found.origin)]
+    if not module.config.architectures:
         left_out.append(f"any head: its config.json names no architecture, so this is a bare {type(module).__name__}")
     return example._replace(left_out="; ".join(left_out))
 
@@ -124,14 +114,10 @@ def _unused_weights(name: str, module: Any, keys: Iterable[str]) -> list[str]:
     return [f"the weights of {_layers(unused)}, which a {title} does not use"] if unused else []
 
 
-def _later_stages(name: str) -> list[str]:
+def _later_stages(origin: files.Origin) -> list[str]:
     """sentence-transformers keeps pooling and projections beside the model."""
-    from transformers.utils import cached_file  # noqa: PLC0415 (Only this kind of SPEC needs it.)
-
-    try:
-        stages = json.loads(Path(str(cached_file(name, "modules.json"))).read_text(encoding="utf-8"))[1:]
-    except OSError:
-        return []
+    path = origin.found("modules.json")
+    stages = json.loads(path.read_bytes())[1:] if path else []
     return [f"the {stage['type'].rpartition('.')[2]} stage of sentence-transformers" for stage in stages]
 
 

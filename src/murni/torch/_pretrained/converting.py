@@ -7,54 +7,21 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 
 from murni.core.array import NumpyArray
 from murni.torch._converting import written
 from murni.torch._decoders import decoder_parts, generates
-from murni.torch._errors import ConversionError, listed
+from murni.torch._errors import ConversionError
 from murni.torch._pretrained import modules
 from murni.torch._pretrained.conversions import Conversion
-from murni.torch._pretrained.files import CONFIG, Files, refusal
+from murni.torch._pretrained.files import Files, refusal
 from murni.torch._pretrained.weights import Piece
 from murni.torch._rotary import pure_rotary
 from murni.torch._sources import checked_example
 
 _PROBE = 8  # Elements that pick the candidates for a piece.
 _LIBRARIES = "torch.", "transformers.", "kernels."
-
-Tensors = dict[str, torch.Tensor]
-
-
-def _loaded(files: Files, dtype: np.dtype[Any]) -> tuple[Any, dict[str, Any], Tensors]:
-    """The module, transformers' report, and the stored tensors, whose memory it shares where it takes them whole."""
-    own = getattr(torch, dtype.name)
-    stored = {key: x for path in files.weights for key, x in safetensors.torch.load_file(path).items()}
-    stored = {key: x.to(own) if x.is_floating_point() else x for key, x in stored.items()}
-    try:
-        config, generation_config = modules.configs(files.config, files.generation_config)
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
-            module, report = modules.class_of(config).from_pretrained(
-                None,
-                config=config,
-                generation_config=generation_config,
-                state_dict=dict(stored),
-                dtype=own,
-                use_kernels=False,  # By default it fetches them from the hub.
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-            )
-    except ConversionError as error:
-        raise refusal(files.origin.name, str(error)) from None
-    except Exception as error:  # A config may hold anything.
-        cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
-        raise refusal(files.origin.name, f"transformers fails on its settings with {cause}") from error
-    if mismatched := sorted(report["mismatched_keys"]):
-        names = listed(f"{key} is {list(found)} and not {list(wanted)}" for key, found, wanted in mismatched)
-        raise refusal(files.origin.name, f"its weights do not fit its {CONFIG}: {names}. Use files of one model.")
-    return module, report, stored
 
 
 def _bytes(x: torch.Tensor) -> NumpyArray:
@@ -64,7 +31,7 @@ def _bytes(x: torch.Tensor) -> NumpyArray:
 class _Finder:
     """Finds a weight among the stored tensors by its memory, or else by numbers that no other tensor has."""
 
-    def __init__(self, stored: Tensors) -> None:
+    def __init__(self, stored: modules.Tensors) -> None:
         self.stored = {key: x for key, x in stored.items() if x.numel() and not x._version}
         self._starts = sorted((x.data_ptr(), key) for key, x in self.stored.items())
         self._heads = collections.defaultdict(list)
@@ -113,7 +80,7 @@ def _is_repeatable(module: torch.nn.Module) -> bool:
 
 
 def _converted(files: Files, dtype: np.dtype[Any]) -> tuple[Conversion, dict[str, NumpyArray], bool]:
-    module, report, stored = _loaded(files, dtype)
+    module, report, stored = modules.loaded(files, dtype)
     try:
         example = checked_example("it", module, report)
     except ConversionError as error:
@@ -148,6 +115,5 @@ def converted(files: Files, dtype: np.dtype[Any]) -> tuple[Conversion, dict[str,
 
 
 def derived_arrays(files: Files, dtype: np.dtype[Any], names: Mapping[str, str]) -> dict[str, NumpyArray]:
-    with modules.quiet():
-        weights = _loaded(files, dtype)[0].state_dict()
+    weights = modules.loaded(files, dtype)[0].state_dict()
     return {path: _bytes(weights[name]) for path, name in names.items()}

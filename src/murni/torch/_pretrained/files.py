@@ -62,6 +62,12 @@ class Origin(NamedTuple):
         found = self._hub("hf_hub_download", file)
         return Path(found) if found else None
 
+    def found(self, file: str) -> Path | None:
+        try:
+            return self.on_disk(file)
+        except KeyError:
+            return self.fetched(file)
+
     def _hub(self, function: str, file: str) -> Any:
         try:
             import huggingface_hub  # noqa: PLC0415 (A folder does not need it.)
@@ -106,13 +112,15 @@ def _shards(origin: Origin, index: Path, find: Finder) -> list[Path]:
     return paths
 
 
-def _weights(origin: Origin, find: Finder) -> list[Path]:
-    if path := find(WEIGHTS):
-        return [path]
-    if index := find(INDEX):
-        return _shards(origin, index, find)
+def _weights(origin: Origin, config: dict[str, Any], find: Finder) -> list[Path]:
+    chosen = config.get("transformers_weights")
+    names = [Path(str(chosen)).name] if chosen else [WEIGHTS, INDEX]
+    for name in names:
+        if path := find(name):
+            return _shards(origin, path, find) if name.endswith(".json") else [path]
     is_pickled = origin.is_folder and any(map(origin.on_disk, _PICKLES))
-    cause = "its weights are pickled" if is_pickled else f"it has no {WEIGHTS} and no {INDEX}"
+    cause = "its weights are pickled" if is_pickled else f"it has no {' and no '.join(names)}"
+    cause += "" if origin.is_folder else ", or the hub is out of reach"
     raise refusal(
         origin.name,
         f"{cause}. Murni unpickles nothing, as that can run code. "
@@ -133,7 +141,7 @@ def _files(origin: Origin, find: Finder) -> Files:
     config, generation_config = settings(origin, find)
     if config.get("quantization_config"):
         raise refusal(origin.name, "its weights are quantised. Load the original ones, and use murni.nn.quantize.")
-    return Files(origin, config, generation_config, _weights(origin, find))
+    return Files(origin, config, generation_config, _weights(origin, config, find))
 
 
 def locate(origin: Origin) -> Files:

@@ -17,7 +17,6 @@ from murni.core import dtypes, tree
 from murni.core.array import adopt
 from murni.core.source import at, user_source
 from murni.nn._paths import named_leaves
-from murni.store import CheckpointError
 from murni.torch._loading import run_source
 from murni.torch._pretrained import conversions
 from murni.torch._pretrained.files import Files, Origin, locate, refusal
@@ -82,10 +81,7 @@ def load(name_or_folder: str | os.PathLike[str], *, dtype: Any = "float32", revi
     `dtype` are mapped from their files, and not copied. No code of the model's authors runs, and nothing is unpickled.
     """
     dtype, files = _dtype(dtype), locate(Origin.of(name_or_folder, revision))
-    try:
-        with opened(files.weights) as checkpoint:
-            model = _model(files, checkpoint, dtype)
-    except (CheckpointError, FileNotFoundError, IsADirectoryError, PermissionError) as error:
-        raise refusal(files.origin.name, str(error)) from error
+    with opened(files) as checkpoint:
+        model = _model(files, checkpoint, dtype)
     ORIGINS[type(model)][files.origin] = None
     return model

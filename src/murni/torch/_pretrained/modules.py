@@ -8,14 +8,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import safetensors.torch
+import torch
 import transformers
 
-from murni.torch._errors import ConversionError
-from murni.torch._pretrained.files import CONFIG, GENERATION_CONFIG
+from murni.torch._errors import ConversionError, listed
+from murni.torch._pretrained.files import CONFIG, GENERATION_CONFIG, Files, refusal
 
 _KERNELS = re.compile(r"_?(attn|experts)_implementation(_internal)?|fusion_config")  # They may name a repository.
 _OWN_KERNELS = "eager", "sdpa"
 _TRUST = "Murni runs no remote code. If you trust it, load the model with transformers, and use murni.torch.convert."
+
+Tensors = dict[str, torch.Tensor]
 
 
 def _without_kernels(value: Any) -> Any:
@@ -64,3 +69,33 @@ def quiet() -> Iterator[None]:
         logging.set_verbosity(level)
         if has_bars:
             logging.enable_progress_bar()
+
+
+def loaded(files: Files, dtype: np.dtype[Any]) -> tuple[Any, dict[str, Any], Tensors]:
+    """The module, transformers' report, and the stored tensors, whose memory it shares where it takes them whole."""
+    own = getattr(torch, dtype.name)
+    stored = {key: x for path in files.weights for key, x in safetensors.torch.load_file(path).items()}
+    stored = {key: x.to(own) if x.is_floating_point() else x for key, x in stored.items()}
+    try:
+        config, generation_config = configs(files.config, files.generation_config)
+        with quiet(), torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            module, report = class_of(config).from_pretrained(
+                None,
+                config=config,
+                generation_config=generation_config,
+                state_dict=dict(stored),
+                dtype=own,
+                use_kernels=False,  # By default it fetches them from the hub.
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+    except ConversionError as error:
+        raise refusal(files.origin.name, str(error)) from None
+    except Exception as error:  # A config may hold anything.
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
+        raise refusal(files.origin.name, f"transformers fails on its settings with {cause}") from error
+    if mismatched := sorted(report["mismatched_keys"]):
+        names = listed(f"{key} is {list(found)} and not {list(wanted)}" for key, found, wanted in mismatched)
+        raise refusal(files.origin.name, f"its weights do not fit its {CONFIG}: {names}. Use files of one model.")
+    return module, report, stored

@@ -33,15 +33,8 @@ def _refusal(cause: str) -> ConversionError:
     return ConversionError(f"Cannot save the model: {cause} Nothing was written.{at(user_source())}")
 
 
-def _found(origin: Origin, file: str) -> Path | None:
-    try:
-        return origin.on_disk(file)
-    except KeyError:
-        return origin.fetched(file)
-
-
 def _companions(origin: Origin) -> dict[str, bytes]:
-    paths = {name: _found(origin, name) for name in _COMPANIONS}
+    paths = {name: origin.found(name) for name in _COMPANIONS}
     if origin.is_folder:
         paths |= {f"{x.parent.name}/{x.name}": x for x in Path(origin.name).glob("additional_chat_templates/*.jinja")}
     return {name: path.read_bytes() for name, path in paths.items() if path}
@@ -49,7 +42,7 @@ def _companions(origin: Origin) -> dict[str, bytes]:
 
 def _settings(origin: Origin) -> tuple[dict[str, Any], dict[str, Any] | None]:
     try:
-        return files.settings(origin, lambda file: _found(origin, file))
+        return files.settings(origin, origin.found)
     except ConversionError as error:
         raise _refusal(f"it needs the settings of {origin.name}. Name another source with like=. {error}") from None
 
@@ -79,6 +72,7 @@ def _are_equal(x: torch.Tensor, y: torch.Tensor) -> bool:
 
 def _module(origin: Origin, weights: Mapping[str, torch.Tensor], changes: Mapping[str, Any]) -> Any:
     config, generation_config = modules.configs(*_settings(origin))
+    vars(config).pop("auto_map", None)  # It names code that is not saved.
     for name, value in changes.items():
         if not hasattr(config, name):
             raise TypeError(f"save: a {type(config).__name__} has no setting {name!r}.{at(user_source())}")

@@ -3,13 +3,13 @@
 import concurrent.futures
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from murni.core.array import NumpyArray, aligned_empty
 from murni.store._format import CheckpointError, Reader
+from murni.torch._pretrained.files import Files, refusal
 
 _BLOCK = 1 << 18  # Elements that are converted at once, so that they stay in the cache.
 _THREADS = 4
@@ -57,6 +57,11 @@ class Checkpoint:
 
 
 @contextlib.contextmanager
-def opened(paths: Sequence[Path]) -> Iterator[Checkpoint]:
+def opened(files: Files) -> Iterator[Checkpoint]:
     with contextlib.ExitStack() as stack:
-        yield Checkpoint([Reader(stack.enter_context(path.open("rb")), str(path)) for path in paths])
+        try:
+            paths = files.weights
+            checkpoint = Checkpoint([Reader(stack.enter_context(path.open("rb")), str(path)) for path in paths])
+        except (CheckpointError, OSError) as error:
+            raise refusal(files.origin.name, str(error)) from error
+        yield checkpoint
