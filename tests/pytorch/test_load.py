@@ -103,6 +103,14 @@ def test_one_model_is_called_trained_and_generates(first):
     assert tuned.generate(TOKENS, max_new_tokens=5).tolist() == greedy(other) != greedy(module)
 
 
+def test_jit_sees_the_state_of_a_part_that_was_put_in(first):
+    gain = [1.0]
+    model = nn.replace(first[2], "transformer.ln_f", lambda x: x * gain[0])
+    logits = murni.jit(lambda model: model(TOKENS.numpy()).logits)
+    before, gain[0] = logits(model), 2.0
+    assert jnp.allclose(logits(model), 2 * before)
+
+
 def test_a_later_process_needs_no_pytorch_and_maps_the_weights(first, tmp_path):
     module = gpt2(tmp_path, seed=1, shard="2kB")  # Other weights in other files need no new conversion.
     assert len(list(tmp_path.glob("*.safetensors"))) > 2

@@ -7,6 +7,7 @@ import types
 from typing import Any
 
 from murni import nn
+from murni.transforms.guards.ownership import CONVERTED
 
 
 class _Source(str):
@@ -22,8 +23,8 @@ def _after(_: Any, function: Any, args: tuple[Any, ...]) -> Any:
 
 def run_source(source: str) -> types.ModuleType:
     """Equal source gives the same module, so two conversions of one architecture have the same tree structure."""
-    # Under Murni's name, `jit` does not search it for Python state, of which it has none.
-    name = f"{__package__}.converted_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    name = f"{CONVERTED}.model_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    sys.modules.setdefault(CONVERTED, types.ModuleType(CONVERTED))  # pickle imports it.
     if name not in sys.modules:
         module, file, marked = types.ModuleType(name), f"<{name}>", _Source(source)
         linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # For tracebacks.

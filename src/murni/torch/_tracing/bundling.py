@@ -30,7 +30,8 @@ def _are_equal(items: tuple[Any, ...]) -> bool:
 def _bundle_arguments(scope: Scope, paths: dict[Value, Path]) -> None:
     values = {path: value for value, path in paths.items()}
     for _, callee in _calls(scope):
-        groups, inner = collections.defaultdict(list), {}
+        groups = collections.defaultdict(list)
+        inner: dict[Value, Path] = {}
         for parameter, given in callee.arguments.items():
             if isinstance(given, Value) and given in paths:
                 groups[paths[given][0]].append((parameter, paths[given]))

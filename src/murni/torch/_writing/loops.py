@@ -165,7 +165,8 @@ class _Roller:
         done = 0
         while done < len(self.statements):
             periods = range(1, min(_LONGEST, (len(self.statements) - done) // 2) + 1)
-            length, written, repeating = 1, [self.statements[done]], []
+            length, written = 1, [self.statements[done]]
+            repeating: list[tuple[int, int]] = []
             for period in periods:
                 # Several rounds of a shorter body, taken as one, reach no further than it does.
                 if not any(period % short == 0 and 2 * period <= reach for short, reach in repeating):

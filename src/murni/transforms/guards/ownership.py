@@ -4,7 +4,8 @@ import sys
 import types
 from typing import Any
 
-_PLUMBING = {*sys.stdlib_module_names, "llvmlite", "ml_dtypes", "numpy", "scipy", "torch", "_pytest"} - {
+CONVERTED = "converted_by_murni"  # The package of the code that the importer writes and runs, which has no state.
+_PLUMBING = {*sys.stdlib_module_names, CONVERTED, "llvmlite", "ml_dtypes", "numpy", "scipy", "torch", "_pytest"} - {
     "__main__",
     "configparser",
 }
