@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from murni.core import dtypes
 from murni.core.array import Array, scalar
@@ -18,6 +18,7 @@ from murni.core.sizes.arithmetic import greater, of_atom
 from murni.core.sizes.polynomials import Symbol
 from murni.core.sizes.substitution import symbols_of_op, with_sizes
 from murni.core.staging import graph_of, stage
+from murni.core.tracing import context
 from murni.core.types import ArrayType, Shape
 from murni.primitives import arithmetic as ar
 from murni.primitives.base import zero
@@ -29,6 +30,7 @@ from murni.primitives.slicing import pad, slice_
 
 LENGTH = ArrayType((), dtypes.int32)
 _RULES: dict[Primitive | None, Rule] = {}
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def rule(*primitives: Primitive | None) -> Callable[[Rule], Rule]:
@@ -60,6 +62,19 @@ class _Number:
     __mod__, __rmod__ = lifted(ar.rem), lifted(ar.rem, -1)
 
 
+def _once(method: Method) -> Method:
+    """The layers of a model ask for the same few sizes and masks thousands of times."""
+
+    @functools.wraps(method)
+    def remembering(padder: "Padder", *args: Any) -> Any:
+        key = method, context.trace, len(padder.capacities), *((id(x),) if type(x) is Size else x for x in args)
+        if key not in padder.answers:
+            padder.answers[key] = method(padder, *args), args  # The sizes stay alive, and so keep their ids.
+        return padder.answers[key][0]
+
+    return cast(Method, remembering)
+
+
 class Padder:
     """Pads the symbols in `capacities`, which may themselves be symbolic. `lengths` has their values.
 
@@ -69,6 +84,7 @@ class Padder:
     def __init__(self, capacities: Mapping[Symbol, Any], lengths: Sequence[Array], differentiated: bool) -> None:
         self.capacities, self.lengths = dict(capacities), dict(zip(capacities, lengths, strict=True))
         self.differentiated = differentiated
+        self.answers: dict[Any, Any] = {}
         self.counters: dict[Var, int] = {}  # Values that count the places along one of their axes.
 
     def counted_axis(self, index: Atom, size: Any) -> int | None:
@@ -92,6 +108,7 @@ class Padder:
     def padded_axes(self, shape: Shape) -> list[int]:
         return [axis for axis, size in enumerate(shape) if self.pads(size)]
 
+    @_once
     def capacity(self, size: Any) -> Any:
         """A bound on `size` without the padded symbols. It depends on the expression alone, so equal sizes agree."""
         if not self.pads(size):
@@ -124,10 +141,12 @@ class Padder:
     def type(self, type: ArrayType) -> ArrayType:
         return with_sizes(type, self.room)
 
+    @_once
     def index_dtype(self, *sizes: Any) -> DType:
         largest = max(abs(estimate(self.capacity(sign * size))) for size in sizes for sign in (1, -1))
         return dtypes.int32 if largest < 2**31 else dtypes.int64
 
+    @_once
     def value(self, size: Any, dtype: DType | None = None) -> Array:
         dtype = dtype or self.index_dtype(size)
         if not self.pads(size):
@@ -138,6 +157,7 @@ class Padder:
         found = size.at(numbers, lambda x, y: larger(x, y) if type(x) is _Number else greater(x, y))
         return convert(found.array, dtype)
 
+    @_once
     def inside(self, size: Any, count: Any, trailing: int = 0) -> Array:
         """Which of `count` places are below `size`, followed by some axes of one element."""
         dtype = self.index_dtype(size, count)

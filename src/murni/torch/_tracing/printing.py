@@ -54,6 +54,8 @@ class _Printer(PythonPrinter):
 
 def printed(expression: Any, names: dict[Any, str], is_code: bool = False) -> str:
     """With these names for its symbols. Code cannot ask whether a part is true, as its sizes may be symbolic."""
+    if getattr(expression, "is_Relational", False) and expression.lhs.is_number:
+        expression = expression.reversed
     is_rounded = expression.has(*_ROUNDINGS, functions.RoundToInt)
     text = _Printer(is_code, is_rounded).doprint(expression).replace("torch._sym_", "math.")
     spellings = {str(symbol): name for symbol, name in names.items()}
