@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import pickle
 import runpy
 import shutil
 import subprocess
@@ -338,3 +339,8 @@ def test_refusals(fault, first, tmp_path):
 def test_a_config_cannot_ask_for_kernels_from_the_hub(first):
     config = json.loads((first[0] / "config.json").read_text()) | {"_attn_implementation": "someone/kernel"}
     assert converting.modules.configs(config | {"attn_implementation": "a/b"}, None)[0]._attn_implementation is None
+
+
+def test_a_model_and_every_operator_that_it_may_hold_can_be_pickled(first):
+    close(pickle.loads(pickle.dumps(first[2]))(TOKENS).logits, first[1](TOKENS).logits)
+    assert [name for name, x in murni.torch.aten.BUILT_IN.items() if pickle.loads(pickle.dumps(x)) is not x] == []

@@ -62,6 +62,7 @@ def operator(*overloads: str, random: bool = False) -> Callable[[Function], Func
 def named(name: str, function: Function, *overloads: str, random: bool = False) -> Function:
     """Registers a function that a factory made."""
     function.__name__ = function.__qualname__ = name
+    function.__module__ = str(__package__)  # Where pickle finds it.
     return operator(*overloads, random=random)(function)
 
 
