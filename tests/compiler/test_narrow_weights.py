@@ -89,6 +89,28 @@ def test_a_named_batch(name, count):
         check(murni.jit(lambda x, stored: function(x, *stored), shapes=("b, _", None))(x, stored))
 
 
+@pytest.mark.parametrize(("count", "cached"), [(2, 0), (40, 0), (130, 2)])  # One count, one cached program.
+def test_donated_operands_are_decoded_before_they_are_replaced(count, cached, monkeypatch):
+    monkeypatch.setattr(cost_model, "CACHED_WEIGHTS", cached)
+
+    def decode(codes, scales):
+        return ((codes[0].astype("float32").reshape(97, 8, 32) - 3) * scales).reshape(97, 256)[3:-2].T
+
+    def step(x, codes, scales):
+        old = decode(codes, scales)
+        codes, scales = codes.at[0].set(codes[2]), scales * 2
+        return x @ decode(codes, scales / 4) * 3 + x @ old, codes, scales
+
+    x, codes, scales = (
+        np.array(normal(count, 256, seed=1)),
+        np.array(integers(128, 3, 97, 256)),
+        np.array(normal(97, 1, 1)),
+    )
+    expected = np.float64(x) @ (1.5 * decode(codes[2:], scales) + decode(codes, scales))
+    found = murni.jit(step, donate_argnums=(1, 2))(x, mnp.array(codes), mnp.array(scales))[0]
+    assert np.abs(np.asarray(found) - expected).max() < 1e-5 * np.abs(expected).max()
+
+
 @pytest.mark.parametrize("count", [1, 4, 64])
 @pytest.mark.parametrize("name", ["in_groups", "4", "halves"])
 @pytest.mark.parametrize("use", ["once", "in a loop", "gradient"])

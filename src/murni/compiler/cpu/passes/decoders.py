@@ -59,6 +59,7 @@ def _decoders_of_weights(program: Program) -> Callable[[Nest], bool]:
     """A test for decoders that lead to a product, and whose operands keep their values."""
     steps = [*all_steps(program.steps)]
     writers = Counter(buffer for step in steps if not isinstance(step, Control) for buffer in step.writes)
+    writers.update(program.inputs)  # The caller wrote these, and a result may take the place of a donated one.
     changing = {buffer for buffer, count in writers.items() if count > 1}
     changing |= {buffer for step in steps if isinstance(step, Loop) for buffer in step.carries}
     weights = set[Buffer]()
