@@ -74,6 +74,14 @@ def test_four_bits_are_closer_on_large_elements_than_scaling_by_the_peak():
     assert max(len(set(group)) for group in found) <= 16
 
 
+@pytest.mark.parametrize(("bits", "dtype"), [(8, "float16"), (4, "float16"), (8, "float32"), (4, "bfloat16")])
+def test_the_largest_numbers_stay_finite(bits, dtype):
+    weight = np.linspace(0.9, 1, 16)[:, None] * np.linspace(-1, 1, 32) ** np.arange(16)[:, None]
+    weight = mnp.asarray(weight * float(mnp.finfo(dtype).max), dtype)
+    weight = weight.at[0].set(mnp.finfo(dtype).max)
+    assert error(decoded(weight, bits=bits), weight) < (0.01 if bits == 8 else 0.15)
+
+
 def test_stored_layout():
     """Checkpoints hold these arrays."""
     weight = np.zeros((32, 64), np.float32)
@@ -112,6 +120,7 @@ def test_patterns_and_refusals():
     assert paths_of(nn.quantize(model, "blocks", "**.w"), nn.Quantized) == ["blocks.layers.weight", "extra.w"]
     for call, message in [
         (lambda: nn.quantize(model, "blokcs"), "The closest are"),
+        (lambda: nn.lora(model, "w", key=KEY), r"'\*\*\.w' finds that name at any depth"),
         (lambda: nn.quantize(model, "head"), "tied to 'embedding.weight'"),
         (lambda: nn.quantize(model, "**.bias"), "no floating matrix"),
         (lambda: nn.quantize(nn.quantize(model)), "left to quantise"),

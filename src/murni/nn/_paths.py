@@ -45,8 +45,11 @@ def matcher(pattern: str, descendants: bool = False) -> Callable[[str], Any]:
 
 
 def no_match(pattern: str, paths: Iterable[str]) -> ValueError:
-    closest = ", ".join(map(repr, difflib.get_close_matches(pattern, list(paths), 3, 0)))
+    paths, anywhere = list(paths), f"**.{normalised(pattern)}"
+    closest = ", ".join(map(repr, difflib.get_close_matches(pattern, paths, 3, 0)))
     remedy = f"The closest are {closest}." if closest else "The tree is empty."
+    if any(map(matcher(anywhere, descendants=True), paths)):
+        remedy += f" Paths start at the top: the pattern {anywhere!r} finds that name at any depth."
     return ValueError(f"Nothing in the tree has the path {pattern!r}. {remedy}{at(user_source())}")
 
 

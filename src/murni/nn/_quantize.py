@@ -47,9 +47,11 @@ class Quantized(ComputedWeight):
         return jnp.swapaxes(values, self.axis, -1).reshape(*batch, *self.shape).astype(self.dtype)
 
 
-def _codes(groups: Array, scales: Array, bits: int) -> Array:
+def _codes(groups: Array, scales: Array, bits: int, largest: float) -> Array:
+    """The nearest codes, but none that would decode to more than `largest`."""
     top = 2 ** (bits - 1)
-    return jnp.clip(jnp.round(groups / jnp.where(scales == 0, 1, scales)), -top, top - 1)
+    codes = jnp.clip(jnp.round(groups / jnp.where(scales == 0, 1, scales)), -top, top - 1)
+    return jnp.where(abs(codes * scales) > largest, codes - jnp.sign(codes), codes)
 
 
 def _fitted_scales(groups: Array) -> Array:
@@ -70,11 +72,12 @@ def _fitted_scales(groups: Array) -> Array:
 @functools.partial(jit, static_argnums=1, shapes="n, _")
 def _encode_groups(groups: Array, bits: int) -> tuple[Array, Array]:
     """A group that is not finite gets NaN as its scale."""
+    largest = min(float(jnp.finfo(dtype).max) for dtype in (groups.dtype, jnp.float32))
     groups = groups.astype(jnp.float32)
     # At 8 bits the margin makes up for the scale's own rounding, so nothing is clipped.
     scales = _fitted_scales(groups) if bits == 4 else abs(groups).max(-1, keepdims=True) * ((1 + 2**-8) / 127)
     scales = jnp.where(jnp.isfinite(groups).all(-1, keepdims=True), scales, jnp.nan).astype(jnp.bfloat16)
-    codes = _codes(groups, scales.astype(jnp.float32), bits).astype(jnp.int8)
+    codes = _codes(groups, scales.astype(jnp.float32), bits, largest).astype(jnp.int8)
     if bits == 4:
         codes = lax.bitcast_convert_type(codes.astype(jnp.int4).reshape(codes.shape[0], -1, _WORD), jnp.uint32)
     return codes, scales
