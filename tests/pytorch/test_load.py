@@ -272,6 +272,10 @@ def test_adapted_and_quantised_models_generate_and_are_saved(first, conversions,
     assert adapted.generate(TOKENS, max_new_tokens=5).tolist() == greedy(saved) != greedy(module)
     assert (tmp_path / "tuned" / "tokenizer.json").read_bytes() == (folder / "tokenizer.json").read_bytes()
     assert saved.lm_head.weight is saved.transformer.wte.weight
+    torch.testing.assert_close(murni.torch.state_dict(adapted), dict(saved.state_dict()), rtol=0, atol=0)
+    gradient = murni.grad(lambda model: model.transformer.h[0].attn.c_attn.weight.sum())(adapted)
+    with pytest.raises(ValueError, match="gradient of a model with adapters"):
+        murni.torch.state_dict(gradient)
 
 
 def test_a_head_that_was_untied_stays_so(first, conversions, tmp_path):

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from murni import nn
+from murni import nn, tree
 from murni import numpy as jnp
 from murni.core import dtypes
 from murni.core.array import Array
+from murni.core.source import at, user_source
+from murni.nn._module import parts, walk
 from murni.nn._paths import join
 from murni.torch._errors import ConversionError
 from murni.torch._layers import with_state
@@ -54,14 +56,27 @@ def named_parts(node: Any, name: str = "", path: str = "") -> Iterator[tuple[str
             yield from named_parts(part, join(name, place), join(path, place))
 
 
+def _is_gradient_of_computed_weights(model: nn.Module) -> bool:
+    """Codes, and the matrices under adapters, are not trained: their gradients are `float0` or zero."""
+    found = [part for _, part in walk(model) if isinstance(part, nn.LowRank | nn.Quantized)]
+    fixed = tree.leaves([parts(own)["base" if isinstance(own, nn.LowRank) else "codes"] for own in found])
+    return bool(fixed) and not any(x.dtype != dtypes.float0 and x.any() for x in fixed)
+
+
 def state_dict(model: Any, state: nn.State | None = None) -> dict[str, torch.Tensor]:
     """Copies of a converted or ported model's weights, for `module.load_state_dict`. It takes a gradient too.
 
-    Give the `state` of a training run to get its running statistics in place of those in the model.
+    Adapters are merged, and quantised weights decoded. Give the `state` of a training run to get its running statistics
+    in place of those in the model.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"state_dict needs a murni.nn.Module, such as convert gives, not a {type(model).__name__}.")
-    parts = named_parts(model if state is None else with_state(model, state))
-    arrays = {name: x for name, _, x in parts if isinstance(x, Array | np.ndarray) and x.dtype != dtypes.float0}
+    if _is_gradient_of_computed_weights(model):
+        raise ValueError(
+            "state_dict: this looks like the gradient of a model with adapters or quantised weights, whose parts have "
+            f"no names in PyTorch. Read it by path. If it is a model, call nn.merge first.{at(user_source())}"
+        )
+    found = named_parts(nn.merge(model if state is None else with_state(model, state)))
+    arrays = {name: x for name, _, x in found if isinstance(x, Array | np.ndarray) and x.dtype != dtypes.float0}
     copies = {key: to_tensor(x) for key, x in {id(x): x for x in arrays.values()}.items()}
     return {name: copies[id(x)] for name, x in arrays.items()}
