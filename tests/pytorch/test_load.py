@@ -276,6 +276,9 @@ def test_adapted_and_quantised_models_generate_and_are_saved(first, conversions,
     gradient = murni.grad(lambda model: model.transformer.h[0].attn.c_attn.weight.sum())(adapted)
     with pytest.raises(ValueError, match="gradient of a model with adapters"):
         murni.torch.state_dict(gradient)
+    report = murni.torch.verify(saved, nn.unfreeze(nn.merge(adapted)), (TOKENS,), tolerance=1e-3)
+    assert report, str(report)
+    assert murni.torch.verify(saved, adapted, (TOKENS,), tolerance=1e-3).first_drift[1] == "gradient"  # It is frozen.
 
 
 def test_a_head_that_was_untied_stays_so(first, conversions, tmp_path):

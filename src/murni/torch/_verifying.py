@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -211,6 +212,10 @@ def verify(
             f"not a {type(module).__name__} and a {type(model).__name__}."
         )
     args, kwargs = call_arguments("verify", args, kwargs)
+    model, signature = nn.merge(model), inspect.signature(model.__call__)  # type: ignore[operator]
+    cache = signature.parameters.get("use_cache")
+    if cache and cache.default is False and "use_cache" not in [*signature.parameters][: len(args)]:
+        kwargs = {"use_cache": False, **kwargs}  # A model from `load` gives no cache, and by default the original does.
     with unchanged(module, module.parameters()):
         if is_random(module, args, kwargs):
             module, model = module.eval(), nn.inference_mode(model)
