@@ -200,6 +200,35 @@ def test_bytes_wrap_around_a_reduction():
 
 
 @calls_python
+@pytest.mark.parametrize(
+    ("left", "right", "result"),
+    [
+        ("int8", "int8", "int32"),
+        ("uint8", "int8", "int32"),
+        ("uint8", "uint8", "uint32"),
+        ("int16", "int16", "int32"),
+        ("bfloat16", "bfloat16", "float32"),
+        ("float16", "float16", "float32"),
+    ],
+)
+def test_narrow_operands_give_the_whole_of_a_wide_product(left, right, result):
+    def whole_numbers(dtype, *shape):
+        high = 30 if result == "float32" else 2**15  # So that the sums of floats are exact.
+        return np.random.default_rng(shape).integers(-high, high, shape).astype(dtype)
+
+    def convolve(x, kernel):
+        return lax.conv(x.astype(result), kernel.astype(result), (1, 1), "VALID")
+
+    for rows, terms, columns in [(1, 5, 3), (9, 70, 11), (128, 256, 64)]:
+        x, y = whole_numbers(left, 2, rows, terms), whole_numbers(right, terms, columns)
+        found = jit(lambda x, y: x.astype(result) @ y.astype(result))(x, y)
+        np.testing.assert_array_equal(found, x.astype(result) @ y.astype(result))
+    x, kernel = whole_numbers(left, 2, 20, 7, 8), whole_numbers(right, 16, 20, 3, 3)
+    windows = np.lib.stride_tricks.sliding_window_view(x.astype(result), (3, 3), (2, 3))
+    expected = np.einsum("bcyxij,ocij->boyx", windows, kernel.astype(result))
+    np.testing.assert_array_equal(jit(convolve)(x, kernel), expected)
+
+
 def test_a_stack_of_small_matrices_never_loops_over_lapack(monkeypatch):
     def function(a, b):
         square = a @ a.mT + mnp.eye(a.shape[-1])
