@@ -508,6 +508,16 @@ def test_the_replays_of_a_library_function_add_no_guards():
         ("eval('rate * x')", "rate = 2.0"),
         ("x * eval(formula)", "box.rate = 2.0"),
         ("x * eval(formula)", "formula = '3.0'"),
+        ("x * eval('ra' + str('te'))", "rate = 2.0"),
+        ("x * eval(f'{formula} ** 2')", "box.rate = 2.0"),
+        ("x * eval(compile(formula, '', 'eval'))", "box.rate = 2.0"),
+        ("x * eval(''.join(['b', '.rate']), {'b': box})", "box.rate = 2.0"),
+        ("x * eval('rate'.lower(), {}, settings)", "settings['rate'] = 2.0"),
+        ("x * eval('rate', settings)", "settings['rate'] = 2.0"),
+        ("(lambda b: x * eval('B.RATE'.lower()))(box)", "box.rate = 2.0"),
+        ("[exec('y = x * box.rate', globals(), own := {'x': x}), own['y']][1]", "box.rate = 2.0"),
+        ("[exec('def f(): return ' + formula, globals(), own := {}), x * own['f']()][1]", "box.rate = 2.0"),
+        ("[exec('found.append(%s)' % formula), x * found.pop()][1]", "box.rate = 2.0"),
         ("x * sys.modules[__name__].rate", "rate = 2.0"),
         ("x * sys.modules.get('settings_of_a_run').box.rate", "box.rate = 2.0"),
         ("x * abs(-1.0)", "abs = lambda _: 2.0"),
@@ -516,7 +526,38 @@ def test_the_replays_of_a_library_function_add_no_guards():
 def test_indirect_reads(expression, change, monkeypatch):
     monkeypatch.setitem(sys.modules, "settings_of_a_run", module := types.ModuleType("settings_of_a_run"))
     vars(module).update(sys=sys, rate=1.0, box=Box(), formula="box.rate", __file__=__file__)
+    vars(module).update(settings={"rate": 1.0}, found=[])
     follows(eval(f"lambda x: {expression}", vars(module)), lambda: exec(change, vars(module)), jnp.ones(3))
+
+
+@pytest.mark.parametrize("is_loaded_late", [False, True])
+def test_a_read_far_inside_another_package(is_loaded_late, monkeypatch):
+    library = types.ModuleType("sprawling")
+    source = "".join(f"def f{n}(): return f{n + 1}\n" for n in range(900))
+    source += "def f900(): return rate\nrate = 1.0\ndef walk(f=f0):\n    while callable(f): f = f()\n    return f"
+    exec(source, vars(library))
+
+    def scaled(x):
+        if is_loaded_late:
+            load()
+        import sprawling
+
+        return x * sprawling.walk()
+
+    load = functools.partial(monkeypatch.setitem, sys.modules, "sprawling", library)
+    is_loaded_late or load()
+    follows(scaled, lambda: setattr(library, "rate", 2.0), jnp.ones(3))
+
+
+def test_computed_code_is_traced_once_and_a_debugger_still_sees_it():
+    seen, outer = [], sys.gettrace()
+    jitted, traces = counted(lambda x: eval("x + " + str(1)))
+    sys.settrace(debugger := lambda frame, *_: seen.append(frame.f_code.co_filename))
+    try:
+        assert [jitted(1.0) for _ in range(3)] == [2, 2, 2] and sys.gettrace() is debugger
+    finally:
+        sys.settrace(outer)
+    assert len(traces) == 1 and "<string>" in seen
 
 
 def test_an_import_causes_no_trace(monkeypatch):

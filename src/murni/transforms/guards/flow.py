@@ -16,11 +16,13 @@ from typing import Any, NamedTuple
 from murni.transforms.guards.bytecode import Action, Marker, Step, steps_of
 from murni.transforms.guards.ownership import package_of
 from murni.transforms.guards.places import WHOLE, Attribute, Guard, Item
+from murni.transforms.guards.witness import Witness
 
 INERT, UNKNOWN = Marker.INERT, Marker.UNKNOWN
 Values = Sequence[Any]
 _MOST_VALUES = 48  # Of one variable. Any more escape, which is less exact but bounds the work.
-_MOST_FUNCTIONS = 500  # From other packages, nearest first. One call into a library can name many thousands.
+# From other packages, nearest first. One call into a library can name many thousands, so any more must have run.
+_MOST_FUNCTIONS = 500
 
 
 class Site(NamedTuple):
@@ -57,7 +59,8 @@ class Scope:
 class Flow:
     """The interpreter. A subclass gives the meaning of reading, writing and calling objects."""
 
-    def __init__(self) -> None:
+    def __init__(self, witness: Witness) -> None:
+        self.witness, self.needs_witness = witness, False
         self.pending: dict[Scope, None] = {}
         self.scopes: dict[types.FunctionType, Scope] = {}
         self.home, self.distant = "", 0  # The first function's package, and how many functions are from others.
@@ -100,7 +103,8 @@ class Flow:
         if not scope.is_called and not scope.parent:
             self.home = self.home or scope.package
             self.distant += not self.is_home(scope)
-            if self.distant > _MOST_FUNCTIONS and not self.is_home(scope):
+            if self.distant > _MOST_FUNCTIONS and not self.is_home(scope) and id(code) not in self.witness.started:
+                self.needs_witness = True
                 self.escape_all(*args, *keywords.values())
                 return [UNKNOWN]
         names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]

@@ -161,6 +161,15 @@ class Entropy(Guard):
         return f"it drew from {self.label}, which gives something else at each call"
 
 
+class Unwitnessed(Entropy):
+    """Code that turned up during the trace, such as a module that it imported, whose reads only another can find."""
+
+    __slots__ = ()
+
+    def change(self) -> str:
+        return "its last trace loaded code whose reads were not yet known"
+
+
 _COPIED_BYTES = 4096  # Below this, a copy is quicker than a view for comparing.
 
 

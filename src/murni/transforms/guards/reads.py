@@ -45,6 +45,7 @@ from murni.transforms.guards.places import (
     Result,
     is_constant,
 )
+from murni.transforms.guards.witness import Witness
 
 
 class GuardsItself:
@@ -108,7 +109,8 @@ def _own_attributes(value: Any) -> Iterable[str]:
 class Reads(Flow):
     """All that `function(*args, **kwargs)` may read. The objects in `fresh` were made for this call alone.
 
-    `was_imported(data, site)` says whether that expression made an Array of that NumPy array.
+    `was_imported(data, site)` says whether that expression made an Array of that NumPy array. If `needs_witness`,
+    some reads can be found only with a `witness` of the call.
     """
 
     def __init__(
@@ -118,8 +120,9 @@ class Reads(Flow):
         kwargs: Mapping[str, Any],
         fresh: Collection[int],
         was_imported: Callable[[Any, Site | None], bool],
+        witness: Witness | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(witness or Witness())
         self.fresh, self.was_imported = fresh, was_imported
         self.guards: dict[Place, Guard] = {}
         self.written: set[Place] = set()
@@ -376,8 +379,9 @@ class Reads(Flow):
             return [*found, *(x for default in args[2:] for x in default)]
         if callee is globals and self.scope:
             return [self.scope.globals]
-        if callee is eval and len(args) == 1 and all(type(text) is str for text in first):
-            return [found for text in first for found in self._evaluated(text)]
+        if (callee is eval or callee is exec) and self.scope:
+            spaces = [*args[1:], *(keywords[name] for name in ("globals", "locals") if name in keywords)]
+            return self._executed(self.scope, first, callee.__name__, spaces)
         if callee is vars and args:
             return [found for holder in first for found in self.attribute(holder, "__dict__")]
         if callee is operator.attrgetter:
@@ -420,21 +424,26 @@ class Reads(Flow):
                 return [INERT]
         return None
 
-    def _evaluated(self, text: str) -> Values:
-        """As a call of a function whose parameters are the variables that `eval` sees."""
-        if not (outer := self.scope):
-            return [UNKNOWN]
-        names = [name for name in (*outer.variables, *outer.code.co_freevars) if name.isidentifier()]
-
-        def make() -> Values:
-            try:
-                constants = compile(f"lambda {', '.join(names)}: ({text}\n)", "<eval>", "eval").co_consts
-            except (SyntaxError, ValueError):
-                return []
-            return [Scope(code, outer.globals) for code in constants if isinstance(code, types.CodeType)]
-
-        given = [self.load(outer, name) for name in names]
-        return [x for scope in self.remembered(outer, text, make) for x in self.enter(scope, given, {})]
+    def _executed(self, outer: Scope, sources: Values, mode: str, spaces: Sequence[Values]) -> Values:
+        """What `eval` or `exec` gives for these sources, and for any that it was seen to run, in these namespaces."""
+        codes = [*self.witness.executed.get(id(outer.code), ())]
+        for source in sources:
+            if type(source) is str:
+                codes += self.remembered(outer, (mode, source), functools.partial(_compiled, source, mode))
+            elif type(source) is types.CodeType:
+                codes.append(source)
+            else:
+                self.needs_witness = True
+        given = [x for values in spaces for x in values if x is not None]
+        found: list[Any] = []
+        for code in codes:
+            for names in given or [outer.globals]:  # Each stands for both globals and locals.
+                (scope,) = self.remembered(code, (outer, id(names)), functools.partial(_within, outer, code, names))
+                for name in () if given else (*outer.variables, *outer.code.co_freevars):
+                    self.grow(scope.variables.setdefault(name, Slot()), self.load(outer, name))
+                found += self.enter(scope, [], {})
+        self.escape_all([x for x in given if type(x) is not dict])
+        return found
 
     def _draws_from(self, source: Any, label: str) -> None:
         self.guards[id(source), WHOLE] = Entropy(source, WHOLE, label)
@@ -512,6 +521,20 @@ class Reads(Flow):
                     self.enter(self.scope_of(method), [[value]], {}, known=False)
                 else:
                     self.escape(method)
+
+
+def _compiled(source: str, mode: str) -> Values:
+    try:
+        return [compile(source.lstrip(" \t"), "<string>", mode)]
+    except (SyntaxError, ValueError):
+        return []
+
+
+def _within(outer: Scope, code: types.CodeType, names: Any) -> Values:
+    """A namespace that is made during the call holds only what has escaped, which an unknown name may be."""
+    scope = Scope(code, names if type(names) is dict else {}, parent=outer)
+    scope.package = outer.package
+    return [scope]
 
 
 def _is_users(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Watching one trace: the guards that it needs, its live arrays, and the generators that it must not draw from."""
 
+import contextlib
 import sys
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -23,9 +24,11 @@ from murni.transforms.guards.places import (
     Entropy,
     Guard,
     Place,
+    Unwitnessed,
     is_constant,
 )
 from murni.transforms.guards.reads import Reads
+from murni.transforms.guards.witness import Witness
 
 
 class Watch:
@@ -50,15 +53,19 @@ class Watch:
         noted = [*before.guards.values(), *(Data(x, WHOLE, before.label(x)) for x in may_change)]
         states = generator_states(before)
         importing.watches, self.frame = (*importing.watches, self), sys._getframe()
+        witness = Witness()
         try:
-            result = function(*args, **kwargs)
+            with witness if before.needs_witness else contextlib.nullcontext():
+                result = function(*args, **kwargs)
         finally:
             importing.watches, self.frame = importing.watches[:-1], None
         refuse_draws(before, states)
         changed = {g.place: g for g in (*noted, *self.inherited) if not (g.holds() or isinstance(g, Entropy))}
         # A second pass, even if no guard has changed: tracing may have imported a module, or filled a cache or a
         # framework's object, and no guard sees those.
-        after, is_strict = Reads(function, args, kwargs, fresh, self.was_imported), settings.current().strict
+        after, is_strict = Reads(function, args, kwargs, fresh, self.was_imported, witness), settings.current().strict
+        if after.needs_witness and not before.needs_witness:
+            self.guards.append(Unwitnessed(function, WHOLE, "code"))
         inherited = {guard.place: guard for guard in self.inherited}
         own = [guard for guard in after.guards.values() if guard.place in after.used or not is_constant(guard.value)]
         for place, guard in (inherited | {g.place: g for g in (*own, *self._data_guards(after))}).items():
