@@ -48,6 +48,7 @@ class Primitive:
             factors=whole_factors(self._infer),
             multiple=True,
             on_host=True,
+            has_fixed_width=True,
         )
 
     def __call__(self, *operands: Any, **params: Any) -> Any:

@@ -7,6 +7,7 @@ import scipy.signal
 import torch
 
 import murni
+import murni.extend
 import murni.scipy.linalg
 import murni.scipy.signal
 from murni import data, lax, nn, ops, optim, random, store
@@ -43,6 +44,65 @@ WAYS = {
 @pytest.mark.parametrize("source", [np.array, torch.tensor])
 def test_a_float64_argument_meets_float64_whole(way, source):
     np.testing.assert_allclose(way(source(TIMES)), [0, 10, 20], atol=1e-5)
+
+
+STEPS = {
+    "sort": lambda np, t: np.sort(t[::-1]),
+    "sort descending": lambda np, t: -np.sort(-t),
+    "argsort": lambda np, t: t[::-1][np.argsort(t[::-1])],
+    "lexsort": lambda np, t: t[::-1][np.lexsort((-t[::-1], t[::-1]))],
+    "partition": lambda np, t: np.partition(t[::-1], 1),
+    "median": lambda np, t: np.median(t),
+    "selected median": lambda np, t: np.median(np.tile(t, 3001)),
+    "top_k": lambda np, t: lax.top_k(t, 2)[0] if np is jnp else t[:0:-1],
+    "where": lambda np, t: np.where(t > t[0], t, 0.0),
+    "pad": lambda np, t: np.pad(t, 1),
+    "tril": lambda np, t: np.tril(np.outer(t, np.ones(1, int))),
+    "relu": lambda np, t: nn.relu(t) if np is jnp else t,
+    "segments": lambda np, t: ops.segment_sum(t, np.arange(3), 3) if np is jnp else t,
+    "complex": lambda np, t: (t * 1j).imag,
+    "cholesky": lambda np, t: np.diag(np.linalg.cholesky(np.diag(t))) ** 2,
+    "eigh": lambda np, t: np.linalg.eigh(np.diag(t))[0],
+    "svd": lambda np, t: np.linalg.svd(np.diag(t))[1],
+    "qr": lambda np, t: abs(np.diag(np.linalg.qr(np.diag(t))[1])),
+}
+TRANSFORMATIONS = {
+    "jit": murni.jit,
+    "vmap": lambda f: lambda t: murni.vmap(f)(t[None])[0],
+    "jvp": lambda f: lambda t: murni.jvp(f, (t,), (t,))[0],
+    "jit of jvp": lambda f: murni.jit(lambda t: murni.jvp(f, (t,), (t,))[0]),
+}
+
+
+@pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
+@pytest.mark.parametrize("transform", TRANSFORMATIONS.values(), ids=TRANSFORMATIONS)
+def test_digits_pass_through_sorts_factorisations_and_constants(step, transform):
+    found = transform(lambda t: step(jnp, t) - START)(TIMES)
+    np.testing.assert_allclose(found, step(np, TIMES) - 1.7e9, 0, 1e-4)
+
+
+SELECTIONS = {
+    "mask": lambda np, t: t[t > t[0]],
+    "nonzero": lambda np, t: t[np.nonzero(t > t[0])],
+    "unique": lambda np, t: np.unique(t),
+    "inverse": lambda np, t: np.take(*np.unique(t, return_inverse=True)),
+}
+
+
+@pytest.mark.parametrize("select", SELECTIONS.values(), ids=SELECTIONS)
+@pytest.mark.parametrize("way", ["jit", "jvp", "jit of jvp"])
+def test_a_selection_goes_by_all_the_digits(select, way):
+    times = 1.7e9 + np.array([0, 500, 10, 300, 20, 510, 10])
+    found = TRANSFORMATIONS[way](lambda t: select(jnp, t) - START)(times)
+    assert found.tolist() == (select(np, times) - 1.7e9).tolist()
+
+
+def test_float32_constants_alone_stay_float32_and_the_users_code_runs_once():
+    thirds = murni.jit(lambda n: (jnp.arange(40, dtype="float32") / n) * ONE)(3)
+    np.testing.assert_array_equal(thirds, np.arange(40, dtype="float32") / 3)
+    seen = []
+    same = murni.extend.Primitive("same", lambda x: seen.append(x.dtype) or x, lambda x: x)
+    assert murni.jit(lambda t: same(t) - START)(TIMES).tolist() == [0, 0, 0] and seen == [np.float32]
 
 
 PAIRS = {

@@ -181,6 +181,7 @@ _foreign_p = native.Primitive(
     factors=whole_factors(_infer),
     expand=_expand,
     multiple=True,
+    has_fixed_width=True,
 )
 
 

@@ -1,8 +1,10 @@
 """The digits that a value lost when Murni, and not the user, chose 32 bits for it.
 
 A Python float, and a float64 argument from NumPy or PyTorch, become float32. If such a value, or one that is computed
-from such values alone, later meets float64, the `widen` primitive takes it from the same computation in 64 bits. A
-concrete array keeps that twin in `unrounded`. For graphs, `transforms/jit/widening.py` builds it.
+from such values and constants, later meets float64, the `widen` primitive takes it from the same computation in 64
+bits. A concrete array keeps that twin in `unrounded`. For graphs, `transforms/jit/widening.py` builds it.
+
+A comparison or a position has a twin too, since rounding may have made two values equal.
 """
 
 import weakref
@@ -48,27 +50,59 @@ def forget(rounded: Sequence[weakref.ref[Concrete]]) -> None:
             array.unrounded = None
 
 
-def twin_params(primitive: Primitive, params: dict[str, Any], result: ArrayType) -> dict[str, Any] | None:
-    """The parameters of the same operation in 64 bits, if its result is float32 for no reason but its operands'."""
-    if result.dtype not in dtypes.WIDENED or primitive.effects is not Effect.NONE:
+def wide(type: ArrayType) -> ArrayType:
+    return type.with_dtype(dtypes.WIDENED[type.dtype]) if type.dtype in dtypes.WIDENED else type
+
+
+def is_plain(x: Array) -> bool:
+    """Whether it is one number or whole ones, like the zero in `where(mask, x, 0)`: no sign that 32 bits are wanted."""
+    if type(x) is not Concrete or x.type.dtype not in dtypes.WIDENED:
+        return False
+    return not any(x.buffer.strides) or all((np.rint(part) == part).all() for part in (x.buffer.flat[:8], x.buffer))
+
+
+def twin_params(
+    primitive: Primitive, params: dict[str, Any], operands: Sequence[ArrayType], results: Sequence[ArrayType]
+) -> dict[str, Any] | None:
+    """The parameters of the same operation in 64 bits, unless its results have a width of their own."""
+    floats = [type for type in results if dtypes.is_inexact(type.dtype)]
+    if primitive.effects is not Effect.NONE or primitive.has_fixed_width or (primitive.multiple and not floats):
         return None
-    if "dtype" not in params:
-        return params
-    return params | {"dtype": dtypes.WIDENED[result.dtype]} if result.weak else None
+    if any(type.dtype not in dtypes.WIDENED for type in floats):
+        return None
+    if floats and "dtype" in params:
+        if not floats[0].weak and any(dtypes.kind(type.dtype) == dtypes.kind(floats[0].dtype) for type in operands):
+            return None  # As in `astype`.
+        params = params | {"dtype": wide(floats[0]).dtype}
+    try:
+        found = primitive.infer(*map(wide, operands), **params)
+    except TypeError:
+        return None
+    pairs = zip(found if primitive.multiple else [found], results)
+    return params if all(twin.dtype == wide(type).dtype for twin, type in pairs) else None
 
 
-def follow(primitive: Primitive, operands: Sequence[Any], params: dict[str, Any], result: Concrete) -> None:
-    """Give the result of an eager operation its twin, if all its floating operands have one."""
-    if importing.rounded is None and result.size > _KEPT_SIZE and any(result.buffer.strides):
+def follow(primitive: Primitive, operands: Sequence[Any], params: dict[str, Any], results: Sequence[Concrete]) -> None:
+    """Give the results of an eager operation their twins, if all its floating operands have one or are plain."""
+    if importing.rounded is None and any(y.size > _KEPT_SIZE and any(y.buffer.strides) for y in results):
         return
     twins, is_argument = [], False
     for x in operands:
         twin = getattr(x, "unrounded", None)
-        if twin is None and dtypes.is_inexact(x.type.dtype):
+        if twin is None and dtypes.is_inexact(x.type.dtype) and not importing.rounded:
             return
         twins.append(x.buffer if twin is None else twin)
         is_argument = is_argument or not (twin is None or x.type.weak)
-    wanted = result.type.weak or (is_argument and importing.rounded is not None)
-    if wanted and (wide := twin_params(primitive, params, result.type)) is not None:
-        buffers = [np.asarray(twin, dtypes.WIDENED.get(x.dtype, x.dtype)) for twin, x in zip(twins, operands)]
-        _keep(result, np.asarray(primitive.evaluate(*buffers, **wide), dtypes.WIDENED[result.dtype]))
+    if not ((is_argument and importing.rounded is not None) or all(is_weak_float(y.type) for y in results)):
+        return
+    if any(dtypes.is_inexact(x.type.dtype) and unrounded(x) is None and not is_plain(x) for x in operands):
+        return
+    if (given := twin_params(primitive, params, [x.type for x in operands], [y.type for y in results])) is not None:
+        found = primitive.evaluate(*(np.asarray(t, wide(x.type).dtype) for t, x in zip(twins, operands)), **given)
+        for result, twin in zip(results, found if primitive.multiple else [found]):
+            if result.dtype in dtypes.WIDENED or not np.array_equal(twin, result.buffer):
+                _keep(result, np.asarray(twin, wide(result.type).dtype))
+
+
+def is_weak_float(type: ArrayType) -> bool:
+    return type.weak and type.dtype in dtypes.WIDENED

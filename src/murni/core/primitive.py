@@ -91,6 +91,10 @@ class Primitive:
     on_host: bool = False
     # `evaluate` neither changes nor keeps its operands, so compiled code lends it their memory, not copies.
     borrows: bool = False
+    # `evaluate` only runs `expand`, one operation at a time.
+    is_composite: bool = False
+    # It reads its operands' bits, or runs the user's code, so it cannot be repeated on wider ones. See `digits`.
+    has_fixed_width: bool = False
 
     def __post_init__(self) -> None:
         registry[self.name] = self

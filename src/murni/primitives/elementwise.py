@@ -305,7 +305,7 @@ def _infer_bitcast(x: ArrayType, dtype: DType) -> ArrayType:
     return x.with_dtype(dtype)
 
 
-bitcast_p = elementwise("bitcast", lambda x, dtype: x.view(dtype), infer=_infer_bitcast)
+bitcast_p = elementwise("bitcast", lambda x, dtype: x.view(dtype), infer=_infer_bitcast, has_fixed_width=True)
 
 
 def _evaluate_complex(re: NumpyArray, im: NumpyArray) -> NumpyArray:

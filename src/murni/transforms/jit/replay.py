@@ -14,7 +14,9 @@ from murni import compiler
 from murni.core import dtypes, settings
 from murni.core.array import Array, Concrete
 from murni.core.graph import Atom, Graph, Op, Var, pruned, variables
+from murni.core.primitive import Primitive
 from murni.core.staging import StagingTrace
+from murni.core.tracing import Params
 from murni.primitives.arithmetic import uncontracted
 
 _SMALL = 4096  # Elements. Beyond this, dispatch is a small part of NumPy's time.
@@ -26,6 +28,11 @@ _MANY = 5
 
 
 class _Recording(StagingTrace):
+    def process(self, primitive: Primitive, operands: Sequence[Array], params: Params) -> Any:
+        if primitive.is_composite and primitive.expand:
+            return primitive.expand(*operands, **params)
+        return super().process(primitive, operands, params)
+
     def process_custom(self, call: Any, operands: Sequence[Array]) -> list[Array]:
         return call.function(*operands)  # Nothing differentiates a replay.
 

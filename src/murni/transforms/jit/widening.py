@@ -13,47 +13,51 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from murni.core import digits, dtypes
-from murni.core.array import Array, Concrete, adopt
+from murni.core.array import Array, Concrete, adopt, importing
 from murni.core.graph import Graph, Op, Var, all_ops, pruned, subgraphs, used_inputs
 from murni.core.lists import Flags, cut, either, keep, present, spread
 from murni.core.primitive import Primitive
 from murni.core.staging import graph_of
 from murni.core.tracing import EagerTrace, Params, infer
-from murni.core.types import ArrayType
 from murni.primitives.control import call_p, checkpoint_p, cond_p, custom_p, scan_p, while_p
-from murni.primitives.elementwise import bitcast_p, convert, narrow_p, widen_p
+from murni.primitives.elementwise import convert, narrow_p, widen_p
 from murni.transforms.control.carries import settle
 
 
 class _Twinned(NamedTuple):
     value: Array
     twin: Array
+    # A constant, or a count as a float, lends its twin to those that it meets. Alone it stays the float32 that it is.
+    is_lent: bool = False
 
 
 def has_widening(graph: Graph) -> bool:
-    return graph.derived("widens", lambda: any(op.primitive is widen_p for op in all_ops(graph)))
+    """Whether it asks for digits. A selection's mask takes its twin only then."""
+    return graph.derived(
+        "widens", lambda: any(op.primitive is widen_p and op.output.type.dtype != dtypes.bool_ for op in all_ops(graph))
+    )
 
 
 def twin_of(x: Array) -> Concrete | None:
     twin = digits.unrounded(x)
-    return None if twin is None else adopt(np.array(twin, dtypes.WIDENED[x.dtype], order="C"))
-
-
-def _wide(type: ArrayType) -> ArrayType:
-    return type.with_dtype(dtypes.WIDENED.get(type.dtype, type.dtype))
+    return None if twin is None else adopt(np.array(twin, digits.wide(x.type).dtype, order="C"))
 
 
 def _parts(values: Sequence[Any]) -> tuple[list[Array], list[Array | None]]:
-    pairs = [x if isinstance(x, _Twinned) else (x, twin_of(x)) for x in values]
-    return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    found = [x if isinstance(x, _Twinned) else (x, twin_of(x), False) for x in values]
+    return [x for x, _, _ in found], [None if is_lent else twin for _, twin, is_lent in found]
 
 
 def _joined(values: Sequence[Array], twins: Sequence[Array | None]) -> list[Any]:
     return [x if twin is None else _Twinned(x, twin) for x, twin in zip(values, twins)]
 
 
+def _converted(x: Array) -> Array:
+    return convert(x, dtypes.WIDENED[x.dtype]) if x.dtype in dtypes.WIDENED else x
+
+
 def _filled(values: Sequence[Array], twins: Sequence[Array | None], flags: Flags) -> list[Array]:
-    return [convert(x, _wide(x.type).dtype) if twin is None else twin for x, twin in keep(zip(values, twins), flags)]
+    return [_converted(x) if twin is None else twin for x, twin in keep(zip(values, twins), flags)]
 
 
 def _apply(op: Op, operands: list[Any]) -> Sequence[Any]:
@@ -68,18 +72,30 @@ def _apply(op: Op, operands: list[Any]) -> Sequence[Any]:
         return _loop(primitive, values, twins, params)
     if primitive in (cond_p, checkpoint_p):
         return _branches(primitive, values, twins, params)
-    results = op.apply(values)
-    if primitive.multiple or any(dtypes.is_inexact(x.dtype) and twin is None for x, twin in zip(values, twins)):
+    if any(subgraphs(params)):
+        if (expand := primitive.expand) and any(present(twins)):
+            return graph_of(lambda *xs: expand(*xs, **params), [x.type for x in values]).run(operands, _apply)
+        return op.apply(values)
+    return _twice(op, operands)
+
+
+def _twice(op: Op, operands: list[Any]) -> Sequence[Any]:
+    """The results of an operation that holds no graph, with their twins if all its floating operands can give one."""
+    values, twins = _parts(operands)
+    results, wide = op.apply(values), []
+    for operand, x, twin in zip(operands, values, twins):
+        twin = operand.twin if isinstance(operand, _Twinned) else twin
+        if twin is None and dtypes.is_inexact(x.dtype) and not digits.is_plain(x):
+            return results
+        wide.append(_converted(x) if twin is None else twin)
+    rounded = [x.type for x, twin in zip(values, twins) if twin is not None]
+    is_float = any(dtypes.is_inexact(y.dtype) for y in results)
+    params = digits.twin_params(op.primitive, op.params, [x.type for x in values], [y.type for y in results])
+    if params is None or not (is_float or rounded):
         return results
-    is_wanted = op.output.type.weak or any(
-        twin is not None and not x.type.weak and x.dtype in dtypes.WIDENED for x, twin in zip(values, twins)
-    )
-    # A comparison or a position has a twin too, since rounding may have made two values equal.
-    decides = not dtypes.is_inexact(op.output.type.dtype) and primitive is not bitcast_p and not op.effects
-    wide = params if decides and any(present(twins)) else digits.twin_params(primitive, params, op.output.type)
-    if wide is None or not (is_wanted or decides):
-        return results
-    return [_Twinned(results[0], primitive.bind(*(x if t is None else t for x, t in zip(values, twins)), **wide))]
+    is_argument = any(not type.weak and type.dtype in dtypes.WIDENED for type in rounded)
+    is_lent = is_float and not (is_argument or all(y.type.weak for y in results))
+    return [_Twinned(y, twin, is_lent) for y, twin in zip(results, op.apply(wide, params))]
 
 
 def _with_twins(graph: Graph, flags: Flags, forced: Flags | None = None) -> tuple[Graph, list[bool]]:
@@ -94,7 +110,7 @@ def _with_twins(graph: Graph, flags: Flags, forced: Flags | None = None) -> tupl
             found.extend(present(twins) if forced is None else forced)
             return values + _filled(values, twins, found)
 
-        return graph_of(function, graph.input_types + [*map(_wide, keep(graph.input_types, flags))]), found
+        return graph_of(function, graph.input_types + [*map(digits.wide, keep(graph.input_types, flags))]), found
 
     return graph.derived(("twins", tuple(flags), forced and tuple(forced)), make)
 
@@ -160,6 +176,8 @@ def _eagerly(primitive: Primitive, operands: Sequence[Any], params: Params) -> A
     if primitive is widen_p:
         twin = twin_of(operands[0])
         return None if twin is None else convert(twin, **params)
+    if primitive is custom_p and importing.rounded and any(rounded_flags(operands)):
+        return params["body"](*operands)
     if not any(map(has_widening, subgraphs(params))):
         return None
     if primitive is call_p:  # It stays a call, and so is compiled once.
