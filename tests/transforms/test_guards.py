@@ -518,6 +518,10 @@ def test_the_replays_of_a_library_function_add_no_guards():
         ("[exec('y = x * box.rate', globals(), own := {'x': x}), own['y']][1]", "box.rate = 2.0"),
         ("[exec('def f(): return ' + formula, globals(), own := {}), x * own['f']()][1]", "box.rate = 2.0"),
         ("[exec('found.append(%s)' % formula), x * found.pop()][1]", "box.rate = 2.0"),
+        ("(lambda b: x * eval('b.rate', globals(), locals()))(box)", "box.rate = 2.0"),
+        ("x * eval('rate', None, {'x': x})", "rate = 2.0"),
+        ("x * sum(map(eval, ['rate']))", "rate = 2.0"),
+        ("x * eval('sum(eval(text) for text in [formula] * 2)')", "box.rate = 2.0"),
         ("x * sys.modules[__name__].rate", "rate = 2.0"),
         ("x * sys.modules.get('settings_of_a_run').box.rate", "box.rate = 2.0"),
         ("x * abs(-1.0)", "abs = lambda _: 2.0"),
@@ -558,6 +562,30 @@ def test_computed_code_is_traced_once_and_a_debugger_still_sees_it():
     finally:
         sys.settrace(outer)
     assert len(traces) == 1 and "<string>" in seen
+
+
+def test_a_debugger_that_starts_in_a_trace_stays_and_hides_no_read():
+    outer, box = sys.gettrace(), Box()
+
+    def scaled(x):
+        sys.settrace(debugger)
+        return x * eval("BOX.RATE".lower(), {"box": box})
+
+    def debugger(*_):
+        return None
+
+    try:
+        follows(scaled, lambda: setattr(box, "rate", 2.0), jnp.ones(3))
+        sys.settrace(None), murni.jit(scaled)(1.0)
+        assert sys.gettrace() is debugger
+    finally:
+        sys.settrace(outer)
+
+
+def test_computed_code_may_not_draw_from_a_generator():
+    names = {"rng": np.random.default_rng(0)}
+    with pytest.raises(TypeError, match="drawn from while tracing"):
+        murni.jit(lambda x: x * eval("RNG.RANDOM()".lower(), names))(1.0)
 
 
 def test_an_import_causes_no_trace(monkeypatch):

@@ -122,7 +122,7 @@ class _Decoder:
                 self.jump(instruction)
             elif instruction.opname not in _SKIPPED:
                 self.instruction(instruction, dis.stack_effect(instruction.opcode, instruction.arg))
-        return _with_idle_marked(self.steps)
+        return self.steps if self.code.co_name == "<module>" else _with_idle_marked(self.steps)
 
     def jump(self, instruction: dis.Instruction) -> None:
         name = instruction.opname

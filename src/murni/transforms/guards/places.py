@@ -162,12 +162,12 @@ class Entropy(Guard):
 
 
 class Unwitnessed(Entropy):
-    """Code that turned up during the trace, such as a module that it imported, whose reads only another can find."""
+    """Code whose reads only another trace can find, as this one imported it late or ran it under a debugger."""
 
     __slots__ = ()
 
     def change(self) -> str:
-        return "its last trace loaded code whose reads were not yet known"
+        return "its last trace ran code whose reads were not yet known"
 
 
 _COPIED_BYTES = 4096  # Below this, a copy is quicker than a view for comparing.

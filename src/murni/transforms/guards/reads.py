@@ -141,6 +141,7 @@ class Reads(Flow):
         self.lookups: collections.deque[tuple[Any, str]] = collections.deque()
         self.dynamic: list[Any] = []  # The escaped objects that make up attributes as they are asked for them.
         self.escape_all(self.call(function, [[x] for x in args], {name: [x] for name, x in kwargs.items()}))
+        self.escape_all(list(self.witness.executed.values()))
         while self.pending or self.escaping or self.lookups:
             while self.lookups:
                 holder, name = self.lookups.popleft()
@@ -379,9 +380,6 @@ class Reads(Flow):
             return [*found, *(x for default in args[2:] for x in default)]
         if callee is globals and self.scope:
             return [self.scope.globals]
-        if (callee is eval or callee is exec) and self.scope:
-            spaces = [*args[1:], *(keywords[name] for name in ("globals", "locals") if name in keywords)]
-            return self._executed(self.scope, first, callee.__name__, spaces)
         if callee is vars and args:
             return [found for holder in first for found in self.attribute(holder, "__dict__")]
         if callee is operator.attrgetter:
@@ -424,27 +422,6 @@ class Reads(Flow):
                 return [INERT]
         return None
 
-    def _executed(self, outer: Scope, sources: Values, mode: str, spaces: Sequence[Values]) -> Values:
-        """What `eval` or `exec` gives for these sources, and for any that it was seen to run, in these namespaces."""
-        codes = [*self.witness.executed.get(id(outer.code), ())]
-        for source in sources:
-            if type(source) is str:
-                codes += self.remembered(outer, (mode, source), functools.partial(_compiled, source, mode))
-            elif type(source) is types.CodeType:
-                codes.append(source)
-            else:
-                self.needs_witness = True
-        given = [x for values in spaces for x in values if x is not None]
-        found: list[Any] = []
-        for code in codes:
-            for names in given or [outer.globals]:  # Each stands for both globals and locals.
-                (scope,) = self.remembered(code, (outer, id(names)), functools.partial(_within, outer, code, names))
-                for name in () if given else (*outer.variables, *outer.code.co_freevars):
-                    self.grow(scope.variables.setdefault(name, Slot()), self.load(outer, name))
-                found += self.enter(scope, [], {})
-        self.escape_all([x for x in given if type(x) is not dict])
-        return found
-
     def _draws_from(self, source: Any, label: str) -> None:
         self.guards[id(source), WHOLE] = Entropy(source, WHOLE, label)
         self.used.add((id(source), WHOLE))
@@ -461,7 +438,9 @@ class Reads(Flow):
             self.escaping.append((value, self.site))
 
     def _escape(self, value: Any) -> None:
-        if isinstance(value, _Reshaping | _Transformed):
+        if value is eval or value is exec:
+            self.needs_witness = True
+        elif isinstance(value, _Reshaping | _Transformed):
             self.escape(value[0])
         elif _is_data(value):
             self.data.setdefault(id(value), (value, set()))[1].add(self.site)
@@ -521,20 +500,6 @@ class Reads(Flow):
                     self.enter(self.scope_of(method), [[value]], {}, known=False)
                 else:
                     self.escape(method)
-
-
-def _compiled(source: str, mode: str) -> Values:
-    try:
-        return [compile(source.lstrip(" \t"), "<string>", mode)]
-    except (SyntaxError, ValueError):
-        return []
-
-
-def _within(outer: Scope, code: types.CodeType, names: Any) -> Values:
-    """A namespace that is made during the call holds only what has escaped, which an unknown name may be."""
-    scope = Scope(code, names if type(names) is dict else {}, parent=outer)
-    scope.package = outer.package
-    return [scope]
 
 
 def _is_users(value: Any) -> bool:

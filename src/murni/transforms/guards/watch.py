@@ -46,28 +46,36 @@ class Watch:
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], rebuilt: Any) -> Any:
         """`rebuilt` is the tree of the arguments, whose nodes were made for this call alone."""
         fresh = _nodes(rebuilt)
-        before = Reads(function, args, kwargs, fresh, lambda *_: False)
-        self.lent += [data for data, _ in before.data.values() if is_large(data)]
-        # A large array is worth a copy here only if the function has a statement that could change it.
-        may_change = (x for x, _ in before.data.values() if not is_large(x) or (id(x), WHOLE) in before.written)
-        noted = [*before.guards.values(), *(Data(x, WHOLE, before.label(x)) for x in may_change)]
-        states = generator_states(before)
+        noted: list[Guard] = []
+        drawn: list[tuple[Reads, list[bytes]]] = []
+
+        def examine(reads: Reads) -> Reads:
+            self.lent += [data for data, _ in reads.data.values() if is_large(data)]
+            # A large array is worth a copy here only if the function has a statement that could change it.
+            may_change = (x for x, _ in reads.data.values() if not is_large(x) or (id(x), WHOLE) in reads.written)
+            noted.extend([*reads.guards.values(), *(Data(x, WHOLE, reads.label(x)) for x in may_change)])
+            drawn.append((reads, generator_states(reads)))
+            return reads
+
+        before = examine(Reads(function, args, kwargs, fresh, lambda *_: False))
+        witness = Witness(lambda executed: examine(Reads(executed, (), {}, fresh, lambda *_: False)))
         importing.watches, self.frame = (*importing.watches, self), sys._getframe()
-        witness = Witness()
         try:
             with witness if before.needs_witness else contextlib.nullcontext():
                 result = function(*args, **kwargs)
         finally:
             importing.watches, self.frame = importing.watches[:-1], None
-        refuse_draws(before, states)
+        for reads, states in drawn:
+            refuse_draws(reads, states)
         changed = {g.place: g for g in (*noted, *self.inherited) if not (g.holds() or isinstance(g, Entropy))}
         # A second pass, even if no guard has changed: tracing may have imported a module, or filled a cache or a
         # framework's object, and no guard sees those.
         after, is_strict = Reads(function, args, kwargs, fresh, self.was_imported, witness), settings.current().strict
-        if after.needs_witness and not before.needs_witness:
+        if after.needs_witness and not witness.saw_all:
             self.guards.append(Unwitnessed(function, WHOLE, "code"))
         inherited = {guard.place: guard for guard in self.inherited}
         own = [guard for guard in after.guards.values() if guard.place in after.used or not is_constant(guard.value)]
+        own = [guard for guard in own if not (isinstance(guard.value, Tracer) and witness.executed)]  # Of dead frames.
         for place, guard in (inherited | {g.place: g for g in (*own, *self._data_guards(after))}).items():
             is_used = place in after.used or place in inherited or isinstance(guard, Data)
             if isinstance(guard, Entropy):
