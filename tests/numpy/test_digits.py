@@ -48,6 +48,7 @@ def test_a_float64_argument_meets_float64_whole(way, source):
 
 STEPS = {
     "sort": lambda np, t: np.sort(t[::-1]),
+    "a payload": lambda np, t: t + np.array([5, 6, 7], "float64")[np.argsort(t[::-1])],
     "sort descending": lambda np, t: -np.sort(-t),
     "argsort": lambda np, t: t[::-1][np.argsort(t[::-1])],
     "lexsort": lambda np, t: t[::-1][np.lexsort((-t[::-1], t[::-1]))],
@@ -57,7 +58,7 @@ STEPS = {
     "top_k": lambda np, t: lax.top_k(t, 2)[0] if np is jnp else t[:0:-1],
     "where": lambda np, t: np.where(t > t[0], t, 0.0),
     "pad": lambda np, t: np.pad(t, 1),
-    "tril": lambda np, t: np.tril(np.outer(t, np.ones(1, int))),
+    "tril": lambda np, t: np.tril(np.stack([t, t])),
     "relu": lambda np, t: nn.relu(t) if np is jnp else t,
     "segments": lambda np, t: ops.segment_sum(t, np.arange(3), 3) if np is jnp else t,
     "complex": lambda np, t: (t * 1j).imag,
@@ -68,17 +69,36 @@ STEPS = {
 }
 TRANSFORMATIONS = {
     "jit": murni.jit,
+    "jit of vmap": lambda f: murni.jit(lambda t: murni.vmap(f)(t[None])[0]),
+    "jit of jvp": lambda f: murni.jit(lambda t: murni.jvp(f, (t,), (t,))[0]),
     "vmap": lambda f: lambda t: murni.vmap(f)(t[None])[0],
     "jvp": lambda f: lambda t: murni.jvp(f, (t,), (t,))[0],
-    "jit of jvp": lambda f: murni.jit(lambda t: murni.jvp(f, (t,), (t,))[0]),
 }
 
 
-@pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
+@pytest.mark.parametrize(
+    ("step", "way"),
+    [
+        (step, way)
+        for step in STEPS
+        for way in TRANSFORMATIONS
+        if way.startswith("jit") or step in ("pad", "tril", "relu", "segments", "complex")
+    ],
+)
+def test_digits_pass_through_sorts_factorisations_and_constants(step, way):
+    found = TRANSFORMATIONS[way](lambda t: STEPS[step](jnp, t) - START)(TIMES)
+    np.testing.assert_allclose(found, STEPS[step](np, TIMES) - 1.7e9, 0, 1e-4)
+
+
 @pytest.mark.parametrize("transform", TRANSFORMATIONS.values(), ids=TRANSFORMATIONS)
-def test_digits_pass_through_sorts_factorisations_and_constants(step, transform):
-    found = transform(lambda t: step(jnp, t) - START)(TIMES)
-    np.testing.assert_allclose(found, step(np, TIMES) - 1.7e9, 0, 1e-4)
+def test_factors_in_both_widths_belong_together(transform):
+    def rebuilt(a):
+        u, s, vt = jnp.linalg.svd(a)
+        return (u * s * ONE) @ vt.astype("float32")
+
+    function = transform(rebuilt)
+    for a in np.random.default_rng(0).normal(size=(6, 40, 40)):
+        np.testing.assert_allclose(function(a), a, atol=1e-4)
 
 
 SELECTIONS = {
@@ -86,15 +106,18 @@ SELECTIONS = {
     "nonzero": lambda np, t: t[np.nonzero(t > t[0])],
     "unique": lambda np, t: np.unique(t),
     "inverse": lambda np, t: np.take(*np.unique(t, return_inverse=True)),
+    "both halves": lambda np, t: (t[t > t[0]].sum() + np.where(t > t[0], 0, t).sum()) / 7,
+    "trimmed": lambda np, t: np.trim_zeros(np.sort(t) - t[0]) + t[0],
 }
 
 
 @pytest.mark.parametrize("select", SELECTIONS.values(), ids=SELECTIONS)
 @pytest.mark.parametrize("way", ["jit", "jvp", "jit of jvp"])
-def test_a_selection_goes_by_all_the_digits(select, way):
-    times = 1.7e9 + np.array([0, 500, 10, 300, 20, 510, 10])
+def test_a_selection_and_its_length_go_by_one_comparison(select, way):
+    """Each group is one number in float32, and far from the others."""
+    times = 1.7e9 + np.array([0, 5120, 10, 2560, 20, 5130, 10])
     found = TRANSFORMATIONS[way](lambda t: select(jnp, t) - START)(times)
-    assert found.tolist() == (select(np, times) - 1.7e9).tolist()
+    np.testing.assert_allclose(found, select(np, np.float32(times).astype(float)) - 1.7e9, 0, 128)
 
 
 def test_float32_constants_alone_stay_float32_and_the_users_code_runs_once():

@@ -3,8 +3,6 @@
 A Python float, and a float64 argument from NumPy or PyTorch, become float32. If such a value, or one that is computed
 from such values and constants, later meets float64, the `widen` primitive takes it from the same computation in 64
 bits. A concrete array keeps that twin in `unrounded`. For graphs, `transforms/jit/widening.py` builds it.
-
-A comparison or a position has a twin too, since rounding may have made two values equal.
 """
 
 import weakref
@@ -54,11 +52,9 @@ def wide(type: ArrayType) -> ArrayType:
     return type.with_dtype(dtypes.WIDENED[type.dtype]) if type.dtype in dtypes.WIDENED else type
 
 
-def is_plain(x: Array) -> bool:
-    """Whether it is one number or whole ones, like the zero in `where(mask, x, 0)`: no sign that 32 bits are wanted."""
-    if type(x) is not Concrete or x.type.dtype not in dtypes.WIDENED:
-        return False
-    return not any(x.buffer.strides) or all((np.rint(part) == part).all() for part in (x.buffer.flat[:8], x.buffer))
+def is_uniform(x: Array) -> bool:
+    """Whether it is one number, like the zero in `where(mask, x, 0)`, and so no sign that the user wants 32 bits."""
+    return type(x) is Concrete and x.type.dtype in dtypes.WIDENED and not any(x.buffer.strides)
 
 
 def twin_params(
@@ -82,27 +78,18 @@ def twin_params(
     return params if all(twin.dtype == wide(type).dtype for twin, type in pairs) else None
 
 
-def follow(primitive: Primitive, operands: Sequence[Any], params: dict[str, Any], results: Sequence[Concrete]) -> None:
-    """Give the results of an eager operation their twins, if all its floating operands have one or are plain."""
-    if importing.rounded is None and any(y.size > _KEPT_SIZE and any(y.buffer.strides) for y in results):
+def follow(primitive: Primitive, operands: Sequence[Any], params: dict[str, Any], result: Concrete) -> None:
+    """Give the result of an eager operation its twin, if all its floating operands have one or are uniform."""
+    if importing.rounded is None and result.size > _KEPT_SIZE and any(result.buffer.strides):
         return
     twins, is_argument = [], False
     for x in operands:
         twin = getattr(x, "unrounded", None)
-        if twin is None and dtypes.is_inexact(x.type.dtype) and not importing.rounded:
+        if twin is None and dtypes.is_inexact(x.type.dtype) and not (importing.rounded and is_uniform(x)):
             return
         twins.append(x.buffer if twin is None else twin)
         is_argument = is_argument or not (twin is None or x.type.weak)
-    if not ((is_argument and importing.rounded is not None) or all(is_weak_float(y.type) for y in results)):
-        return
-    if any(dtypes.is_inexact(x.type.dtype) and unrounded(x) is None and not is_plain(x) for x in operands):
-        return
-    if (given := twin_params(primitive, params, [x.type for x in operands], [y.type for y in results])) is not None:
-        found = primitive.evaluate(*(np.asarray(t, wide(x.type).dtype) for t, x in zip(twins, operands)), **given)
-        for result, twin in zip(results, found if primitive.multiple else [found]):
-            if result.dtype in dtypes.WIDENED or not np.array_equal(twin, result.buffer):
-                _keep(result, np.asarray(twin, wide(result.type).dtype))
-
-
-def is_weak_float(type: ArrayType) -> bool:
-    return type.weak and type.dtype in dtypes.WIDENED
+    wanted = result.dtype in dtypes.WIDENED and (result.type.weak or (is_argument and importing.rounded is not None))
+    if wanted and (given := twin_params(primitive, params, [x.type for x in operands], [result.type])) is not None:
+        buffers = [np.asarray(twin, dtypes.WIDENED.get(x.dtype, x.dtype)) for twin, x in zip(twins, operands)]
+        _keep(result, np.asarray(primitive.evaluate(*buffers, **given), dtypes.WIDENED[result.dtype]))

@@ -192,13 +192,10 @@ class EagerTrace(Trace):
             return results
         result = primitive.evaluate(*buffers, **params)
         if primitive.multiple:
-            arrays = [_wrap(primitive, *pair) for pair in zip(result, result_type, strict=True)]
-            if importing.rounded:
-                digits.follow(primitive, operands, params, arrays)
-            return arrays
+            return [_wrap(primitive, *pair) for pair in zip(result, result_type, strict=True)]
         array = _wrap(primitive, result, result_type)
         if result_type.weak or importing.rounded:
-            digits.follow(primitive, operands, params, [array])
+            digits.follow(primitive, operands, params, array)
         return array
 
     def process_custom(self, call: Any, operands: Sequence[Array]) -> list[Array]:

@@ -8,9 +8,8 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array, from_numpy
-from murni.core.digits import unrounded
 from murni.core.sizes import lesser, maximum, surely
-from murni.core.tracing import Tracer, concrete_value
+from murni.core.tracing import concrete_value
 from murni.numpy._arguments import choice, refuse_in_place, refuse_out, require_vector, static_size
 from murni.numpy._conversion import asarray
 from murni.numpy._joining import stack
@@ -18,7 +17,7 @@ from murni.numpy._promotion import promote
 from murni.numpy._ranges import counting
 from murni.numpy._shapes import along, broadcast_arrays
 from murni.primitives.effects import fail_where, require_at_most
-from murni.primitives.elementwise import convert, where, widen_p
+from murni.primitives.elementwise import convert, where
 from murni.primitives.indexing import gather, scatter, take_along
 from murni.primitives.reductions import cumulative, reduce
 from murni.primitives.shapes import broadcast_to, full, move_axis
@@ -34,8 +33,6 @@ def _truth(x: Any) -> Array:
 def true_positions(mask: Array, size: int | None, name: str) -> Array:
     """Where the vector `mask` is true; with `size`, cut to that length or filled up with zeros."""
     dtype = dtypes.default_int()
-    if size is None and (isinstance(mask, Tracer) or unrounded(mask) is not None):
-        mask = widen_p.bind(mask, dtype=dtypes.bool_, weak=False)  # Twins in 32 and 64 bits must share one length.
     if size is None and (data := concrete_value(mask)) is not None:
         return from_numpy(np.flatnonzero(data), dtype)
     if size is None:

@@ -8,7 +8,6 @@ import numpy as np
 
 from murni.core import dtypes, settings
 from murni.core.array import Array, adopt
-from murni.core.digits import unrounded
 from murni.core.dtypes import DType
 from murni.core.sizes import estimate, is_symbolic, surely
 from murni.core.tracing import concrete_value
@@ -70,7 +69,7 @@ def _known_position(data: Any, size: int, wrap: bool) -> Array | None:
 def position(index: Any, size: int, axis: int, mode: str, wrap: bool = True) -> Position:
     """An integer Array or NumPy array as an index into `size` elements. Negative values count back if `wrap`."""
     data = concrete_value(index) if isinstance(index, Array) else index
-    if data is not None and unrounded(index) is None and (checked := _known_position(data, size, wrap)) is not None:
+    if data is not None and (checked := _known_position(data, size, wrap)) is not None:
         return Position(checked, size, False)
     given = index if isinstance(index, Array) else adopt(np.array(index, index.dtype.newbyteorder("=")))
     wrap, index = wrap and given.dtype.kind == "i", as_position(given)

@@ -9,7 +9,6 @@ import numpy as np
 
 from murni.core import dtypes
 from murni.core.array import Array, as_array, host_data
-from murni.core.digits import unrounded
 from murni.core.sizes import Size, surely
 from murni.core.source import at, user_source
 from murni.core.tracing import concrete_value
@@ -119,9 +118,7 @@ def parse(index: Any, shape: Shape) -> list[tuple[int, Any]]:
 
 
 def mask_data(mask: Any) -> Any:
-    if not isinstance(mask, Array):
-        return mask
-    return concrete_value(mask) if unrounded(mask) is None else None
+    return concrete_value(mask) if isinstance(mask, Array) else mask
 
 
 def _fixed_position(index: Any, size: Any, wrap: bool) -> Any:

@@ -85,7 +85,7 @@ def trace_body(
 
 
 def _promoted(leaf: Any, array: Array, result: ArrayType) -> Array:
-    if unrounded(array) is not None and (array.dtype, result.dtype) in dtypes.WIDENED.items():
+    if unrounded(array) is not None and result.dtype == dtypes.WIDENED[array.dtype]:
         return widen(array, result.dtype, array.type.weak and result.weak)
     if not array.type.weak or array.dtype == result.dtype:
         return array

@@ -7,6 +7,7 @@
 It runs last, when nothing more will differentiate the graph, so calls and custom rules are simply inlined.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from murni.core.staging import graph_of
 from murni.core.tracing import EagerTrace, Params, infer
 from murni.primitives.control import call_p, checkpoint_p, cond_p, custom_p, scan_p, while_p
 from murni.primitives.elementwise import convert, narrow_p, widen_p
+from murni.primitives.sizes import extent_p
 from murni.transforms.control.carries import settle
 
 
@@ -32,15 +34,17 @@ class _Twinned(NamedTuple):
 
 
 def has_widening(graph: Graph) -> bool:
-    """Whether it asks for digits. A selection's mask takes its twin only then."""
-    return graph.derived(
-        "widens", lambda: any(op.primitive is widen_p and op.output.type.dtype != dtypes.bool_ for op in all_ops(graph))
-    )
+    return graph.derived("widens", lambda: any(op.primitive is widen_p for op in all_ops(graph)))
+
+
+def _may_decide_twice(graph: Graph) -> bool:
+    """Whether comparisons may have twins. A length that depends on data is one number, so all must agree with it."""
+    return not any(op.primitive is extent_p for op in all_ops(graph))
 
 
 def twin_of(x: Array) -> Concrete | None:
     twin = digits.unrounded(x)
-    return None if twin is None else adopt(np.array(twin, digits.wide(x.type).dtype, order="C"))
+    return None if twin is None else adopt(np.array(twin, dtypes.WIDENED[x.dtype], order="C"))
 
 
 def _parts(values: Sequence[Any]) -> tuple[list[Array], list[Array | None]]:
@@ -60,45 +64,55 @@ def _filled(values: Sequence[Array], twins: Sequence[Array | None], flags: Flags
     return [_converted(x) if twin is None else twin for x, twin in keep(zip(values, twins), flags)]
 
 
-def _apply(op: Op, operands: list[Any]) -> Sequence[Any]:
+def _apply(deciding: bool, op: Op, operands: list[Any]) -> Sequence[Any]:
     primitive, params, (values, twins) = op.primitive, op.params, _parts(operands)
     if primitive is widen_p:
         return [convert(values[0] if twins[0] is None else twins[0], **params)]
     if primitive is narrow_p:
         return [_Twinned(convert(values[0], **params), values[0])]
     if primitive in (call_p, custom_p) or (primitive is checkpoint_p and not params["recomputing"]):
-        return params["body"].run(operands, _apply)
+        return params["body"].run(operands, functools.partial(_apply, deciding))
     if primitive in (scan_p, while_p):
-        return _loop(primitive, values, twins, params)
+        return _loop(deciding, primitive, values, twins, params)
     if primitive in (cond_p, checkpoint_p):
-        return _branches(primitive, values, twins, params)
+        return _branches(deciding, primitive, values, twins, params)
     if any(subgraphs(params)):
         if (expand := primitive.expand) and any(present(twins)):
-            return graph_of(lambda *xs: expand(*xs, **params), [x.type for x in values]).run(operands, _apply)
+            expanded = graph_of(lambda *xs: expand(*xs, **params), [x.type for x in values])
+            return expanded.run(operands, functools.partial(_apply, deciding))
         return op.apply(values)
-    return _twice(op, operands)
+    return _twice(deciding, op, operands)
 
 
-def _twice(op: Op, operands: list[Any]) -> Sequence[Any]:
+def _twice(deciding: bool, op: Op, operands: list[Any]) -> Sequence[Any]:
     """The results of an operation that holds no graph, with their twins if all its floating operands can give one."""
     values, twins = _parts(operands)
     results, wide = op.apply(values), []
     for operand, x, twin in zip(operands, values, twins):
         twin = operand.twin if isinstance(operand, _Twinned) else twin
-        if twin is None and dtypes.is_inexact(x.dtype) and not digits.is_plain(x):
+        if twin is None and dtypes.is_inexact(x.dtype) and not digits.is_uniform(x):
             return results
         wide.append(_converted(x) if twin is None else twin)
     rounded = [x.type for x, twin in zip(values, twins) if twin is not None]
     is_float = any(dtypes.is_inexact(y.dtype) for y in results)
     params = digits.twin_params(op.primitive, op.params, [x.type for x in values], [y.type for y in results])
-    if params is None or not (is_float or rounded):
-        return results
     is_argument = any(not type.weak and type.dtype in dtypes.WIDENED for type in rounded)
-    is_lent = is_float and not (is_argument or all(y.type.weak for y in results))
-    return [_Twinned(y, twin, is_lent) for y, twin in zip(results, op.apply(wide, params))]
+    if params is None:
+        return results
+    if op.primitive.multiple or (op.primitive.is_composite and not is_float):
+        # Two factorisations may differ in signs, and two orders in ties. Both widths take the one in 64 bits.
+        if not is_argument:
+            return results
+        pairs = zip(results, op.apply(wide, params))
+        return [_Twinned(convert(t, y.dtype, y.type.weak), t) if y.dtype != t.dtype else t for y, t in pairs]
+    # A comparison or a position has a twin too, since rounding may have made two values equal.
+    if not (is_float or (rounded and deciding)):
+        return results
+    is_lent = is_float and not (is_argument or results[0].type.weak)
+    return [_Twinned(results[0], op.apply(wide, params)[0], is_lent)]
 
 
-def _with_twins(graph: Graph, flags: Flags, forced: Flags | None = None) -> tuple[Graph, list[bool]]:
+def _with_twins(deciding: bool, graph: Graph, flags: Flags, forced: Flags | None = None) -> tuple[Graph, list[bool]]:
     """A graph from the inputs and the twins of the flagged ones, to the outputs and theirs, and those flags."""
 
     def make() -> tuple[Graph, list[bool]]:
@@ -106,34 +120,34 @@ def _with_twins(graph: Graph, flags: Flags, forced: Flags | None = None) -> tupl
 
         def function(*arguments: Array) -> list[Array]:
             own, given = cut(arguments, len(flags))
-            values, twins = _parts(graph.run(_joined(own, spread(flags, given)), _apply))
+            values, twins = _parts(graph.run(_joined(own, spread(flags, given)), functools.partial(_apply, deciding)))
             found.extend(present(twins) if forced is None else forced)
             return values + _filled(values, twins, found)
 
         return graph_of(function, graph.input_types + [*map(digits.wide, keep(graph.input_types, flags))]), found
 
-    return graph.derived(("twins", tuple(flags), forced and tuple(forced)), make)
+    return graph.derived(("twins", deciding, tuple(flags), forced and tuple(forced)), make)
 
 
-def _branches(primitive: Primitive, values: list[Array], twins: list[Any], params: Params) -> list[Any]:
+def _branches(deciding: bool, primitive: Primitive, values: list[Array], twins: list[Any], params: Params) -> list[Any]:
     graphs, flags = list(subgraphs(params)), present(twins)[primitive is cond_p :]
-    found = either(*(_with_twins(graph, flags)[1] for graph in graphs))
-    graphs = [_with_twins(graph, flags, found)[0] for graph in graphs]
+    found = either(*(_with_twins(deciding, graph, flags)[1] for graph in graphs))
+    graphs = [_with_twins(deciding, graph, flags, found)[0] for graph in graphs]
     held = {"branches": tuple(graphs)} if primitive is cond_p else {"body": graphs[0]}
     results, more = cut(primitive.bind(*values, *keep(twins, present(twins)), **params | held), len(found))
     return _joined(results, spread(found, more))
 
 
-def _loop(primitive: Primitive, values: list[Array], twins: list[Any], params: Params) -> list[Any]:
+def _loop(deciding: bool, primitive: Primitive, values: list[Array], twins: list[Any], params: Params) -> list[Any]:
     body, constants = params["body"], params["constants"]
     carries = params.get("carries", len(body.outputs))
     # A carry keeps its twin only if every step does, or it would stand for what is really float32.
     lacking = [twin is None for twin in twins]
-    lacking = settle(lacking, constants, carries, lambda ns, _: _negated(_with_twins(body, _negated(ns))[1]))
+    lacking = settle(lacking, constants, carries, lambda ns, _: _negated(_with_twins(deciding, body, _negated(ns))[1]))
     flags = _negated(lacking)
     runs = cut(flags, constants, carries)
-    found = runs[1] + _with_twins(body, flags)[1][carries:]
-    graph = _with_twins(body, flags, found)[0]
+    found = runs[1] + _with_twins(deciding, body, flags)[1][carries:]
+    graph = _with_twins(deciding, body, flags, found)[0]
 
     def interleaved(items: Sequence[Any]) -> list[Any]:
         own, more = cut(items, len(flags))
@@ -142,7 +156,7 @@ def _loop(primitive: Primitive, values: list[Array], twins: list[Any], params: P
     state, ys, more_state, more_ys = cut(graph.outputs, carries, len(found) - carries, sum(runs[1]))
     changes = {"body": Graph(interleaved(graph.inputs), graph.ops, state + more_state + ys + more_ys)}
     if primitive is while_p:
-        test = _with_twins(params["test"], flags, [False])[0]
+        test = _with_twins(deciding, params["test"], flags, [False])[0]
         changes["test"] = Graph(interleaved(test.inputs), test.ops, test.outputs)
     counts = {"constants": constants + sum(runs[0])} | (
         {"carries": carries + sum(runs[1])} if "carries" in params else {}
@@ -160,7 +174,7 @@ def widened(graph: Graph, flags: Flags) -> tuple[Graph, list[bool]]:
     """`graph` without `widen`, given which inputs have twins. Those that it needs are its last inputs, and flagged."""
 
     def make() -> tuple[Graph, list[bool]]:
-        whole = pruned(_with_twins(graph, flags, [False] * len(graph.outputs))[0])
+        whole = pruned(_with_twins(_may_decide_twice(graph), graph, flags, [False] * len(graph.outputs))[0])
         own, twins = cut(whole.inputs, len(flags))
         used = used_inputs(whole)[len(flags) :]
         return Graph(own + keep(twins, used), whole.ops, whole.outputs), [*map(bool, spread(flags, used))]
@@ -184,7 +198,13 @@ def _eagerly(primitive: Primitive, operands: Sequence[Any], params: Params) -> A
         body, needed = widened(params["body"], rounded_flags(operands))
         return call_p.bind(*operands, *map(twin_of, keep(operands, needed)), **params | {"body": body})
     types = infer(primitive, [x.type for x in operands], params)
-    return _parts(_apply(Op(primitive, [], params, [*map(Var, types)], None), list(operands)))[0]
+    return _parts(
+        _apply(
+            all(map(_may_decide_twice, subgraphs(params))),
+            Op(primitive, [], params, [*map(Var, types)], None),
+            list(operands),
+        )
+    )[0]
 
 
 EagerTrace.widened = staticmethod(_eagerly)
