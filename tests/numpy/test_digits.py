@@ -165,6 +165,13 @@ def test_a_function_of_no_arguments_may_widen():
     np.testing.assert_array_equal(murni.jit(shifted)().astype("float32"), np.full(40, 1.7e9, "float32"))
 
 
+def test_a_function_without_results_may_widen():
+    check = murni.jit(lambda t: murni.check((t - START)[1] == 10, "the digits were lost"))
+    assert check(TIMES) is None
+    with pytest.raises(murni.CheckError):
+        check(np.float32(TIMES))
+
+
 def test_float32_that_the_user_chose_stays_rounded():
     rounded = murni.jit(lambda t: t.astype("float32") - START)(TIMES)
     assert rounded.tolist() == (murni.vmap(lambda t: t)(TIMES) - START).tolist() == [0, 0, 0]

@@ -126,7 +126,7 @@ def _with_twins(deciding: bool, graph: Graph, flags: Flags, forced: Flags | None
 
         return graph_of(function, graph.input_types + [*map(digits.wide, keep(graph.input_types, flags))]), found
 
-    return graph.derived(("twins", deciding, tuple(flags), forced and tuple(forced)), make)
+    return graph.derived(("twins", deciding, tuple(flags), None if forced is None else tuple(forced)), make)
 
 
 def _branches(deciding: bool, primitive: Primitive, values: list[Array], twins: list[Any], params: Params) -> list[Any]:
