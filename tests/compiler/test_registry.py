@@ -19,6 +19,7 @@ from murni.core.graph import all_ops
 from murni.core.primitive import registry
 from murni.core.types import ArrayType
 from murni.primitives.elementwise import ELEMENTWISE, convert
+from murni.primitives.selection import argselect
 
 
 def own_primitives():
@@ -147,7 +148,8 @@ def library(x):
     dense = [f(square) for f in (linalg.cholesky, linalg.eigh, linalg.eig, linalg.inv, lax.linalg.hessenberg)]
     wide = [f(x) for f in (linalg.qr, linalg.svd, lax.linalg.lu, mnp.fft.rfft, mnp.fft.fft2, lax.lgamma, mnp.sort)]
     others = [lax.linalg.triangular_solve(square, x, left_side=True), murni.pure_callback(np.sin, x, x)]
-    others += [mnp.median(mnp.tile(x, 50), 1), lax.top_k(x, 2)]
+    others += [mnp.median(mnp.tile(x, 50), 1), lax.top_k(x, 2), lax.sort((x, x))]
+    others += [argselect(x.astype("uint32"), x[:, :2].astype("int32"))]
     return dense, wide, others, x[x.argmax(), 1], lax.optimization_barrier((x, square))
 
 
