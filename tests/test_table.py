@@ -12,11 +12,9 @@ import murni
 from murni.core.array import as_array
 
 # JAX is only the oracle here, and its compiler takes most of the time.
-QUICKLY = {
-    "xla_cpu_use_fusion_emitters": False,
-    "xla_llvm_disable_expensive_passes": True,
-    "xla_cpu_parallel_codegen_split_count": 1,
-}
+QUICKLY = {"xla_llvm_disable_expensive_passes": True, "xla_cpu_parallel_codegen_split_count": 1}
+if jax.__version_info__ < (0, 11):
+    QUICKLY["xla_cpu_use_fusion_emitters"] = False
 CASES = [
     pytest.param(case, id=f"{family}-{case.name}-{number}")
     for family, cases in families().items()

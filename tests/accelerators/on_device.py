@@ -53,9 +53,9 @@ def test_results_stay_on_the_device_and_arguments_cross_once(monkeypatch):
 
 
 def test_a_call_returns_before_its_result_is_ready():
-    spin = jit(lambda x, n: lax.fori_loop(0, n, lambda _, x: mnp.tanh(x @ x), x))
-    x = spin(normal(200, 200), 1).block_until_ready()
-    y = spin(x, 200)
+    spin = jit(lambda x: lax.fori_loop(0, 100, lambda _, x: mnp.tanh(x @ x), x))
+    side = 300 if platform().name == "xla-cpu" else 4000
+    y = spin(spin(normal(side, side)).block_until_ready())
     assert not y.shards[0].array.is_ready()
     assert y.block_until_ready().shards[0].array.is_ready()
 
@@ -219,7 +219,7 @@ def test_narrow_operands_give_the_whole_of_a_wide_product(left, right, result):
     def convolve(x, kernel):
         return lax.conv(x.astype(result), kernel.astype(result), (1, 1), "VALID")
 
-    for rows, terms, columns in [(1, 5, 3), (9, 70, 11), (128, 256, 64)]:
+    for rows, terms, columns in [(1, 5, 3), (20, 16, 24), (1, 64, 3), (9, 70, 11), (128, 256, 64)]:
         x, y = whole_numbers(left, 2, rows, terms), whole_numbers(right, terms, columns)
         found = jit(lambda x, y: x.astype(result) @ y.astype(result))(x, y)
         np.testing.assert_array_equal(found, x.astype(result) @ y.astype(result))

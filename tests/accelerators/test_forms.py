@@ -94,7 +94,7 @@ def test_no_transpose_is_folded_into_a_product_of_bfloat16(on_cpu):
     [
         (20, {"padding": "SAME", "rhs_dilation": (1, 2)}, True),
         (20, {"padding": ((-1, 2), (1, 0))}, True),
-        (20, {"padding": ((1, 1), (2, 0)), "lhs_dilation": (2, 1)}, True),  # Each phase is a plain one.
+        (24, {"padding": ((1, 1), (2, 0)), "lhs_dilation": (2, 1)}, True),  # Each phase is a plain one.
         (20, {"padding": "SAME", "feature_group_count": 2}, False),
         (3, {"padding": "SAME"}, False),
     ],
@@ -106,7 +106,8 @@ def test_a_convolution_of_bytes_multiplies_bytes(dtypes, channels, options, has_
     x = whole_numbers(dtypes[0], 2, channels, 7, 8)
     kernel = whole_numbers(dtypes[1], 16, channels // options.get("feature_group_count", 1), 3, 3)
     name = "convolution" if is_cpu and has_library else "dot_general"
-    assert products(convolve, array(x), array(kernel))[0] == (name, "i8", "i8", "i32")
+    handed = "i32" if channels == 3 and not is_cpu else "i8"  # A GPU gets a short sum wide.
+    assert products(convolve, array(x), array(kernel))[0] == (name, handed, handed, "i32")
     expected = jax.lax.conv_general_dilated(np.int32(x), np.int32(kernel), (1, 2), **options)
     np.testing.assert_array_equal(run(convolve, array(x), array(kernel))[0], expected)
 

@@ -17,6 +17,7 @@ from murni.primitives.slicing import changes_axis, pad_p
 
 _MAX_SPATIAL_AXES = 3  # What the libraries for GPUs take.
 _NARROW_SIDE = 8  # A product with a shorter side gains nothing from narrow operands on a CPU.
+_BYTE_TERMS = 64  # On a GPU, XLA can count the terms of a shorter sum of bytes twice.
 _FEW_CHANNELS = 16  # XLA's CPU compiler convolves no more than this many of bytes by plain loops.
 
 
@@ -56,12 +57,20 @@ def _grouped(labels: Labels) -> tuple[list[int], ...]:
     return [a for a in result if a in left and a in right], rows, columns, [a for a in left if a not in result]
 
 
-def _is_thin(x: Value, y: Value, labels: Labels) -> bool:
+def _sides(x: Value, y: Value, labels: Labels) -> list[int]:
+    """How many rows, columns and terms a product has."""
     sizes = dict(zip(labels[0] + labels[1], x.shape + y.shape))
-    return min(math.prod(map(sizes.__getitem__, group)) for group in _grouped(labels)[1:]) < _NARROW_SIDE
+    return [math.prod(map(sizes.__getitem__, group)) for group in _grouped(labels)[1:]]
+
+
+def _is_thin(x: Value, y: Value, labels: Labels) -> bool:
+    return min(_sides(x, y, labels)) < _NARROW_SIDE
 
 
 def _dot_of_bytes(lower: Lowering, x: Value, y: Value, labels: Labels) -> Value:
+    if not lower.target.is_cpu and not surely(_BYTE_TERMS, _sides(x, y, labels)[2]):
+        wide = [lower.barrier(lower.convert(z, dtypes.int32)) for z in (x, y)]  # Or XLA may narrow them again.
+        return _dot_general(lower, wide[0], wide[1], labels, dtypes.int32)
     shared = set(labels[0]) & set(labels[1])
     shapes = [[size if a in shared else 1 for a, size in zip(own, z.shape)] for z, own in zip((x, y), labels)]
     return of_bytes(lower, lambda x, y: _product(lower, x, y, labels, dtypes.int32), (x, y), shapes)
