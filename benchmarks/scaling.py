@@ -5,7 +5,7 @@
 
 growth: the first call of ever longer programs, with an empty cache.
 edit: the first call of a 24-layer transformer, with an empty cache and then with one layer's activation changed.
-cores: what `murni.explain` estimates that 16 and 64 cores could gain, beside the step's time here.
+cores: a step on one thread and on all, beside what `murni.explain` estimates that 16 and 64 cores could gain.
 cache: the first call of the open set's workloads in a later process, against JAX's first call.
 crowding: Murni's step beside a busy process, and with more threads than cores.
 tenfold: Murni's step and peak memory on the second set, with the work multiplied by ten.
@@ -145,14 +145,14 @@ def edit(ask, names):
 
 
 def cores(ask, names):
-    print("an estimate".ljust(20), *(title.rjust(9) for title in ("ms here", "16 cores", "64 cores")))
-    long = []
+    count = len(os.sched_getaffinity(0))
+    titles = ("1 thread, ms", f"{count} threads, ms", "gain", "estimate, 16", "estimate, 64")
+    print("a step".ljust(20), *(title.rjust(15) for title in titles))
     for name in names:
-        seconds, *gains = ask("murni", name, "estimate", seconds=0.3)
-        print(f"{name:20} {1e3 * seconds:9.2f}", *(f"{gain:8.1f}x" for gain in gains), flush=True)
-        if seconds >= 5e-3:
-            long.append(gains)
-    print("geometric mean of those of 5 ms or more:", *(f"{statistics.geometric_mean(own):.1f}x" for own in zip(*long)))
+        alone = ask("murni", name, "estimate", seconds=0.2, MURNI_NUM_THREADS="1")[0]
+        seconds, *estimates = ask("murni", name, "estimate", seconds=0.2)
+        gains = (f"{gain:14.1f}x" for gain in (alone / seconds, *estimates))
+        print(f"{name:20} {1e3 * alone:15.2f} {1e3 * seconds:15.2f}", *gains, flush=True)
 
 
 def cache(ask, names):
