@@ -219,7 +219,7 @@ def test_narrow_operands_give_the_whole_of_a_wide_product(left, right, result):
     def convolve(x, kernel):
         return lax.conv(x.astype(result), kernel.astype(result), (1, 1), "VALID")
 
-    for rows, terms, columns in [(1, 5, 3), (20, 16, 24), (1, 64, 3), (9, 70, 11), (128, 256, 64)]:
+    for rows, terms, columns in [(1, 5, 3), (20, 16, 24), (16, 65, 16), (9, 70, 11), (128, 256, 64)]:
         x, y = whole_numbers(left, 2, rows, terms), whole_numbers(right, terms, columns)
         found = jit(lambda x, y: x.astype(result) @ y.astype(result))(x, y)
         np.testing.assert_array_equal(found, x.astype(result) @ y.astype(result))

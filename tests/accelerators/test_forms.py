@@ -60,11 +60,21 @@ def test_a_product_gets_its_operands_narrow(left, right, result, handed, is_cpu)
     def product(x, y):
         return mnp.einsum("bik,kbj->bji", x.astype(result), y.astype(result)[::-1])
 
-    x, y = whole_numbers(left, 2, 9, 70), whole_numbers(right, 70, 2, 11)
+    x, y = whole_numbers(left, 2, 9, 72), whole_numbers(right, 72, 2, 11)
     handed = (handed[2],) * 3 if is_cpu and handed[0] in ("i16", "f16") else handed  # A CPU has no library for these.
     assert products(product, array(x), array(y))[0] == ("dot_general", *handed)
     expected = np.einsum("bik,kbj->bji", x.astype(np.int64), y.astype(np.int64)[::-1]).astype(result)
     np.testing.assert_array_equal(run(product, array(x), array(y))[0], expected, strict=True)
+
+
+@pytest.mark.parametrize("terms", [2, 5, 33, 65, 1001])
+def test_a_gpu_gets_no_bytes_in_a_sum_that_it_might_double(terms):
+    def product(x, y):
+        return x.astype("int32") @ y.astype("int32")
+
+    x, y = whole_numbers("int8", 16, terms), whole_numbers("uint8", terms, 16)
+    assert products(product, array(x), array(y)) == [("dot_general", "i32", "i32", "i32")]
+    np.testing.assert_array_equal(run(product, array(x), array(y))[0], product(x, y))
 
 
 def test_a_conversion_that_changes_values_or_padding_that_does_not_fit_is_kept(is_cpu):
@@ -92,7 +102,7 @@ def test_no_transpose_is_folded_into_a_product_of_bfloat16(on_cpu):
 @pytest.mark.parametrize(
     ("channels", "options", "has_library"),
     [
-        (20, {"padding": "SAME", "rhs_dilation": (1, 2)}, True),
+        (24, {"padding": "SAME", "rhs_dilation": (1, 2)}, True),
         (20, {"padding": ((-1, 2), (1, 0))}, True),
         (24, {"padding": ((1, 1), (2, 0)), "lhs_dilation": (2, 1)}, True),  # Each phase is a plain one.
         (20, {"padding": "SAME", "feature_group_count": 2}, False),
@@ -106,7 +116,7 @@ def test_a_convolution_of_bytes_multiplies_bytes(dtypes, channels, options, has_
     x = whole_numbers(dtypes[0], 2, channels, 7, 8)
     kernel = whole_numbers(dtypes[1], 16, channels // options.get("feature_group_count", 1), 3, 3)
     name = "convolution" if is_cpu and has_library else "dot_general"
-    handed = "i32" if channels == 3 and not is_cpu else "i8"  # A GPU gets a short sum wide.
+    handed = "i8" if is_cpu or kernel.shape[1] % 8 == 0 else "i32"
     assert products(convolve, array(x), array(kernel))[0] == (name, handed, handed, "i32")
     expected = jax.lax.conv_general_dilated(np.int32(x), np.int32(kernel), (1, 2), **options)
     np.testing.assert_array_equal(run(convolve, array(x), array(kernel))[0], expected)

@@ -17,7 +17,7 @@ from murni.primitives.slicing import changes_axis, pad_p
 
 _MAX_SPATIAL_AXES = 3  # What the libraries for GPUs take.
 _NARROW_SIDE = 8  # A product with a shorter side gains nothing from narrow operands on a CPU.
-_BYTE_TERMS = 64  # On a GPU, XLA can count the terms of a shorter sum of bytes twice.
+_BYTE_TERMS = 8  # On a GPU, XLA can double a sum of bytes whose length is no multiple of this.
 _FEW_CHANNELS = 16  # XLA's CPU compiler convolves no more than this many of bytes by plain loops.
 
 
@@ -68,7 +68,8 @@ def _is_thin(x: Value, y: Value, labels: Labels) -> bool:
 
 
 def _dot_of_bytes(lower: Lowering, x: Value, y: Value, labels: Labels) -> Value:
-    if not lower.target.is_cpu and not surely(_BYTE_TERMS, _sides(x, y, labels)[2]):
+    terms = _sides(x, y, labels)[2]
+    if not lower.target.is_cpu and (is_symbolic(terms) or terms % _BYTE_TERMS):
         wide = [lower.barrier(lower.convert(z, dtypes.int32)) for z in (x, y)]  # Or XLA may narrow them again.
         return _dot_general(lower, wide[0], wide[1], labels, dtypes.int32)
     shared = set(labels[0]) & set(labels[1])
